@@ -1,0 +1,13 @@
+"""A piecewise compiler for PyTorch inference: trace once, cut at attention, fuse, replay as CUDA graphs."""
+
+from graphcomp._context import forward_context, get_forward_context
+from graphcomp._errors import GraphcompError, GraphcompWarning
+from graphcomp._split_op import split_op
+
+__all__ = [
+    "GraphcompError",
+    "GraphcompWarning",
+    "forward_context",
+    "get_forward_context",
+    "split_op",
+]

@@ -1,0 +1,102 @@
+"""Ops that the compiler does not look into. The graph is cut at each."""
+
+import functools
+import re
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, ParamSpec, Protocol, TypeVar, runtime_checkable
+
+import torch
+
+from graphcomp._errors import GraphcompError
+from graphcomp._torch import core
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@runtime_checkable
+class Capturable(Protocol):
+    """What lets an op that depends on the batch run inside a CUDA graph."""
+
+    def key(self, context: Any) -> Hashable | None:
+        """All that decides which kernels the op launches, and on which buffers. `None` runs it eagerly."""
+
+    def prepare(self, context: Any, padded_tokens: int) -> None:
+        """Refresh the op's fixed buffers. Called before every capture and replay."""
+
+
+@dataclass(frozen=True, eq=False)
+class SplitOp:
+    name: str
+    function: Callable[..., Any]
+    fake: Callable[..., Any] | None
+    capturable: bool | Capturable
+    library: torch.library.Library  # the registration lives as long as this does
+
+
+registered: dict[str, SplitOp] = {}
+
+
+def split_op(
+    name: str,
+    *,
+    mutates: Sequence[str] = (),
+    fake: Callable[..., Any] | None = None,
+    capturable: bool | Capturable = False,
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Register a function as the torch op `name`, at which compiled graphs are cut.
+
+    Args:
+        name: `"library::op"`. Registering a name again replaces the op.
+        mutates: The arguments that the function writes to.
+        fake: Takes the same arguments and returns empty tensors like the real results. An op that
+            returns nothing needs none.
+        capturable: `False` runs the op between CUDA graphs, on exactly the real tokens. `True`, or an
+            object with `key` and `prepare`, lets it run inside one, on the padded batch.
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name):
+        raise GraphcompError(f"A split op needs a name like 'mylib::attend', got {name!r}.")
+    if not isinstance(capturable, bool | Capturable):
+        raise GraphcompError(
+            f"capturable must be False, True, or an object with key(context) and "
+            f"prepare(context, padded_tokens), got {capturable!r}."
+        )
+
+    def register(function: Callable[P, R]) -> Callable[P, R]:
+        try:
+            schema = torch.library.infer_schema(function, mutates_args=mutates)
+        except ValueError as error:
+            raise GraphcompError(f"The signature of {name} does not describe an op: {error}") from None
+        if fake is None and not schema.endswith("-> ()"):
+            raise GraphcompError(
+                f"{name} returns a value, so the compiler needs its shape. "
+                "Pass fake=, a function of the same arguments that returns empty tensors."
+            )
+        if name in registered:
+            core.unregister(registered.pop(name).library)
+
+        namespace, short_name = name.split("::")
+        library = torch.library.Library(namespace, "FRAGMENT")
+        library.define(short_name + schema)
+        library.impl(short_name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(name, fake or (lambda *args, **kwargs: None), lib=library)
+        registered[name] = SplitOp(name, function, fake, capturable, library)
+        op = getattr(getattr(torch.ops, namespace), short_name).default
+
+        @functools.wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> R:
+            # The op has no derivative, but autograd can follow the function itself.
+            if torch.is_grad_enabled() and _needs_gradient([*args, *kwargs.values()]):
+                return function(*args, **kwargs)
+            return op(*args, **kwargs)
+
+        return call
+
+    return register
+
+
+def _needs_gradient(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return any(_needs_gradient(item) for item in value)
+    return isinstance(value, torch.Tensor) and value.requires_grad

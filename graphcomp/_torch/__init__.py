@@ -1,0 +1,1 @@
+"""Every private torch API that graphcomp uses. A new torch release can break only this package."""
