@@ -8,7 +8,7 @@ from typing import Any, Literal, overload
 
 import torch
 
-from graphcomp._errors import GraphcompError, MissingFieldError
+from graphcomp._errors import GraphcompError
 
 
 class ForwardContext:
@@ -16,12 +16,6 @@ class ForwardContext:
 
     def __init__(self, fields: dict[str, Any]) -> None:
         self.__dict__.update(fields)
-
-    def __getattr__(self, name: str) -> Any:
-        raise MissingFieldError(
-            f"The forward context has no field {name!r}. "
-            f"Pass it with `graphcomp.forward_context({name}=...)`."
-        )
 
     def __repr__(self) -> str:
         return f"ForwardContext({', '.join(self.__dict__)})"

@@ -15,7 +15,3 @@ class TraceError(GraphcompError):
 
 class CaptureError(GraphcompError):
     """The code cannot be recorded as a CUDA graph."""
-
-
-class MissingFieldError(GraphcompError, AttributeError):
-    """A forward context lacks a field. It is an `AttributeError` so that `getattr` defaults work."""
