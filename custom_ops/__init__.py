@@ -1,0 +1,22 @@
+"""Paged attention and sampling, for use in any model and runner.
+
+Importing this loads neither Triton nor Dynamo, and starts no CUDA context.
+"""
+
+from graphcomp.custom_ops._attention import Attention
+from graphcomp.custom_ops._backend import AttentionBackend
+from graphcomp.custom_ops._batch import Batch
+from graphcomp.custom_ops._cache import KVCache
+from graphcomp.custom_ops._sample import sample
+from graphcomp.custom_ops._torch_backend import TorchBackend
+from graphcomp.custom_ops._triton_backend import default_backend
+
+__all__ = [
+    "Attention",
+    "AttentionBackend",
+    "Batch",
+    "KVCache",
+    "TorchBackend",
+    "default_backend",
+    "sample",
+]

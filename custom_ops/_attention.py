@@ -1,0 +1,175 @@
+"""The attention layer, and the op at which the compiler cuts the graph.
+
+Only the op's call carries the layer id, so the pieces between layers compare equal. The op finds all else
+in the forward context: `batch`, and the backend as `attention`.
+"""
+
+from collections.abc import Hashable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from graphcomp._context import get_forward_context
+from graphcomp._errors import GraphcompError
+from graphcomp._split_op import split_op
+from graphcomp.custom_ops._backend import AttentionBackend
+from graphcomp.custom_ops._batch import Batch
+from graphcomp.custom_ops._checks import positive_number, whole_number
+
+_SETTINGS = ("layer_id", "heads", "kv_heads", "head_size", "value_size", "scale", "window", "logit_cap")
+
+
+class Attention(nn.Module):
+    """Causal attention over a paged KV cache. It has no weights, and its settings are fixed once made.
+
+    Args:
+        layer_id: Names this layer's part of the cache. Unique within a model.
+        heads: Query heads, a multiple of `kv_heads`.
+        kv_heads: Key and value heads.
+        head_size: Channels of a query or key head.
+        value_size: Channels of a value head. By default `head_size`.
+        scale: Multiplies the scores. By default `head_size ** -0.5`.
+        window: A token sees this many of the latest tokens, itself included. By default all.
+        logit_cap: With a cap c, a scaled score s becomes `c * tanh(s / c)`.
+    """
+
+    def __init__(
+        self,
+        layer_id: int,
+        heads: int,
+        kv_heads: int,
+        head_size: int,
+        *,
+        value_size: int | None = None,
+        scale: float | None = None,
+        window: int | None = None,
+        logit_cap: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.layer_id = whole_number("layer_id", layer_id, least=0)
+        self.heads = whole_number("heads", heads)
+        self.kv_heads = whole_number("kv_heads", kv_heads)
+        self.head_size = whole_number("head_size", head_size)
+        self.value_size = head_size if value_size is None else whole_number("value_size", value_size)
+        self.scale = head_size**-0.5 if scale is None else positive_number("scale", scale)
+        self.window = None if window is None else whole_number("window", window)
+        self.logit_cap = None if logit_cap is None else positive_number("logit_cap", logit_cap)
+        if heads % kv_heads:
+            raise GraphcompError(f"heads must be a multiple of kv_heads, got {heads} and {kv_heads}.")
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, save_kv_cache: bool = True) -> Tensor:
+        """Take `[tokens, heads * size]` or `[tokens, heads, size]`; return `[tokens, heads * value_size]`."""
+        output = q.new_empty((q.shape[0], self.heads * self.value_size))
+        unified_attention_with_output(q, k, v, output, save_kv_cache, self.layer_id)
+        return output
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SETTINGS and name in self.__dict__:
+            raise GraphcompError(
+                f"Attention.{name} cannot change, because caches and recorded graphs are built around it. "
+                "Make a new Attention and a new KVCache."
+            )
+        super().__setattr__(name, value)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={self.__dict__[name]}" for name in _SETTINGS)
+
+
+class _BackendHooks:
+    """Hands the runtime's questions about capture to the backend in the forward context."""
+
+    def key(self, context: Any) -> Hashable | None:
+        batch, backend = _batch_and_backend(context)
+        key = backend.graph_key(batch)
+        return None if key is None else (backend._identity, key)
+
+    def prepare(self, context: Any, padded_tokens: int) -> None:
+        batch, backend = _batch_and_backend(context)
+        if padded_tokens < batch.tokens:
+            raise _wrong_token_count(padded_tokens, batch)
+        backend._prepared = None
+        backend.prepare_graph(batch, padded_tokens)
+        backend._prepared = (batch, padded_tokens)
+
+
+@split_op("graphcomp::unified_attention_with_output", mutates=["output"], capturable=_BackendHooks())
+def unified_attention_with_output(
+    q: Tensor, k: Tensor, v: Tensor, output: Tensor, save_kv_cache: bool, layer_id: int
+) -> None:
+    """Attend to the cached tokens and the new ones, and store the new keys and values if asked."""
+    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+        _WithoutGradient.apply(output, q, k, v, save_kv_cache, layer_id)
+    else:
+        _attend(q, k, v, output, save_kv_cache, layer_id)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, output: Tensor, save_kv_cache: bool, layer_id: int) -> None:
+    batch, backend = _batch_and_backend(get_forward_context(required=False))
+    cache = backend.cache
+    layer = cache.layers.get(layer_id)
+    if layer is None:
+        raise GraphcompError(
+            f"The KV cache has no layer {layer_id}, only {list(cache.layers)}. Build it from this model."
+        )
+    rows = q.shape[0] if q.dim() else 0
+    for name, tensor, heads, size in (
+        ("q", q, layer.heads, layer.head_size),
+        ("k", k, layer.kv_heads, layer.head_size),
+        ("v", v, layer.kv_heads, layer.value_size),
+        ("output", output, layer.heads, layer.value_size),
+    ):
+        if tensor.shape not in ((rows, heads * size), (rows, heads, size)):
+            raise GraphcompError(
+                f"Attention layer {layer_id} needs {name} of shape [{rows}, {heads * size}] or "
+                f"[{rows}, {heads}, {size}], got {list(tensor.shape)}."
+            )
+        if tensor.dtype != cache.dtype or tensor.device != cache.device:
+            raise GraphcompError(
+                f"Attention layer {layer_id} got {name} as {tensor.dtype} on {tensor.device}, but the KV "
+                f"cache is {cache.dtype} on {cache.device}. Build the cache with the model's dtype and device."
+            )
+
+    if backend._prepared != (batch, rows):
+        if rows != batch.tokens:
+            raise _wrong_token_count(rows, batch)
+        backend._prepared = None
+        backend.prepare(batch)
+        backend._prepared = (batch, rows)
+    if rows:
+        backend.forward(q, k, v, output, layer, batch, save_kv_cache)
+
+
+class _WithoutGradient(torch.autograd.Function):
+    """Lets a forward pass run outside `no_grad`, and makes its backward pass fail aloud."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, q: Tensor, k: Tensor, v: Tensor, save: bool, layer: int) -> Tensor:
+        _attend(q, k, v, output, save, layer)
+        ctx.mark_dirty(output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
+        raise GraphcompError(
+            "Paged attention has no gradient: the KV cache keeps no history. "
+            "Train with torch.nn.functional.scaled_dot_product_attention."
+        )
+
+
+def _batch_and_backend(context: Any) -> tuple[Batch, AttentionBackend]:
+    batch, backend = getattr(context, "batch", None), getattr(context, "attention", None)
+    if not isinstance(batch, Batch) or not isinstance(backend, AttentionBackend):
+        raise GraphcompError(
+            f"Attention needs a Batch and an AttentionBackend, got {type(batch).__name__} and "
+            f"{type(backend).__name__}. Call the model inside "
+            "`with graphcomp.forward_context(batch=batch, attention=backend):`."
+        )
+    return batch, backend
+
+
+def _wrong_token_count(rows: int, batch: Batch) -> GraphcompError:
+    return GraphcompError(
+        f"Attention got {rows} tokens, but the batch describes {batch.tokens}. "
+        "Pass the new tokens of all requests end to end, with no padding."
+    )

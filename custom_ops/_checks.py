@@ -1,0 +1,17 @@
+"""Checks of the numbers that users hand to constructors."""
+
+import math
+
+from graphcomp._errors import GraphcompError
+
+
+def whole_number(name: str, value: object, least: int = 1) -> int:
+    if not isinstance(value, int) or isinstance(value, bool) or value < least:
+        raise GraphcompError(f"{name} must be an integer of at least {least}, got {value!r}.")
+    return value
+
+
+def positive_number(name: str, value: object) -> float:
+    if not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise GraphcompError(f"{name} must be a positive, finite number, got {value!r}.")
+    return float(value)
