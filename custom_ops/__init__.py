@@ -9,7 +9,7 @@ from graphcomp.custom_ops._batch import Batch
 from graphcomp.custom_ops._cache import KVCache
 from graphcomp.custom_ops._sample import sample
 from graphcomp.custom_ops._torch_backend import TorchBackend
-from graphcomp.custom_ops._triton_backend import default_backend
+from graphcomp.custom_ops._triton_backend import TritonBackend, default_backend
 
 __all__ = [
     "Attention",
@@ -17,6 +17,7 @@ __all__ = [
     "Batch",
     "KVCache",
     "TorchBackend",
+    "TritonBackend",
     "default_backend",
     "sample",
 ]

@@ -127,7 +127,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, output: Tensor, save_kv_cache: bool
         if tensor.dtype != cache.dtype or tensor.device != cache.device:
             raise GraphcompError(
                 f"Attention layer {layer_id} got {name} as {tensor.dtype} on {tensor.device}, but the KV "
-                f"cache is {cache.dtype} on {cache.device}. Build the cache with the model's dtype and device."
+                f"cache is {cache.dtype} on {cache.device}. Give the cache the model's dtype and device."
             )
 
     if backend._prepared != (batch, rows):

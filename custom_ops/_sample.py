@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from graphcomp._errors import GraphcompError
+from graphcomp.custom_ops._launch import has_kernels
 
 # SplitMix64's increment and multipliers, as signed integers.
 STEP = 0x9E3779B97F4A7C15 - 2**64
@@ -57,7 +58,13 @@ def sample(
     if top_p is not None:
         _check_column("top_p", top_p, _FLOATS, logits)
 
-    return out.copy_(sample_reference(logits.detach(), temperature, top_k, top_p, seed, position))
+    if not has_kernels(logits.device):
+        return out.copy_(sample_reference(logits.detach(), temperature, top_k, top_p, seed, position))
+    from graphcomp.custom_ops._sample_kernels import sample_with_kernels
+
+    if logits.shape[0]:
+        sample_with_kernels(logits, temperature, top_k, top_p, seed, position, out)
+    return out
 
 
 def sample_reference(

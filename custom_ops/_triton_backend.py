@@ -1,10 +1,188 @@
-"""The choice of a backend for a device."""
+"""Attention by Triton kernels, which read all that varies between batches from one fixed device buffer.
 
+So a graph bakes in only that buffer, the cache, and whether the batch is decode-only. Every change of
+batch copies a new plan to the device. The copy also orders the kernels: all earlier writes to the cache
+are complete before any kernel of this batch starts, which lets decode read old slots ahead of its wait.
+"""
+
+import struct
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+from graphcomp._errors import GraphcompError
+from graphcomp.custom_ops._attention import Attention
 from graphcomp.custom_ops._backend import AttentionBackend
+from graphcomp.custom_ops._batch import Batch
 from graphcomp.custom_ops._cache import KVCache
+from graphcomp.custom_ops._launch import dependent_launch, has_kernels, interpreted, launch
+from graphcomp.custom_ops._plan import FIELDS, HEADER, MAX_DECODE_ROWS, Plan, make_plan
 from graphcomp.custom_ops._torch_backend import TorchBackend
+from graphcomp.custom_ops._tuning import MAX_HEAD_SIZE, Chip, tune
+
+_MAX_SPLITS = 64
+_NO_WINDOW = 2**30
+# CUDA takes its own copy of up to 64 KiB of pageable memory, and returns without waiting for the device.
+_STAGED_WORDS = 2**14
 
 
 def default_backend(cache: KVCache) -> AttentionBackend:
-    """The fastest backend for the cache's device."""
+    """`TritonBackend` on a GPU that its kernels support, and `TorchBackend` anywhere else."""
+    if isinstance(cache, KVCache) and has_kernels(cache.device) and _widest_head(cache) <= MAX_HEAD_SIZE:
+        return TritonBackend(cache)
     return TorchBackend(cache)
+
+
+class TritonBackend(AttentionBackend):
+    """Needs an NVIDIA GPU, Ampere or later, or `TRITON_INTERPRET=1`. Every batch can be captured."""
+
+    def __init__(self, cache: KVCache) -> None:
+        super().__init__(cache)
+        _check_support(cache)
+        from graphcomp.custom_ops._decode_kernel import decode_kernel
+        from graphcomp.custom_ops._extend_kernel import extend_kernel
+
+        self._decode_kernel, self._extend_kernel = decode_kernel, extend_kernel
+        self._pdl = dependent_launch(cache.device)
+        self._chip = chip = Chip.of(cache.device)
+        layers = cache.layers.values()
+        self._tunings = {each.layer_id: tune(each, cache.block_size, cache.dtype, chip) for each in layers}
+        self._tile_tokens = min(tuning.tile_tokens for tuning in self._tunings.values())
+        packs = max(tuning.packs for tuning in self._tunings.values())
+        self._splits = max(2, min(_MAX_SPLITS, chip.multiprocessors // packs))
+
+        heads = self._splits * max(layer.heads for layer in layers)
+        self._scratch = (
+            _zeros(heads * _widest_head(cache), torch.float32, cache.device),
+            _zeros(heads, torch.float32, cache.device),
+            _zeros(heads, torch.int32, cache.device),
+        )
+        # Enough for any batch whose requests share no blocks.
+        entries = MAX_DECODE_ROWS + self._splits + cache.blocks * (1 + cache.block_size // self._tile_tokens)
+        self._buffer = _PlanBuffer(HEADER + FIELDS * entries + cache.blocks, cache.device)
+        self._plan: Plan | None = None
+        self._items = self._tiles = 0  # what the grids cover
+
+    def prepare(self, batch: Batch) -> None:
+        if self.cache.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise GraphcompError(
+                "Attention cannot take a new batch while a CUDA graph is being captured. "
+                "Let graphcomp.compile do the capturing."
+            )
+        plan = self._plan_for(batch)
+        self._buffer.upload(plan.words)
+        self._decode_only, self._items, self._tiles = plan.decode_only, plan.items, plan.tiles
+
+    def graph_key(self, batch: Batch) -> Hashable | None:
+        plan = self._plan_for(batch)
+        return plan.decode_only, self._buffer.capacity  # a buffer is replaced only by a larger one
+
+    def prepare_graph(self, batch: Batch, padded_tokens: int) -> None:
+        plan = self._plan_for(batch)
+        self._buffer.upload(plan.words)
+        self._decode_only = plan.decode_only
+        if plan.decode_only:
+            self._items, self._tiles = min(padded_tokens, MAX_DECODE_ROWS) + self._splits - 1, 0
+        else:
+            # Each request may end in a part-filled tile. Programs loop if there are more of those.
+            tiles = padded_tokens // self._tile_tokens + self._splits
+            self._items, self._tiles = self._splits, min(tiles, padded_tokens)
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        output: Tensor,
+        layer: Attention,
+        batch: Batch,
+        save_kv_cache: bool,
+    ) -> None:
+        q, k, v, out = _dense_rows(q), _dense_rows(k), _dense_rows(v), _dense_rows(output)
+        tuning = self._tunings[layer.layer_id]
+        args = (
+            *(q, k, v, out, *self.cache.tensors(layer.layer_id), self._buffer.words),
+            *(q.stride(0), k.stride(0), v.stride(0), out.stride(0)),
+            min(layer.window or _NO_WINDOW, _NO_WINDOW),
+        )
+        if self._items:
+            few = not self._decode_only or q.shape[0] * tuning.packs <= self._chip.multiprocessors
+            constants = tuning.few_rows if few else tuning.many_rows
+            grid = (self._items * tuning.packs,)
+            launch(
+                self._decode_kernel,
+                grid,
+                *args,
+                *self._scratch,
+                **constants,
+                SAVE=save_kv_cache,
+                PDL=self._pdl,
+            )
+        if self._tiles:
+            grid = (self._tiles * tuning.packs,)
+            launch(self._extend_kernel, grid, *args, **tuning.extend, SAVE=save_kv_cache, PDL=self._pdl)
+        if out is not output:
+            output.copy_(out)
+
+    def _plan_for(self, batch: Batch) -> Plan:
+        if self._plan is None or self._plan.batch is not batch:
+            plan = make_plan(batch, self.cache, self._splits, self._tile_tokens)
+            if len(plan.words) > self._buffer.capacity:
+                self._prepared = None
+                self._buffer = _PlanBuffer(2 * len(plan.words), self.cache.device)
+            self._plan = plan
+        return self._plan
+
+
+class _PlanBuffer:
+    """The device's copy of the plan. An upload is one transfer, and never waits for the device."""
+
+    def __init__(self, capacity: int, device: torch.device) -> None:
+        self.capacity = max(capacity, _STAGED_WORDS)
+        self.words = _zeros(self.capacity, torch.int32, device)
+        host = _zeros(_STAGED_WORDS, torch.int32, torch.device("cpu"))
+        self._staging = host.numpy()
+        # Slicing costs as much as the copy, so the views are made ahead, in powers of two.
+        self._views = [(self.words[: 2**bits], host[: 2**bits]) for bits in range(_STAGED_WORDS.bit_length())]
+
+    def upload(self, words: list[int]) -> None:
+        if len(words) <= _STAGED_WORDS:
+            struct.pack_into(f"{len(words)}i", self._staging.data, 0, *words)
+            target, source = self._views[(len(words) - 1).bit_length()]
+        else:
+            # Torch's pinned allocator reuses this memory only after the copy has read it.
+            source = torch.tensor(words, dtype=torch.int32, device="cpu", pin_memory=self.words.is_cuda)
+            target = self.words[: len(words)]
+        target.copy_(source, non_blocking=True)
+
+
+def _zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # an inference tensor could not be written outside that mode
+        return torch.zeros(size, dtype=dtype, device=device)
+
+
+def _dense_rows(tensor: Tensor) -> Tensor:
+    """The kernels take any stride between rows, and none within one."""
+    strides = tensor.stride()
+    dense = strides[-1] == 1 and (len(strides) == 2 or strides[1] == tensor.shape[2])
+    return tensor if dense else tensor.contiguous()
+
+
+def _widest_head(cache: KVCache) -> int:
+    return max(max(layer.head_size, layer.value_size) for layer in cache.layers.values())
+
+
+def _check_support(cache: KVCache) -> None:
+    if not has_kernels(cache.device) and not interpreted():
+        raise GraphcompError(
+            f"TritonBackend needs Triton and an NVIDIA GPU, Ampere or later, but the cache is on "
+            f"{cache.device}. Use TorchBackend, or let default_backend choose."
+        )
+    if interpreted() and cache.dtype == torch.bfloat16:
+        raise GraphcompError("Triton's interpreter multiplies bfloat16 wrongly. Use float32 or float16.")
+    if _widest_head(cache) > MAX_HEAD_SIZE:
+        raise GraphcompError(
+            f"TritonBackend takes head sizes up to {MAX_HEAD_SIZE}, got {_widest_head(cache)}. "
+            "Use TorchBackend."
+        )

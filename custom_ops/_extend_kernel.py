@@ -1,0 +1,120 @@
+"""Attention of several new tokens per request over a cached prefix, and their cache write, in one kernel.
+
+Its reference is `TorchBackend`. A tile is a run of one request's new tokens, times `PACK` query heads that
+share a KV head. New tokens come from `k` and `v`, so no program reads a slot that this batch writes.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from graphcomp.custom_ops._tiles import (
+    LOWEST,
+    attend_tile,
+    load_rows,
+    padded,
+    read_entry,
+    slots,
+    store_rows,
+    tile_slots,
+)
+
+
+@triton.jit(do_not_specialize=["window"])
+def extend_kernel(
+    q: tl.tensor,  # [rows, HEADS * QK]
+    k: tl.tensor,  # [rows, KV_HEADS * QK]
+    v: tl.tensor,  # [rows, KV_HEADS * V]
+    out: tl.tensor,  # [rows, HEADS * V]
+    keys: tl.tensor,  # [blocks, KV_HEADS, BLOCK, QK]
+    values: tl.tensor,  # [blocks, KV_HEADS, BLOCK, V]
+    plan: tl.tensor,
+    q_stride: int,
+    k_stride: int,
+    v_stride: int,
+    out_stride: int,
+    window: int,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    PACK: tl.constexpr,
+    QK: tl.constexpr,
+    V: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SCALE: tl.constexpr,
+    CAP: tl.constexpr,
+    SAVE: tl.constexpr,
+    WINDOWED: tl.constexpr,
+    ROWS: tl.constexpr,  # at least PACK times a tile's tokens
+    TILE: tl.constexpr,
+    PDL: tl.constexpr,
+    k_desc=None,
+    v_desc=None,
+    EDGE: tl.constexpr = 64,
+) -> None:
+    if PDL:
+        gdc_launch_dependents()
+        gdc_wait()
+    first_head = tl.program_id(0) % (HEADS // PACK) * PACK
+    kv_head = first_head // (HEADS // KV_HEADS)
+    items, tiles, tables = tl.load(plan), tl.load(plan + 1), tl.load(plan + 2)
+    # A graph's grid is fixed, and many short requests make more tiles than it has programs.
+    for tile in range(tl.program_id(0) // (HEADS // PACK), tiles, tl.num_programs(0) // (HEADS // PACK)):
+        row, cached, table_start, offset, count = read_entry(plan, items + tile)
+        table = plan + tables + table_start
+        own_keys = k + row.to(tl.int64) * k_stride + kv_head * QK
+        own_values = v + row.to(tl.int64) * v_stride + kv_head * V
+        end = offset + count
+
+        token = offset + tl.arange(0, ROWS) // PACK  # counted from the request's first new token
+        head = first_head + tl.arange(0, ROWS) % PACK
+        query = load_rows(q + (row + token).to(tl.int64) * q_stride + head * QK, token < end, QK)
+        top = tl.full([ROWS], LOWEST, tl.float32)
+        state = (top, tl.zeros_like(top), tl.zeros([ROWS, padded(V)], tl.float32))
+
+        oldest = tl.maximum(cached + offset - window + 1, 0)  # the first position that any row sees
+        for at in range(oldest // EDGE * EDGE, cached, EDGE):
+            position = at + tl.arange(0, EDGE)
+            live = (position >= oldest) & (position < cached)
+            visible = live[None, :]
+            if WINDOWED:
+                visible &= (cached + token)[:, None] - position[None, :] < window
+            slot = tile_slots(table, at, cached, kv_head, KV_HEADS, BLOCK, EDGE)
+            old_keys, old_values = (
+                load_rows(keys + slot * QK, live, QK),
+                load_rows(values + slot * V, live, V),
+            )
+            state = attend_tile(state, query, old_keys, old_values, visible, SCALE, CAP)
+
+        if WINDOWED:
+            masked_from = tl.maximum(oldest - cached, 0)
+        else:
+            masked_from = offset // TILE * TILE
+            for at in range(0, masked_from, TILE):  # every row sees all of these
+                if k_desc is None:
+                    index = (at + tl.arange(0, TILE)).to(tl.int64)
+                    new_keys = load_rows(own_keys + index * k_stride, None, QK)
+                    new_values = load_rows(own_values + index * v_stride, None, V)
+                else:
+                    new_keys = k_desc.load([row + at, kv_head * QK])
+                    new_values = v_desc.load([row + at, kv_head * V])
+                state = attend_tile(state, query, new_keys, new_values, None, SCALE, CAP)
+        for at in range(masked_from, end, EDGE):
+            other = at + tl.arange(0, EDGE)
+            seen = other[None, :] <= token[:, None]
+            if WINDOWED:
+                seen &= token[:, None] - other[None, :] < window
+            near_keys = load_rows(own_keys + other.to(tl.int64) * k_stride, other < end, QK)
+            near_values = load_rows(own_values + other.to(tl.int64) * v_stride, other < end, V)
+            state = attend_tile(state, query, near_keys, near_values, seen, SCALE, CAP)
+
+        _, total, weighted = state
+        result = weighted * (1 / tl.where(token < end, total, 1.0))[:, None]
+        store_rows(out + (row + token).to(tl.int64) * out_stride + head * V, result, token < end, V)
+
+        if SAVE and first_head == kv_head * (HEADS // KV_HEADS):  # one program per KV head
+            new = offset + tl.arange(0, padded(ROWS // PACK))
+            target = slots(table, cached + new, new < end, kv_head, KV_HEADS, BLOCK)
+            key = load_rows(own_keys + new.to(tl.int64) * k_stride, new < end, QK)
+            value = load_rows(own_values + new.to(tl.int64) * v_stride, new < end, V)
+            store_rows(keys + target * QK, key, new < end, QK)
+            store_rows(values + target * V, value, new < end, V)

@@ -1,0 +1,274 @@
+"""The sampler's kernels. Their references are in `_sample.py`.
+
+Neither keeps state between launches, so any number of graphs and streams can sample at once.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from graphcomp.custom_ops import _sample
+from graphcomp.custom_ops._launch import dependent_launch, interpreted, launch
+
+STEP = tl.constexpr(_sample.STEP)
+FIRST_MULTIPLIER = tl.constexpr(_sample.FIRST_MULTIPLIER)
+SECOND_MULTIPLIER = tl.constexpr(_sample.SECOND_MULTIPLIER)
+SEAL = tl.constexpr(0x5A17C3E91B6D2F48)  # no candidate equals this: its low half would be a negative id
+INTERPRETED = tl.constexpr(interpreted())
+
+_PICK_TILE = 2048
+_PICK_WARPS = 4
+_PICK_PROGRAMS = 1024  # about what a large GPU runs at once
+_MAX_PARTS = 32 * _PICK_WARPS  # a thread per post: two warps that read the same one could disagree
+_CUTOFF_TILE = 4096
+_CUTOFF_WARPS = 16
+
+
+def sample_with_kernels(
+    logits: Tensor,
+    temperature: Tensor,
+    top_k: Tensor | None,
+    top_p: Tensor | None,
+    seed: Tensor,
+    position: Tensor,
+    out: Tensor,
+) -> None:
+    rows, vocabulary = logits.shape
+    if logits.stride(1) != 1:
+        logits = logits.contiguous()
+    constants = {"VOCABULARY": vocabulary, "PDL": dependent_launch(logits.device)}
+    shared = (logits, logits.stride(0), *_column(temperature))
+    cutoffs = None
+    if top_k is not None or top_p is not None:
+        cutoffs = logits.new_empty(rows, dtype=torch.float32)
+        args = (*shared, *_column(top_k), *_column(top_p), logits.new_empty(logits.shape), cutoffs)
+        launch(_cutoff_kernel, (rows,), *args, **constants, TILE=_CUTOFF_TILE, num_warps=_CUTOFF_WARPS)
+    parts = max(1, min(_MAX_PARTS, _PICK_PROGRAMS // rows, triton.cdiv(vocabulary, _PICK_TILE)))
+    board = logits.new_empty((rows, 2, _MAX_PARTS), dtype=torch.int64)
+    args = (*shared, *_column(seed), *_column(position), *_column(out), cutoffs, board)
+    launch(
+        _pick_kernel,
+        (rows, parts),
+        *args,
+        **constants,
+        TILE=_PICK_TILE,
+        PARTS=_MAX_PARTS,
+        num_warps=_PICK_WARPS,
+    )
+
+
+def _column(tensor: Tensor | None) -> tuple[Tensor | None, int]:
+    return tensor, 0 if tensor is None else tensor.stride(0)
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("temperature", "temperature_stride", "seed", "seed_stride"),
+        *("position", "position_stride", "out", "out_stride"),
+    ]
+)
+def _pick_kernel(
+    logits: tl.tensor,  # [rows, VOCABULARY]
+    logits_stride: int,
+    temperature: tl.tensor,
+    temperature_stride: int,
+    seed: tl.tensor,
+    seed_stride: int,
+    position: tl.tensor,
+    position_stride: int,
+    out: tl.tensor,
+    out_stride: int,
+    cutoffs: tl.tensor,  # [rows], or None
+    board: tl.tensor,  # [rows, 2, PARTS], uninitialised
+    VOCABULARY: tl.constexpr,
+    TILE: tl.constexpr,
+    PARTS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    if PDL:
+        gdc_launch_dependents()
+        gdc_wait()
+    row, part, parts = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    heat = tl.load(temperature + row * temperature_stride).to(tl.float32)
+    stream = _mix(tl.load(seed + row * seed_stride).to(tl.int64) + STEP)
+    stream = _mix(stream + tl.load(position + row * position_stride).to(tl.int64) * STEP)
+
+    # A candidate is its score above its inverted id, so one maximum finds the best and breaks ties.
+    best = tl.full([TILE], -(2**63), tl.int64)
+    for at in range(part * TILE, VOCABULARY, parts * TILE):
+        token = at + tl.arange(0, TILE)
+        scores = _load_scores(logits + row * logits_stride, token, VOCABULARY)
+        if heat > 0:
+            if cutoffs is not None:
+                scores = tl.where(scores < tl.load(cutoffs + row), float("-inf"), scores)
+            scores += heat * _gumbel(stream, token)
+        candidate = (_rank(scores).to(tl.int64) << 32) + (~token).to(tl.uint32).to(tl.int64)
+        best = tl.maximum(best, tl.where(token < VOCABULARY, candidate, best))
+    winner = tl.max(best)
+
+    # Each part posts its winner with a seal, then reads the board. The last to post sees every seal, and
+    # wipes them. Seals stand in for a counter, which would need zeroing: stray memory forges one by a
+    # chance of 2**-64.
+    posts = board + row * 2 * PARTS
+    tl.store(posts + part, winner)
+    tl.store(posts + PARTS + part, winner ^ SEAL)
+    if not INTERPRETED:
+        tl.inline_asm_elementwise("fence.sc.gpu; mov.u32 $0, 0;", "=r", [], tl.int32, is_pure=False, pack=1)
+    tl.debug_barrier()
+    other = tl.minimum(tl.arange(0, PARTS), parts - 1)
+    winners, seals = tl.load(posts + other, volatile=True), tl.load(posts + PARTS + other, volatile=True)
+    winner = tl.max(tl.where((winners ^ seals) == SEAL, winners, 2**63 - 1))
+    if winner != 2**63 - 1:
+        tl.store(out + row * out_stride, ~winner.to(tl.int32))
+        tl.store(posts + tl.arange(0, 2 * PARTS), 0)
+
+
+@triton.jit(
+    do_not_specialize=["temperature", "temperature_stride", "top_k", "top_k_stride", "top_p", "top_p_stride"]
+)
+def _cutoff_kernel(
+    logits: tl.tensor,  # [rows, VOCABULARY]
+    logits_stride: int,
+    temperature: tl.tensor,
+    temperature_stride: int,
+    top_k: tl.tensor,  # or None
+    top_k_stride: int,
+    top_p: tl.tensor,  # or None
+    top_p_stride: int,
+    shortlists: tl.tensor,  # [rows, VOCABULARY], scratch
+    cutoffs: tl.tensor,  # [rows]
+    VOCABULARY: tl.constexpr,
+    TILE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """The smallest score that top-k and top-p keep: shortlist those above a cheap bound, then bisect."""
+    if PDL:
+        gdc_launch_dependents()
+        gdc_wait()
+    row = tl.program_id(0).to(tl.int64)
+    logits += row * logits_stride
+    shortlist = shortlists + row * VOCABULARY
+    heat = tl.load(temperature + row * temperature_stride).to(tl.float32)
+    count, share = tl.full([], 0, tl.int64), tl.full([], 1.0, tl.float32)
+    if top_k is not None:
+        count = tl.load(top_k + row * top_k_stride).to(tl.int64)
+    if top_p is not None:
+        share = tl.load(top_p + row * top_p_stride).to(tl.float32)
+    by_count = (count > 0) & (count < VOCABULARY)
+    cutoff = tl.full([], float("-inf"), tl.float32)
+
+    if (heat > 0) & (by_count | (share < 1)):
+        lane = tl.arange(0, TILE)
+        peaks = tl.full([TILE], float("-inf"), tl.float32)
+        for at in range(0, VOCABULARY, TILE):
+            peaks = tl.maximum(peaks, _load_scores(logits, at + lane, VOCABULARY))
+        top = tl.max(peaks)
+        if by_count:  # the k-th largest of some scores is at most the k-th largest of all
+            cutoff = _bisect(peaks, shortlist, 0, cutoff, top, heat, count.to(tl.float32), False, TILE)
+        else:  # all scores below this hold less than 1 - p together
+            cutoff = top + heat * tl.log((1 - tl.maximum(share, 0.0)) / VOCABULARY)
+
+        size = tl.full([], 0, tl.int32)
+        dropped = tl.zeros([TILE], tl.float32)
+        for at in range(0, VOCABULARY, TILE):
+            scores = _load_scores(logits, at + lane, VOCABULARY)
+            keep = (scores >= cutoff) & (at + lane < VOCABULARY)
+            dropped += tl.where(keep, 0.0, tl.exp((scores - top) / heat))
+            tl.store(shortlist + size + tl.cumsum(keep.to(tl.int32), 0) - 1, scores, keep)
+            size += tl.sum(keep.to(tl.int32))
+        tl.debug_barrier()  # threads now read what others wrote
+
+        first = _load_scores(shortlist, lane, size)
+        rest = tl.sum(dropped)
+        if by_count:
+            cutoff = _bisect(first, shortlist, size, cutoff, top, heat, count.to(tl.float32), False, TILE)
+            rest = 0.0
+        if share < 1:
+            mass = rest + _weigh(first, shortlist, size, cutoff, top, heat, True, TILE)
+            cutoff = _bisect(first, shortlist, size, cutoff, top, heat, share * mass, True, TILE)
+    tl.store(cutoffs + row, cutoff)
+
+
+@triton.jit
+def _bisect(
+    first: tl.tensor,
+    shortlist: tl.tensor,
+    size: tl.tensor,
+    floor: tl.tensor,
+    top: tl.tensor,
+    heat: tl.tensor,
+    wanted: tl.tensor,
+    BY_MASS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """The highest cutoff from `floor` to `top` that keeps the `wanted` count or mass; else `floor`."""
+    # Scores that came from 16 bits differ only in their high bits, which saves steps.
+    SHIFT: tl.constexpr = 0 if shortlist.dtype.element_ty.primitive_bitwidth > 16 else 13
+    low, high = _rank(floor).to(tl.int64) >> SHIFT, _rank(top).to(tl.int64) >> SHIFT
+    while low < high:
+        middle = (low + high + 1) >> 1
+        cutoff = _score((middle << SHIFT).to(tl.int32))
+        enough = _weigh(first, shortlist, size, cutoff, top, heat, BY_MASS, TILE) >= wanted
+        low, high = tl.where(enough, middle, low), tl.where(enough, high, middle - 1)
+    return _score((low << SHIFT).to(tl.int32))
+
+
+@triton.jit
+def _weigh(
+    first: tl.tensor,
+    shortlist: tl.tensor,
+    size: tl.tensor,
+    cutoff: tl.tensor,
+    top: tl.tensor,
+    heat: tl.tensor,
+    BY_MASS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """The count or mass of scores from `cutoff` up. The shortlist's first tile is in `first` already."""
+    total = tl.where(first >= cutoff, tl.exp((first - top) / heat) if BY_MASS else 1.0, 0.0)
+    for at in range(TILE, size, TILE):
+        scores = _load_scores(shortlist, at + tl.arange(0, TILE), size)
+        total += tl.where(scores >= cutoff, tl.exp((scores - top) / heat) if BY_MASS else 1.0, 0.0)
+    return tl.sum(total)
+
+
+@triton.jit
+def _load_scores(logits: tl.tensor, token: tl.tensor, size: tl.tensor) -> tl.tensor:
+    scores = tl.load(logits + token, token < size, float("-inf")).to(tl.float32)
+    return tl.where(scores != scores, float("inf"), scores)
+
+
+@triton.jit
+def _rank(scores: tl.tensor) -> tl.tensor:
+    """Integers in the order of the floats, with both zeros equal."""
+    bits = scores.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+
+
+@triton.jit
+def _score(rank: tl.tensor) -> tl.tensor:
+    magnitude = tl.abs(rank).to(tl.float32, bitcast=True)
+    return tl.where(rank < 0, -magnitude, magnitude)
+
+
+@triton.jit
+def _gumbel(stream: tl.tensor, token: tl.tensor) -> tl.tensor:
+    bits = _mix(stream + (token + 1).to(tl.int64) * STEP)
+    uniform = tl.minimum((_shift(bits, 1) | 1).to(tl.float32) * 2.0**-63, 1 - 2.0**-24)
+    # -log(1 - u), by its series where 1 - u would round away the digits that matter
+    series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform / 4)))
+    return -tl.log(tl.where(uniform < 1 / 32, series, -tl.log(1 - uniform)))
+
+
+@triton.jit
+def _mix(bits: tl.tensor) -> tl.tensor:
+    bits = (bits ^ _shift(bits, 30)) * FIRST_MULTIPLIER
+    bits = (bits ^ _shift(bits, 27)) * SECOND_MULTIPLIER
+    return bits ^ _shift(bits, 31)
+
+
+@triton.jit
+def _shift(bits: tl.tensor, BY: tl.constexpr) -> tl.tensor:
+    return (bits.to(tl.uint64, bitcast=True) >> BY).to(tl.int64, bitcast=True)

@@ -1,0 +1,61 @@
+"""Compile the kernels for a GPU that need not be present, and print what each one takes.
+
+Usage: python tests/ops/compile_kernels.py CAPABILITY, with TRITON_INTERPRET unset.
+"""
+
+import json
+import sys
+from contextlib import ExitStack
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import graphcomp
+from graphcomp.custom_ops import Attention, Batch, KVCache, TritonBackend, _sample_kernels, _triton_backend
+from graphcomp.custom_ops._tuning import Chip
+
+
+def pretend(capability, launch):
+    """Make our modules plan for this GPU, and hand their launches to `launch`."""
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    stack = ExitStack()
+    stack.enter_context(patch.object(Chip, "of", lambda device: Chip(132, hopper=capability == 90)))
+    stack.enter_context(patch.object(_triton_backend, "has_kernels", lambda device: True))
+    for module in (_triton_backend, _sample_kernels):
+        stack.enter_context(
+            patch.multiple(module, launch=launch, dependent_launch=lambda _: capability >= 90)
+        )
+    return stack
+
+
+def compile_and_report(kernel, grid, *args, **constants):
+    binary = kernel.run(*args, grid=grid, warmup=True, launch_pdl=constants["PDL"], **constants)
+    waits = "griddepcontrol.wait" in binary.asm["ptx"]
+    print(json.dumps({"name": binary.name, "shared": binary.metadata.shared, "waits": waits}))
+
+
+def attend(layer, dtype, block_size=64):
+    backend = TritonBackend(KVCache([layer], 600, block_size=block_size, dtype=dtype))
+    tables = [[block] for block in range(200)]
+    for batch in (Batch([range(600)], [0], [2]), Batch([[0]], [0], [1]), Batch(tables, [0] * 200, [1] * 200)):
+        q = torch.empty(batch.tokens, layer.heads, layer.head_size, dtype=dtype)
+        k = torch.empty(batch.tokens, layer.kv_heads, layer.head_size, dtype=dtype)
+        with graphcomp.forward_context(batch=batch, attention=backend):
+            layer(q, k, k)
+
+
+if __name__ == "__main__":
+    with pretend(int(sys.argv[1]), compile_and_report):
+        attend(Attention(0, 32, 8, 128), torch.bfloat16)
+        attend(Attention(0, 6, 2, 256, window=100, logit_cap=30.0), torch.float16, block_size=1)
+        floats, integers = torch.ones(1), torch.ones(1, dtype=torch.int64)
+        logits = torch.empty(1, 128_256, dtype=torch.bfloat16)
+        _sample_kernels.sample_with_kernels(logits, floats, integers, floats, integers, integers, integers)

@@ -1,0 +1,38 @@
+"""Each test starts a new process, free of the interpreter and of what other tests have imported."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), *sys.path])
+    done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(("capability", "shared_kib"), [(80, 99), (90, 227)])
+def test_kernels_compile_with_no_gpu(capability, shared_kib):
+    pytest.importorskip("triton")
+    lines = python(ROOT / "tests/ops/compile_kernels.py", str(capability)).splitlines()
+    kernels = [json.loads(line) for line in lines]
+    assert len({kernel["name"] for kernel in kernels}) == 4
+    for kernel in kernels:
+        assert kernel["shared"] <= shared_kib * 1024, kernel
+        assert kernel["waits"] == (capability >= 90), kernel
+
+
+def test_the_manuals_example_runs_without_triton_dynamo_or_cuda():
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/attention.md").read_text(), re.DOTALL)[1]
+    before = "import sys; sys.modules['triton'] = None\n"
+    after = "assert not torch.cuda.is_initialized() and 'torch._dynamo' not in sys.modules"
+    python("-c", before + example + after)
