@@ -1,0 +1,107 @@
+"""One decoder for Llama, Mistral, Qwen2 and Qwen3, in plain PyTorch, on packed tokens.
+
+All layers run the same code, so the body compiles to three pieces however deep it is. The head is
+separate because it runs on one row per request, where the body runs on every token.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import graphcomp
+from graphcomp.custom_ops import Attention
+from graphcomp.models._config import ModelConfig
+
+
+def rotary_table(config: ModelConfig, length: int, device: torch.device) -> Tensor:
+    """Cosines, then sines: `[length, 1, head_size]`."""
+    channels = torch.arange(0, config.head_size, 2, dtype=torch.float32, device=device)
+    frequency = 1 / config.rope_theta ** (channels / config.head_size)
+    if scaling := config.rope_scaling:
+        # Channels that turn few times within the trained length slow down; those that turn often do not.
+        turns = scaling.original_max_position_embeddings * frequency / (2 * math.pi)
+        kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
+        frequency = torch.lerp(frequency / scaling.factor, frequency, kept.clamp(0, 1))
+    angle = torch.arange(length, dtype=torch.float32, device=device)[:, None, None] * frequency
+    return torch.cat((angle.cos(), angle.sin()), dim=-1)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    # x: [tokens, heads, head_size], cos and sin: [tokens, 1, head_size / 2]
+    a, b = x.chunk(2, dim=-1)
+    return torch.cat((a * cos - b * sin, b * cos + a * sin), dim=-1)
+
+
+class Layer(nn.Module):
+    def __init__(self, config: ModelConfig, index: int) -> None:
+        super().__init__()
+        hidden, size, eps = config.hidden_size, config.head_size, config.norm_eps
+        self.heads = (config.heads, config.kv_heads, config.kv_heads)
+        self.attention_norm = nn.RMSNorm(hidden, eps)
+        self.qkv = nn.Linear(hidden, sum(self.heads) * size, bias=config.qkv_bias)
+        self.q_norm = nn.RMSNorm(size, eps) if config.qk_norm else None
+        self.k_norm = nn.RMSNorm(size, eps) if config.qk_norm else None
+        self.attention = Attention(index, config.heads, config.kv_heads, size, window=config.windows[index])
+        self.output = nn.Linear(config.heads * size, hidden, bias=config.output_bias)
+        self.mlp_norm = nn.RMSNorm(hidden, eps)
+        self.gate_up = nn.Linear(hidden, 2 * config.intermediate_size, bias=config.mlp_bias)
+        self.down = nn.Linear(config.intermediate_size, hidden, bias=config.mlp_bias)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return self.finish(x, self.attention(*self.project(x, cos, sin)))
+
+    def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        qkv = self.qkv(self.attention_norm(x))
+        q, k, v = qkv.view(x.shape[0], sum(self.heads), -1).split(self.heads, dim=1)
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q), self.k_norm(k)
+        return rotate(q, cos, sin), rotate(k, cos, sin), v
+
+    def finish(self, x: Tensor, attended: Tensor) -> Tensor:
+        x = x + self.output(attended)
+        gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=-1)
+        return x + self.down(F.silu(gate) * up)
+
+
+@graphcomp.compile(dynamic={"input_ids": 0, "positions": 0})
+class Body(nn.Module):
+    rotary: Tensor
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        # Initialising an embedding on the meta device would import Dynamo, which takes seconds.
+        self.embedding = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, config.hidden_size))
+        self.layers = nn.ModuleList(Layer(config, index) for index in range(config.layers))
+        self.register_buffer("rotary", torch.empty(0, 1, config.head_size), persistent=False)
+
+    def forward(self, input_ids: Tensor, positions: Tensor) -> Tensor:
+        # [tokens], [tokens] -> [tokens, hidden_size], before the final norm
+        x = self.embedding(input_ids)
+        cos, sin = self.rotary[positions].chunk(2, dim=-1)
+        for layer in self.layers:
+            x = layer(x, cos, sin)
+        return x
+
+
+@graphcomp.compile(dynamic={"hidden": 0})
+class Head(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.norm = nn.RMSNorm(config.hidden_size, config.norm_eps)
+        self.output = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        # [rows, hidden_size] -> [rows, vocab_size]
+        return self.output(self.norm(hidden))
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.body = Body(config)
+        self.head = Head(config)
+        if config.tied:
+            self.head.output.weight = self.body.embedding.weight

@@ -1,0 +1,277 @@
+"""The Engine: load a model, check what callers ask of it, and drive the scheduler until they have it.
+
+A call checks all its prompts before it submits any, and cancels its requests however it ends.
+"""
+
+import os
+from collections.abc import Generator, Iterable, Sequence
+from typing import Any, Literal, Self
+
+import torch
+
+import graphcomp
+from graphcomp import custom_ops
+from graphcomp._errors import GraphcompError
+from graphcomp._options import Options
+from graphcomp.models import _checkpoint, _memory
+from graphcomp.models._config import DTYPES, read_config
+from graphcomp.models._request import Completion, Request, Settings, Stop, Token, flag, whole
+from graphcomp.models._runner import Runner
+from graphcomp.models._scheduler import Scheduler
+from graphcomp.models._text import Tokenizer
+
+Prompt = str | Sequence[int]
+
+_BACKENDS = {None: "default_backend", "triton": "TritonBackend", "torch": "TorchBackend"}
+# Tokenising is slow, so text is refused unread if even tokens of this many characters would not fit.
+_LONGEST_TOKEN = 128
+
+
+class Engine:
+    """Generates text with continuous batching. Make one with `from_pretrained`; threads may share it."""
+
+    def __init__(self, scheduler: Scheduler, tokenizer: Tokenizer, max_length: int) -> None:
+        self._scheduler = scheduler
+        self._tokenizer = tokenizer
+        self._max_length = max_length
+        self._config = scheduler.runner.model.config
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_dir: str | os.PathLike[str],
+        *,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        dummy_weights: bool = False,
+        max_length: int | None = None,
+        cache_tokens: int | None = None,
+        max_batch: int = 256,
+        prefill_chunk: int = 1024,
+        attention: Literal["triton", "torch"] | None = None,
+        **options: Any,
+    ) -> Self:
+        """Load a Llama, Mistral, Qwen2 or Qwen3 checkpoint from a folder or the Hugging Face hub.
+
+        Args:
+            device: By default the GPU, if there is one.
+            dtype: By default the checkpoint's on a GPU, and float32 on a CPU.
+            dummy_weights: Use seeded random weights. config.json is then the only file needed.
+            max_length: The most tokens in one request, its prompt included. By default the least of
+                32,768, the model's limit and the cache's size.
+            cache_tokens: The size of the KV cache. By default up to 65,536, within half the free memory.
+            max_batch: The most requests that run at once.
+            prefill_chunk: The most tokens that one step reads.
+            attention: The backend. By default the fastest for the device.
+            options: Those of `graphcomp.compile`, except `dynamic`.
+        """
+        if Options.parse(options).dynamic is not None:
+            raise GraphcompError("The Engine's model declares its own dynamic sizes. Leave out dynamic.")
+        if attention not in tuple(_BACKENDS):
+            raise GraphcompError(f"attention must be 'triton' or 'torch', got {attention!r}.")
+        max_batch = whole("max_batch", max_batch, 1, 2**14)
+        prefill_chunk = whole("prefill_chunk", prefill_chunk, 1, 2**20)
+        device, dtype = _device(device), _dtype(dtype)
+
+        folder = _checkpoint.locate(name_or_dir, weights=False)
+        config = read_config(folder)
+        dtype = dtype or (config.dtype if device.type == "cuda" else torch.float32)
+        # Weights made in inference mode could never be updated outside it.
+        with torch.inference_mode(False), torch.no_grad():
+            model = _checkpoint.build(config)
+            max_length, blocks = _memory.plan(
+                model, device, dtype, max_length=max_length, cache_tokens=cache_tokens, max_batch=max_batch
+            )
+            try:
+                cache = custom_ops.KVCache(
+                    model, blocks, block_size=_memory.BLOCK_SIZE, dtype=dtype, device=device
+                )
+                backend = getattr(custom_ops, _BACKENDS[attention])(cache)
+                _checkpoint.materialise(model, device, dtype, max_length)
+                if flag("dummy_weights", dummy_weights):
+                    _checkpoint.randomise(model)
+                else:
+                    _checkpoint.load(model, _checkpoint.locate(name_or_dir, weights=True))
+            except RuntimeError as error:
+                _memory.explain_shortage(error)
+                raise
+        runner = Runner(model, backend, max_batch=max_batch, options=options)
+        scheduler = Scheduler(runner, max_batch=max_batch, prefill_chunk=prefill_chunk)
+        return cls(scheduler, Tokenizer(folder), max_length)
+
+    @property
+    def model(self) -> torch.nn.Module:
+        """The decoder. Its weights may be updated in place between calls."""
+        return self._scheduler.runner.model
+
+    @property
+    def device(self) -> torch.device:
+        return self._scheduler.runner.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._scheduler.runner.cache.dtype
+
+    @property
+    def max_length(self) -> int:
+        return self._max_length
+
+    def generate(
+        self,
+        prompts: str | Iterable[Prompt],
+        *,
+        max_new_tokens: int = 128,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        stop: Stop = None,
+        logprobs: bool = False,
+        ignore_eos: bool = False,
+    ) -> list[Completion]:
+        """Continue each prompt. A prompt is text, used as it is, or a list of token ids.
+
+        Args:
+            max_new_tokens: A request also ends when it reaches `max_length`.
+            temperature: 0 takes the likeliest token.
+            top_k: Sample from this many of the likeliest tokens.
+            top_p: Sample from the likeliest tokens that hold this share of the probability.
+            seed: With a seed, a prompt's sample does not depend on the other prompts or its place among them.
+            stop: Strings and token ids that end a request.
+            logprobs: Report each new token's log-probability.
+            ignore_eos: Go on past the model's end-of-sequence tokens.
+        """
+        settings = Settings.parse(
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            stop=stop,
+            logprobs=logprobs,
+            ignore_eos=ignore_eos,
+        )
+        requests = self._requests(prompts, settings)
+        self._complete(requests)
+        return [request.completion() for request in requests]
+
+    def stream(
+        self, prompts: str | Iterable[Prompt], *, max_new_tokens: int = 128, **settings: Any
+    ) -> Generator[Token, None, None]:
+        """Like `generate`, but yield each token as it comes. Closing the generator cancels what is left."""
+        return self._stream(
+            self._requests(prompts, Settings.parse(max_new_tokens=max_new_tokens, **settings))
+        )
+
+    def score(self, text: Prompt) -> list[float]:
+        """The log-probability of each token of a text or a list of ids, from the second on."""
+        request = self._request(text, Settings(max_new_tokens=0), "The text")
+        if request.capacity == 0:
+            return []
+        self._complete([request])
+        return torch.cat(request.scores).tolist()
+
+    def warmup(self) -> None:
+        """Compile and capture now what would otherwise be done on first use."""
+        with self._scheduler.paused() as runner:
+            runner.warmup()
+
+    def stats(self) -> dict[str, Any]:
+        """`graphcomp.stats` of the model's `"body"` and `"head"`, and of the `"decode"` step around them."""
+        runner = self._scheduler.runner
+        parts = {"body": runner.model.body, "head": runner.model.head, "decode": runner.decode_step}
+        return {name: graphcomp.stats(part) for name, part in parts.items()}
+
+    def _complete(self, requests: list[Request]) -> None:
+        scheduler = self._scheduler
+        try:
+            scheduler.submit(*requests)
+            for request in requests:
+                while not request.done:
+                    scheduler.step(mix=False)
+                request.check()
+        finally:
+            scheduler.cancel(*requests)
+
+    def _stream(self, requests: list[Request]) -> Generator[Token, None, None]:
+        scheduler = self._scheduler
+        transcripts = [request.transcript() for request in requests]
+        sent = dict.fromkeys(range(len(requests)), 0)  # for each unfinished prompt, the tokens yielded
+        try:
+            scheduler.submit(*requests)
+            while sent:
+                scheduler.step()
+                with scheduler.lock:
+                    progress = [
+                        (index, len(requests[index].token_ids), requests[index].done) for index in sent
+                    ]
+                for index, count, done in progress:
+                    for place in range(sent[index], count):
+                        yield requests[index].token(index, place, transcripts[index])
+                    sent[index] = count
+                    if done:
+                        requests[index].check()
+                        del sent[index]
+        finally:
+            scheduler.cancel(*requests)
+
+    def _requests(self, prompts: str | Iterable[Prompt], settings: Settings) -> list[Request]:
+        if not isinstance(prompts, Iterable):
+            raise GraphcompError(f"prompts must be a list of strings or of id lists, got {prompts!r:.60}.")
+        for token in settings.stop_ids:
+            whole("A stop token", token, 0, self._config.vocab_size - 1)
+        if settings.stop_strings:
+            self._tokenizer.load()
+        listed = [prompts] if isinstance(prompts, str) else prompts
+        return [self._request(prompt, settings, f"Prompt {index}") for index, prompt in enumerate(listed)]
+
+    def _request(self, prompt: Prompt, settings: Settings, name: str) -> Request:
+        most = self._max_length - (settings.max_new_tokens > 0)
+        if isinstance(prompt, str):
+            if len(prompt) > most * _LONGEST_TOKEN:
+                raise self._too_long(name, f"{len(prompt):,} characters", most)
+            ids = self._tokenizer.encode(prompt) if prompt else []
+        else:
+            ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt  # type: ignore[assignment]
+        if not isinstance(ids, list | tuple | range):
+            raise GraphcompError(
+                f"{name} must be a string or a list of token ids, got {prompt!r:.60}. "
+                "One prompt of ids looks like [[1, 2, 3]]."
+            )
+        if not ids:
+            raise GraphcompError(f"{name} is empty. It needs at least one token.")
+        if len(ids) > most:
+            raise self._too_long(name, f"{len(ids):,} tokens", most)
+
+        last = self._config.vocab_size - 1
+        if set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) > last:
+            ids = [whole(f"{name}: a token id in this model's vocabulary", each, 0, last) for each in ids]
+        eos = self._config.eos_token_ids
+        return Request(list(ids), settings, max_length=self._max_length, eos=eos, tokenizer=self._tokenizer)
+
+    def _too_long(self, name: str, size: str, most: int) -> GraphcompError:
+        return GraphcompError(
+            f"{name} is too long: it has {size}, and the limit is {most:,} tokens. Shorten it, or raise "
+            f"max_length (now {self._max_length:,}; the model allows {self._config.max_positions:,})."
+        )
+
+
+def _device(given: str | torch.device | None) -> torch.device:
+    try:
+        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if given is None else given)
+    except (RuntimeError, TypeError):
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise GraphcompError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {given!r}.")
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise GraphcompError(f"There is no device {device}: torch sees {count} GPUs. Use device 'cpu'.")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def _dtype(given: str | torch.dtype | None) -> torch.dtype | None:
+    dtype = DTYPES.get(given) if isinstance(given, str) else given
+    if given is not None and dtype not in DTYPES.values():
+        raise GraphcompError(f"dtype must be one of {', '.join(DTYPES)}, got {given!r}.")
+    return dtype

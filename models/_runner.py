@@ -1,0 +1,171 @@
+"""Put one step on the device, and return before it has run.
+
+A step may start before the host has seen the tokens of the one before, so those tokens pass from step to
+step on the device. While the same requests keep decoding, a step uploads nothing of its own: it is one
+recording that spans the body, the head and the sampler, and that advances the positions itself.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import graphcomp
+from graphcomp._options import Options
+from graphcomp.custom_ops import AttentionBackend, Batch
+from graphcomp.models._decoder import Decoder
+from graphcomp.models._request import Request
+from graphcomp.models._transfer import Results, Rows, log_probabilities, upload
+
+
+@dataclass(slots=True)
+class Launch:
+    """A step in flight. It gives one token to each of `requests`."""
+
+    requests: list[Request]
+    tokens: Tensor | None  # on the device, and valid only until the next step
+    results: Results
+    decoded: bool
+
+
+class Runner:
+    """Call it in inference mode, with its device current, and with at most one earlier step unread."""
+
+    def __init__(
+        self, model: Decoder, attention: AttentionBackend, *, max_batch: int, options: Mapping[str, Any]
+    ) -> None:
+        self.model = model
+        self.attention = attention
+        self.cache = attention.cache
+        self.device = self.cache.device
+
+        # No row of the decoder sees another outside attention, and each result is used at once.
+        options = {"padding": "assume", "copy_outputs": False, **options}
+        parsed = Options.parse(options)
+        by_requests = _covering(parsed.capture_sizes, max_batch)
+        self._size = max((max_batch, *by_requests))
+        with torch.inference_mode():
+            self._rows = Rows(self._size, self.device)
+        self._results = itertools.cycle([Results(self._size, self.device) for _ in range(2)])
+
+        graphcomp.compile(model.body, **options)
+        graphcomp.compile(model.head, **{**options, "capture_sizes": by_requests})
+        self.decode_step = graphcomp.compile(
+            _decode_step(model, self._rows),
+            compiler=None,
+            mode=parsed.mode,
+            capture_sizes=by_requests,
+            padding="never" if parsed.padding == "never" else "assume",
+            copy_outputs=False,
+            strict=parsed.strict,
+        )
+
+    def decode(self, requests: list[Request], previous: Launch | None) -> Launch:
+        """One more token for each request."""
+        cached, new, rows = [request.cached for request in requests], [1] * len(requests), self._rows
+        same = previous is not None and previous.requests == requests
+        tokens = previous.tokens if previous and same else self._inputs(requests, new, previous)[0]
+        if not (previous and same and previous.decoded):
+            rows.fill(requests, cached)
+        with self._context(requests, cached, new):
+            chosen = self.decode_step(tokens, rows.filtered, rows.logprobs)
+        for request in requests:
+            request.cached += 1
+        return self._launch(requests, chosen, decoded=True)
+
+    def extend(self, requests: list[Request], new: list[int], previous: Launch | None) -> Launch:
+        """Read `new` tokens of each request. Those that get past their prompt's end gain a token."""
+        hidden = self.hidden(requests, new, previous)
+        ready, last_rows = [], []
+        for request, count, end in zip(requests, new, itertools.accumulate(new), strict=True):
+            if request.scoring:
+                request.scores += self._score(request, hidden[end - count : end])
+            elif request.cached >= len(request.prompt):
+                ready.append(request)
+                last_rows.append(end - 1)
+        if not ready:
+            return self._launch([], (), decoded=False)
+
+        rows = self._rows
+        rows.fill(ready, [request.cached - 1 for request in ready])
+        logits = self.model.head(hidden.index_select(0, upload(last_rows, self.device)))
+        return self._launch(ready, rows.choose(logits, rows.filtered, rows.logprobs), decoded=False)
+
+    def hidden(self, requests: list[Request], new: list[int], previous: Launch | None) -> Tensor:
+        """Run the body on the next `new` tokens of each request."""
+        input_ids, positions = self._inputs(requests, new, previous)
+        with self._context(requests, [request.cached for request in requests], new):
+            hidden = self.model.body(input_ids, positions)
+        for request, count in zip(requests, new, strict=True):
+            request.cached += count
+        # The head's graphs may share memory with the body's, and scoring calls the head many times.
+        return hidden.clone() if any(request.scoring for request in requests) else hidden
+
+    def warmup(self) -> None:
+        """Compile and capture every size. It leaves the cache as it is."""
+        model, weight = self.model, self.model.head.output.weight
+        self._rows.fill([], [])
+        one, two = upload([0], self.device), upload([0, 0], self.device)
+        with graphcomp.forward_context(batch=Batch([[0]], [0], [2]), attention=self.attention):
+            graphcomp.warmup(model.body, (two, two.clone()))
+        graphcomp.warmup(model.head, (weight.new_zeros((1, weight.shape[1])),))
+        with graphcomp.forward_context(batch=Batch([[0]], [1], [1]), attention=self.attention):
+            for filtered in (False, True):
+                graphcomp.warmup(self.decode_step, (one, filtered, False))
+
+    def _context(
+        self, requests: list[Request], cached: list[int], new: list[int]
+    ) -> graphcomp.forward_context:
+        batch = Batch([request.pages for request in requests], cached, new)
+        return graphcomp.forward_context(batch=batch, attention=self.attention)
+
+    def _inputs(
+        self, requests: list[Request], new: list[int], previous: Launch | None
+    ) -> tuple[Tensor, Tensor]:
+        """Token ids and positions. An id that the host has yet to see comes from `previous`."""
+        in_flight = {request: row for row, request in enumerate(previous.requests)} if previous else {}
+        ids: list[int] = []
+        positions: list[int] = []
+        for request, count in zip(requests, new, strict=True):
+            start = request.cached
+            positions += range(start, start + count)
+            if start < len(request.prompt):
+                ids += request.prompt[start : start + count]
+            else:
+                ids.append(~in_flight[request] if request in in_flight else request.token_ids[-1])
+
+        input_ids = upload(ids, self.device)
+        if previous and previous.tokens is not None and min(ids) < 0:
+            fed = previous.tokens.index_select(0, (~input_ids).clamp_(min=0))
+            input_ids = torch.where(input_ids < 0, fed, input_ids)
+        return input_ids, upload(positions, self.device)
+
+    def _score(self, request: Request, hidden: Tensor) -> list[Tensor]:
+        """The log-probability of the token that follows each of the rows just read."""
+        following = upload(request.prompt[request.cached - len(hidden) + 1 : request.cached + 1], self.device)
+        parts = zip(hidden.split(self._size), following.split(self._size), strict=True)
+        return [log_probabilities(self.model.head(rows), tokens) for rows, tokens in parts]
+
+    def _launch(self, requests: list[Request], chosen: Sequence[Tensor], *, decoded: bool) -> Launch:
+        results = next(self._results)
+        results.fetch(chosen)
+        return Launch(requests, chosen[0] if chosen else None, results, decoded)
+
+
+def _decode_step(model: Decoder, rows: Rows) -> Callable[[Tensor, bool, bool], tuple[Tensor, ...]]:
+    def decode_step(tokens: Tensor, filtered: bool, logprobs: bool) -> tuple[Tensor, ...]:
+        count = tokens.shape[0]  # with padding
+        positions = rows.position[:count]
+        chosen = rows.choose(model.head(model.body(tokens, positions)), filtered, logprobs)
+        positions += rows.stride[:count]
+        return chosen
+
+    return decode_step
+
+
+def _covering(sizes: tuple[int, ...], most: int) -> tuple[int, ...]:
+    """The buckets that up to `most` rows can fall into."""
+    return sizes[: sum(size < most for size in sizes) + 1]

@@ -1,0 +1,144 @@
+"""Decide what each step computes: continuous batching with chunked prefill, one step ahead of the device.
+
+A request is admitted, in order of arrival, once all the pages that it can need are free. So whatever
+runs can finish, and whatever waits will run. Steps execute in the order of their launch, so pages can be
+handed on while a step that writes to them is still in flight.
+"""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Iterator
+
+import torch
+
+from graphcomp.models._memory import explain_shortage
+from graphcomp.models._request import Request
+from graphcomp.models._runner import Launch, Runner
+
+
+class Scheduler:
+    """Call `submit` and `cancel` at any time and from any thread, and `step` while `busy`."""
+
+    def __init__(self, runner: Runner, *, max_batch: int, prefill_chunk: int) -> None:
+        self.runner = runner
+        self.lock = threading.Lock()  # held while requests change
+        self._max_batch = max_batch
+        self._prefill_chunk = prefill_chunk
+        self._waiting: deque[Request] = deque()
+        self._running: list[Request] = []
+        self._in_flight: Launch | None = None
+        cuda = runner.device.type == "cuda"
+        self._on_device = torch.cuda.device(runner.device) if cuda else contextlib.nullcontext()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting or self._running or self._in_flight)
+
+    def submit(self, *requests: Request) -> None:
+        self._waiting.extend(requests)
+
+    def cancel(self, *requests: Request) -> None:
+        """Give up on those that have not finished."""
+        for request in requests:
+            request.done = True
+        # The collector can close an abandoned stream in the middle of a step, which then does the rest.
+        if self.lock.acquire(blocking=False):
+            try:
+                self._retire()
+            finally:
+                self.lock.release()
+
+    def step(self, *, mix: bool = True) -> list[Request]:
+        """Launch a step, then wait for the one before. Returns the requests that this gave a token.
+
+        With `mix`, running requests keep decoding while new prompts are read. Without, prompts go first,
+        which finishes the whole batch sooner. A step that fails ends the running requests, with `error` set.
+        """
+        with self.lock, self._on_device, torch.inference_mode():
+            return self._advance(launch=True, mix=mix)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[Runner]:
+        """The runner, with no step in flight."""
+        with self.lock, self._on_device, torch.inference_mode():
+            self._advance(launch=False, mix=False)
+            try:
+                yield self.runner
+            except RuntimeError as error:
+                explain_shortage(error)
+                raise
+
+    def _advance(self, *, launch: bool, mix: bool) -> list[Request]:
+        previous = self._in_flight
+        try:
+            self._in_flight = self._launch(previous, mix) if launch else None
+            served = self._deliver(previous) if previous else []
+            self._retire()
+            return served
+        except BaseException as error:
+            self._fail(error, previous)
+            explain_shortage(error)
+            raise
+
+    def _launch(self, previous: Launch | None, mix: bool) -> Launch | None:
+        self._admit()
+        decoding = [request for request in self._running if request.cached >= len(request.prompt)]
+        if len(decoding) == len(self._running):
+            return self.runner.decode(decoding, previous) if decoding else None
+
+        requests = decoding if mix else []
+        new = [1] * len(requests)
+        budget = max(self._prefill_chunk - len(requests), 1)
+        for request in self._running:
+            count = min(budget, min(len(request.prompt), request.capacity) - request.cached)
+            if count > 0:
+                requests.append(request)
+                new.append(count)
+                budget -= count
+        return self.runner.extend(requests, new, previous)
+
+    def _admit(self) -> None:
+        cache = self.runner.cache
+        while self._waiting and len(self._running) < self._max_batch:
+            request = self._waiting[0]
+            if not request.done:
+                needed = -(-request.capacity // cache.block_size)
+                if needed > cache.free_blocks:
+                    break
+                self._running.append(request)
+                request.pages = tuple(cache.allocate(needed))
+            self._waiting.popleft()
+
+    def _deliver(self, launch: Launch) -> list[Request]:
+        if not launch.requests:
+            return []
+        tokens, *logprobs = launch.results.read()
+        served = []
+        for row, request in enumerate(launch.requests):
+            if not request.done:  # one that stopped a step ago was given a token too many
+                if request.settings.logprobs:
+                    request.logprobs.append(logprobs[0][row])
+                request.accept(tokens[row])
+                served.append(request)
+        return served
+
+    def _retire(self) -> None:
+        """Let go of the requests that need no further step. Their last token may still be in flight."""
+        for request in [each for each in self._running if each.done or each.cached == each.capacity]:
+            pages, request.pages = request.pages, ()
+            self.runner.cache.free(pages)
+            request.done |= request.scoring
+            self._running.remove(request)
+        while self._waiting and self._waiting[0].done:
+            self._waiting.popleft()
+
+    def _fail(self, error: BaseException, previous: Launch | None) -> None:
+        launched = [
+            request for launch in (previous, self._in_flight) if launch for request in launch.requests
+        ]
+        self._in_flight = None
+        for request in self._running + launched:
+            if not request.done:
+                request.error, request.done = error, True
+        self._retire()

@@ -1,0 +1,92 @@
+"""Move a step's inputs to the device and its tokens back, without making the host wait.
+
+The one wait is `Results.read`. A CPU runs the same code, where every copy is simply done at once.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphcomp.custom_ops import sample
+from graphcomp.models._request import Request
+
+
+def staged(array: np.ndarray, device: torch.device) -> Tensor:
+    """A host tensor to copy from. torch reuses pinned memory only after the copies from it have run."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def upload(values: Sequence[int] | Sequence[Sequence[int]], device: torch.device) -> Tensor:
+    return staged(np.array(values, dtype=np.int64), device).to(device, non_blocking=True)
+
+
+class Rows:
+    """The position and sampling settings of each request in a step, at fixed addresses on the device.
+
+    Rows past the last request are padding: greedy, and at position 0 for good.
+    """
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        # One block, so that one copy fills it. Its last row holds two rows of float32.
+        self._block = torch.zeros((5, size), dtype=torch.int64, device=device)
+        self.position, self.stride, self._seed, self._top_k, floats = self._block
+        self._temperature, self._top_p = floats.view(torch.float32).view(2, size)
+        self.filtered = self.logprobs = False
+
+    def fill(self, requests: Sequence[Request], positions: Sequence[int]) -> None:
+        count, settings = len(requests), [request.settings for request in requests]
+        block = np.zeros(self._block.shape, dtype=np.int64)
+        floats = block[4].view(np.float32).reshape(2, -1)
+        block[0, :count] = positions
+        block[1, :count] = 1
+        block[2, :count] = [request.seed for request in requests]
+        block[3, :count] = [each.top_k for each in settings]
+        floats[0, :count] = [each.temperature for each in settings]
+        floats[1] = 1
+        floats[1, :count] = [each.top_p for each in settings]
+        self._block.copy_(staged(block, self._block.device), non_blocking=True)
+        self.filtered = any(each.filtered for each in settings)
+        self.logprobs = any(each.logprobs for each in settings)
+
+    def choose(self, logits: Tensor, filtered: bool, logprobs: bool) -> tuple[Tensor, ...]:
+        """Each row's next token and, if asked, its log-probability."""
+        count = logits.shape[0]
+        top_k, top_p = (self._top_k[:count], self._top_p[:count]) if filtered else (None, None)
+        tokens = sample(
+            logits, self._temperature[:count], top_k, top_p, self._seed[:count], self.position[:count]
+        )
+        return (tokens, log_probabilities(logits, tokens)) if logprobs else (tokens,)
+
+
+def log_probabilities(logits: Tensor, tokens: Tensor) -> Tensor:
+    # [rows, vocab_size], [rows] -> [rows]
+    return logits.log_softmax(-1, dtype=torch.float32).gather(1, tokens[:, None])[:, 0]
+
+
+class Results:
+    """Where the output of `Rows.choose` lands on the host."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        cuda = device.type == "cuda"
+        self._buffers = [
+            torch.empty(size, dtype=dtype, device="cpu", pin_memory=cuda)
+            for dtype in (torch.int64, torch.float32)
+        ]
+        self._arrived = torch.cuda.Event() if cuda else None
+        self._filled: list[Tensor] = []
+
+    def fetch(self, chosen: Sequence[Tensor]) -> None:
+        self._filled = [
+            buffer[: tensor.shape[0]].copy_(tensor, non_blocking=True)
+            for buffer, tensor in zip(self._buffers, chosen, strict=False)
+        ]
+        if self._arrived is not None:
+            self._arrived.record()
+
+    def read(self) -> list[list]:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return [buffer.tolist() for buffer in self._filled]
