@@ -1,0 +1,3 @@
+from graphcomp._cli import main
+
+main()

@@ -1,0 +1,29 @@
+"""The `graphcomp` command. Each subcommand has a file of its own, and is listed here."""
+
+import typer
+from rich.text import Text
+
+from graphcomp._cli import bench_latency, generate
+from graphcomp._cli.common import ListCommand, messages
+from graphcomp._errors import GraphcompError
+
+app = typer.Typer(
+    help="Run and measure language models through the piecewise compiler.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+bench = typer.Typer(help="Measure speed on this machine.", no_args_is_help=True)
+
+app.command()(generate.generate)
+app.add_typer(bench, name="bench")
+bench.command(cls=ListCommand)(bench_latency.latency)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="graphcomp")
+    except GraphcompError as error:
+        messages.print(Text.assemble(("Error: ", "bold red"), str(error)), soft_wrap=True)
+        raise SystemExit(1) from None

@@ -1,0 +1,97 @@
+"""`graphcomp generate`: the text goes to standard output as it comes, and all else to standard error."""
+
+import itertools
+import statistics
+import time
+from typing import Annotated, Any, Literal
+
+import typer
+
+from graphcomp._cli import common
+from graphcomp._errors import GraphcompError
+from graphcomp.models import Engine
+from graphcomp.models._request import Settings
+
+
+def _compiler_option(help: str) -> Any:
+    return typer.Option(help=help, rich_help_panel="Compiler")
+
+
+def generate(
+    model: common.Model,
+    prompt: Annotated[str, typer.Argument(help="A message to a chat model, or text to continue.")],
+    max_new_tokens: Annotated[int, typer.Option(help="Stop after this many tokens.")] = 256,
+    temperature: Annotated[float, typer.Option(help="0 takes the likeliest token.")] = 0.0,
+    top_k: Annotated[int | None, typer.Option(help="Sample from this many tokens.")] = None,
+    top_p: Annotated[float, typer.Option(help="Sample from this share of the probability.")] = 1.0,
+    seed: Annotated[int | None, typer.Option(help="Make a sample repeatable.")] = None,
+    stop: Annotated[list[str] | None, typer.Option(help="Stop before this text. Can be repeated.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
+    device: common.Device = None,
+    dtype: common.Dtype = None,
+    dummy_weights: common.DummyWeights = False,
+    max_length: common.MaxLength = None,
+    cache_tokens: common.CacheTokens = None,
+    attention: common.Attention = None,
+    compiler: Annotated[
+        Literal["inductor", "eager", "none"],
+        _compiler_option("eager only traces and splits; none skips both."),
+    ] = "inductor",
+    mode: Annotated[
+        Literal["auto", "full", "piecewise", "none"], _compiler_option("Which CUDA graphs to record.")
+    ] = "auto",
+    fusion: Annotated[bool, _compiler_option("Use graphcomp's fused kernels.")] = True,
+) -> None:
+    """Stream a model's answer to a prompt."""
+    settings: dict[str, Any] = {
+        "max_new_tokens": max_new_tokens,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "seed": seed,
+        "stop": stop,
+    }
+    Settings.parse(**settings)  # refuse a bad option before the model is downloaded
+    if not prompt:
+        raise GraphcompError("The prompt is empty. Give some text to answer or continue.")
+
+    start = time.perf_counter()
+    with common.progress(f"Loading {model}"):
+        engine = Engine.from_pretrained(
+            model,
+            device=device,
+            dtype=dtype,
+            dummy_weights=dummy_weights,
+            max_length=max_length,
+            cache_tokens=cache_tokens,
+            attention=attention,
+            compiler=None if compiler == "none" else compiler,
+            mode=mode,
+            fusion=fusion,
+        )
+        chat = None if raw else engine._tokenizer.encode_chat([{"role": "user", "content": prompt}])
+        tokens = engine.stream([chat or prompt], **settings)
+    with common.progress("Reading the prompt" if compiler == "none" else "Compiling"):
+        first = next(tokens)
+
+    arrivals = []
+    for token in itertools.chain([first], tokens):
+        arrivals.append(time.perf_counter())
+        print(token.text, end="", flush=True)
+    print(flush=True)
+    common.messages.print(_summary(engine, start, arrivals), style="dim", soft_wrap=True)
+
+
+def _summary(engine: Engine, start: float, arrivals: list[float]) -> str:
+    traces, compiled, graphs = (
+        sum(getattr(part, name) for part in engine.stats().values())
+        for name in ("traces", "compiled", "graphs")
+    )
+    summary = (
+        f"\n{engine.device}, {str(engine.dtype).removeprefix('torch.')}; traces: {traces}, "
+        f"compiled pieces: {compiled}, graphs: {graphs}\n"
+        f"first token after {arrivals[0] - start:.1f} s; tokens: {len(arrivals)}"
+    )
+    # The Engine works a step ahead, so the last token follows the one before at once.
+    gaps = [later - earlier for earlier, later in itertools.pairwise(arrivals[:-1])]
+    return f"{summary}; {1 / statistics.median(gaps):.1f} tokens/s" if gaps else summary
