@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import graphcomp
 from graphcomp.custom_ops import Attention, Batch, KVCache, TritonBackend, sample
 
 Heads = tuple[int, int, int]  # query heads, KV heads, head size
@@ -90,9 +89,8 @@ def host(rows: int) -> float:
     start = time.perf_counter()
     for _ in range(200):
         batch = Batch(tables, first.cached, first.new)
-        with graphcomp.forward_context(batch=batch, attention=backend):
-            backend.graph_key(batch)
-            backend.prepare_graph(batch, rows)
+        backend.graph_key(batch)
+        backend.prepare_graph(batch, rows)
     return (time.perf_counter() - start) / 200 * 1e6
 
 

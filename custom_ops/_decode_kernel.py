@@ -11,12 +11,13 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from graphcomp.custom_ops import _plan
 from graphcomp.custom_ops._tiles import (
     LOG2_E,
     LOWEST,
+    SPLIT_TOKENS,
     attend_tile,
     cap_scores,
+    empty_state,
     load_rows,
     padded,
     read_entry,
@@ -24,8 +25,6 @@ from graphcomp.custom_ops._tiles import (
     store_rows,
     tile_slots,
 )
-
-SPLIT_TOKENS = tl.constexpr(_plan.SPLIT_TOKENS)
 
 
 @triton.jit(do_not_specialize=["window"])
@@ -37,11 +36,11 @@ def decode_kernel(
     keys: tl.tensor,  # [blocks, KV_HEADS, BLOCK, QK]
     values: tl.tensor,  # [blocks, KV_HEADS, BLOCK, V]
     plan: tl.tensor,
-    q_stride: int,
-    k_stride: int,
-    v_stride: int,
-    out_stride: int,
-    window: int,
+    q_stride: tl.tensor,
+    k_stride: tl.tensor,
+    v_stride: tl.tensor,
+    out_stride: tl.tensor,
+    window: tl.tensor,
     partials: tl.tensor,  # [splits, HEADS, V], float32
     log_totals: tl.tensor,  # [splits, HEADS], float32
     arrivals: tl.tensor,  # [splits, HEADS], zero between launches
@@ -57,9 +56,6 @@ def decode_kernel(
     FIRST: tl.constexpr,  # tokens loaded before the wait, a multiple of TILE
     TILE: tl.constexpr,
     PDL: tl.constexpr,
-    PREFETCH: tl.constexpr = 0,
-    OWN: tl.constexpr = 0,
-    IDLE_WAITS: tl.constexpr = True,
 ) -> None:
     if PDL:
         gdc_launch_dependents()
@@ -72,7 +68,7 @@ def decode_kernel(
     oldest = tl.maximum(cached - window + 1, 0)
     start, end, active = _share(oldest // TILE * TILE, cached, split, splits, TILE)
     if (item >= items) | (split >= active):
-        if PDL and IDLE_WAITS:
+        if PDL:
             gdc_wait()
         return
 
@@ -80,19 +76,7 @@ def decode_kernel(
     position = start + tl.arange(0, FIRST)
     live = (position >= oldest) & (position < end)
     slot = slots(table, position, live, kv_head, KV_HEADS, BLOCK)
-    new_slot = slots(table, cached + tl.arange(0, 1), tl.full([1], True, tl.int1), kv_head, KV_HEADS, BLOCK)
-    if PREFETCH:
-        ahead = tl.minimum(start + tl.arange(0, PREFETCH), end)
-        there = slots(table, ahead, ahead <= end, kv_head, KV_HEADS, BLOCK)
-        line = tl.arange(0, QK // 64)[None, :] * 64
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; prefetch.global.L2 [$2]; mov.u32 $0, 0;",
-            "=r,l,l",
-            [keys + there[:, None] * QK + line, values + there[:, None] * V + line],
-            tl.int32,
-            False,
-            1,
-        )
+    new_slot = slots(table, cached, True, kv_head, KV_HEADS, BLOCK) + tl.arange(0, 1)
     first_keys, first_values = load_rows(keys + slot * QK, live, QK), load_rows(values + slot * V, live, V)
     if PDL:
         gdc_wait()
@@ -101,51 +85,42 @@ def decode_kernel(
     head = first_head + tl.arange(0, padded(PACK))
     is_head = tl.arange(0, padded(PACK)) < PACK
     own = kv_head + tl.arange(0, 1)
+    # The query comes last: it passes through shared memory, and later loads would wait for that.
     new_key = load_rows(k + row * k_stride + own * QK, None, QK)
     new_value = load_rows(v + row * v_stride + own * V, None, V)
     query = load_rows(q + row * q_stride + head * QK, is_head, QK)
 
-    if OWN == 0:
-        score = cap_scores(tl.sum(query.to(tl.float32) * new_key.to(tl.float32), 1), SCALE, CAP)
-        top = tl.where(split == 0, score * (SCALE * LOG2_E), LOWEST)
-        total = tl.zeros_like(top) + tl.where(split == 0, 1.0, 0.0)
-        state = (top, total, total[:, None] * new_value.to(tl.float32))
-    else:
-        top = tl.full([padded(PACK)], LOWEST, tl.float32)
-        state = (top, tl.zeros_like(top), tl.zeros([padded(PACK), padded(V)], tl.float32))
-        copies = tl.broadcast_to(tl.trans(new_key), [padded(QK), padded(V)])
-        score = cap_scores(tl.dot(query, copies, input_precision="ieee"), SCALE, CAP) * (SCALE * LOG2_E)
-        score = tl.where(split == 0, score, float("-inf"))
-    state = attend_tile(state, query, first_keys, first_values, live[None, :], SCALE, CAP)
-    for at in range(start + FIRST, end, TILE):
-        inside = at + tl.arange(0, TILE) < end
-        tile = tile_slots(table, at, end, kv_head, KV_HEADS, BLOCK, TILE)
-        tile_keys, tile_values = (
-            load_rows(keys + tile * QK, inside, QK),
-            load_rows(values + tile * V, inside, V),
-        )
-        state = attend_tile(state, query, tile_keys, tile_values, inside[None, :], SCALE, CAP)
-    top, total, weighted = state
-    if OWN == 0:
-        result = weighted / total[:, None]
-    else:
-        peak = tl.maximum(top[:, None], score)
-        old, fresh = tl.exp2(top[:, None] - peak), tl.exp2(score - peak)
-        mass = total[:, None] * old + fresh
-        result = (weighted * old + fresh * new_value.to(tl.float32)) / mass
+    # Repeating the new key gives its score once per output channel, which spares a sum across warps.
+    copies = tl.broadcast_to(tl.trans(new_key), [padded(QK), padded(V)])
+    score = cap_scores(tl.dot(query, copies, input_precision="ieee"), SCALE, CAP) * (SCALE * LOG2_E)
+    score = tl.where(split == 0, score, float("-inf"))  # the first split counts the new token
 
-    if SAVE:
-        writes = (own * (HEADS // KV_HEADS) == first_head) & (own * 0 + split == 0)  # one program per head
-        store_rows(keys + new_slot * QK, new_key, writes, QK)
-        store_rows(values + new_slot * V, new_value, writes, V)
+    state = empty_state(padded(PACK), V)
+    state = attend_tile(state, query, first_keys, first_values, live[None, :], SCALE, CAP)
+    if start + FIRST < end:  # even an empty loop would pay for filling its pipeline
+        for at in range(start + FIRST, end, TILE):
+            inside = at + tl.arange(0, TILE) < end
+            tile = tile_slots(table, at, end, kv_head, KV_HEADS, BLOCK, TILE)
+            tile_keys, tile_values = (
+                load_rows(keys + tile * QK, inside, QK),
+                load_rows(values + tile * V, inside, V),
+            )
+            state = attend_tile(state, query, tile_keys, tile_values, inside[None, :], SCALE, CAP)
+    top, total, weighted = state
+    peak = tl.maximum(top[:, None], score)
+    old, fresh = tl.exp2(top[:, None] - peak), tl.exp2(score - peak)
+    mass = total[:, None] * old + fresh
+    result = (weighted * old + fresh * new_value.to(tl.float32)) / mass
+
+    if SAVE and (split == 0) & (first_head == kv_head * (HEADS // KV_HEADS)):  # one program per KV head
+        one_row = tl.full([1], True, tl.int1)
+        store_rows(keys + new_slot * QK, new_key, one_row, QK)
+        store_rows(values + new_slot * V, new_value, one_row, V)
     if active == 1:
         store_rows(out + row * out_stride + head * V, result, is_head, V)
     else:
         store_rows(partials + (item * HEADS + head) * V, result, is_head, V)
-        if OWN == 0:
-            tl.store(log_totals + item * HEADS + head, top + tl.log2(total), is_head)
-        else:
-            tl.store(log_totals + item * HEADS + head, tl.max(peak + tl.log2(mass), 1), is_head)
+        tl.store(log_totals + item * HEADS + head, tl.max(peak + tl.log2(mass), 1), is_head)
         tl.debug_barrier()  # every thread's stores come before the one thread's release
         first = (item - split) * HEADS + first_head
         if tl.atomic_add(arrivals + first, 1, sem="acq_rel") == active - 1:
@@ -176,22 +151,19 @@ def _merge(
     V: tl.constexpr,
 ) -> None:
     """Combine the splits in their own order, so the bits do not depend on which arrived last."""
-    ROWS: tl.constexpr = triton.next_power_of_2(PACK)
-    STEP: tl.constexpr = min(16, 8192 // (ROWS * padded(V)))
-    head = tl.arange(0, ROWS)[None, :, None]
-    channel = tl.arange(0, padded(V))[None, None, :]
-    top = tl.full([1, ROWS, 1], LOWEST, tl.float32)
-    total = tl.zeros([1, ROWS, 1], tl.float32)
-    weighted = tl.zeros([1, ROWS, padded(V)], tl.float32)
+    WIDTH: tl.constexpr = padded(PACK * V)
+    STEP: tl.constexpr = max(1, min(8, 4096 // WIDTH))  # splits whose loads are in flight together
+    column = tl.arange(0, WIDTH)
+    top = tl.full([WIDTH], LOWEST, tl.float32)
+    total, weighted = tl.zeros_like(top), tl.zeros_like(top)
     for at in range(0, active, STEP):
-        split = at + tl.arange(0, STEP)[:, None, None]
-        index, live = split * HEADS + tl.minimum(head, PACK - 1), split < active
-        # Other multiprocessors wrote these, so they are read past the L1 cache.
-        logs = tl.load(log_totals + index, live, float("-inf"), cache_modifier=".cg")
-        parts = tl.load(partials + index * V + channel, live & (channel < V), 0.0, cache_modifier=".cg")
-        new_top = tl.maximum(top, tl.max(logs, 0, keep_dims=True))
-        weights, decay = tl.exp2(logs - new_top), tl.exp2(top - new_top)
-        total = total * decay + tl.sum(weights, 0, keep_dims=True)
-        weighted = weighted * decay + tl.sum(weights * parts, 0, keep_dims=True)
-        top = new_top
-    tl.store(out + head * V + channel, weighted / total, (head < PACK) & (channel < V))
+        for step in tl.static_range(STEP):
+            live = column < tl.where(at + step < active, PACK * V, 0)
+            first = (at + step) * HEADS
+            # Other multiprocessors wrote these, so they are read past the L1 cache.
+            log = tl.load(log_totals + first + column // V, live, LOWEST, cache_modifier=".cg")
+            part = tl.load(partials + first * V + column, live, 0.0, cache_modifier=".cg")
+            new_top = tl.maximum(top, log)
+            decay, weight = tl.exp2(top - new_top), tl.exp2(log - new_top)
+            top, total, weighted = new_top, total * decay + weight, weighted * decay + weight * part
+    tl.store(out + column, weighted / total, column < PACK * V)

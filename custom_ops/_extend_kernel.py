@@ -6,11 +6,13 @@ share a KV head. New tokens come from `k` and `v`, so no program reads a slot th
 
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from graphcomp.custom_ops._tiles import (
-    LOWEST,
     attend_tile,
+    empty_state,
     load_rows,
     padded,
     read_entry,
@@ -18,6 +20,14 @@ from graphcomp.custom_ops._tiles import (
     store_rows,
     tile_slots,
 )
+
+
+def describe(k: Tensor, v: Tensor, heads: int, tile: tuple[int, int]) -> tuple[TensorDescriptor | None, ...]:
+    """The kernel's `k_tiles` and `v_tiles`. The copy engine takes only rows aligned to 16 bytes."""
+    width = heads * tile[1]
+    if any(x.data_ptr() % 16 or x.stride(0) * x.itemsize % 16 or x.stride(0) < width for x in (k, v)):
+        return None, None
+    return tuple(TensorDescriptor(x, [x.shape[0], width], [x.stride(0), 1], list(tile)) for x in (k, v))
 
 
 @triton.jit(do_not_specialize=["window"])
@@ -29,11 +39,13 @@ def extend_kernel(
     keys: tl.tensor,  # [blocks, KV_HEADS, BLOCK, QK]
     values: tl.tensor,  # [blocks, KV_HEADS, BLOCK, V]
     plan: tl.tensor,
-    q_stride: int,
-    k_stride: int,
-    v_stride: int,
-    out_stride: int,
-    window: int,
+    q_stride: tl.tensor,
+    k_stride: tl.tensor,
+    v_stride: tl.tensor,
+    out_stride: tl.tensor,
+    window: tl.tensor,
+    k_tiles: tl.tensor_descriptor,  # k and v for Hopper's copy engine, or None
+    v_tiles: tl.tensor_descriptor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     PACK: tl.constexpr,
@@ -47,9 +59,6 @@ def extend_kernel(
     ROWS: tl.constexpr,  # at least PACK times a tile's tokens
     TILE: tl.constexpr,
     PDL: tl.constexpr,
-    k_desc=None,
-    v_desc=None,
-    EDGE: tl.constexpr = 64,
 ) -> None:
     if PDL:
         gdc_launch_dependents()
@@ -68,17 +77,16 @@ def extend_kernel(
         token = offset + tl.arange(0, ROWS) // PACK  # counted from the request's first new token
         head = first_head + tl.arange(0, ROWS) % PACK
         query = load_rows(q + (row + token).to(tl.int64) * q_stride + head * QK, token < end, QK)
-        top = tl.full([ROWS], LOWEST, tl.float32)
-        state = (top, tl.zeros_like(top), tl.zeros([ROWS, padded(V)], tl.float32))
+        state = empty_state(ROWS, V)
 
         oldest = tl.maximum(cached + offset - window + 1, 0)  # the first position that any row sees
-        for at in range(oldest // EDGE * EDGE, cached, EDGE):
-            position = at + tl.arange(0, EDGE)
+        for at in range(oldest // TILE * TILE, cached, TILE):
+            position = at + tl.arange(0, TILE)
             live = (position >= oldest) & (position < cached)
             visible = live[None, :]
             if WINDOWED:
                 visible &= (cached + token)[:, None] - position[None, :] < window
-            slot = tile_slots(table, at, cached, kv_head, KV_HEADS, BLOCK, EDGE)
+            slot = tile_slots(table, at, cached, kv_head, KV_HEADS, BLOCK, TILE)
             old_keys, old_values = (
                 load_rows(keys + slot * QK, live, QK),
                 load_rows(values + slot * V, live, V),
@@ -90,16 +98,16 @@ def extend_kernel(
         else:
             masked_from = offset // TILE * TILE
             for at in range(0, masked_from, TILE):  # every row sees all of these
-                if k_desc is None:
+                if k_tiles is None:
                     index = (at + tl.arange(0, TILE)).to(tl.int64)
                     new_keys = load_rows(own_keys + index * k_stride, None, QK)
                     new_values = load_rows(own_values + index * v_stride, None, V)
                 else:
-                    new_keys = k_desc.load([row + at, kv_head * QK])
-                    new_values = v_desc.load([row + at, kv_head * V])
+                    new_keys = k_tiles.load([row + at, kv_head * QK])
+                    new_values = v_tiles.load([row + at, kv_head * V])
                 state = attend_tile(state, query, new_keys, new_values, None, SCALE, CAP)
-        for at in range(masked_from, end, EDGE):
-            other = at + tl.arange(0, EDGE)
+        for at in range(masked_from, end, TILE):
+            other = at + tl.arange(0, TILE)
             seen = other[None, :] <= token[:, None]
             if WINDOWED:
                 seen &= token[:, None] - other[None, :] < window

@@ -81,6 +81,7 @@ def sample_reference(
     if logits.device.type == "cpu" and not (heat > 0).any():  # elsewhere this test would wait
         return scores.argmax(-1)
     noisy = scores + heat * gumbel_reference(seed, position, logits.shape[1])
+    noisy = noisy.nan_to_num(-torch.inf, torch.inf, -torch.inf)
     if top_k is not None or top_p is not None:
         noisy = noisy.masked_fill(scores < cutoff_reference(scores, heat, top_k, top_p), -torch.inf)
     return torch.where(heat > 0, noisy, scores).argmax(-1)

@@ -11,11 +11,13 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from graphcomp.custom_ops import _sample
 from graphcomp.custom_ops._launch import dependent_launch, interpreted, launch
+from graphcomp.custom_ops._tiles import LOG2_E
 
 STEP = tl.constexpr(_sample.STEP)
 FIRST_MULTIPLIER = tl.constexpr(_sample.FIRST_MULTIPLIER)
 SECOND_MULTIPLIER = tl.constexpr(_sample.SECOND_MULTIPLIER)
 SEAL = tl.constexpr(0x5A17C3E91B6D2F48)  # no candidate equals this: its low half would be a negative id
+UNSEALED = tl.constexpr(2**63 - 1)  # above every candidate, since no score is NaN
 INTERPRETED = tl.constexpr(interpreted())
 
 _PICK_TILE = 2048
@@ -43,8 +45,8 @@ def sample_with_kernels(
     cutoffs = None
     if top_k is not None or top_p is not None:
         cutoffs = logits.new_empty(rows, dtype=torch.float32)
-        args = (*shared, *_column(top_k), *_column(top_p), logits.new_empty(logits.shape), cutoffs)
-        launch(_cutoff_kernel, (rows,), *args, **constants, TILE=_CUTOFF_TILE, num_warps=_CUTOFF_WARPS)
+        filters = (*shared, *_column(top_k), *_column(top_p), logits.new_empty(logits.shape), cutoffs)
+        launch(_cutoff_kernel, (rows,), *filters, **constants, TILE=_CUTOFF_TILE, num_warps=_CUTOFF_WARPS)
     parts = max(1, min(_MAX_PARTS, _PICK_PROGRAMS // rows, triton.cdiv(vocabulary, _PICK_TILE)))
     board = logits.new_empty((rows, 2, _MAX_PARTS), dtype=torch.int64)
     args = (*shared, *_column(seed), *_column(position), *_column(out), cutoffs, board)
@@ -71,7 +73,7 @@ def _column(tensor: Tensor | None) -> tuple[Tensor | None, int]:
 )
 def _pick_kernel(
     logits: tl.tensor,  # [rows, VOCABULARY]
-    logits_stride: int,
+    logits_stride: tl.tensor,
     temperature: tl.tensor,
     temperature_stride: int,
     seed: tl.tensor,
@@ -99,11 +101,12 @@ def _pick_kernel(
     best = tl.full([TILE], -(2**63), tl.int64)
     for at in range(part * TILE, VOCABULARY, parts * TILE):
         token = at + tl.arange(0, TILE)
-        scores = _load_scores(logits + row * logits_stride, token, VOCABULARY)
+        scores = _load_scores(logits + row * logits_stride + token, token < VOCABULARY)
         if heat > 0:
             if cutoffs is not None:
                 scores = tl.where(scores < tl.load(cutoffs + row), float("-inf"), scores)
             scores += heat * _gumbel(stream, token)
+            scores = tl.where(scores != scores, float("-inf"), scores)  # from an infinite temperature
         candidate = (_rank(scores).to(tl.int64) << 32) + (~token).to(tl.uint32).to(tl.int64)
         best = tl.maximum(best, tl.where(token < VOCABULARY, candidate, best))
     winner = tl.max(best)
@@ -119,8 +122,8 @@ def _pick_kernel(
     tl.debug_barrier()
     other = tl.minimum(tl.arange(0, PARTS), parts - 1)
     winners, seals = tl.load(posts + other, volatile=True), tl.load(posts + PARTS + other, volatile=True)
-    winner = tl.max(tl.where((winners ^ seals) == SEAL, winners, 2**63 - 1))
-    if winner != 2**63 - 1:
+    winner = tl.max(tl.where((winners ^ seals) == SEAL, winners, UNSEALED))
+    if winner != UNSEALED:
         tl.store(out + row * out_stride, ~winner.to(tl.int32))
         tl.store(posts + tl.arange(0, 2 * PARTS), 0)
 
@@ -130,7 +133,7 @@ def _pick_kernel(
 )
 def _cutoff_kernel(
     logits: tl.tensor,  # [rows, VOCABULARY]
-    logits_stride: int,
+    logits_stride: tl.tensor,
     temperature: tl.tensor,
     temperature_stride: int,
     top_k: tl.tensor,  # or None
@@ -149,7 +152,6 @@ def _cutoff_kernel(
         gdc_wait()
     row = tl.program_id(0).to(tl.int64)
     logits += row * logits_stride
-    shortlist = shortlists + row * VOCABULARY
     heat = tl.load(temperature + row * temperature_stride).to(tl.float32)
     count, share = tl.full([], 0, tl.int64), tl.full([], 1.0, tl.float32)
     if top_k is not None:
@@ -162,81 +164,65 @@ def _cutoff_kernel(
     if (heat > 0) & (by_count | (share < 1)):
         lane = tl.arange(0, TILE)
         peaks = tl.full([TILE], float("-inf"), tl.float32)
-        for at in range(0, VOCABULARY, TILE):
-            peaks = tl.maximum(peaks, _load_scores(logits, at + lane, VOCABULARY))
+        for at in tl.range(0, VOCABULARY, TILE, num_stages=4):
+            peaks = tl.maximum(peaks, _load_scores(logits + at + lane, at + lane < VOCABULARY))
         top = tl.max(peaks)
+        # Each lane stacks its own shortlist, so that no thread waits for another.
+        stacks, heights = shortlists + row * VOCABULARY + lane, tl.zeros([TILE], tl.int32)
         if by_count:  # the k-th largest of some scores is at most the k-th largest of all
-            cutoff = _bisect(peaks, shortlist, 0, cutoff, top, heat, count.to(tl.float32), False, TILE)
+            cutoff = _bisect((peaks, stacks, heights, tl.max(heights)), cutoff, top, None, count)
         else:  # all scores below this hold less than 1 - p together
             cutoff = top + heat * tl.log((1 - tl.maximum(share, 0.0)) / VOCABULARY)
 
-        size = tl.full([], 0, tl.int32)
+        sharpness = LOG2_E / heat
         dropped = tl.zeros([TILE], tl.float32)
-        for at in range(0, VOCABULARY, TILE):
-            scores = _load_scores(logits, at + lane, VOCABULARY)
+        for at in tl.range(0, VOCABULARY, TILE, num_stages=4):
+            scores = _load_scores(logits + at + lane, at + lane < VOCABULARY)
             keep = (scores >= cutoff) & (at + lane < VOCABULARY)
-            dropped += tl.where(keep, 0.0, tl.exp((scores - top) / heat))
-            tl.store(shortlist + size + tl.cumsum(keep.to(tl.int32), 0) - 1, scores, keep)
-            size += tl.sum(keep.to(tl.int32))
-        tl.debug_barrier()  # threads now read what others wrote
+            dropped += tl.where(keep, 0.0, tl.exp2((scores - top) * sharpness))
+            tl.store(stacks + heights * TILE, scores, keep)
+            heights += keep.to(tl.int32)
+        tl.debug_barrier()  # the loads may be laid out over other threads than the stores were
 
-        first = _load_scores(shortlist, lane, size)
-        rest = tl.sum(dropped)
+        shortlist = (_load_scores(stacks, heights > 0), stacks, heights, tl.max(heights))
         if by_count:
-            cutoff = _bisect(first, shortlist, size, cutoff, top, heat, count.to(tl.float32), False, TILE)
-            rest = 0.0
+            cutoff = _bisect(shortlist, cutoff, top, None, count)
         if share < 1:
-            mass = rest + _weigh(first, shortlist, size, cutoff, top, heat, True, TILE)
-            cutoff = _bisect(first, shortlist, size, cutoff, top, heat, share * mass, True, TILE)
+            mass = tl.where(by_count, 0.0, tl.sum(dropped)) + _weigh(shortlist, cutoff, top, sharpness)
+            cutoff = _bisect(shortlist, cutoff, top, sharpness, share * mass)
     tl.store(cutoffs + row, cutoff)
 
 
 @triton.jit
 def _bisect(
-    first: tl.tensor,
-    shortlist: tl.tensor,
-    size: tl.tensor,
-    floor: tl.tensor,
-    top: tl.tensor,
-    heat: tl.tensor,
-    wanted: tl.tensor,
-    BY_MASS: tl.constexpr,
-    TILE: tl.constexpr,
+    shortlist: tl.tuple, floor: tl.tensor, top: tl.tensor, sharpness: tl.tensor, wanted: tl.tensor
 ) -> tl.tensor:
-    """The highest cutoff from `floor` to `top` that keeps the `wanted` count or mass; else `floor`."""
+    """The highest cutoff from `floor` to `top` whose weight reaches `wanted`; else `floor`."""
     # Scores that came from 16 bits differ only in their high bits, which saves steps.
-    SHIFT: tl.constexpr = 0 if shortlist.dtype.element_ty.primitive_bitwidth > 16 else 13
+    SHIFT: tl.constexpr = 0 if shortlist[1].dtype.element_ty.primitive_bitwidth > 16 else 13
     low, high = _rank(floor).to(tl.int64) >> SHIFT, _rank(top).to(tl.int64) >> SHIFT
     while low < high:
         middle = (low + high + 1) >> 1
-        cutoff = _score((middle << SHIFT).to(tl.int32))
-        enough = _weigh(first, shortlist, size, cutoff, top, heat, BY_MASS, TILE) >= wanted
+        enough = _weigh(shortlist, _score((middle << SHIFT).to(tl.int32)), top, sharpness) >= wanted
         low, high = tl.where(enough, middle, low), tl.where(enough, high, middle - 1)
     return _score((low << SHIFT).to(tl.int32))
 
 
 @triton.jit
-def _weigh(
-    first: tl.tensor,
-    shortlist: tl.tensor,
-    size: tl.tensor,
-    cutoff: tl.tensor,
-    top: tl.tensor,
-    heat: tl.tensor,
-    BY_MASS: tl.constexpr,
-    TILE: tl.constexpr,
-) -> tl.tensor:
-    """The count or mass of scores from `cutoff` up. The shortlist's first tile is in `first` already."""
-    total = tl.where(first >= cutoff, tl.exp((first - top) / heat) if BY_MASS else 1.0, 0.0)
-    for at in range(TILE, size, TILE):
-        scores = _load_scores(shortlist, at + tl.arange(0, TILE), size)
-        total += tl.where(scores >= cutoff, tl.exp((scores - top) / heat) if BY_MASS else 1.0, 0.0)
+def _weigh(shortlist: tl.tuple, cutoff: tl.tensor, top: tl.tensor, sharpness: tl.tensor) -> tl.tensor:
+    """The mass of the scores from `cutoff` up, or with no sharpness their count."""
+    scores, stacks, heights, depth = shortlist  # the stacks' bottom level is held in `scores`
+    total = tl.where(scores >= cutoff, 1.0 if sharpness is None else tl.exp2((scores - top) * sharpness), 0.0)
+    for level in range(1, depth):
+        scores = _load_scores(stacks + level * stacks.shape[0], level < heights)
+        weights = 1.0 if sharpness is None else tl.exp2((scores - top) * sharpness)
+        total += tl.where(scores >= cutoff, weights, 0.0)
     return tl.sum(total)
 
 
 @triton.jit
-def _load_scores(logits: tl.tensor, token: tl.tensor, size: tl.tensor) -> tl.tensor:
-    scores = tl.load(logits + token, token < size, float("-inf")).to(tl.float32)
+def _load_scores(pointers: tl.tensor, live: tl.tensor) -> tl.tensor:
+    scores = tl.load(pointers, live, float("-inf")).to(tl.float32)
     return tl.where(scores != scores, float("inf"), scores)
 
 

@@ -11,6 +11,7 @@ from graphcomp.custom_ops import _plan
 
 HEADER = tl.constexpr(_plan.HEADER)
 FIELDS = tl.constexpr(_plan.FIELDS)
+SPLIT_TOKENS = tl.constexpr(_plan.SPLIT_TOKENS)
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-1e30)  # finite, so that a row which has seen nothing yet gives no NaN
 
@@ -31,7 +32,9 @@ def read_entry(plan: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, ...]:
 def load_rows(rows: tl.tensor, live: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     # rows: [n] pointers, live: [n] or None -> [n, padded(SIZE)], zero where dead
     channel = tl.arange(0, padded(SIZE))[None, :]
-    if live is None:
+    if live is None and padded(SIZE) == SIZE:
+        tile = tl.load(rows[:, None] + channel)
+    elif live is None:
         tile = tl.load(rows[:, None] + channel, channel < SIZE, 0.0)
     else:
         tile = tl.load(rows[:, None] + channel, live[:, None] & (channel < SIZE), 0.0)
@@ -84,6 +87,13 @@ def cap_scores(scores: tl.tensor, SCALE: tl.constexpr, CAP: tl.constexpr) -> tl.
         decay = tl.exp2(tl.abs(scores) * (-2 * LOG2_E * SCALE / CAP))
         scores = tl.where(scores < 0, decay - 1, 1 - decay) / (1 + decay) * (CAP / SCALE)
     return scores
+
+
+@triton.jit
+def empty_state(ROWS: tl.constexpr, V: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Per row: the highest score, the sum of the weights, and the weighted sum of the values."""
+    top = tl.full([ROWS], LOWEST, tl.float32)
+    return top, tl.zeros_like(top), tl.zeros([ROWS, padded(V)], tl.float32)
 
 
 @triton.jit

@@ -42,6 +42,7 @@ class TorchBackend(AttentionBackend):
     def prepare(self, batch: Batch) -> None:
         self._tables = pack_tables(batch, self.cache.blocks, self.cache.block_size)
         self._groups = {}
+        self._prepared = (batch, batch.tokens)
 
     def graph_key(self, batch: Batch) -> Hashable | None:
         # A CPU's replay calls `forward` again, so nothing about the batch is baked in.
@@ -49,6 +50,7 @@ class TorchBackend(AttentionBackend):
 
     def prepare_graph(self, batch: Batch, padded_tokens: int) -> None:
         self.prepare(batch)
+        self._prepared = (batch, padded_tokens)
 
     def forward(
         self,

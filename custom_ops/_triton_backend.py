@@ -40,10 +40,10 @@ class TritonBackend(AttentionBackend):
     def __init__(self, cache: KVCache) -> None:
         super().__init__(cache)
         _check_support(cache)
-        from graphcomp.custom_ops._decode_kernel import decode_kernel
-        from graphcomp.custom_ops._extend_kernel import extend_kernel
+        from graphcomp.custom_ops import _decode_kernel, _extend_kernel  # these import Triton
 
-        self._decode_kernel, self._extend_kernel = decode_kernel, extend_kernel
+        self._decode_kernel, self._extend_kernel = _decode_kernel.decode_kernel, _extend_kernel.extend_kernel
+        self._describe = _extend_kernel.describe
         self._pdl = dependent_launch(cache.device)
         self._chip = chip = Chip.of(cache.device)
         layers = cache.layers.values()
@@ -62,7 +62,7 @@ class TritonBackend(AttentionBackend):
         entries = MAX_DECODE_ROWS + self._splits + cache.blocks * (1 + cache.block_size // self._tile_tokens)
         self._buffer = _PlanBuffer(HEADER + FIELDS * entries + cache.blocks, cache.device)
         self._plan: Plan | None = None
-        self._items = self._tiles = 0  # what the grids cover
+        self._decode_only, self._items, self._tiles = False, 0, 0  # what the grids cover
 
     def prepare(self, batch: Batch) -> None:
         if self.cache.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -73,6 +73,7 @@ class TritonBackend(AttentionBackend):
         plan = self._plan_for(batch)
         self._buffer.upload(plan.words)
         self._decode_only, self._items, self._tiles = plan.decode_only, plan.items, plan.tiles
+        self._prepared = (batch, batch.tokens)
 
     def graph_key(self, batch: Batch) -> Hashable | None:
         plan = self._plan_for(batch)
@@ -88,6 +89,7 @@ class TritonBackend(AttentionBackend):
             # Each request may end in a part-filled tile. Programs loop if there are more of those.
             tiles = padded_tokens // self._tile_tokens + self._splits
             self._items, self._tiles = self._splits, min(tiles, padded_tokens)
+        self._prepared = (batch, padded_tokens)
 
     def forward(
         self,
@@ -106,22 +108,17 @@ class TritonBackend(AttentionBackend):
             *(q.stride(0), k.stride(0), v.stride(0), out.stride(0)),
             min(layer.window or _NO_WINDOW, _NO_WINDOW),
         )
+        switches = {"SAVE": save_kv_cache, "PDL": self._pdl}
         if self._items:
-            few = not self._decode_only or q.shape[0] * tuning.packs <= self._chip.multiprocessors
+            few = not self._decode_only or q.shape[0] * tuning.packs <= 2 * self._chip.multiprocessors
             constants = tuning.few_rows if few else tuning.many_rows
             grid = (self._items * tuning.packs,)
-            launch(
-                self._decode_kernel,
-                grid,
-                *args,
-                *self._scratch,
-                **constants,
-                SAVE=save_kv_cache,
-                PDL=self._pdl,
-            )
+            launch(self._decode_kernel, grid, *args, *self._scratch, **constants, **switches)
         if self._tiles:
+            tile = tuning.copied_tile
+            described = self._describe(k, v, layer.kv_heads, tile) if tile else (None, None)
             grid = (self._tiles * tuning.packs,)
-            launch(self._extend_kernel, grid, *args, **tuning.extend, SAVE=save_kv_cache, PDL=self._pdl)
+            launch(self._extend_kernel, grid, *args, *described, **tuning.extend, **switches)
         if out is not output:
             output.copy_(out)
 

@@ -32,9 +32,10 @@ class Tuning:
 
     packs: int  # programs per decode item or extend tile
     tile_tokens: int  # the most tokens that an extend tile holds
-    few_rows: dict[str, Any]  # decode with a multiprocessor per program, where latency decides
+    few_rows: dict[str, Any]  # decode with at most two programs a multiprocessor, where latency decides
     many_rows: dict[str, Any]  # decode where bandwidth decides
     extend: dict[str, Any]
+    copied_tile: tuple[int, int] | None  # the shape that extend fetches by Hopper's copy engine
 
 
 def tune(layer: Attention, block_size: int, dtype: torch.dtype, chip: Chip) -> Tuning:
@@ -51,28 +52,38 @@ def tune(layer: Attention, block_size: int, dtype: torch.dtype, chip: Chip) -> T
         "CAP": layer.logit_cap,
     }
     width = max(64, 1 << (max(layer.head_size, layer.value_size) - 1).bit_length())
+    # Decode stays under 48 KiB of shared memory. Past that, Triton has the multiprocessors trade their L1
+    # cache for more, which cost the kernels around it about 3 microseconds a layer.
     if dtype == torch.float32:  # exact products use no tensor cores, and large tiles compile slowly
         tile = 32 if width == 64 else 16
-        few = many = {"FIRST": tile, "TILE": tile, "num_warps": 4, "num_stages": 2}
-        extend = {
-            "ROWS": 32 if width < 256 else 16,
-            "TILE": tile,
-            "EDGE": tile,
-            "num_warps": 4,
-            "num_stages": 1,
-        }
-    elif chip.hopper and width <= 128:
-        few = {"FIRST": 256, "TILE": 64, "num_warps": 8, "num_stages": 5}
-        many = {"FIRST": 64, "TILE": 64, "num_warps": 4, "num_stages": 5}
-        extend = {"ROWS": 128, "TILE": 64, "num_warps": 8, "num_stages": 3}
+        few = many = _decode(tile, tile, stages=2)
+        extend = _extend(32 if width < 256 else 16, tile, stages=1)
+    elif width == 64:
+        few, many = _decode(256, 64, stages=5), _decode(64, 64, stages=5)
+        extend = _extend(64, 64, stages=3)
+    elif width == 128:
+        few, many = _decode(128, 32, stages=5), _decode(64, 64, stages=3)
+        extend = _extend(64, 64, stages=3 if chip.hopper else 2)
     else:
-        tile = 64 if width <= 128 else 32
-        few = many = {"FIRST": tile, "TILE": tile, "num_warps": 4, "num_stages": 3}
-        extend = {"ROWS": 64, "TILE": tile, "EDGE": tile, "num_warps": 4, "num_stages": 2}
+        few = many = _decode(32, 32, stages=3)
+        extend = _extend(64, 32, stages=2)
+
+    windowed = layer.window is not None
+    copyable = dtype != torch.float32 and layer.head_size == layer.value_size == width <= 128
     return Tuning(
         packs=layer.heads // pack,
         tile_tokens=extend["ROWS"] // pack,
         few_rows=shape | few,
         many_rows=shape | many,
-        extend=shape | extend | {"WINDOWED": layer.window is not None},
+        extend=shape | extend | {"WINDOWED": windowed},
+        copied_tile=(extend["TILE"], width) if chip.hopper and copyable and not windowed else None,
     )
+
+
+def _decode(first: int, tile: int, stages: int) -> dict[str, int]:
+    # The page lookup takes half of the stages, so 5 keeps two tiles in flight and 3 keeps one.
+    return {"FIRST": first, "TILE": tile, "num_warps": 4, "num_stages": stages}
+
+
+def _extend(rows: int, tile: int, stages: int) -> dict[str, int]:
+    return {"ROWS": rows, "TILE": tile, "num_warps": 4, "num_stages": stages}

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphcomp.custom_ops import Attention, Batch, TorchBackend, TritonBackend
+from graphcomp.custom_ops._tuning import Chip
 
 BF16 = pytest.param(torch.bfloat16, marks=pytest.mark.gpu)
 MIXED = [(0, 37), (530, 1), (21, 0), (70, 9), (0, 1), (5, 1)]
@@ -76,10 +77,30 @@ def test_one_batch_runs_padded_and_unpadded_in_any_order(backend, requests, dtyp
         rig.check(batch, padding=padding)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("shift", [0, 1], ids=["aligned", "misaligned"])
+def test_hoppers_copy_engine_and_the_loads_that_stand_in_for_it(monkeypatch, shift):
+    pytest.importorskip("triton")
+    if DEVICE == "cpu":
+        monkeypatch.setattr(Chip, "of", lambda device: Chip(8, hopper=True))
+    rig = Rig(TritonBackend, Attention(0, 4, 2, 64), block_size=64, dtype=torch.float16)
+    batch = rig.batch([(3, 5), (70, 140)])
+    qkv = torch.nn.functional.pad(rig.inputs(batch), (shift, 0))[:, shift:]
+    expected, _ = rig.expect(batch, qkv)
+    rig.assert_output(rig.run(batch, qkv), expected)
+
+
 def test_many_short_requests_outnumber_a_graphs_programs(backend):
     rig = Rig(backend, Attention(0, 2, 1, 32), blocks=200)
     count = 90 if DEVICE == "cuda" else 20
     rig.check(rig.batch([(request % 7, 2) for request in range(count)]), padding=0)
+
+
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_decode_of_more_rows_than_the_chip_has_room_for(backend, head_size):
+    rig = Rig(backend, Attention(0, 8, 8, head_size), blocks=200, dtype=torch.float16)
+    count = 40 if DEVICE == "cuda" else 2
+    rig.check(rig.batch([(300, 1)] + [(request, 1) for request in range(count)]), padding=1)
 
 
 def test_an_empty_batch_writes_nothing(backend):
