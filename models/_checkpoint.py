@@ -1,10 +1,9 @@
-"""Find a checkpoint, and turn it into a decoder on a device.
+"""Turn a checkpoint into a decoder on a device.
 
 The decoder is built without storage and each tensor is copied from its file to its final place, so the
 weights are never held twice. A file must supply every weight, in the right shape, and nothing unknown.
 """
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,37 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from graphcomp._errors import GraphcompError
-from graphcomp.models._config import DTYPES, Fields, ModelConfig
+from graphcomp.models._config import DTYPES, ModelConfig
 from graphcomp.models._decoder import Decoder, rotary_table
 from graphcomp.models._extras import require
-
-_SETTINGS = ["config.json", "generation_config.json"]
-_TOKENIZER = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
-_WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
-
-
-def locate(name_or_dir: str | os.PathLike[str], *, weights: bool) -> Path:
-    """The folder of a model, downloaded if need be. Its weights are fetched only if `weights`."""
-    if not isinstance(name_or_dir, str | os.PathLike) or not name_or_dir:
-        raise GraphcompError(f"A model is a folder or a name on the Hugging Face hub, got {name_or_dir!r}.")
-    name = os.path.expanduser(name_or_dir)
-    if os.path.isdir(name):
-        return Path(name)
-    if os.path.exists(name):
-        raise GraphcompError(f"{name} is a file. Pass the folder that holds config.json.")
-    if isinstance(name_or_dir, os.PathLike) or name.startswith(".") or os.path.isabs(name):
-        raise GraphcompError(f"There is no folder {name}. Pass one that holds config.json, or a hub name.")
-
-    hub = require("huggingface_hub")
-    files = _SETTINGS + _TOKENIZER + _WEIGHTS * weights
-    try:
-        return Path(hub.snapshot_download(name, allow_patterns=files))
-    except Exception as error:  # the client's errors share no base class
-        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise GraphcompError(
-            f"{name!r} is not a folder, and the Hugging Face hub did not supply it ({reason}). "
-            "Check the name and the connection; for a private or gated model, run `hf auth login`."
-        ) from None
+from graphcomp.models._files import shards
 
 
 def build(config: ModelConfig) -> Decoder:
@@ -77,7 +49,7 @@ def load(model: Decoder, folder: Path) -> None:
     safetensors = require("safetensors")
     places = dict(_places(model))
     missing = set(places)
-    for path in _shards(folder):
+    for path in shards(folder):
         try:
             with safetensors.safe_open(path, framework="pt") as file:
                 for name in file.offset_keys():
@@ -118,22 +90,6 @@ def _checked(stored: Tensor, place: Tensor, name: str) -> Tensor:
     if stored.dtype not in DTYPES.values():
         raise GraphcompError(f"{name} is stored as {stored.dtype}. Use a checkpoint that is not quantised.")
     return stored
-
-
-def _shards(folder: Path) -> list[Path]:
-    single, index = folder / _WEIGHTS[0], folder / _WEIGHTS[1]
-    if single.exists():
-        return [single]
-    if not index.exists():
-        raise GraphcompError(
-            f"{folder} holds neither {single.name} nor {index.name}. Save the model as safetensors, "
-            "or ask for random weights (dummy_weights=True, --dummy-weights)."
-        )
-    fields = Fields.read(index)
-    names = Fields(fields.get("weight_map"), f"{index}: weight_map").values.values()
-    if any(not isinstance(name, str) or Path(name).name != name for name in names):
-        raise fields.wrong("weight_map", "a map from tensors to files in the same folder")
-    return [folder / name for name in sorted(set(names))]
 
 
 def _places(model: Decoder) -> Iterator[tuple[str, Tensor]]:

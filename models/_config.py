@@ -81,7 +81,7 @@ class ModelConfig:
 
 
 class Fields:
-    """A JSON object whose values are checked as they are read. A null counts as left out."""
+    """A JSON object whose values are checked as they are read."""
 
     def __init__(self, values: object, source: str) -> None:
         if not isinstance(values, dict):
@@ -112,7 +112,7 @@ class Fields:
         return value
 
     def number(self, name: str, default: float | None = None) -> float:
-        value = self.get(name, default)
+        value = self.values.get(name, default)  # a null here is a mistake, which a default would hide
         if type(value) not in (int, float) or not 0 < value < math.inf:
             raise self.wrong(name, "a positive number")
         return float(value)
@@ -187,7 +187,7 @@ def _read_rope(fields: Fields) -> tuple[float, Llama3Scaling | None]:
     if any(isinstance(value, dict) for value in rope.values.values()):
         raise fields.wrong(name, "the same for every layer")
     rope.choice("partial_rotary_factor", (1,))
-    theta = rope.number("rope_theta", fields.number("rope_theta", 10000.0))
+    theta = (rope if "rope_theta" in rope.values else fields).number("rope_theta", 10000.0)
     if rope.choice("rope_type", ("default", "llama3"), rope.get("type")) != "llama3":
         return theta, None
     return theta, Llama3Scaling(**{key: rope.number(key) for key in Llama3Scaling.__annotations__})

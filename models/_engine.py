@@ -15,6 +15,7 @@ from graphcomp._errors import GraphcompError
 from graphcomp._options import Options
 from graphcomp.models import _checkpoint, _memory
 from graphcomp.models._config import DTYPES, read_config
+from graphcomp.models._files import locate
 from graphcomp.models._request import Completion, Request, Settings, Stop, Token, flag, whole
 from graphcomp.models._runner import Runner
 from graphcomp.models._scheduler import Scheduler
@@ -73,7 +74,7 @@ class Engine:
         prefill_chunk = whole("prefill_chunk", prefill_chunk, 1, 2**20)
         device, dtype = _device(device), _dtype(dtype)
 
-        folder = _checkpoint.locate(name_or_dir, weights=False)
+        folder = locate(name_or_dir, weights=not flag("dummy_weights", dummy_weights))
         config = read_config(folder)
         dtype = dtype or (config.dtype if device.type == "cuda" else torch.float32)
         # Weights made in inference mode could never be updated outside it.
@@ -88,10 +89,10 @@ class Engine:
                 )
                 backend = getattr(custom_ops, _BACKENDS[attention])(cache)
                 _checkpoint.materialise(model, device, dtype, max_length)
-                if flag("dummy_weights", dummy_weights):
+                if dummy_weights:
                     _checkpoint.randomise(model)
                 else:
-                    _checkpoint.load(model, _checkpoint.locate(name_or_dir, weights=True))
+                    _checkpoint.load(model, folder)
             except RuntimeError as error:
                 _memory.explain_shortage(error)
                 raise

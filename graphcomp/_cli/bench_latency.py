@@ -15,6 +15,7 @@ from rich.table import Table
 from graphcomp._cli import common, measure, plot
 from graphcomp._errors import GraphcompError
 from graphcomp.models import Engine
+from graphcomp.models._files import locate
 from graphcomp.models._request import Settings
 
 MODES: dict[str, dict[str, Any]] = {
@@ -68,12 +69,13 @@ def latency(
     if not correctness_test:
         measure.append(result_filename)
 
+    folder = locate(model, weights=not dummy_weights)
     rows: list[dict[str, Any]] = []
     bandwidth = 0.0
     for name in dict.fromkeys(map(str, mode or _DEFAULT_MODES)):
         with common.progress(f"{name}: loading {model}"):
             engine = Engine.from_pretrained(
-                model,
+                folder,
                 device=device,
                 dtype=dtype,
                 dummy_weights=dummy_weights,

@@ -10,6 +10,7 @@ import typer
 from graphcomp._cli import common
 from graphcomp._errors import GraphcompError
 from graphcomp.models import Engine
+from graphcomp.models._files import locate
 from graphcomp.models._request import Settings
 
 
@@ -56,9 +57,10 @@ def generate(
         raise GraphcompError("The prompt is empty. Give some text to answer or continue.")
 
     start = time.perf_counter()
+    folder = locate(model, weights=not dummy_weights)  # a download draws its own progress bars
     with common.progress(f"Loading {model}"):
         engine = Engine.from_pretrained(
-            model,
+            folder,
             device=device,
             dtype=dtype,
             dummy_weights=dummy_weights,

@@ -101,6 +101,7 @@ def test_a_bad_option_is_refused(options, message, load):
         ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "'yarn' is not supported"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "factor must be a positive number, but it is missing"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"rope_parameters": None, "rope_theta": None}, "rope_theta must be a positive number"),
         ({"hidden_size": "128"}, "hidden_size must be a whole number"),
         ({"num_key_value_heads": 3}, "a divisor"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers .* 1 to 1,024"),
