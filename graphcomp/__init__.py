@@ -1,5 +1,6 @@
 """A piecewise compiler for PyTorch inference: trace once, cut at attention, fuse, replay as CUDA graphs."""
 
+from graphcomp._compile.api import compile, reset, stats, warmup
 from graphcomp._context import forward_context, get_forward_context
 from graphcomp._errors import GraphcompError, GraphcompWarning
 from graphcomp._split_op import split_op
@@ -7,7 +8,11 @@ from graphcomp._split_op import split_op
 __all__ = [
     "GraphcompError",
     "GraphcompWarning",
+    "compile",
     "forward_context",
     "get_forward_context",
+    "reset",
     "split_op",
+    "stats",
+    "warmup",
 ]

@@ -29,13 +29,22 @@ class Capturable(Protocol):
 @dataclass(frozen=True, eq=False)
 class SplitOp:
     name: str
-    function: Callable[..., Any]
-    fake: Callable[..., Any] | None
-    capturable: bool | Capturable
-    library: torch.library.Library  # the registration lives as long as this does
+    function: Callable[..., Any]  # called directly, which spares a replay the dispatcher
+    capturable: bool | Capturable = False
+    library: torch.library.Library | None = None  # the registration lives as long as this does
 
 
 registered: dict[str, SplitOp] = {}
+
+
+def find(op: Any) -> SplitOp:
+    """How to run a torch op at which a graph is cut, whoever registered it."""
+    return registered.get(core.op_name(op)) or _foreign(op)
+
+
+@functools.cache
+def _foreign(op: Any) -> SplitOp:
+    return SplitOp(core.op_name(op), op)
 
 
 def split_op(
@@ -73,15 +82,15 @@ def split_op(
                 f"{name} returns a value, so the compiler needs its shape. "
                 "Pass fake=, a function of the same arguments that returns empty tensors."
             )
-        if name in registered:
-            core.unregister(registered.pop(name).library)
+        if name in registered and (library := registered.pop(name).library):
+            core.unregister(library)
 
         namespace, short_name = name.split("::")
         library = torch.library.Library(namespace, "FRAGMENT")
         library.define(short_name + schema)
         library.impl(short_name, function, "CompositeExplicitAutograd")
         torch.library.register_fake(name, fake or (lambda *args, **kwargs: None), lib=library)
-        registered[name] = SplitOp(name, function, fake, capturable, library)
+        registered[name] = SplitOp(name, function, capturable, library)
         op = getattr(getattr(torch.ops, namespace), short_name).default
 
         @functools.wraps(function)

@@ -1,0 +1,196 @@
+"""`compile`, `warmup`, `reset` and `stats`, and how compiled state is attached to what users pass.
+
+A module keeps its class, its attributes and its hooks: only `forward` is wrapped.
+"""
+
+import functools
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, overload
+
+import torch
+from torch import nn
+
+from graphcomp._compile.compiled import Compiled
+from graphcomp._errors import GraphcompError
+from graphcomp._options import Options
+from graphcomp._runtime.counters import Stats
+from graphcomp._tracing import dims
+
+Target = TypeVar("Target", bound=Callable[..., Any])
+
+_ATTRIBUTE = "_graphcomp"
+_INSTANCE = "instance"
+
+
+@overload
+def compile(target: Target, **options: Any) -> Target: ...
+@overload
+def compile(target: None = None, **options: Any) -> Callable[[Target], Target]: ...
+def compile(target: Any = None, **options: Any) -> Any:
+    """Compile a module class, a module (in place) or a function. Works as a decorator, bare or with options.
+
+    Nothing is traced until the first call. Compiling something again changes the options given, keeps the
+    others, and starts afresh. The options are described in docs/compile.md.
+    """
+    options = {name: getattr(Options.parse(options), name) for name in options}
+    if target is None:
+        return functools.partial(compile, **options)
+    if isinstance(target, nn.Module):
+        _compile_module(target, options)
+    elif isinstance(target, type) and issubclass(target, nn.Module):
+        _compile_class(target, options)
+    elif callable(target) and not isinstance(target, type):
+        return _compile_function(target, options)
+    else:
+        raise GraphcompError(f"compile takes a module class, a module or a function, got {target!r}.")
+    return target
+
+
+def warmup(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> None:
+    """Compile and capture every size now, from one example call.
+
+    Split ops do not run, and buffers, arguments and the random state are left as they were.
+    """
+    if isinstance(args, torch.Tensor) or not isinstance(args, Sequence):
+        raise GraphcompError(f"args must be a tuple of arguments, such as (x,), got a {type(args).__name__}.")
+    _compiled(target).warmup(tuple(args), dict(kwargs or {}))
+
+
+def reset(target: Any) -> None:
+    """Drop every trace and graph, with their memory and the counters. The cache on disk stays."""
+    _compiled(target).reset()
+
+
+def stats(target: Any) -> Stats:
+    """What `target` has done since it was compiled or reset."""
+    return _compiled(target).host.counters.snapshot()
+
+
+class _Wrapped:
+    """Marks one of our wrappers. `functools.wraps` copies marks, so each names the wrapper that it is for."""
+
+    def __init__(self, wrapper: Any, original: Any, options: dict[str, Any], key: str) -> None:
+        self.wrapper, self.original, self.options, self.key = wrapper, original, options, key
+        setattr(wrapper, _ATTRIBUTE, self)
+
+    @classmethod
+    def of(cls, function: Any) -> "_Wrapped | None":
+        function = getattr(function, "__func__", function)
+        mark = getattr(function, _ATTRIBUTE, None)
+        return mark if isinstance(mark, cls) and mark.wrapper is function else None
+
+
+class _State:
+    """Lives in a module. A copy or a pickle of the module keeps the options, and nothing compiled."""
+
+    def __init__(self, options: dict[str, dict[str, Any]] | None = None) -> None:
+        self.options = options or {}  # given for this instance, by the forward that they are for
+        self.compiled: dict[str, Compiled] = {}
+        self.owner: int | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _State, (dict(self.options),)
+
+    def __call__(self) -> None:
+        """Being callable keeps the walkers of containers out."""
+
+
+def _state(module: nn.Module) -> _State:
+    state = module.__dict__.get(_ATTRIBUTE)
+    if state is None or state.owner not in (None, id(module)):  # a shallow copy shares the original's
+        state = module.__dict__[_ATTRIBUTE] = _State(state and dict(state.options))
+    state.owner = id(module)
+    return state
+
+
+def _of_module(module: nn.Module, key: str, forward: Any, options: dict[str, Any]) -> Compiled:
+    state = _state(module)
+    if key not in state.compiled:
+        function = forward() if key == _INSTANCE else types.MethodType(forward, module)
+        state.compiled.setdefault(key, Compiled(function, Options(**options | state.options.get(key, {})), _is_traced))
+    return state.compiled[key]
+
+
+def _compile_class(cls: type[nn.Module], given: dict[str, Any]) -> None:
+    earlier = _Wrapped.of(cls.forward)
+    original, options = (earlier.original, earlier.options | given) if earlier else (cls.forward, given)
+    dims.check_names(original, Options(**options))
+    key = f"{cls.__module__}.{cls.__qualname__}"
+
+    @functools.wraps(original)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # part of a larger trace
+            return original(self, *args, **kwargs)
+        return _of_module(self, key, original, options)(args, kwargs)
+
+    _Wrapped(forward, original, options, key)
+    cls.forward = forward  # type: ignore[method-assign]
+
+
+def _compile_module(module: nn.Module, given: dict[str, Any]) -> None:
+    mark = _Wrapped.of(module.forward)
+    key, state = mark.key if mark else _INSTANCE, _state(module)
+    dims.check_names(module.forward, Options(**given))
+    if mark is None and not _is_instance_forward(module.forward):
+        forward = functools.partial(_instance_forward, module, module.__dict__.get("forward"))
+        module.forward = functools.update_wrapper(forward, module.forward, updated=())  # type: ignore[method-assign]
+    state.options[key] = state.options.get(key, {}) | given
+    if earlier := state.compiled.pop(key, None):
+        earlier.reset()  # which tells any graph that spans it
+
+
+def _instance_forward(module: nn.Module, replaced: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`replaced` is what the instance had as its own `forward`, if anything."""
+    if torch.compiler.is_dynamo_compiling():
+        return replaced(*args, **kwargs) if replaced else type(module).forward(module, *args, **kwargs)
+    return _of_instance(module, replaced)(args, kwargs)
+
+
+def _of_instance(module: nn.Module, replaced: Any) -> Compiled:
+    return _of_module(module, _INSTANCE, lambda: replaced or types.MethodType(type(module).forward, module), {})
+
+
+def _is_instance_forward(forward: Any) -> bool:
+    return isinstance(forward, functools.partial) and forward.func is _instance_forward
+
+
+def _compile_function(function: Callable[..., Any], given: dict[str, Any]) -> Callable[..., Any]:
+    earlier = _Wrapped.of(function) if isinstance(function, types.FunctionType) else None
+    original, options = (earlier.original.function, earlier.options | given) if earlier else (function, given)
+    dims.check_names(original, Options(**options))
+    compiled = Compiled(original, Options(**options), _is_traced)
+
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return original(*args, **kwargs)
+        return compiled(args, kwargs)
+
+    _Wrapped(call, compiled, options, "")
+    return call
+
+
+def _find(target: Any) -> Compiled | None:
+    if not isinstance(target, nn.Module):
+        mark = getattr(target, _ATTRIBUTE, None)
+        return mark.original if isinstance(mark, _Wrapped) and isinstance(mark.original, Compiled) else None
+    if _is_instance_forward(target.forward):
+        return _of_instance(*target.forward.args)  # type: ignore[attr-defined]
+    # A subclass may override a compiled `forward`, and call it through `super()`.
+    marks = (_Wrapped.of(vars(cls).get("forward")) for cls in type(target).__mro__)
+    mark = next((mark for mark in marks if mark and mark.key), None)
+    return mark and _of_module(target, mark.key, mark.original, mark.options)
+
+
+def _compiled(target: Any) -> Compiled:
+    if (compiled := _find(target)) is None:
+        name = getattr(target, "__qualname__", None) or f"This {type(target).__name__}"
+        raise GraphcompError(f"{name} is not a compiled module or function. Pass what graphcomp.compile returned.")
+    return compiled
+
+
+def _is_traced(module: nn.Module) -> bool:
+    """Whether a module's whole `forward` is traced, and so checks itself."""
+    is_ours = _is_instance_forward(module.forward) or _Wrapped.of(module.forward) is not None
+    return is_ours and _compiled(module).options.compiler is not None

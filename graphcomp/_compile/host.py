@@ -1,0 +1,56 @@
+"""What all the traces and graphs of one compiled callable share."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphcomp import _split_op
+from graphcomp._cache.store import store_at
+from graphcomp._compiler.program import PieceStep, Program
+from graphcomp._compiler.variants import Recipe
+from graphcomp._options import Options
+from graphcomp._runtime.counters import Counters
+from graphcomp._runtime.executable import Executable
+from graphcomp._runtime.replayer import Plan, Replayer
+from graphcomp._runtime.run import Run
+from graphcomp._torch import core
+
+NEEDS_GRADIENTS = (
+    "It runs uncompiled, because gradients are needed. For inference, call it under torch.inference_mode() "
+    "or torch.no_grad()."
+)
+
+
+class Host:
+    def __init__(self, name: str, options: Options) -> None:
+        self.options = options
+        self.counters = Counters(name, options.strict)
+        self.replayer = Replayer(options, self.counters)
+        self.recipe = Recipe(options, None, store_at(options.cache_dir), self.counters.count_variant)
+
+    @property
+    def split_ops(self) -> set[str]:
+        return {*_split_op.registered, *self.options.split_ops}
+
+    def executable(self, program: Program, given: int) -> Executable:
+        pieces = [program.pieces[step.piece] for step in program.steps if isinstance(step, PieceStep)]
+        self.counters.pieces += sum(piece.launches for piece in pieces)
+        return Executable(program, given, self.recipe)
+
+    def execute(self, plan: Plan, tensors: Sequence[Tensor], has_autocast: bool, outer: Run | None = None) -> list[Tensor]:
+        """Run a compiled program, by itself or as part of an `outer` callable's run."""
+        job: Any = plan.job
+        if job.writes:
+            job.note_writes(tensors)
+        if not (has_autocast or outer or torch.is_grad_enabled()):
+            return self.replayer.call(plan, tensors)
+        # The casts are part of the pieces already.
+        with torch.no_grad(), core.only_autocast(()) if has_autocast else contextlib.nullcontext():
+            if outer is None:
+                return self.replayer.call(plan, tensors)
+            if job.uncapturable:
+                outer.refuse(job.uncapturable)
+            return job.run(tensors, plan.sizes, outer)

@@ -1,0 +1,169 @@
+"""One trace in use: tell whether it stands for a call, and build that call's result."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from graphcomp._compile.host import Host
+from graphcomp._compiler.program import Program
+from graphcomp._runtime.replayer import Plan
+from graphcomp._runtime.run import on_meta
+from graphcomp._torch import core
+from graphcomp._tracing import describe, guards, paths, tree
+from graphcomp._tracing.guards import Guard
+from graphcomp._tracing.shapes import Sizes, evaluate
+from graphcomp._tracing.trace import Trace
+from graphcomp._tracing.watch import Watch
+
+MAX_PLANS = 4096
+
+_REGISTERED: paths.Path = (("root", "modules"), ("item", "graphcomp._split_op"), ("attr", "registered"))
+
+
+class Entry(NamedTuple):
+    """A trace as it is stored."""
+
+    trace: Trace
+    program: Program
+    ops: list[str]  # how the ops that torch does not define behaved, in the words of `describe_ops`
+
+
+class Match(NamedTuple):
+    traced: "Traced"
+    plan: Plan
+    tensors: Sequence[Tensor]
+    passed: Sequence[Any]  # older objects that the result holds
+
+
+def describe_ops(program: Program, split_ops: set[str]) -> list[str]:
+    """The schema of each foreign op, and what its fake gives. Compiled code was made to fit both."""
+    descriptions = []
+    for call, examples in program.foreign:
+        try:
+            op = core.find_op(call.op)
+            result = describe.describe(on_meta(op, call.arguments, examples))
+            descriptions.append(f"{core.schema(op)}, giving {result}{', split' * (core.op_name(op) in split_ops)}")
+        except Exception:  # it is not registered, or its fake needs more than the meta device
+            descriptions.append(f"{call.op}{describe.BY_IDENTITY}0")
+    return descriptions
+
+
+class Traced:
+    def __init__(self, entry: Entry, function: Callable[..., Any], ambient: Any, host: Host) -> None:
+        self.entry, self.ambient = entry, ambient
+        self._trace, self._function, self._host = entry.trace, function, host
+        trace = entry.trace
+        self.job = host.executable(entry.program, len(trace.call_tensors))
+        passed = [leaf.value for leaf in trace.leaves if leaf.kind == "path"]
+        self._read = paths.reader([*(guard.path for guard in trace.call_guards), *trace.call_tensors, *passed])
+        self._expected = tuple(guard.expected for guard in trace.call_guards)
+        self._plans: dict[Any, Plan | None] = {}
+        self._watch: Watch | None = None
+        self._addresses: list[int] = []
+        self._is_one_output = trace.result is None and trace.leaves[0].kind == "output"
+
+    def match(self, args: tuple[Any, ...], kwargs: dict[str, Any], context: Any) -> Match | None:
+        first, last = len(self._expected), len(self._expected) + len(self._trace.call_tensors)
+        try:
+            values = self._read(self._function, self._trace.held, args, kwargs, context)
+            if values[:first] != self._expected:
+                return None
+            tensors = values[first:last]
+            shapes = tuple([(tensor.shape, tensor.stride()) for tensor in tensors])
+        except Exception:  # the arguments are not as the trace saw them, and can fail in any way
+            return None
+        if not self.holds():
+            return None
+        if shapes not in self._plans:
+            if len(self._plans) >= MAX_PLANS:
+                self._plans = {}
+            sizes = sizes_of(self.entry, tensors)
+            lasting = [index for index, tensor in enumerate(tensors) if isinstance(tensor, torch.nn.Parameter)]
+            self._plans[shapes] = None if sizes is None else self._host.replayer.plan(self.job, sizes, lasting)
+        plan = self._plans.get(shapes)
+        if plan is None or (plan.writes and not self.job.expects_sharing(tensors)):
+            return None
+        return Match(self, plan, tensors, values[last:])
+
+    def holds(self) -> bool:
+        """Whether the module and the globals are still as the trace saw them."""
+        watch = self._watch
+        return (watch is not None and (self._host.options.frozen or watch.holds())) or self._bind()
+
+    def is_unchanged(self) -> Callable[[], bool]:
+        """A check for another callable's graph, which has our tensors' addresses in it."""
+        addresses, ops = self._addresses, self.job.ops
+        return lambda: self.holds() and (self._addresses is addresses and self.job.ops == ops)
+
+    def needs_gradients(self, tensors: Sequence[Tensor]) -> bool:
+        return any(tensor.requires_grad for tensor in (*tensors, *self.job.state))
+
+    def result(self, match: Match, outputs: list[Tensor]) -> Any:
+        if self._is_one_output:
+            return outputs[0]
+        passed = iter(match.passed)
+        choices: dict[str, Callable[[Any], Any]] = {
+            "output": outputs.__getitem__,
+            "size": lambda size: evaluate(size, match.plan.sizes),
+            "path": lambda path: next(passed),
+            "constant": lambda value: value,
+        }
+        return tree.unflatten(self._trace.result, (choices[kind](value) for kind, value in self._trace.leaves))
+
+    def _bind(self) -> bool:
+        """Check the guards in full, and take the tensors that they lead to."""
+        values = paths.Values(function=self._function, held=self._trace.held)
+        program, state_guards = self.entry.program, self._trace.state_guards
+        if guards.first_failure(state_guards, values) or describe_ops(program, self._host.split_ops) != self.entry.ops:
+            self._watch, self.job.state = None, []  # or weights that were replaced could not be freed
+            return False
+        state = [values[path] for path in self._trace.state_tensors]
+        addresses = [tensor.data_ptr() for tensor in state]
+        has_moved = addresses != self._addresses
+        self.job.bind(state, has_moved)
+        self._addresses, self._plans = (addresses if has_moved else self._addresses), {}
+        if self.job.writes and not self.job.expects_sharing(None):
+            return False
+        names = {op.name for op in self.job.ops if op.library}
+        registrations = [Guard((*_REGISTERED, ("item", name), guards.KIND), None) for name in names]
+        self._watch = Watch([*state_guards, *registrations], values)
+        return True
+
+
+def sizes_of(entry: Entry, tensors: Sequence[Tensor]) -> Sizes | None:
+    """The sizes of a call with these tensors, if the trace covers them."""
+    layouts = [(tensor.shape, tensor.stride()) for tensor in tensors]
+    sizes = tuple(1 if at is None else _size_at(layouts, at) for at in entry.trace.origins)
+    if min(sizes) < 1 or not evaluate(entry.program.condition, sizes):
+        return None
+    specs = entry.program.specs
+    return sizes if all(spec.at(sizes).matches(*layout) for spec, layout in zip(specs, layouts, strict=False)) else None
+
+
+def _size_at(layouts: list[Any], at: Any) -> int:
+    numbers = layouts[at.tensor][at.is_stride]
+    return numbers[at.dim] if at.dim < len(numbers) else 0
+
+
+def why_not(entry: Entry, values: paths.Values, split_ops: set[str]) -> str | None:
+    """Why a trace does not stand for the call that `values` leads into, if it does not."""
+    trace, program = entry.trace, entry.program
+    if failure := guards.first_failure([*trace.state_guards, *trace.call_guards], values):
+        return failure
+    for before, now in zip(entry.ops, describe_ops(program, split_ops), strict=True):
+        if before != now:
+            return f"an op was {before}, and is now {now.replace(describe.BY_IDENTITY + '0', ', which is missing')}"
+    tensors = [values[path] for path in trace.call_tensors]
+    if sizes_of(entry, tensors) is None:
+        traced = ", ".join(f"{list(spec.shape)} by {list(spec.stride)}" for spec in program.specs[: len(tensors)])
+        given = ", ".join(f"{list(tensor.shape)} by {list(tensor.stride())}" for tensor in tensors)
+        condition = "" if program.condition == "True" else f" where {program.condition}"
+        return f"the shapes and strides were {traced}{condition}, and are now {given}".replace("'", "")
+    everything = [*tensors, *(values[path] for path in trace.state_tensors)]
+    memory = {slot: core.storage_id(everything[slot]) for slot in program.groups}
+    for written in program.written:
+        if any(memory[slot] == memory[written] and program.groups[slot] != program.groups[written] for slot in memory):
+            return "a tensor that it changes now shares memory with another"
+    return None

@@ -1,0 +1,132 @@
+"""The main path of a call: find a trace that stands for it, in memory, on disk, or by tracing."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from graphcomp import _context
+from graphcomp._compile.host import Host
+from graphcomp._compile.traced import Entry, Match, Traced, describe_ops, why_not
+from graphcomp._errors import TraceError
+from graphcomp._runtime.counters import logger
+from graphcomp._tracing import describe, dims, paths
+
+MAX_TRACES = 16
+
+
+class Traces:
+    def __init__(self, function: Callable[..., Any], module: torch.nn.Module | None, host: Host) -> None:
+        self._function, self._module, self._host = function, module, host
+        self._traces: list[Traced] = []  # the most recently used first
+        self._attempts = 0
+        self._limit: str | None = None
+        self._shapes: dict[paths.Path, torch.Size] = {}
+        self._lock = threading.RLock()
+
+    def find(self, args: tuple[Any, ...], kwargs: dict[str, Any], ambient: Any) -> Match | None:
+        context, traces = _context.current.get(), self._traces
+        for traced in traces:
+            if traced.ambient == ambient and (match := traced.match(args, kwargs, context)):
+                if traced is not traces[0]:
+                    self._traces = [traced, *(other for other in self._traces if other is not traced)]
+                return match
+        return None
+
+    def add(self, args: tuple[Any, ...], kwargs: dict[str, Any], ambient: Any) -> Match | str | None:
+        """A match from a new trace. If the call is to run eagerly: why, or None if that is no loss."""
+        context, options = _context.current.get(), self._host.options
+        chosen, shapes = dims.choose(self._function, args, kwargs, context, options, self._shapes)
+        if any(tensor.shape[dim] == 0 for tensor, dim in chosen.all):
+            return None
+        with self._lock:
+            if match := self.find(args, kwargs, ambient):  # another thread has just made it
+                return match
+            values = {"function": self._function, "args": args, "kwargs": kwargs, "context": context}
+            reason = self._why_again(values, ambient)
+            if self._attempts >= MAX_TRACES:
+                return self._at_limit(reason)
+            self._attempts += 1
+            self._shapes = self._shapes | shapes
+            entry = self._load_or_trace(values, chosen, ambient)
+            if reason:
+                logger.info("%s needs another trace: %s", self._host.counters.name, reason)
+                self._host.counters.retraces.append(reason)
+            traced = Traced(entry, self._function, ambient, self._host)
+            if not (match := traced.match(args, kwargs, context)):
+                problem = why_not(entry, paths.Values(held=entry.trace.held, **values), self._host.split_ops)
+                raise TraceError(f"What it reads changes whenever it is looked at: {problem}.")
+            self._traces = [traced, *self._traces]
+            return match
+
+    def _at_limit(self, reason: str | None) -> str:
+        # The first reason stands for all that follow, so that the caller warns once.
+        self._limit = self._limit or (
+            f"It has been traced {MAX_TRACES} times, so new kinds of call run uncompiled. This time, {reason}. "
+            "Pass what changes as a tensor, or declare it in `dynamic`. `stats(...).retraces` has every reason."
+        )
+        return self._limit
+
+    def _why_again(self, values: dict[str, Any], ambient: Any) -> str | None:
+        if not self._traces or self._limit:
+            return None
+        latest = self._traces[0]
+        if latest.ambient != ambient:
+            return f"autocast, the default device or dtype, or a precision setting was {latest.ambient}, and is now {ambient}"
+        return why_not(latest.entry, paths.Values(held=latest.entry.trace.held, **values), self._host.split_ops)
+
+    def _load_or_trace(self, values: dict[str, Any], chosen: dims.Dims, ambient: Any) -> Entry:
+        host, store = self._host, self._host.recipe.store
+        label, facts = f"trace of {host.counters.name}", self._facts(ambient)
+        found = self._load(label, facts, values)
+        if not isinstance(found, Entry):
+            with store.building(label, facts):
+                found = self._load(label, facts, values)  # another process may have made it meanwhile
+                if not isinstance(found, Entry):
+                    return self._trace(label, facts, values, chosen, miss=found or store.why_absent(label, facts))
+        host.counters.cache_hits += 1
+        return found
+
+    def _load(self, label: str, facts: dict[str, str], values: dict[str, Any]) -> Entry | str | None:
+        """A stored trace that stands for the call, or else why the latest does not."""
+        store, known, reasons = self._host.recipe.store, paths.Values(held=[], **values), []
+        for path, entry in store.load(label, facts):
+            reasons.append(why_not(entry, known, self._host.split_ops))
+            if reasons[-1] is None:
+                store.touch(path)
+                return entry  # type: ignore[no-any-return]
+        return next(iter(reasons), None)
+
+    def _trace(self, label: str, facts: dict[str, str], values: dict[str, Any], chosen: dims.Dims, miss: str) -> Entry:
+        from graphcomp._compiler.build import build
+        from graphcomp._tracing.tracer import tracing
+
+        host = self._host
+        with tracing(self._function, values["args"], values["kwargs"], chosen) as (trace, graph):
+            program = build(graph, host.split_ops)
+        host.counters.traces += 1
+        entry = Entry(trace, program, describe_ops(program, host.split_ops))
+
+        texts = [*entry.ops, *(f"{paths.words(g.path)} is {g.expected}" for g in (*trace.state_guards, *trace.call_guards) if describe.BY_IDENTITY in str(g.expected))]
+        local = next((text for text in texts if describe.BY_IDENTITY in text), None)
+        unstorable = program.unstorable or (local and f"{local}, which only this process knows")
+        unstorable = unstorable or (trace.held and "it reads the globals of code that is in no module")
+        variant = (trace.state_guards, trace.call_guards, program.specs[: program.input_count], program.condition, entry.ops, program.groups)
+        if not unstorable and not host.recipe.store.save(label, facts, variant, entry):
+            unstorable = "it returns a class that cannot be imported by name"
+        host.counters.misses.append(f"it cannot be stored: {unstorable}" if unstorable else miss)
+        logger.info("%s was not in the cache: %s", host.counters.name, host.counters.misses[-1])
+        return entry
+
+    def _facts(self, ambient: Any) -> dict[str, str]:
+        """Enough to find a few candidates. Their guards have the last word."""
+        options = self._host.options
+        weights = list(self._module.parameters()) if self._module else []
+        kinds = ", ".join(sorted({f"{weight.dtype} on {weight.device}" for weight in weights}))
+        return self._host.recipe.facts | {
+            "dynamic": repr(options.dynamic),
+            "split_ops": repr(sorted(options.split_ops)),
+            "settings": repr(ambient),
+            "weights": f"{len(weights)} of {sum(weight.numel() for weight in weights)} elements ({kinds})",
+        }

@@ -1,0 +1,271 @@
+"""Graphs without tracing (`compiler=None`): record whatever the Python code launches.
+
+With no graph to read, a call is told apart by its arguments, and by a survey of the module's attributes.
+The first call of each kind runs as it is, to see which split ops it meets and what it writes.
+"""
+
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graphcomp._cache.facts import named_values
+from graphcomp._compile.host import NEEDS_GRADIENTS, Host
+from graphcomp._runtime.job import Input, Job
+from graphcomp._runtime.probes import named_path
+from graphcomp._runtime.replayer import Plan
+from graphcomp._runtime.run import Run
+from graphcomp._torch import core
+from graphcomp._tracing import describe, dims, guards, paths, tree
+from graphcomp._tracing.guards import KEYS, KIND, VALUE, Guard
+from graphcomp._tracing.paths import Path
+from graphcomp._tracing.shapes import Layout, Sizes
+from graphcomp._tracing.watch import Watch
+
+MAX_KINDS = 256  # of call
+MAX_PLANS = 4096
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor)
+
+
+class _Kind(Job):
+    """Calls that differ only in their tensors' values and token count."""
+
+    def __init__(
+        self, function: Callable[..., Any], arguments: tree.Tree, leaves: list[Any], token_dims: list[int | None], host: Host
+    ) -> None:
+        tensors = list(filter(_is_tensor, leaves))
+        super().__init__(torch.device("cpu"), [])
+        self._function, self._arguments, self._host = function, arguments, host
+        self._leaves = [Tensor if _is_tensor(leaf) else leaf for leaf in leaves]
+        self._layouts, self._dims = list(map(Layout.of, tensors)), token_dims
+        self._is_contiguous = all(t.is_contiguous() for t, dim in zip(tensors, token_dims, strict=True) if dim is not None)
+        self._written: set[int] = set()
+        self.checks: dict[Any, Callable[[], bool]] = {}
+        self.is_surveyed = False
+
+    def survey(self, tensors: Sequence[Tensor], call: Callable[[], Any], tokens: int, dry: bool) -> Any:
+        with Run(self.device, tokens, tokens, self.probes, dry=dry) as run, run.untraced(self._host.options.split_ops, 0):
+            result = call()
+        outputs: list[Any] = []
+        self._result = tree.flatten(result, outputs, _is_tensor)
+        memory = list(map(core.storage_id, tensors))
+        self._written = {index for index, storage in enumerate(memory) if storage in run.written}
+        self._outputs = [Tensor if _is_tensor(leaf) else leaf for leaf in outputs]
+        produced = list(filter(_is_tensor, outputs))
+        self.borrowed = frozenset(i for i, tensor in enumerate(produced) if core.storage_id(tensor) in memory)
+        self.set_ops(list(run.ops))
+        self.checks, self.uncapturable, self.writes = run.checks, run.obstacle, bool(self._written)
+        self.is_surveyed = True
+        return result
+
+    def run(self, tensors: Sequence[Tensor], sizes: Sizes, run: Run | None = None) -> list[Tensor]:
+        given = iter(tensors)
+        args, kwargs = tree.unflatten(self._arguments, (next(given) if leaf is Tensor else leaf for leaf in self._leaves))
+        if run is None:
+            raise _RunAsGiven
+        with run.untraced(self._host.options.split_ops, next((dim for dim in self._dims if dim is not None), 0)):
+            result = self._function(*args, **kwargs)
+        outputs: list[Any] = []
+        form = tree.flatten(result, outputs, _is_tensor)
+        self._latest = form, [Tensor if _is_tensor(leaf) else leaf for leaf in outputs]
+        if form != self._result or any(ours is not theirs and ours != theirs for ours, theirs in zip(self._latest[1], self._outputs, strict=True)):
+            run.refuse("It returns Python values that differ from call to call. Return tensors.")
+        if not set(run.ops) <= set(self.ops):
+            run.refuse("It meets other split ops from call to call.")
+        self.checks = run.checks | self.checks
+        return list(filter(_is_tensor, outputs))
+
+    def result(self, outputs: list[Tensor]) -> Any:
+        form, leaves = self._latest if self.uncapturable else (self._result, self._outputs)
+        given = iter(outputs)
+        return tree.unflatten(form, (next(given) if leaf is Tensor else leaf for leaf in leaves))
+
+    def allows(self, sizes: Sizes) -> bool:
+        return self._host.options.padding == "assume" and self._is_contiguous
+
+    def inputs(self, sizes: Sizes) -> list[Input]:
+        inputs = []
+        for index, (layout, dim) in enumerate(zip(self._layouts, self._dims, strict=True)):
+            if dim is not None and self._is_contiguous:
+                shape = (*layout.shape[:dim], sizes[0], *layout.shape[dim + 1 :])
+                layout = layout._replace(shape=shape, stride=torch.empty(shape, device="meta").stride())
+            inputs.append(Input(layout, dim, is_written=index in self._written))
+        return inputs
+
+    def output_dims(self, outputs: Sequence[Tensor], run: Run) -> list[int | None]:
+        return [run.token_dim(output.shape) for output in outputs]
+
+    def shared_writes(self, tensors: Sequence[Tensor]) -> list[list[int]]:
+        memory = list(map(core.storage_id, tensors))
+        groups = [[at for at, other in enumerate(memory) if other == memory[index]] for index in self._written]
+        return [group for group in groups if len(group) > 1]
+
+
+class _RunAsGiven(Exception):
+    """No graph is in play, so the function can have the caller's own arguments, and its result go back as it is."""
+
+
+class Untraced:
+    def __init__(self, function: Callable[..., Any], host: Host, is_traced: Callable[[nn.Module], bool]) -> None:
+        self._function, self._host, self._is_traced = function, host, is_traced
+        self._kinds: dict[Any, _Kind] = {}
+        self._plans: dict[Any, Plan] = {}
+        self._guards: list[Guard] = []
+        self._watch: Watch | None = None
+        self._state: list[Tensor] = []
+        self._changes = 0  # surveys in a row that changed Python objects
+        self._side_effect: str | None = None
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], ambient: Any, warm_up: bool = False) -> Any:
+        host, leaves = self._host, list[Any]()
+        if self._side_effect:
+            host.counters.fall_back(self._side_effect)
+            return None if warm_up else self._function(*args, **kwargs)
+        arguments = tree.flatten((args, kwargs), leaves, _is_tensor)
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        if self._watch is None or not (host.options.frozen or self._watch.holds()):
+            self._look_at_state()
+        if torch.is_grad_enabled():
+            if any(tensor.requires_grad for tensor in (*tensors, *self._state)):
+                if host.replayer.uses_graphs(self._device(tensors)):
+                    host.counters.fall_back(NEEDS_GRADIENTS)
+                return self._function(*args, **kwargs)
+            with torch.no_grad():
+                return self.call(args, kwargs, ambient, warm_up)
+
+        signature = (arguments, ambient, *map(_signature, leaves))
+        plan = self._plans.get(signature)
+        if plan is not None and not all([check() for check in plan.job.checks.values()]):  # type: ignore[attr-defined]
+            self._kinds, self._plans, plan = {}, {}, None
+        if plan is None:
+            kind, tokens = self._kind(args, kwargs, arguments, leaves, ambient)
+            if kind is None:
+                return None if warm_up else self._function(*args, **kwargs)
+            if not kind.is_surveyed:
+                result = self._survey(kind, args, kwargs, tokens, dry=warm_up)
+                if not warm_up:
+                    return result
+            if len(self._plans) >= MAX_PLANS:
+                self._plans = {}
+            lasting = [index for index, tensor in enumerate(tensors) if isinstance(tensor, nn.Parameter)]
+            plan = self._plans[signature] = host.replayer.plan(kind, (tokens,), lasting)
+        if warm_up:
+            return host.replayer.warm_up(plan, tensors)
+        try:
+            return plan.job.result(host.replayer.call(plan, tensors))  # type: ignore[attr-defined]
+        except _RunAsGiven:
+            return self._function(*args, **kwargs)
+
+    def _device(self, tensors: list[Tensor]) -> torch.device:
+        devices = (tensor.device for tensor in (*tensors, *self._state))
+        return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+    def _kind(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], arguments: tree.Tree, leaves: list[Any], ambient: Any
+    ) -> tuple[_Kind | None, int]:
+        host, tensors = self._host, list(filter(_is_tensor, leaves))
+        device = self._device(tensors)
+        if not host.replayer.uses_graphs(device):
+            return None, 0
+        chosen, _ = dims.choose(self._function, args, kwargs, None, host.options, {})
+        found = {id(tensor): dim for tensor, dim in (*(d for d in chosen.guessed if d[1] == 0), *sum(chosen.named[:1], []))}
+        token_dims = [found.get(id(tensor)) for tensor in tensors]
+        if not 0 < chosen.tokens <= host.options.capture_sizes[-1]:
+            return None, 0
+
+        def but_for_tokens(leaf: Any) -> Any:
+            if not _is_tensor(leaf) or (dim := found.get(id(leaf))) is None or not leaf.is_contiguous():
+                return _signature(leaf)
+            return dim, leaf.shape[:dim], leaf.shape[dim + 1 :], leaf.dtype, leaf.device
+
+        key = (arguments, ambient, *map(but_for_tokens, leaves))
+        if key not in self._kinds:
+            if len(self._kinds) >= MAX_KINDS:
+                host.counters.fall_back(
+                    f"It has seen {MAX_KINDS} kinds of call, so new ones run without graphs. Pass what changes as a tensor."
+                )
+                return None, 0
+            self._kinds[key] = _Kind(self._function, arguments, leaves, token_dims, host)
+            self._kinds[key].device = device
+        return self._kinds[key], chosen.tokens
+
+    def _survey(self, kind: _Kind, args: tuple[Any, ...], kwargs: dict[str, Any], tokens: int, dry: bool) -> Any:
+        def contents() -> tuple[Any, ...]:
+            leaves: list[Any] = []
+            return tree.flatten((args, kwargs), leaves, _is_tensor), leaves
+
+        form, leaves = contents()
+        with torch.random.fork_rng([kind.device] if kind.device.type == "cuda" else [], enabled=dry):
+            result = kind.survey(list(filter(_is_tensor, leaves)), lambda: self._function(*args, **kwargs), tokens, dry)
+        after, changed = contents(), None
+        if self._watch and not self._watch.holds():
+            changed = guards.first_failure(self._guards, paths.Values(function=self._function)) or "a tensor was replaced"
+        if after[0] != form or any(ours is not theirs for ours, theirs in zip(leaves, after[1], strict=True)):
+            changed = "an argument's contents were replaced"
+        if changed:
+            # Once may be a lazy start, such as a table that is built on first use.
+            self._changes += 1
+            self._kinds, self._plans = {}, {}
+            if self._changes > 1:
+                self._side_effect = f"It runs without CUDA graphs, since a replay would not repeat this: {changed}."
+        else:
+            self._changes = 0
+        return result
+
+    def _look_at_state(self) -> None:
+        """Something has changed, and with no trace there is no telling whether it matters."""
+        values = paths.Values(function=self._function)
+        self._traced_modules: list[nn.Module] = []
+        self._guards = [Guard(path, values[path]) for path in self._state_paths(values)]
+        self._watch = Watch(self._guards, values)
+        self._state = [value for value in values.known.values() if isinstance(value, Tensor)]
+        self._state += [weight for module in self._traced_modules for weight in module.parameters()]
+        self._kinds, self._plans = {}, {}
+
+    def _state_paths(self, values: paths.Values) -> Iterator[Path]:
+        function, root = self._function, (("root", "function"),)
+        if isinstance(function, types.MethodType):
+            starts = [(*root, ("attr", "__self__"))]
+        elif isinstance(function, types.FunctionType):
+            starts = [named_path(root, function, name) for name in named_values(function)]
+        else:
+            starts = [root]
+        seen: set[int] = set()
+        for start in starts:
+            yield from self._under(start, values, seen)
+
+    def _under(self, path: Path, values: paths.Values, seen: set[int]) -> Iterator[Path]:
+        value = values[path]
+        if describe.is_constant(value):
+            yield *path, VALUE
+        elif not isinstance(value, nn.Module):
+            for route, item in dims.reachable(value, path).items():
+                if isinstance(item, Tensor):
+                    yield *route, VALUE
+                elif isinstance(item, nn.Module):
+                    yield from self._under(route, values, seen)
+        elif id(value) not in seen:
+            seen.add(id(value))
+            yield *path, KIND
+            yield from ((*path, ("attr", hooks), KEYS) for hooks in core.FORWARD_HOOKS)
+            if value is not getattr(self._function, "__self__", None) and self._is_traced(value):
+                self._traced_modules.append(value)  # it checks itself
+                return
+            yield *path, ("call", "('forward' in {}.__dict__)")
+            for store in core.MODULE_STORES:
+                yield *path, ("attr", store), KEYS
+                for name in getattr(value, store):
+                    yield from self._under((*path, ("attr", store), ("item", name)), values, seen)
+            for name in vars(value).keys() - core.MODULE_INTERNALS:
+                yield from self._under((*path, ("attr", name)), values, seen)
+
+
+def _signature(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.shape, leaf.stride(), leaf.dtype, leaf.device
+    return repr(leaf) if describe.is_constant(leaf) else id(leaf)

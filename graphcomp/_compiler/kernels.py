@@ -1,0 +1,56 @@
+"""Inductor's kernels as binaries, which can be stored, and run without Inductor."""
+
+import functools
+import importlib.machinery
+import importlib.util
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from graphcomp._compiler.driver import Binary, Launcher
+from graphcomp._torch import core
+
+
+@dataclass(frozen=True)
+class GpuKernel:
+    binary: Binary
+    device: int
+    source: str  # defines `bind(*arguments)`, which gives the grid and the values to pass
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GpuKernel, (self.binary, self.device, self.source)
+
+    @functools.cached_property
+    def run(self) -> Callable[..., None]:
+        scope: dict[str, Any] = {}
+        exec(self.source, scope)
+        bind, launch, scratch = scope["bind"], Launcher(self.binary, self.device), self.binary.scratch
+
+        def run(*arguments: Any, stream: int) -> None:
+            grid, values = bind(*arguments)
+            space = torch.empty(scratch * grid[0] * grid[1] * grid[2], dtype=torch.uint8, device="cuda") if scratch else None
+            launch(grid, stream, values, scratch=0 if space is None else space.data_ptr())
+
+        return run
+
+
+@dataclass(frozen=True)
+class CpuKernel:
+    library: bytes  # an extension module
+
+    def __call__(self, *arguments: Any) -> None:
+        _import(self.library)(*arguments)
+
+
+@functools.cache
+def _import(library: bytes) -> Callable[..., None]:
+    with tempfile.NamedTemporaryFile(suffix=".so") as file, core.loading_cpu_kernel():
+        file.write(library)
+        file.flush()
+        loader = importlib.machinery.ExtensionFileLoader("kernel", file.name)
+        module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("kernel", loader, origin=file.name))
+        loader.exec_module(module)
+    return module.kernel

@@ -1,0 +1,131 @@
+"""Turn one stretch of the graph into a piece: ATen ops, and the facts that the runtime needs about them."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from graphcomp._cache import facts, store
+from graphcomp._compiler import effects
+from graphcomp._compiler.code import Code
+from graphcomp._compiler.program import Piece, View
+from graphcomp._compiler.split import Stretch
+from graphcomp._torch import core, symbolic
+from graphcomp._tracing.shapes import Spec
+from graphcomp._tracing.trace import Graph
+
+
+@dataclass(frozen=True)
+class Lowered:
+    module: fx.GraphModule  # with every output, and with fake values
+    written: tuple[int, ...]
+
+
+class _WithAutocast(fx.Interpreter):
+    def run_node(self, node: fx.Node) -> Any:
+        if not (autocasts := node.meta.get("autocasts")):
+            return super().run_node(node)
+        with core.only_autocast(autocasts):
+            return super().run_node(node)
+
+
+def identity(stretch: Stretch, examples: list[Tensor], graph: Graph) -> tuple[Any, ...]:
+    """Equal for stretches that compute the same from inputs of the same layouts."""
+    places = {node: index for index, node in enumerate(stretch.graph.nodes)}
+    nodes = [
+        (
+            node.op,
+            node.target,
+            repr(fx.node.map_arg((node.args, node.kwargs), lambda source: ("node", places[source]))),
+            node.meta.get("autocasts"),
+        )
+        for node in places
+    ]
+    memory = list(map(core.storage_id, examples))
+    return *nodes, *(Spec.of(example, graph.symbols.text) for example in examples), *map(memory.index, memory)
+
+
+def lower(stretch: Stretch, examples: list[Tensor], graph: Graph) -> Lowered:
+    interpreter = _WithAutocast(graph.module, graph=stretch.graph)
+    interpreter.extra_traceback = False
+    with core.only_autocast(()):
+        module = symbolic.lower(interpreter.run, [*graph.symbols.values, *examples], graph.fake_mode)
+    memory = {core.storage_id(tensor) for node in effects.ops_in(module) for tensor in effects.written_by(node)}
+    return Lowered(module, tuple(i for i, tensor in enumerate(_inputs(module)) if core.storage_id(tensor) in memory))
+
+
+def make_piece(lowered: Lowered, graph: Graph, settled: tuple[int, ...], is_first: bool) -> Piece:
+    module, text = lowered.module, graph.symbols.text
+    ops, inputs = list(effects.ops_in(module)), _inputs(module)
+    output = module.graph.output_node()
+    outputs: list[fx.Node] = list(output.args[0])  # type: ignore[arg-type]
+
+    sharing = Counter(map(core.storage_id, inputs))
+    compilable = not any(sharing[core.storage_id(inputs[index])] > 1 for index in lowered.written)
+    compilable = compilable and not any(map(effects.uses_addresses, ops))
+    launches = any(map(effects.launches, ops))
+    results, views = _without_views(module, outputs, text) if compilable and launches else (outputs, None)
+    if results is None:
+        results, compilable = outputs, False
+
+    output.args = (tuple(results),)
+    code = Code.of(module)
+    output.args = (tuple(outputs),)
+
+    specs = tuple(Spec.of(tensor, text) for tensor in inputs)
+    key = None
+    if not any(isinstance(node.target, core.HigherOrderOp) for node in ops):
+        constants = list(map(facts.tensor_digest, vars(code.names["self"]).values()))
+        foreign = [
+            (str(core.schema(node.target)), [Spec.of(tensor, text) for tensor in effects.tensors_of(node)])
+            for node in ops
+            if "::" in effects.name_of(node)
+        ]
+        key = store.digest(code.source, constants, specs, foreign, settled, is_first, compilable)
+    return Piece(
+        code=code,
+        inputs=specs,
+        results=tuple(Spec.of(effects.value_of(node), text) for node in results),
+        views=views,
+        written=lowered.written,
+        settled=settled,
+        is_first=is_first,
+        launches=launches,
+        compilable=compilable,
+        key=key,
+    )
+
+
+def _inputs(module: fx.GraphModule) -> list[Tensor]:
+    return effects.tensors_of(module.graph.find_nodes(op="placeholder"))
+
+
+def _without_views(
+    module: fx.GraphModule, outputs: list[fx.Node], text: Any
+) -> tuple[list[fx.Node] | None, tuple[View, ...] | None]:
+    """Results that share no memory, and how to get the outputs from them. No results if that cannot be done."""
+    owners: dict[int, fx.Node] = {}
+    for node in module.graph.nodes:
+        if isinstance(value := effects.value_of(node), torch.Tensor):
+            owners.setdefault(core.storage_id(value), node)
+    bases = [owners[core.storage_id(effects.value_of(node))] for node in outputs]
+    bases = [
+        base if base.op == "placeholder" or bases.count(base) > 1 else node
+        for node, base in zip(outputs, bases, strict=True)
+    ]
+    results = [node for node in dict.fromkeys(bases) if node.op != "placeholder"]
+    if results == outputs:
+        return results, None
+
+    sources = [node for node in module.graph.find_nodes(op="placeholder") if effects.tensors_of(node)] + results
+    views = []
+    for node, base in zip(outputs, bases, strict=True):
+        view, whole = effects.value_of(node), effects.value_of(base)
+        if (view.dtype, view.is_conj()) != (whole.dtype, whole.is_conj()):
+            return None, None
+        spec, offset = Spec.of(view, text), text(view.storage_offset() - whole.storage_offset())
+        is_same = spec == Spec.of(whole, text) and offset == 0
+        views.append(View(sources.index(base), None if is_same else spec, offset))
+    return results, tuple(views)

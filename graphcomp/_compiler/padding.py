@@ -1,0 +1,212 @@
+"""Prove, op by op, that padding a call with extra rows cannot change its real rows.
+
+A tensor has at most one dimension that follows the token count, and its real rows come first. An op is
+safe if it keeps that true and computes real rows from real rows alone. Whatever is not known to be safe
+is refused.
+
+Padding must not fail either. Inputs are padded with copies of their last row, so a padded index is as
+valid as a real one until something makes the padding differ. Each buffer's `Fill` follows that.
+"""
+
+import enum
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from graphcomp._compiler import effects
+from graphcomp._torch import core, symbolic
+from graphcomp._tracing import lines
+from graphcomp._tracing.shapes import Spec, varies
+
+
+class Fill(enum.IntEnum):
+    """What the padded rows of a buffer hold."""
+
+    COPIES = 0  # of a real row
+    ANYTHING = 1
+    STATE = 2  # the buffer does not grow with the tokens: they are real data, seen through a longer slice
+
+
+class Unpaddable(Exception):
+    """Padding could change the result. The message names the line."""
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Each element of the result comes from the same place in the inputs, or from nothing.
+_ELEMENTWISE = _names(
+    """_to_copy copy clone alias detach lift_fresh lift_fresh_copy contiguous fill zero masked_fill where
+    empty_like zeros_like ones_like full_like empty empty_strided zeros ones full new_empty new_empty_strided
+    new_zeros new_ones new_full rand randn randint rand_like randn_like randint_like bernoulli uniform normal
+    exponential native_dropout gelu silu mish hardswish hardsigmoid hardtanh leaky_relu elu celu softplus
+    log_sigmoid_forward threshold rsub floor_divide polar complex _conj view_as_real view_as_complex
+    t transpose permute expand unsqueeze squeeze _assert_tensor_metadata
+    _c10d_functional::all_reduce _c10d_functional::wait_tensor"""
+)
+_RESHAPES = _names("view _unsafe_view reshape _reshape_alias")
+_ALONG_DIM = _names(
+    """sum mean prod amax amin max min argmax argmin any all var std var_mean std_mean logsumexp linalg_vector_norm
+    _softmax _log_softmax _safe_softmax cumsum cumprod logcumsumexp sort topk flip roll glu
+    cat split split_with_sizes unbind select slice select_scatter slice_scatter
+    gather scatter scatter_add scatter_reduce index_select index_add index_copy index_fill"""
+)
+_OVER_LAST_DIMS = _names("native_layer_norm _fused_rms_norm")
+_PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1, "_int_mm": 0, "_scaled_mm": 0}  # left operand
+_BATCHED = _names(
+    """convolution max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d upsample_nearest2d upsample_bilinear2d
+    native_group_norm _native_batch_norm_legit_no_training native_batch_norm cudnn_batch_norm
+    _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
+    _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention"""
+)
+_GIVE_INDICES = _names("argmax argmin topk sort max min")  # in range whatever the row holds
+_SIZE_ARGUMENTS = _names("size shape stride N")
+_INDEX_ARGUMENTS = _names("index indices")
+_INTEGER_DIVISIONS = _names("floor_divide div remainder fmod")
+
+
+def prove(module: fx.GraphModule, fills: Sequence[Fill], text: Callable[[Any], Any]) -> tuple[list[Fill], list[Fill]]:
+    """Take the fills of a piece's tensor inputs; give theirs afterwards, and those of its outputs."""
+    inputs = effects.tensors_of(module.graph.find_nodes(op="placeholder"))
+    proof = _Proof(text)
+    for tensor, fill in zip(inputs, fills, strict=True):
+        proof.raise_fill(tensor, fill)
+    for node in effects.ops_in(module):
+        if problem := proof.step(node):
+            raise Unpaddable(f"{lines.of_node(node)}`{effects.name_of(node)}` {problem}")
+    outputs = effects.tensors_of(module.graph.output_node().args)
+    return list(map(proof.fill, inputs)), list(map(proof.fill, outputs))
+
+
+class _Proof:
+    def __init__(self, text: Callable[[Any], Any]) -> None:
+        self._text = text
+        self._fills: dict[int, Fill] = {}
+
+    def fill(self, tensor: Tensor) -> Fill:
+        return self._fills.get(core.storage_id(tensor), Fill.COPIES)
+
+    def raise_fill(self, tensor: Tensor, fill: Fill) -> None:
+        self._fills[core.storage_id(tensor)] = max(fill, self.fill(tensor))
+
+    def dim(self, tensor: Any) -> int | None:
+        return Spec.of(effects.value_of(tensor), self._text).token_dim
+
+    def step(self, node: fx.Node) -> str | None:
+        """Check one op, and note the fill of what it makes. Gives what is wrong, if anything is."""
+        name = effects.name_of(node)
+        name = name[:-1] if name.endswith("_") and not name.endswith("__") else name
+        read, made = effects.tensors_of((node.args, node.kwargs)), effects.tensors_of(node)
+        rows = [tensor for tensor in read if self.dim(tensor) is not None]
+        if name.startswith("sym_") or name == "_assert_scalar":
+            return None  # a size is judged where it is used
+        if not isinstance(node.target, core.Op):
+            return "is opaque" if rows or self._counts((node.args, node.kwargs)) else None
+        named = core.named_arguments(node.target, node.args, node.kwargs)
+        sized = _SIZE_ARGUMENTS | ({"end"} if name in ("slice", "arange") else set())
+        if self._counts([value for key, value in named.items() if key not in sized]):
+            return "uses the token count as a value"
+        if not rows and all(self.dim(tensor) is None for tensor in made):
+            return None
+        if not all(Spec.of(tensor, self._text).is_rows for tensor in (*read, *made)):
+            return "has a shape that is no plain multiple of the token count"
+        if problem := self._mixing(node, name, named) or self._failing(node, name, named):
+            return problem
+
+        written = effects.written_by(node)
+        if any(self.dim(tensor) is None or self.fill(tensor) == Fill.STATE for tensor in written):
+            return "writes the tokens into a tensor that does not grow with them"
+        if name == "slice" and not rows:
+            self.raise_fill(read[0], Fill.STATE)
+        elif written or not node.target.is_view:
+            varied = name == "arange" or "empty" in name or torch.Tag.nondeterministic_seeded in node.target.tags
+            fill = Fill.ANYTHING if varied or any(map(self.fill, rows)) else Fill.COPIES
+            for tensor in (*written, *made):
+                if not (name in _GIVE_INDICES and tensor.dtype == torch.int64 and read[0].is_floating_point()):
+                    self.raise_fill(tensor, fill)
+        return None
+
+    def _counts(self, value: Any) -> bool:
+        """Whether a structure of arguments holds a number that depends on the token count."""
+        found: list[Any] = []
+        fx.node.map_arg(value, lambda node: found.append(effects.value_of(node)))
+        return any(isinstance(item, symbolic.SCALARS) and varies(self._text(item)) for item in found)
+
+    def _mixing(self, node: fx.Node, name: str, named: dict[str, Any]) -> str | None:
+        read, made = effects.tensors_of((node.args, node.kwargs)), effects.tensors_of(node)
+        first = read[0] if read else None
+        if torch.Tag.pointwise in node.target.tags or name in _ELEMENTWISE:  # type: ignore[union-attr]
+            safe = True
+        elif name == "arange":
+            safe = not isinstance(named.get("step", 1), float)
+        elif name in _RESHAPES:
+            safe = self._outer(first) == self._outer(made[0])
+        elif name == "slice" and self.dim(first) in (None, named["dim"] % first.dim()):  # type: ignore[union-attr]
+            whole = self.dim(first) is None or self._shape(first) == self._shape(made[0])
+            start = named["start"] or 0
+            safe = whole and isinstance(start, int) and start >= 0 and self.dim(made[0]) == named["dim"] % first.dim()  # type: ignore[union-attr]
+        elif name in _ALONG_DIM or name == "stack":
+            safe = self._along_other_dims(name, named, read, made)
+        elif name in _OVER_LAST_DIMS:
+            safe = not self._counts(named["normalized_shape"]) and all(self.dim(t) is None for t in read[1:])
+        elif name in _PRODUCTS:
+            left = effects.value_of(node.args[_PRODUCTS[name]])
+            safe = self.dim(left) != left.dim() - 1
+        elif name in _BATCHED:
+            learns = name.endswith("batch_norm") and named["training"]
+            weights = [] if "attention" in name else read[1:]
+            safe = not learns and all(self.dim(t) in (None, 0) for t in read) and self.dim(first) == 0
+            safe = safe and all(self.dim(tensor) is None for tensor in weights)
+        elif name == "embedding":
+            safe = self.dim(first) is None
+        elif name in ("index", "_unsafe_index", "index_put"):
+            indexed = [dim for dim, index in enumerate(named["indices"]) if index is not None]
+            indices = effects.tensors_of(named["indices"])
+            safe = self.dim(first) not in indexed and not any(t.dtype in (torch.bool, torch.uint8) for t in indices)
+            safe = safe and (name != "index_put" or all(self.dim(index) is None for index in indices))
+        elif name == "repeat":
+            extra = len(named["repeats"]) - first.dim()  # type: ignore[union-attr]
+            safe = self.dim(first) is not None and named["repeats"][extra + self.dim(first)] == 1  # type: ignore[operator]
+        elif name == "constant_pad_nd":
+            widths = list(named["pad"])[2 * (first.dim() - 1 - self.dim(first)) :][:2]  # type: ignore[union-attr, operator]
+            safe = not any(widths)
+        else:
+            return "is not known to keep tokens apart"
+        return None if safe else "mixes tokens"
+
+    def _along_other_dims(self, name: str, named: dict[str, Any], read: list[Tensor], made: list[Tensor]) -> bool:
+        dims = named.get("dim", named.get("dims"))
+        dims = [dims] if isinstance(dims, int) else list(dims or ())  # none means all
+        if not dims or all(self.dim(tensor) is None for tensor in made):
+            return False
+        if name == "stack":
+            return True
+        if name in ("index_select", "gather") and self.dim(read[0]) is None:
+            # A table lookup. `gather` also walks the table's other dimensions in step with the index.
+            return name == "index_select" or self.dim(read[1]) == dims[0] % read[1].dim()
+        if name.startswith("index_"):
+            return self.dim(read[1]) is None and self.dim(read[0]) not in (None, dims[0] % read[0].dim())
+        if name == "select_scatter":
+            read = read[:1]
+        same_dim = len({self.dim(tensor) for tensor in read}) == 1
+        return same_dim and all(self.dim(read[0]) != dim % read[0].dim() for dim in dims)
+
+    def _failing(self, node: fx.Node, name: str, named: dict[str, Any]) -> str | None:
+        risky = effects.tensors_of([value for key, value in named.items() if key in _INDEX_ARGUMENTS])
+        if name in _INTEGER_DIVISIONS and not any(t.is_floating_point() for t in effects.tensors_of(node)):
+            risky += effects.tensors_of(node.args[1:2])
+        if any(self.dim(tensor) is not None and self.fill(tensor) for tensor in risky):
+            return "takes indices or divisors that may be invalid in padded rows"
+        return None
+
+    def _shape(self, tensor: Any) -> tuple[Any, ...]:
+        return Spec.of(tensor, self._text).shape
+
+    def _outer(self, tensor: Any) -> Any:
+        """How many blocks of rows a tensor has. A reshape that keeps this keeps real rows first in each."""
+        dim = self.dim(tensor)
+        return None if dim is None else self._text(math.prod(tensor.shape[:dim]))

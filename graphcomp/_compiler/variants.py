@@ -1,0 +1,155 @@
+"""The compiled forms of a program's pieces: found on disk, or compiled on first need.
+
+A form serves every size that meets its condition. Fusion adds one on the token count, so a piece is
+compiled once for each kernel regime, and never for a bucket.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import fx
+
+from graphcomp._cache import facts
+from graphcomp._cache.store import Store, digest
+from graphcomp._compiler.code import Code, Function
+from graphcomp._compiler.program import Piece, Program
+from graphcomp._options import Options
+from graphcomp._torch import core
+from graphcomp._tracing.shapes import Sizes, evaluate
+
+ALIGNMENT = 16  # bytes; GPU kernels from Inductor assume it of their inputs
+
+
+class Fusion(Protocol):
+    """Our own graph passes. They live above the compiler, beside their kernels."""
+
+    def facts(self, device: torch.device) -> dict[str, str]:
+        """What decides the rewrite, other than the graph."""
+
+    def rewrite(self, module: fx.GraphModule, piece: Piece) -> Counter[str]:
+        """Change `module` in place, and count the fusions by name. Comparing a size makes it a condition."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    condition: str
+    code: Code
+    fusions: Counter[str] = field(default_factory=Counter)
+    aligned: bool = False  # whether the code assumes aligned inputs
+    failure: str | None = None  # why it runs op by op, if it should not have to
+
+
+@dataclass(frozen=True)
+class Recipe:
+    options: Options
+    fusion: Fusion | None
+    store: Store
+    report: Callable[[Variant, bool], None]  # told of each variant, and whether it was stored
+
+    @functools.cached_property
+    def facts(self) -> dict[str, str]:
+        passes = digest(*map(facts.fingerprint, self.options.passes)) if self.options.passes else "none"
+        settings = {"compiler": str(self.options.compiler), "fusion": str(self.options.fusion), "passes": passes}
+        return facts.software() | settings
+
+
+class Variants:
+    def __init__(self, program: Program, recipe: Recipe) -> None:
+        self._program, self._recipe = program, recipe
+        self._known: list[list[tuple[str, Function]]] = [[] for _ in program.pieces]
+        self._facts = recipe.facts | facts.hardware(program.device)
+        self._facts |= recipe.fusion.facts(program.device) if recipe.fusion else {}
+        for index, piece in enumerate(program.pieces):
+            if not piece.launches:
+                self._add(index, Variant("True", piece.code))
+
+    def at(self, sizes: Sizes) -> list[Function]:
+        """A function for each piece. It takes a list of the sizes and then the inputs."""
+        if self._find_stored(sizes):
+            with self._recipe.store.building([piece.key for piece in self._program.pieces], self._facts):
+                if missing := self._find_stored(sizes):  # another process may have made them meanwhile
+                    self._compile(missing, sizes)
+        return [self._find(index, sizes) for index in range(len(self._known))]  # type: ignore[misc]
+
+    def _find(self, index: int, sizes: Sizes) -> Function | None:
+        return next((function for condition, function in self._known[index] if evaluate(condition, sizes)), None)
+
+    def _find_stored(self, sizes: Sizes) -> list[int]:
+        """Load what the disk has for these sizes. Gives the pieces that are still missing."""
+        store = self._recipe.store
+        for index, piece in enumerate(self._program.pieces):
+            if piece.key and not self._find(index, sizes):
+                for path, variant in store.load("piece", self._facts_of(piece)):
+                    if evaluate(variant.condition, sizes):
+                        store.touch(path)
+                        self._add(index, variant)
+                        self._recipe.report(variant, True)
+                        break
+        return [index for index in range(len(self._known)) if not self._find(index, sizes)]
+
+    def _compile(self, missing: list[int], sizes: Sizes) -> None:
+        from graphcomp._compiler.compile import compile_pieces
+
+        pieces = [self._program.pieces[index] for index in missing]
+        variants = compile_pieces(pieces, sizes, self._program.condition, self._recipe.options, self._recipe.fusion)
+        for index, piece, variant in zip(missing, pieces, variants, strict=True):
+            self._recipe.report(variant, False)
+            if piece.key and not variant.failure:
+                self._recipe.store.save("piece", self._facts_of(piece), variant.condition, variant)
+            self._add(index, variant)
+
+    def _facts_of(self, piece: Piece) -> dict[str, str]:
+        return self._facts | {"graph": str(piece.key), "settings": repr(core.ambient_state())}
+
+    def _add(self, index: int, variant: Variant) -> None:
+        piece, function = self._program.pieces[index], variant.code.load()
+        if variant.aligned:
+            function = _aligning(function, piece)
+        self._known[index].append((variant.condition, _with_views(function, piece) if piece.views else function))
+
+
+def _aligning(function: Function, piece: Piece) -> Function:
+    first = -len(piece.inputs)
+
+    def call(args: list[Any]) -> Sequence[Any]:
+        stray = {i: args[first + i] for i in range(-first) if args[first + i].data_ptr() % ALIGNMENT}
+        if not stray:
+            return function(args)
+        copies = {index: copy_of(tensor) for index, tensor in stray.items()}
+        for index, copy in copies.items():
+            args[first + index] = copy
+        results = function(args)
+        for index in stray.keys() & piece.written:
+            stray[index].copy_(copies[index])
+        return results
+
+    return call
+
+
+def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy in new memory, with the same strides even if they leave gaps or repeat."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+
+
+def _with_views(function: Function, piece: Piece) -> Function:
+    def call(args: list[Any]) -> Sequence[Any]:
+        count = len(args) - len(piece.inputs)
+        sizes, bases = args[:count], args[count:]
+        for result, spec in zip(function(args), piece.results, strict=True):
+            layout = spec.at(sizes)
+            bases.append(result if layout.matches(result.shape, result.stride()) else layout.empty().copy_(result))
+        outputs = []
+        for index, spec, offset in piece.views or ():
+            base = bases[index]
+            if spec is not None:
+                layout = spec.at(sizes)
+                base = base.as_strided(layout.shape, layout.stride, base.storage_offset() + evaluate(offset, sizes))
+            outputs.append(base)
+        return outputs
+
+    return call

@@ -1,0 +1,82 @@
+"""What a compiled callable has done so far, and its one warning for each slower path."""
+
+import logging
+import warnings
+from collections import Counter
+from dataclasses import dataclass, field
+
+from graphcomp._compiler.variants import Variant
+from graphcomp._errors import GraphcompError, GraphcompWarning
+from graphcomp._tracing import lines
+
+logger = logging.getLogger("graphcomp")
+
+MAX_WARNINGS = 64
+
+
+@dataclass(frozen=True)
+class Stats:
+    """What a compiled callable has done since it was made or reset."""
+
+    traces: int = 0
+    """Times that Dynamo traced it."""
+    pieces: int = 0
+    """Stretches of computation between split ops, equal ones included."""
+    compiled: int = 0
+    """Pieces that were really compiled: each distinct one, once for each kernel regime in use."""
+    fused: int = 0
+    """Fused kernels in the distinct pieces."""
+    cache_hits: int = 0
+    """Traces and compiled pieces that came from the disk."""
+    graphs: int = 0
+    """Recordings made. One covers a whole call at one size, however many pieces it has."""
+    replays: int = 0
+    fallbacks: int = 0
+    """Calls that took a slower path."""
+    fusions: dict[str, int] = field(default_factory=dict)
+    """`fused`, by what was fused."""
+    retraces: tuple[str, ...] = ()
+    """Why each trace after the first was needed."""
+    misses: tuple[str, ...] = ()
+    """Why each trace was not found on the disk."""
+
+
+class Counters:
+    def __init__(self, name: str, strict: bool) -> None:
+        self.name, self._strict = name, strict
+        self.traces = self.pieces = self.compiled = self.cache_hits = self.graphs = self.replays = self.fallbacks = 0
+        self.fusions: Counter[str] = Counter()
+        self.retraces: list[str] = []
+        self.misses: list[str] = []
+        self._warned: set[str] = set()
+
+    def fall_back(self, reason: str) -> None:
+        if self._strict:
+            raise GraphcompError(f"{self.name}: {reason} (This is an error because strict=True.)")
+        self.fallbacks += 1
+        if reason not in self._warned and len(self._warned) < MAX_WARNINGS:
+            self._warned.add(reason)
+            warnings.warn(f"{self.name}: {reason}", GraphcompWarning, stacklevel=lines.depth_of_caller())
+
+    def count_variant(self, variant: Variant, was_stored: bool) -> None:
+        if variant.failure:
+            self.fall_back(f"A piece runs uncompiled, because Inductor failed with {variant.failure}")
+            return
+        self.cache_hits += was_stored
+        self.compiled += not was_stored
+        self.fusions += variant.fusions
+
+    def snapshot(self) -> Stats:
+        return Stats(
+            traces=self.traces,
+            pieces=self.pieces,
+            compiled=self.compiled,
+            fused=self.fusions.total(),
+            cache_hits=self.cache_hits,
+            graphs=self.graphs,
+            replays=self.replays,
+            fallbacks=self.fallbacks,
+            fusions=dict(self.fusions),
+            retraces=tuple(self.retraces),
+            misses=tuple(self.misses),
+        )

@@ -1,0 +1,112 @@
+"""Call a split op between graphs. It sees exactly the real tokens, as it would with no compiler."""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphcomp._compiler.program import Autocasts
+from graphcomp._compiler.variants import copy_of
+from graphcomp._errors import GraphcompError
+from graphcomp._split_op import SplitOp
+from graphcomp._torch import core
+from graphcomp._tracing import tree
+from graphcomp._tracing.shapes import Layout
+
+
+@dataclass(frozen=True)
+class Site:
+    """One call of a split op, at one padded size. Its arguments are a flat list of leaves."""
+
+    op: SplitOp
+    arguments: tree.Tree  # of (args, kwargs)
+    results: Sequence[Layout]
+    tokens: int  # padding included
+    dims: Mapping[int, int] = field(default_factory=dict)  # the token dimension of each leaf that has one
+    counts: Mapping[int, Callable[[int], Any]] = field(default_factory=dict)  # leaves that follow the tokens
+    written: Sequence[int] = ()  # leaves
+    result_dims: Sequence[int | None] = ()
+    autocasts: Autocasts = ()
+
+    def call(self, leaves: Sequence[Any]) -> Any:
+        args, kwargs = tree.unflatten(self.arguments, iter(leaves))
+        if not self.autocasts:
+            return self.op.function(*args, **kwargs)
+        with core.only_autocast(self.autocasts):
+            return self.op.function(*args, **kwargs)
+
+
+def real_rows(tensor: Tensor, dim: int | None, tokens: int, padded: int) -> Tensor:
+    return tensor if dim is None or tokens == padded else tensor.narrow(dim, 0, tensor.shape[dim] // padded * tokens)
+
+
+def checked_results(op: SplitOp, returned: Any, expected: Sequence[Layout]) -> list[Tensor]:
+    """The tensors that an op returned, if they are what its fake promised: compiled code relies on that."""
+    items = returned if isinstance(returned, tuple | list) else [returned]
+    results = [item for item in items if item is not None]
+    found = [(list(item.shape), item.dtype, item.device) if isinstance(item, Tensor) else item for item in results]
+    promised = [(list(layout.shape), layout.dtype, layout.device) for layout in expected]
+    if found != promised:
+        raise GraphcompError(f"{op.name} returned {found}, but its fake promised {promised}. Correct the fake.")
+    return results
+
+
+class EagerCall:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._keeps: bool | None = None  # whether the op holds on to its arguments; None until it has run
+
+    def __call__(self, leaves: Sequence[Any], outputs: Sequence[Tensor], tokens: int) -> None:
+        """Run on the real rows of padded `leaves`, and fill those of padded `outputs`."""
+        self.bind(leaves, outputs, tokens)()
+
+    def bind(self, leaves: Sequence[Any], outputs: Sequence[Tensor], tokens: int) -> Callable[[], Any]:
+        """The call with its arguments narrowed, to be repeated for as long as `tokens` stays the same."""
+        site, fitted = self._site, list(leaves)
+        for index, dim in site.dims.items():
+            fitted[index] = real_rows(leaves[index], dim, tokens, site.tokens)
+        for index, count in site.counts.items():
+            fitted[index] = count(tokens)
+        targets = [real_rows(out, dim, tokens, site.tokens) for out, dim in zip(outputs, site.result_dims, strict=True)]
+        layouts = list(map(Layout.of, targets))
+        # Narrowing any dimension but the outermost leaves gaps that an eager run would not have.
+        gapped = {i for i, dim in site.dims.items() if tokens < site.tokens and _has_outer_dims(leaves[i], dim)}
+        args, kwargs = tree.unflatten(site.arguments, iter(fitted))
+        function, is_plain = site.op.function, not (gapped or site.autocasts)
+
+        def call() -> None:
+            if is_plain and self._keeps is False:
+                returned = function(*args, **kwargs)
+                if targets or returned is not None:
+                    self._store(returned, targets, layouts)
+            else:
+                self._call_on_copies(fitted, gapped, targets, layouts)
+
+        return call
+
+    def _call_on_copies(self, leaves: list[Any], gapped: set[int], targets: list[Tensor], layouts: list[Layout]) -> None:
+        """The next replay overwrites the arguments, so an op that keeps them must be given copies."""
+        site = self._site
+        memory = [core.storage_id(leaf) if isinstance(leaf, Tensor) else None for leaf in leaves]
+        tied = {memory[index] for index in site.written if memory.count(memory[index]) > 1}
+        chosen = gapped if self._keeps is False else site.dims.keys()
+        copies = {i: leaves[i].clone() if i in gapped else copy_of(leaves[i]) for i in chosen if memory[i] not in tied}
+        self._store(site.call([copies.get(index, leaf) for index, leaf in enumerate(leaves)]), targets, layouts)
+        for index in copies.keys() & site.written:
+            leaves[index].copy_(copies[index])
+        if self._keeps is None:
+            survivors = [weakref.ref(copy.untyped_storage()) for copy in copies.values()]
+            del copies
+            self._keeps = any(survivor() is not None for survivor in survivors)
+
+    def _store(self, returned: Any, targets: list[Tensor], layouts: list[Layout]) -> None:
+        for target, result in zip(targets, checked_results(self._site.op, returned, layouts), strict=True):
+            target.copy_(result)
+
+
+def _has_outer_dims(tensor: torch.Tensor, dim: int) -> bool:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return tensor.stride(dim) > 0 and any(size > 1 and stride > tensor.stride(dim) for size, stride in steps)

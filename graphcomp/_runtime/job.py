@@ -1,0 +1,80 @@
+"""What the replayer needs to know of a callable, traced or not."""
+
+import abc
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from graphcomp._runtime.probes import Probes
+from graphcomp._runtime.run import Run
+from graphcomp._split_op import Capturable, SplitOp
+from graphcomp._tracing.shapes import Layout, Sizes
+
+
+class Input(NamedTuple):
+    layout: Layout
+    token_dim: int | None
+    is_used: bool = True
+    is_written: bool = False
+
+
+@dataclass
+class Recording:
+    steps: list[Callable[[int], Any]]
+    outputs: list[Tensor]
+    dims: Sequence[int | None]  # of the outputs
+    staging: list[Tensor]
+    hooks: list[tuple[Capturable, int]]  # to prepare, each with its token count
+    is_sound: bool = True  # until memory that it reads is freed
+    watched: list[Any] = field(default_factory=list)
+    replays: int = 0
+
+
+class Job(abc.ABC):
+    """A function from tensors to tensors, and the graphs that have been recorded of it."""
+
+    def __init__(self, device: torch.device, ops: Sequence[SplitOp]) -> None:
+        self.device = device
+        self.unpaddable: str | None = None
+        self.uncapturable: str | None = None
+        self.borrowed: frozenset[int] = frozenset()  # outputs that may be views of inputs
+        self.writes = False  # to any input
+        self.probes = Probes()
+        self.graphs: dict[Sizes, dict[Hashable, Recording]] = {}
+        self.rehearsed: dict[Hashable, list[tuple[Capturable, int]]] = {}
+        self.failed: dict[Sizes, str] = {}
+        self.wasted = 0  # graphs that were dropped before they paid for their capture
+        self.set_ops(ops)
+
+    def set_ops(self, ops: Sequence[SplitOp]) -> None:
+        self.ops = list(dict.fromkeys(ops))
+        self.eager_op = next((op for op in self.ops if op.capturable is False), None)
+        self.hooks = list({id(op.capturable): op.capturable for op in self.ops if not isinstance(op.capturable, bool)}.values())
+
+    def drop_graphs(self) -> None:
+        for graphs in self.graphs.values():
+            graphs.clear()
+        self.rehearsed.clear()
+
+    @abc.abstractmethod
+    def run(self, tensors: Sequence[Tensor], sizes: Sizes, run: Run | None = None) -> list[Tensor]: ...
+
+    @abc.abstractmethod
+    def inputs(self, sizes: Sizes) -> list[Input]: ...
+
+    @abc.abstractmethod
+    def output_dims(self, outputs: Sequence[Tensor], run: Run) -> Sequence[int | None]: ...
+
+    def shared_writes(self, tensors: Sequence[Tensor]) -> list[list[int]]:
+        """Groups of inputs that share memory, where one of the group is written."""
+        return []
+
+    def allows(self, sizes: Sizes) -> bool:
+        """Whether it may run at these sizes, which no caller gave."""
+        return True
+
+    def compile(self, sizes: Sizes) -> None:  # noqa: B027
+        """Do now what must not happen under capture."""

@@ -1,0 +1,163 @@
+"""Record a run as CUDA graphs, with eager split ops between them.
+
+A graph remembers addresses, not values. Capturing runs nothing, so a capture that fails has no effects.
+A recording owns none of the memory that it works in: that belongs to the pool, where every recording of a
+model uses the same bytes in turn.
+"""
+
+import contextlib
+import gc
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from graphcomp._runtime.eager_call import EagerCall, Site
+from graphcomp._torch import core
+
+
+class Recorder(Protocol):
+    executes: bool  # whether recording a call also runs it
+
+    def recording(self) -> contextlib.AbstractContextManager[None]: ...
+
+    def launch(self, function: Callable[[list[Any]], Any], args: list[Any], run: Callable[[list[Any]], Any]) -> Any:
+        """Record `function(args)`. `run` stands for it in this run."""
+
+    def eager(self, site: Site, leaves: list[Any], run: Callable[[], list[Tensor]]) -> list[Tensor]:
+        """Note a split op that is to run between graphs."""
+
+    def finish(self, outputs: Sequence[Tensor]) -> tuple[list[Callable[[int], Any]], list[Tensor]]:
+        """The steps of a replay, which take its real token count, and the buffers that they leave the outputs in."""
+
+
+_idle_streams: dict[torch.device, list[torch.cuda.Stream]] = {}
+_capturing = threading.Lock()  # torch's random state follows one capture at a time
+
+
+class Pool:
+    """The memory of one model's graphs, and the stream on which they are captured."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        # cuBLAS keeps a workspace for each stream, for good. Models that may replay at once need their own.
+        idle = _idle_streams.setdefault(device, [])
+        self.stream = idle.pop() if idle else torch.cuda.Stream(device)
+        weakref.finalize(self, idle.append, self.stream)
+        self.handle = torch.cuda.graph_pool_handle()
+        self.first: torch.cuda.CUDAGraph | None = None  # a pool cannot be used again once all its graphs are gone
+        self._threads: set[int] = set()
+
+    def ready_thread(self) -> None:
+        """cuBLAS sets itself up for each thread and stream on first use, which a capture would not allow."""
+        if threading.get_ident() not in self._threads:
+            self._threads.add(threading.get_ident())
+            square = torch.ones(16, 16, dtype=torch.float16, device=self.device)
+            torch.addmm(square[0], square @ square, square)
+
+
+class CudaRecorder:
+    executes = False
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._steps: list[Callable[[int], Any]] = []
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._is_idle = True
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        with _capturing, _without_collection(), torch.cuda.stream(self._pool.stream):
+            self._pool.ready_thread()
+            self._begin()
+            try:
+                yield
+                self._end()
+            except BaseException:
+                self._abandon()
+                raise
+
+    def launch(self, function: Callable[[list[Any]], Any], args: list[Any], run: Callable[[list[Any]], Any]) -> Any:
+        self._is_idle = False
+        return run(args)
+
+    def eager(self, site: Site, leaves: list[Any], run: Callable[[], list[Tensor]]) -> list[Tensor]:
+        outputs = [layout.empty() for layout in site.results]
+        self._end()
+        self._steps.append(_EagerStep(EagerCall(site), list(map(self._unowned, leaves)), list(map(self._unowned, outputs))))
+        self._begin()
+        return outputs
+
+    def finish(self, outputs: Sequence[Tensor]) -> tuple[list[Callable[[int], Any]], list[Tensor]]:
+        return self._steps, list(map(self._unowned, outputs))
+
+    def _begin(self) -> None:
+        self._graph, self._is_idle = torch.cuda.CUDAGraph(), True
+        # The random state's buffers are made here, and must stay writable outside inference mode.
+        with torch.inference_mode(False):
+            self._graph.capture_begin(self._pool.handle, capture_error_mode="thread_local")
+
+    def _end(self) -> None:
+        if (graph := self._graph) is None:
+            return
+        if self._is_idle:
+            torch.zeros(1, device=self._pool.device)  # torch warns of an empty graph
+        graph.capture_end()
+        self._graph, self._pool.first = None, self._pool.first or graph
+        if not self._is_idle:
+            self._steps.append(lambda tokens: graph.replay())
+
+    def _abandon(self) -> None:
+        """Leave the stream, the allocator and the random state as they were before the capture."""
+        if self._graph is None:
+            return
+        with contextlib.suppress(RuntimeError):  # CUDA refuses all work in a capture that it has given up
+            torch.zeros(1, device=self._pool.device)
+        try:
+            self._graph.capture_end()
+            self._pool.first = self._pool.first or self._graph
+        except RuntimeError:
+            core.leave_pool(self._pool.device.index, self._pool.handle)
+            self._pool.handle, self._pool.first = torch.cuda.graph_pool_handle(), None
+            self._begin()  # only a capture that ends well tells the random state that none is under way
+            self._end()
+
+    def _unowned(self, value: Any) -> Any:
+        """The same memory, held weakly. Holding it would make the pool grow with buckets and layers."""
+        if not isinstance(value, Tensor) or not value.is_cuda or not value.numel():
+            return value
+        original = value.untyped_storage()
+        storage = core.unowned_storage(original.data_ptr(), value.device, original.nbytes())
+        storage.keeps = (self._pool, self._pool.first)  # type: ignore[attr-defined]  # a caller's view may outlive us
+        with torch.inference_mode(False):
+            return value.new_empty(0).set_(storage, value.storage_offset(), value.shape, value.stride())
+
+
+@dataclass
+class _EagerStep:
+    call: EagerCall
+    leaves: list[Any]
+    outputs: list[Tensor]
+    tokens: int = -1
+    bound: Callable[[], Any] = list
+
+    def __call__(self, tokens: int) -> None:
+        if tokens != self.tokens:
+            self.bound, self.tokens = self.call.bind(self.leaves, self.outputs, tokens), tokens
+        self.bound()
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Collecting someone's old graph or event in the middle of a capture would end it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

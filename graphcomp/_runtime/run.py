@@ -1,0 +1,281 @@
+"""One run of a callable at a padded size: a rehearsal, or a recording.
+
+Compiled programs hand their pieces and split ops to the run. Code that was never traced reaches it op by
+op, through a dispatch mode. So full graphs, piecewise graphs, graphs without tracing, and one graph around
+several compiled callables are all the same thing.
+"""
+
+import contextlib
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from graphcomp import _context, _split_op
+from graphcomp._errors import CaptureError
+from graphcomp._runtime.eager_call import EagerCall, Site, checked_results
+from graphcomp._runtime.probes import Probes, Spy
+from graphcomp._runtime.recorder import Recorder
+from graphcomp._split_op import SplitOp
+from graphcomp._torch import core
+from graphcomp._tracing import lines, tree
+from graphcomp._tracing.shapes import Layout
+
+
+class _Active(threading.local):
+    run: "Run | None" = None
+
+
+active = _Active()
+
+_READS_ON_HOST = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__repr__, Tensor.__dlpack__)
+
+
+class Run:
+    def __init__(
+        self,
+        device: torch.device,
+        tokens: int,
+        padded: int,
+        probes: Probes,
+        *,
+        captures_ops: bool = False,
+        recorder: Recorder | None = None,
+        dry: bool = False,
+    ) -> None:
+        """A `dry` run skips the split ops, and undoes what the rest writes."""
+        self.device, self.tokens, self.padded = device, tokens, padded
+        self.ops: dict[SplitOp, int] = {}  # each with the token count that it was given
+        self.checks: dict[Any, Callable[[], bool]] = {}  # of the compiled callables that it spans
+        self.written: set[int] = set()
+        self.touched: list[weakref.ref[torch.UntypedStorage]] = []
+        self.obstacle: str | None = None
+        self._probes, self._captures_ops, self._recorder, self._dry = probes, captures_ops, recorder, dry
+        self._executes = recorder is None or recorder.executes
+        self._context = _context.current.get()
+        self._saved: list[tuple[Tensor, Tensor]] = []
+        self._prepared: set[int] = set()
+        self._spies: list[Any] = [self._context]
+        self._loose: tuple[Collection[str], int] = ((), 0)
+
+    def __enter__(self) -> "Run":
+        self._outer, active.run = active.run, self
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        active.run = self._outer
+        for tensor, value in reversed(self._saved):
+            tensor.copy_(value)
+        self._probes.learn(self._context)
+
+    def launch(self, function: Callable[[list[Any]], Any], args: list[Any], launches: bool = True) -> Any:
+        """Run, or record, code that needs no Python at replay."""
+        if self._recorder is None or not (launches or self._executes):
+            return function(args)
+        return self._recorder.launch(function, args, function)
+
+    def will_write(self, tensor: Tensor) -> None:
+        self.written.add(core.storage_id(tensor))
+        if self._dry and self._executes:
+            self._saved.append((tensor, tensor.clone()))
+
+    def split(self, site: Site, leaves: list[Any]) -> list[Tensor]:
+        self.ops.setdefault(site.op, site.tokens)
+        self.written.update(core.storage_id(leaves[index]) for index in site.written)
+        if _context.current.get() not in self._spies:
+            self.refuse(f"{site.op.name} runs in a forward context opened inside the callable. Open it outside.")
+        if self._captures_ops:
+            return self._captured(site, leaves)
+
+        def run() -> list[Tensor]:
+            outputs = self._blank(site, leaves)
+            if not self._dry:
+                with self._apart(self._context):
+                    EagerCall(site)(leaves, outputs, self.tokens if site.tokens == self.padded else site.tokens)
+            return outputs
+
+        if site.tokens != self.padded and (site.dims or site.counts):
+            if self.tokens != self.padded:
+                raise CaptureError(
+                    f"{site.op.name} gets {site.tokens} tokens in a call padded to {self.padded}, so its real "
+                    "ones cannot be told. Pass padding='never'."
+                )
+            site = Site(site.op, site.arguments, site.results, site.tokens, result_dims=[None] * len(site.results))
+        return self._recorder.eager(site, leaves, run) if self._recorder else run()
+
+    def refuse(self, obstacle: str) -> None:
+        """Note why this callable cannot be replayed. A capture has run nothing, so it stops here."""
+        self.obstacle = self.obstacle or obstacle
+        if not self._executes:
+            raise CaptureError(obstacle)
+
+    def _captured(self, site: Site, leaves: list[Any]) -> list[Tensor]:
+        hooks = site.op.capturable
+        # A recording is prepared for ahead, since a capture cannot hold the copies that this makes.
+        if not isinstance(hooks, bool) and self._recorder is None and id(hooks) not in self._prepared:
+            self._prepared.add(id(hooks))
+            spy = self._context and Spy(self._context, self._probes.vouched.add)
+            hooks.key(spy)
+            hooks.prepare(spy, site.tokens)
+        self._probes.notice_globals(site.op)
+
+        def call(values: list[Any]) -> list[Tensor]:
+            return conformed(site.op, site.call(values), site.results)
+
+        def run(values: list[Any]) -> list[Tensor]:
+            if self._dry and self._executes:
+                return self._blank(site, values)
+            watcher = contextlib.nullcontext() if self._executes else core.DispatchMode(self._watch)
+            with self._apart(self._spy(self._probes.vouched)), watcher:
+                return call(values)
+
+        return self._recorder.launch(call, leaves, run) if self._recorder else run(leaves)
+
+    def _blank(self, site: Site, leaves: list[Any]) -> list[Tensor]:
+        if not self._dry:
+            return [layout.empty() for layout in site.results]
+        for index in site.dims.keys() & site.written:  # or what follows would compute on garbage
+            self.will_write(leaves[index])
+            leaves[index].zero_()
+        return [layout.empty().zero_() for layout in site.results]
+
+    def _spy(self, vouched: Collection[str]) -> Any:
+        if self._context is None:
+            self._probes.notice_field(None, None)
+            return None
+        context = self._context
+        spy = Spy(context, lambda name: self._probes.notice_field(context, name, is_vouched=name in vouched))
+        self._spies.append(spy)
+        return spy
+
+    @contextlib.contextmanager
+    def _apart(self, context: Any) -> Iterator[None]:
+        """Inside a split op, whose own calls of compiled code are none of this run's business."""
+        token, active.run = _context.current.set(context), None
+        try:
+            yield
+        finally:
+            active.run = self
+            _context.current.reset(token)
+
+    @contextlib.contextmanager
+    def untraced(self, split_ops: Collection[str], token_dim: int) -> Iterator[None]:
+        """Follow code that was never traced, op by op."""
+        self._loose = (split_ops, token_dim)
+        token = _context.current.set(self._spy(()))
+        try:
+            with _HostReads(self), core.DispatchMode(self._loose_op):
+                yield
+        finally:
+            _context.current.reset(token)
+
+    @contextlib.contextmanager
+    def traced(self) -> Iterator[None]:
+        """A compiled callable, called from untraced code, hands over its steps itself."""
+        with core.without_dispatch_modes(), core.without_function_mode(_HostReads):
+            yield
+
+    def _loose_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        leaves: list[Any] = []
+        arguments = tree.flatten((args, kwargs), leaves, lambda value: not isinstance(value, tuple | list | dict))
+        if core.op_name(op) in _split_op.registered or core.op_name(op) in self._loose[0]:
+            return self._loose_split(op, arguments, leaves)
+        for tensor in core.written_arguments(op, args, kwargs):
+            self.will_write(tensor)
+
+        def call(values: list[Any]) -> Any:
+            args, kwargs = tree.unflatten(arguments, iter(values))
+            return op(*args, **kwargs)
+
+        def run(values: list[Any]) -> Any:
+            return self._watch(op, args, kwargs)
+
+        is_free = op.is_view or "empty" in core.op_name(op)
+        if self._recorder is None or (is_free and not self._executes):
+            return run(leaves)
+        return self._recorder.launch(call, leaves, run)
+
+    def _loose_split(self, op: Any, arguments: tree.Tree, leaves: list[Any]) -> Any:
+        args, kwargs = tree.unflatten(arguments, iter(leaves))
+        self._touch(leaves)
+        written = list(map(id, core.written_arguments(op, args, kwargs)))
+        promised: list[Any] = []
+        form = tree.flatten(on_meta(op, arguments, leaves), promised, lambda value: isinstance(value, Tensor))
+        results = [Layout.of(item)._replace(device=self.device) for item in promised if item is not None]
+        dims = {i: self.token_dim(leaf.shape) for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
+        site = Site(
+            _split_op.find(op),
+            arguments,
+            results,
+            self.padded,
+            dims={index: dim for index, dim in dims.items() if dim is not None},
+            written=[index for index, leaf in enumerate(leaves) if id(leaf) in written],
+            result_dims=[self.token_dim(layout.shape) for layout in results],
+        )
+        outputs = iter(self.split(site, leaves))
+        return tree.unflatten(form, (item if item is None else next(outputs) for item in promised))
+
+    def token_dim(self, shape: tuple[int, ...]) -> int | None:
+        """With no trace, a guess: the declared dimension if it has the padded size, else the first that has."""
+        dims = [dim for dim, size in enumerate(shape) if size == self.padded]
+        return self._loose[1] if self._loose[1] in dims else next(iter(dims), None)
+
+    def _watch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run one op, unless it would break the capture. Refusing first leaves CUDA able to end it cleanly."""
+        values = [*args, *kwargs.values()]
+        tensors = self._touch([item for v in values for item in (v if isinstance(v, list | tuple) else [v])])
+        devices = {tensor.device for tensor in tensors if tensor.dim() or "copy" in core.op_name(op)}
+        devices |= {kwargs["device"]} if kwargs.get("device") and "copy" in core.op_name(op) else set()
+        if _waits(op, tensors, kwargs) and all(tensor.device.type == self.device.type for tensor in tensors[:1]):
+            self.refuse_here(f"`{op}` needs a tensor's values on the host")
+        elif any(device.type != self.device.type for device in devices) and not op.is_view:
+            self.refuse_here(f"`{op}` uses a tensor that is not on {self.device}")
+        return op(*args, **kwargs)
+
+    def refuse_here(self, problem: str) -> None:
+        self.refuse(f"{lines.of_stack(traceback.extract_stack())}{problem}. Move it into a split op that runs eagerly.")
+
+    def _touch(self, values: list[Any]) -> list[Tensor]:
+        tensors = [value for value in values if isinstance(value, Tensor)]
+        self.touched += [weakref.ref(t.untyped_storage()) for t in tensors if t.layout == torch.strided]
+        return tensors
+
+
+class _HostReads(TorchFunctionMode):
+    """Catches the reads of a CPU tensor that never reach the dispatcher."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self._run = run
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _READS_ON_HOST and active.run is self._run:
+            self._run.refuse_here(f"`{function.__name__}` needs a tensor's values on the host")
+        return function(*args, **(kwargs or {}))
+
+
+def _waits(op: Any, tensors: list[Tensor], kwargs: dict[str, Any]) -> bool:
+    if core.op_name(op) in ("aten::index", "aten::index_put_", "aten::index_put"):
+        masked = any(tensor.dtype == torch.bool for tensor in tensors[1:])
+        return masked and (core.op_name(op) == "aten::index" or tensors[-1].dim() > 0)
+    tagged = torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
+    return tagged and kwargs.get("output_size") is None
+
+
+def conformed(op: SplitOp, returned: Any, expected: Any) -> list[Tensor]:
+    """An op's results, with the strides that compiled code expects."""
+    pairs = zip(checked_results(op, returned, expected), expected, strict=True)
+    return [r if layout.matches(r.shape, r.stride()) else layout.empty().copy_(r) for r, layout in pairs]
+
+
+def on_meta(op: Any, arguments: tree.Tree, leaves: Any) -> Any:
+    """What `op` returns according to its fake. A leaf may be a tensor or just a layout."""
+    layouts = (Layout.of(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+    meta = (leaf._replace(device=torch.device("meta")).empty() if isinstance(leaf, Layout) else leaf for leaf in layouts)
+    args, kwargs = tree.unflatten(arguments, meta)
+    return op(*args, **kwargs) if core.schema(op).returns else None

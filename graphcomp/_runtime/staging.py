@@ -1,0 +1,58 @@
+"""Fixed buffers for a call's tensors. A graph reads these, wherever the caller's tensors happen to be."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from graphcomp._runtime.eager_call import real_rows
+from graphcomp._tracing.shapes import Layout
+
+
+class Staged(NamedTuple):
+    index: int  # type: ignore[assignment]  # among the call's tensors
+    layout: Layout  # at the padded size
+    dim: int | None
+    is_written: bool
+
+
+class Staging:
+    """One model's buffers. Its graphs never run at once, so all sizes share the same bytes."""
+
+    def __init__(self) -> None:
+        self._memory: dict[tuple[int, torch.device], Tensor] = {}
+        self._rows: dict[tuple[int, int, int], Tensor] = {}
+
+    def buffers(self, staged: Sequence[Staged]) -> list[Tensor]:
+        return [self._buffer(position, item.layout) for position, item in enumerate(staged)]
+
+    def fill(self, buffers: Sequence[Tensor], staged: Sequence[Staged], tensors: Sequence[Tensor], tokens: int, padded: int) -> None:
+        """Pad with copies of the last row. Unlike zeros or old rows, those are valid wherever it is."""
+        for buffer, (index, _, dim, _) in zip(buffers, staged, strict=True):
+            tensor = tensors[index]
+            if dim is None or tokens == padded:
+                buffer.copy_(tensor)
+            else:
+                torch.index_select(tensor, dim, self._source_rows(tokens, padded, tensor), out=buffer)
+
+    def write_back(
+        self, buffers: Sequence[Tensor], staged: Sequence[Staged], tensors: Sequence[Tensor], tokens: int, padded: int
+    ) -> None:
+        for buffer, (index, _, dim, is_written) in zip(buffers, staged, strict=True):
+            if is_written:
+                tensors[index].copy_(real_rows(buffer, dim, tokens, padded))
+
+    def _buffer(self, position: int, layout: Layout) -> Tensor:
+        size, key = layout.span * layout.dtype.itemsize, (position, layout.device)
+        with torch.inference_mode(False):  # or it could not be filled outside that mode
+            if key not in self._memory or len(self._memory[key]) < size:
+                # Older graphs keep the smaller buffer. Doubling bounds what they waste.
+                self._memory[key] = torch.empty(max(16, 1 << (size - 1).bit_length()), dtype=torch.uint8, device=layout.device)
+            return self._memory[key].view(layout.dtype).as_strided(layout.shape, layout.stride)
+
+    def _source_rows(self, tokens: int, padded: int, like: Tensor) -> Tensor:
+        key = (tokens, padded, like.get_device())
+        if (rows := self._rows.get(key)) is None:
+            rows = self._rows[key] = torch.arange(padded, dtype=torch.int32, device=like.device).clamp(max=tokens - 1)
+        return rows

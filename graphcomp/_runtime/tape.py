@@ -1,0 +1,78 @@
+"""Record a run as a list of calls: what stands in for a CUDA graph on other devices.
+
+Like a graph, a tape is bound to the memory that it saw, runs no Python of the caller's, and overwrites its
+outputs on each replay. So the rest of the runtime is the same, and can be tested, without a GPU.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from graphcomp._compiler.program import Slot
+from graphcomp._runtime.eager_call import EagerCall, Site
+
+
+class TapeRecorder:
+    executes = True
+
+    def __init__(self) -> None:
+        self._calls: list[tuple[Callable[[list[Any], int], Any], list[Any], list[int]]] = []
+        self._slots = WeakIdKeyDictionary()
+        self._count = 0
+
+    def recording(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def launch(self, function: Callable[[list[Any]], Any], args: list[Any], run: Callable[[list[Any]], Any]) -> Any:
+        return self._note(lambda values, tokens: function(values), args, lambda: run(args))
+
+    def eager(self, site: Site, leaves: list[Any], run: Callable[[], list[Tensor]]) -> list[Tensor]:
+        call = EagerCall(site)
+
+        def replay(values: list[Any], tokens: int) -> list[Tensor]:
+            outputs = [layout.empty() for layout in site.results]
+            call(values, outputs, tokens)
+            return outputs
+
+        return self._note(replay, leaves, run)
+
+    def finish(self, outputs: Sequence[Tensor]) -> tuple[list[Callable[[int], Any]], list[Tensor]]:
+        calls, sources = self._calls, list(map(self._bind, outputs))
+        with torch.inference_mode(False):
+            buffers = [output.clone() for output in outputs]
+        last_use = {arg.index: at for at, (_, args, _) in enumerate(calls) for arg in args if isinstance(arg, Slot)}
+        last_use |= {source.index: len(calls) for source in sources if isinstance(source, Slot)}
+
+        def replay(tokens: int) -> None:
+            values: dict[int, Tensor] = {}
+            for at, (function, args, slots) in enumerate(calls):
+                results = function([values[arg.index] if isinstance(arg, Slot) else arg for arg in args], tokens)
+                values.update(zip(slots, _tensors(results), strict=True))
+                values = {slot: value for slot, value in values.items() if last_use.get(slot, at) > at}
+            for buffer, source in zip(buffers, sources, strict=True):
+                buffer.copy_(values[source.index] if isinstance(source, Slot) else source)
+
+        return [replay], buffers
+
+    def _note(self, function: Callable[[list[Any], int], Any], args: list[Any], run: Callable[[], Any]) -> Any:
+        bound = list(map(self._bind, args))
+        results, slots = run(), []
+        for result in _tensors(results):
+            self._slots[result] = self._count
+            slots.append(self._count)
+            self._count += 1
+        self._calls.append((function, bound, slots))
+        return results
+
+    def _bind(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return Slot(self._slots[value]) if value in self._slots else value.detach()
+
+
+def _tensors(results: Any) -> list[Tensor]:
+    return [item for item in (results if isinstance(results, tuple | list) else [results]) if isinstance(item, Tensor)]

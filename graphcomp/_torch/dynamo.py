@@ -1,0 +1,212 @@
+"""Dynamo, used as a library: one graph, and a list of all that it read to make it.
+
+Importing this takes seconds, so it happens only when something must be traced.
+"""
+
+import contextlib
+import functools
+import traceback
+import types
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch.fx.experimental._config
+from torch import Tensor, fx
+from torch._dynamo import convert_frame, exc, utils, variables
+from torch._dynamo.comptime import comptime
+from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
+
+lock = convert_frame.compile_lock  # Dynamo and Inductor keep global state while they work
+
+_SETTINGS = {
+    "skip_nnmodule_hook_guards": False,  # or hooks added later are ignored
+    "specialize_float": True,  # or a float that changes becomes a CPU tensor
+}
+_OURS = ("G['comptime']", "G['_inspect']")  # what `_entry` itself reads
+
+
+class Unsupported(Exception):
+    """Dynamo could not make one graph. `stack` is the traced code's, outermost first."""
+
+    def __init__(self, reason: str, stack: Sequence[traceback.FrameSummary] = ()) -> None:
+        super().__init__(reason)
+        self.stack = stack
+
+
+@dataclass(frozen=True)
+class Read:
+    """One thing that the trace depends on. `source` is Python text over `L`, the call, and `G`, globals."""
+
+    source: str
+    kind: str  # Dynamo's name for the test, such as TYPE_MATCH
+    detail: Any  # the attribute, key or second source, for tests that have one
+
+
+@dataclass(frozen=True)
+class Captured:
+    graph: fx.GraphModule | None  # None if the code touches no tensor
+    inputs: dict[fx.Node, str]  # the source of each placeholder
+    layouts: dict[str, tuple[Any, Any]]  # symbolic shape and strides of every tensor looked at, by source
+    reads: list[Read]
+    changed: list[str]  # the sources of Python objects that the call modifies
+    scope: dict[str, Any]  # `G`
+    code: set[types.CodeType]
+    shape_env: Any
+    fake_mode: Any
+    rerun: Callable[[Callable[..., Any]], Any]  # builds the result around a stand-in for the graph
+
+
+def _entry(function: Any, args: Any, kwargs: Any) -> Any:
+    result = function(*args, **kwargs)
+    comptime(_inspect)
+    return result
+
+
+def _inspect(context: Any) -> None:
+    """Runs inside Dynamo, once the traced function has returned."""
+    translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    effects, seen = translator.output.side_effects, set()
+
+    def realize(variable: Any) -> None:
+        # A value that is only passed through to the result has no guard until something looks at it.
+        if id(variable) not in seen:
+            seen.add(id(variable))
+            for stored in effects.store_attr_mutations.get(variable, {}).values():
+                variables.VariableTracker.visit(realize, variables.LazyVariableTracker.realize_all(stored))
+
+    result = variables.LazyVariableTracker.realize_all(translator.symbolic_locals["result"])
+    variables.VariableTracker.visit(realize, result)
+    translator.f_globals["notes"].update(output=translator.output, fake_mode=translator.fake_mode, changed=list(_changed_sources(effects)))
+
+
+def _changed_sources(effects: Any) -> Iterator[str]:
+    """The Python objects, older than the call, that it modifies. `self.buffer += 1` stores what was there."""
+
+    def is_unchanged(variable: Any, old: Any) -> bool:
+        if isinstance(variable := variable.realize(), variables.TensorVariable):
+            fake = variable.as_proxy().node.meta["example_value"]
+            return isinstance(old, Tensor) and fake is fake.fake_mode.fake_tensor_converter._get_memo(old)
+        return variable.is_python_constant() and variable.as_python_constant() is old
+
+    originals = {id(variable): key for key, variable in effects.id_to_variable.items()}
+    objects = {id(item): item for item in effects.keepalive}
+    missing = object()
+    for variable in effects._get_modified_vars():
+        if not isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting):
+            continue
+        original = objects.get(originals[id(variable)])
+        source = variable.source.name if variable.source else "L['function'].__closure__"
+        if type(original) is dict and isinstance(variable, variables.ConstDictVariable):
+            stored = {key.vt.as_python_constant(): item for key, item in variable.items.items()}
+            if list(stored) != list(original):
+                yield source
+            fresh = {key: item for key, item in stored.items() if item.is_realized()}
+            yield from (f"{source}[{key!r}]" for key in fresh if not is_unchanged(fresh[key], original.get(key)))
+        elif stores := effects.store_attr_mutations.get(variable):
+            for name, item in stores.items():
+                if not is_unchanged(item, getattr(original, name, missing)):
+                    yield f"{source}.{name}"
+        else:
+            yield source
+
+
+def capture(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Captured:
+    """Trace one call, running none of it."""
+    # Dynamo stores what it imports among the globals of the outermost frame, so that frame gets its own.
+    notes: dict[str, Any] = {}
+    scope = {"__builtins__": __builtins__, "comptime": comptime, "_inspect": _inspect, "notes": notes}
+    entry = types.FunctionType(_entry.__code__, scope)
+    settings = _SETTINGS | {"automatic_dynamic_shapes": False, "specialize_int": True}
+    if hasattr(torch._dynamo.config, "skip_guards_on_constant_func_defaults"):  # torch 2.11
+        settings["skip_guards_on_constant_func_defaults"] = False
+    try:
+        with torch._dynamo.config.patch(settings), utils.get_metrics_context(), utils.dynamo_timed("graphcomp"):
+            result = convert_frame.fullgraph_capture(entry, (function, args, kwargs))
+    except exc.TorchDynamoException as error:
+        reason = str(error).strip().split("\n")
+        explanation = [line.split(":", 1)[1].strip() for line in reason if "Explanation:" in line]
+        raise Unsupported(": ".join([reason[0], *explanation[:1]]), exc.get_real_stack(error) or ()) from error
+
+    output, backend = result.graph_capture_output, result.backend_input
+    graph = backend.graph_module if backend else None
+    sources = output.output_graph.export_metadata.graph_input_idx_to_local_source
+    placeholders = graph.graph.find_nodes(op="placeholder") if graph else []
+    tracked = notes["output"].input_source_to_sizes_strides
+
+    def rerun(stand_in: Callable[..., Any]) -> Any:
+        scope[backend.backend_id if backend else ""] = stand_in
+        return types.FunctionType(output.bytecode, scope)(function, args, kwargs)
+
+    return Captured(
+        graph=graph,
+        inputs={node: sources[index].name for index, node in enumerate(placeholders)},
+        layouts={source.name: (layout["size"], layout["stride"]) for source, layout in tracked.items()},
+        reads=[_read(guard) for guard in output.output_graph.guards if guard.name and not guard.name.startswith(_OURS)],
+        changed=notes["changed"],
+        scope=dict(scope),
+        code=set(output.traced_code),
+        shape_env=output.output_graph.shape_env,
+        fake_mode=notes["fake_mode"],
+        rerun=rerun,
+    )
+
+
+def _read(guard: Any) -> Read:
+    source, kind = guard.originating_source, guard.create_fn_name()
+    keywords = getattr(guard.create_fn, "keywords", {})
+    if kind == "HASATTR" and "attr" not in keywords:  # torch 2.11 names the attribute in the source
+        return Read(source.base.name, kind, source.member)
+    if kind == "DUPLICATE_INPUT":
+        return Read(source.name, kind, keywords["source_b"].name)
+    return Read(source.name, kind, keywords.get("attr", keywords.get("key")))
+
+
+@contextlib.contextmanager
+def symbolic(dims: Sequence[tuple[Tensor, int]]) -> Iterator[None]:
+    """Trace with these dimensions as symbols that stay symbolic at size one."""
+    before = [(tensor, dict(tensor.__dict__)) for tensor, _ in dims]
+    try:
+        for tensor, _ in dims:
+            tensor._dynamo_weak_dynamic_indices = set()  # type: ignore[attr-defined]
+        for tensor, dim in dims:
+            torch._dynamo.maybe_mark_dynamic(tensor, dim)
+        with torch.fx.experimental._config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+            yield
+    finally:
+        for tensor, attributes in before:  # the marks are attributes of the caller's tensors
+            tensor.__dict__.clear()
+            tensor.__dict__.update(attributes)
+
+
+def mode_change(node: fx.Node) -> tuple[str, Any] | None:
+    """What a node does to autocast or to grad mode, if that is its job."""
+    if node.target is torch.amp.autocast_mode._enter_autocast:
+        kind, dtype, enabled = (*node.args, *(None, None, True)[len(node.args) :])[:3]
+        return "enter", (kind, (dtype or torch.get_autocast_dtype(kind)) if enabled else None)  # type: ignore[arg-type]
+    if node.target is torch.amp.autocast_mode._exit_autocast:
+        return "exit", None
+    if node.target is torch._C._set_grad_enabled:
+        return "grad", node.args[0]
+    if node.target in (torch.autograd.grad_mode._enter_inference_mode, torch.autograd.grad_mode._exit_inference_mode):
+        return "grad", False
+    return None
+
+
+def with_graph_breaks(function: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile`, with the checks that it leaves off by default."""
+    compiled = torch.compile(function, backend=backend)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch._dynamo.config.patch(_SETTINGS):
+            return compiled(*args, **kwargs)
+
+    return call
+
+
+def is_static(tensor: Tensor) -> bool:
+    """Whether Dynamo, or `mark_static_address`, took this tensor for a module's state."""
+    return getattr(tensor, "_dynamo_static_input_type", None) is not None

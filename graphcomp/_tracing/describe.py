@@ -1,0 +1,95 @@
+"""Words for Python values, equal whenever a trace would treat the values alike.
+
+A description reads well in a message, and means the same in another process. The exception is an object
+that matters by identity, whose description holds its address.
+"""
+
+import dis
+import enum
+import functools
+import hashlib
+import types
+from typing import Any
+
+import numpy
+import torch
+
+from graphcomp._torch import core
+
+BY_IDENTITY = " at 0x"
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+_SCALARS = frozenset(
+    (type(None), bool, int, float, complex, str, bytes, range, slice, type(...), type(NotImplemented))
+) | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}
+
+
+def is_constant(value: Any) -> bool:
+    """Whether `value` is immutable, and its description says all there is to it."""
+    return type(value) in _SCALARS or isinstance(value, enum.Enum | numpy.generic | numpy.dtype)
+
+
+def describe(value: Any) -> str:
+    if is_constant(value):
+        return repr(value)
+    if isinstance(value, int | float | str):
+        return f"{kind(value)}({value!r})"
+    if isinstance(value, torch.Tensor):
+        name = "Tensor" if type(value) in PLAIN_TENSORS else kind(value)
+        layout = f"strides {list(value.stride())}" if value.layout == torch.strided else value.layout
+        return f"{name}({list(value.shape)}, {value.dtype}, {value.device}, {layout}{', conj' * value.is_conj()})"
+    if isinstance(value, tuple | list):
+        return f"{type(value).__name__}({', '.join(map(describe, value))})"
+    if isinstance(value, set | frozenset):
+        return f"set({', '.join(sorted(map(describe, value)))})"
+    if isinstance(value, type):
+        return _class_name(value)
+    if isinstance(value, types.ModuleType | core.Op | core.OpPacket):
+        return getattr(value, "__name__", "") if isinstance(value, types.ModuleType) else str(value)
+    if isinstance(value, types.CodeType):
+        return f"{value.co_qualname}#{_digest(value)}"
+    if (function := function_in(value)) is not None:
+        return f"{function.__globals__.get('__name__')}.{describe(function.__code__)}"
+    if isinstance(value, types.BuiltinFunctionType | types.MethodDescriptorType | types.WrapperDescriptorType):
+        return f"{getattr(value, '__module__', None)}.{value.__qualname__}"
+    return f"<{kind(value)}{BY_IDENTITY}{id(value):x}>"
+
+
+def kind(value: Any) -> str:
+    return _class_name(type(value))
+
+
+def keys(mapping: Any) -> str:
+    return f"keys({', '.join(map(describe, mapping))})"
+
+
+def function_in(value: Any) -> types.FunctionType | None:
+    """The Python function behind a method, property or cache, or the function itself."""
+    if isinstance(value, types.MethodType | staticmethod | classmethod):
+        value = value.__func__
+    elif isinstance(value, property):
+        value = value.fget
+    elif isinstance(value, type(functools.cache(len))):
+        value = value.__wrapped__
+    return value if isinstance(value, types.FunctionType) else None
+
+
+def global_names(code: types.CodeType) -> list[str]:
+    """The globals that `code` loads, in nested functions and comprehensions too."""
+    own = [op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"]
+    nested = [name for item in code.co_consts if isinstance(item, types.CodeType) for name in global_names(item)]
+    return list(dict.fromkeys(own + nested))
+
+
+@functools.lru_cache(maxsize=1024)
+def _class_name(cls: type) -> str:
+    # The bases are part of it, because `isinstance` leaves no other mark in a trace.
+    bases = [base.__name__ for base in cls.__mro__[1:-1]]
+    name = cls.__qualname__ if cls.__module__ == "builtins" else f"{cls.__module__}.{cls.__qualname__}"
+    return f"{name}({', '.join(bases)})" if bases else name
+
+
+def _digest(code: types.CodeType) -> str:
+    """A hash of what `code` does, but not of its file or line."""
+    parts = (code.co_code, code.co_exceptiontable, code.co_names, code.co_varnames, code.co_freevars)
+    return hashlib.sha256(repr((parts, describe(code.co_consts))).encode()).hexdigest()[:16]

@@ -1,0 +1,125 @@
+"""Decide which dimensions of a call are symbolic."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphcomp._errors import GraphcompError
+from graphcomp._options import Options
+from graphcomp._tracing import tree
+from graphcomp._tracing.paths import Path, Step
+
+MAX_DEPTH = 5
+MAX_VALUES = 4096
+
+Dim = tuple[Tensor, int]
+
+
+@dataclass(frozen=True)
+class Dims:
+    named: list[list[Dim]]  # each list shares one size; the first counts the tokens
+    guessed: list[Dim]  # symbolic too, until the trace shows what they equal
+
+    @property
+    def all(self) -> list[Dim]:
+        return [*(dim for group in self.named for dim in group), *self.guessed]
+
+    @property
+    def tokens(self) -> int:
+        tensor, dim = self.named[0][0] if self.named else (None, 0)
+        return 1 if tensor is None else tensor.shape[dim]
+
+
+def reachable(value: Any, path: Path) -> dict[Path, Any]:
+    """The values in and under `value`, nearest first, short of modules, functions and the limits above."""
+    found, frontier = {path: value}, [path]
+    for _ in range(MAX_DEPTH):
+        steps = [((*route, step), child) for route in frontier for step, child in _children(found[route])]
+        steps = steps[: MAX_VALUES - len(found)]
+        found.update(steps)
+        frontier = [route for route, _ in steps]
+    return found
+
+
+def _children(value: Any) -> Iterator[tuple[Step, Any]]:
+    if isinstance(value, Tensor) or not tree.is_container(value):
+        return
+    if isinstance(value, dict):
+        yield from ((("item", key), item) for key, item in value.items() if type(key) in (str, int))
+    elif isinstance(value, list | tuple):
+        yield from ((("item", index), item) for index, item in enumerate(value[:MAX_VALUES]))
+    else:
+        yield from ((("attr", name), item) for name, item in tree.attributes_of(value).items())
+
+
+def tensors_in(value: Any, root: str = "args") -> dict[Path, Tensor]:
+    """In the order in which a reader meets them: by argument, then by depth."""
+    found = reachable(value, (("root", root),))
+    tensors = {path: item for path, item in found.items() if isinstance(item, Tensor) and item.dim()}
+    first_steps = [path[:2] for path in found]
+    return dict(sorted(tensors.items(), key=lambda pair: first_steps.index(pair[0][:2])))
+
+
+def check_names(function: Callable[..., Any], options: Options) -> None:
+    parameters = inspect.signature(function).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for name in (options.dynamic or {}).keys() - parameters.keys():
+            raise GraphcompError(f"dynamic names {name!r}, but the arguments are {', '.join(parameters)}.")
+
+
+def choose(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    context: Any,
+    options: Options,
+    earlier_shapes: Mapping[Path, torch.Size],
+) -> tuple[Dims, dict[Path, torch.Size]]:
+    """The symbolic dimensions, and the shapes of this call, to pass as `earlier_shapes` for the next trace."""
+    given = tensors_in(args) | tensors_in(kwargs, "kwargs")
+    given = {path: tensor for path, tensor in given.items() if not isinstance(tensor, torch.nn.Parameter)}
+    beside = tensors_in(context, "context")
+    if options.dynamic is None:
+        named = [[(tensor, 0)] for tensor in list(given.values())[:1]]
+    else:
+        named = _declared(function, args, kwargs, options)
+
+    tokens = Dims(named, []).tokens
+    first = named[0][0][0] if named else None
+    guessed = []
+    for path, tensor in (given | beside).items():
+        earlier = earlier_shapes.get(path, tensor.shape)
+        sizes = list(zip(tensor.shape, earlier if len(earlier) == tensor.dim() else tensor.shape, strict=True))
+        may_count_tokens = first is not None and tensor is not first and (options.dynamic is None or path in beside)
+        alike = [dim for dim, size in enumerate(tensor.shape) if may_count_tokens and size == tokens]
+        # A size that has changed once will change again, and each value would cost a trace.
+        changed = [dim for dim, (size, before) in enumerate(sizes) if size and size != before]
+        guessed += [(tensor, dim) for dim in {*alike, *changed}]
+    return Dims(named, guessed), {path: tensor.shape for path, tensor in (given | beside).items()}
+
+
+def _declared(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], options: Options
+) -> list[list[Dim]]:
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    arguments = kwargs | bound.arguments
+    groups: dict[str, list[Dim]] = {}
+    for argument, dims in (options.dynamic or {}).items():
+        for dim, name in ({dims: "tokens"} if isinstance(dims, int) else dims).items():
+            for tensor in tensors_in(arguments.get(argument)).values():
+                if not -tensor.dim() <= dim < tensor.dim():
+                    raise GraphcompError(
+                        f"dynamic names dimension {dim} of {argument}, which has shape {list(tensor.shape)}."
+                    )
+                group = groups.setdefault(name, [])
+                if group and (size := group[0][0].shape[group[0][1]]) != tensor.shape[dim]:
+                    raise GraphcompError(
+                        f"dynamic says that dimension {dim} of {argument} is {name!r}, which is {size} here, "
+                        f"but it is {tensor.shape[dim]}. Name sizes that can differ: {{{argument!r}: {{{dim}: 'other'}}}}."
+                    )
+                group.append((tensor, dim % tensor.dim()))
+    return list(groups.values())

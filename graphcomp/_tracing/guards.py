@@ -1,0 +1,193 @@
+"""What must still be true for a trace to stand for a call.
+
+Dynamo reports what it read. Here each read becomes a path that ends in a test, with the answer that the
+test gave. Checking these needs no Dynamo, so the same guards serve the next call and the next process.
+"""
+
+import ast
+import builtins
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from graphcomp._tracing import describe
+from graphcomp._tracing.paths import Missing, Path, Step, Values, is_per_call, words
+
+KIND: Step = ("call", "kind({})")
+VALUE: Step = ("call", "describe({})")
+LENGTH: Step = ("call", "len({})")
+KEYS: Step = ("call", "keys({})")
+IS_NONE: Step = ("call", "({} is None)")
+TYPE: Step = ("call", "type({})")
+
+# The sizes of a call's own tensors are symbolic, and are checked apart.
+_TENSOR: list[Step] = [("call", "(type({}) in PLAIN_TENSORS)"), ("attr", "dtype"), ("attr", "device")]
+
+_TESTS: dict[str, list[Step]] = {
+    "TYPE_MATCH": [KIND],
+    "SEQUENCE_LENGTH": [KIND, LENGTH],
+    "EMPTY_NN_MODULE_HOOKS_DICT": [LENGTH],
+    **{name: [KIND, KEYS] for name in ("DICT_KEYS_MATCH", "MAPPING_KEYS_CHECK", "DICT_VERSION")},
+    **{name: [IS_NONE] for name in ("WEAKREF_ALIVE", "NOT_NONE_MATCH")},
+    **{
+        f"{name}_MATCH": [VALUE]
+        for name in "ID BOOL NONE EQUALS CONSTANT CONSTANT_SUBCLASS FUNCTION CLOSURE BUILTIN CLASS MODULE TENSOR".split()
+    },
+}
+
+# Hooks that cannot matter: compiled code has no backward pass, and these others only annotate forward hooks.
+_IDLE_HOOKS = ("backward_hooks", "backward_pre_hooks", "hooks_with_kwargs")
+
+_CONTEXT: Path = (("root", "modules"), ("item", "graphcomp._context"), ("attr", "pinned"))
+
+# Functions in Dynamo's sources that take one value, and what stands for them here.
+_CALLS = {
+    "type": "type({})",
+    "___dataclass_fields": "fields({})",
+    "___namedtuple_fields": "{}._fields",
+}
+
+
+class Guard(NamedTuple):
+    path: Path
+    expected: Any
+
+
+class UnknownRead(Exception):
+    """The trace depends on something that no guard can check."""
+
+
+def first_failure(guards: Iterable[Guard], values: Values) -> str | None:
+    """Why the guards do not hold, if they do not."""
+    for path, expected in guards:
+        if (found := values[path]) != expected:
+            subject = path[:-1] if path[-1] in (VALUE, KIND, KEYS) else path
+            return f"{words(subject)} was {expected}, and is now {'missing' if found is Missing else found}"
+    return None
+
+
+class Sources:
+    """Turns the text of Dynamo's sources into paths. `scope` holds the globals that they name."""
+
+    def __init__(self, scope: dict[str, Any]) -> None:
+        self.held: list[Any] = []  # what has no name that another process would know
+        self._scope = scope
+        self._paths: dict[str, Path] = {}
+
+    def path(self, source: str) -> Path:
+        if source not in self._paths:
+            try:
+                path = self._parse(ast.parse(source, mode="eval").body)
+            except (SyntaxError, ValueError):
+                raise UnknownRead(source) from None
+            if path[:4] == (*_CONTEXT, ("attr", "context")):
+                path = (("root", "context"), *path[4:])
+            self._paths[source] = path
+        return self._paths[source]
+
+    def hold(self, value: Any) -> Path:
+        if not any(value is other for other in self.held):
+            self.held.append(value)
+        return ("root", "held"), ("item", [id(other) for other in self.held].index(id(value)))
+
+    def _parse(self, node: ast.expr) -> Path:
+        match node:
+            case ast.Subscript(ast.Name("L"), ast.Constant(name)):
+                return (("root", name),)
+            case ast.Subscript(ast.Name("G"), ast.Constant(str(name))):
+                return self._global(self._scope[name])
+            case ast.Call(ast.Name("__import__"), [ast.Constant(name)]):
+                return ("root", "modules"), ("item", name)
+            case ast.Attribute(base, name):
+                return *self._parse(base), ("attr", name)
+            case ast.Call(ast.Name("getattr") | ast.Attribute(attr="__getattribute__"), [base, ast.Constant(name)]):
+                return *self._parse(base), ("attr", name)
+            case ast.Subscript(ast.Call(ast.Name("list"), [ast.Call(ast.Attribute(attr="keys"), [base])]), index):
+                return *self._parse(base), ("call", f"list(dict.keys({{}}))[{ast.literal_eval(index)}]")
+            case ast.Subscript(base, key) | ast.Call(ast.Attribute(attr="__getitem__"), [base, key]):
+                return self._item(self._parse(base), key)
+            case ast.Call(ast.Name("dict"), [base]):  # a copy of a class's namespace
+                return self._parse(base)
+            case ast.Call(ast.Name(name), [base]) if name in _CALLS:
+                return *self._parse(base), ("call", _CALLS[name])
+            case ast.Call(ast.Name("___get_torch_function_mode_stack_at")):
+                return ()  # the default device, which is part of the ambient state
+            case ast.Call(base, []):  # a weak reference
+                return *self._parse(base), ("call", "{}()")
+        raise ValueError
+
+    def _item(self, base: Path, key: ast.expr) -> Path:
+        try:
+            return *base, ("item", ast.literal_eval(key))
+        except ValueError:  # the n-th key of the same dict
+            *owner, (_, nth_key) = self._parse(key)
+            if tuple(owner) != base or not str(nth_key).startswith("list(dict.keys("):
+                raise
+            return *base, ("call", nth_key.replace("keys", "values"))
+
+    def _global(self, value: Any) -> Path:
+        if value is vars(builtins):
+            return ("root", "modules"), ("item", "builtins"), ("attr", "__dict__")
+        if isinstance(value, dict) and str(value.get("__name__")).startswith("namedtuple_"):
+            return ()  # the globals of a generated constructor, which nothing else can reach
+        if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
+            return ("root", "modules"), ("item", value.__name__)
+        return self.hold(value)
+
+
+def from_reads(reads: Iterable[Any], code: set[types.CodeType], sources: Sources, values: Values) -> list[Guard]:
+    """Guards for all that Dynamo read, and for the methods that it traced, which it does not check itself."""
+    tested: dict[Path, None] = {(("root", "function"), VALUE): None}
+    for read in reads:
+        path = sources.path(read.source)
+        if path and path[0][0] == "root" and path[:3] != _CONTEXT:
+            tested.update(dict.fromkeys((*path, test) for test in _tests(read, path, sources, values)))
+    tested.update(dict.fromkeys(_methods(list(tested), code, values)))
+
+    guards = []
+    for path in sorted(tested, key=len):  # the first to fail is then the root of the trouble
+        if (expected := values[path]) is Missing:
+            raise UnknownRead(words(path))
+        if isinstance(expected, str) and describe.BY_IDENTITY in expected:
+            sources.hold(values[path[:-1]])  # so that no other object takes its address
+        guards.append(Guard(path, expected))
+    return guards
+
+
+def _tests(read: Any, path: Path, sources: Sources, values: Values) -> list[Step]:
+    value = values[path]
+    if read.kind == "DUPLICATE_INPUT":
+        return [("is", sources.path(read.detail))]
+    if read.kind in ("HASATTR", "NOT_PRESENT_IN_GENERIC_DICT") or read.kind.endswith("_CONTAINS"):
+        if not describe.is_constant(read.detail) or ast.literal_eval(repr(read.detail)) != read.detail:
+            return [KEYS]
+        forms = {"HASATTR": "hasattr({}, %r)", "NOT_PRESENT_IN_GENERIC_DICT": "(%r in {}.__dict__)"}
+        return [("call", forms.get(read.kind, "(%r in {})") % (read.detail,))]
+    if read.kind not in _TESTS:
+        raise UnknownRead(f"{words(path)} ({read.kind})")
+    if len(path) == 1 and path[0][1] != "function":  # the containers of the call itself
+        return [IS_NONE] if path[0][1] == "context" else [t for t in _TESTS[read.kind] if t != KIND]
+    if isinstance(value, torch.Tensor) and is_per_call(path):
+        return _TENSOR + [("call", "{}.is_conj()")] * value.is_complex()
+    if isinstance(value, dict) and not value and str(path[-1][1]).endswith(_IDLE_HOOKS):
+        return []
+    return _TESTS[read.kind]
+
+
+def _methods(tested: list[Path], code: set[types.CodeType], values: Values) -> Iterator[Path]:
+    classes: dict[type, Path] = {}
+    for path in tested:
+        if path[-1] in (KIND, VALUE):
+            value = values[path[:-1]]
+            cls, route = (value, path[:-1]) if isinstance(value, type) else (type(value), (*path[:-1], TYPE))
+            classes.setdefault(cls, route)
+    for cls, route in classes.items():
+        for depth, base in enumerate(cls.__mro__):
+            for name, member in vars(base).items():
+                if (function := describe.function_in(member)) and function.__code__ in code:
+                    yield *route, ("attr", name), VALUE
+                    if depth:  # it may have been reached through `super()`
+                        yield *route, ("attr", "__mro__"), ("item", depth), ("attr", name), VALUE

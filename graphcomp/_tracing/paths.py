@@ -1,0 +1,99 @@
+"""Paths to the values that a trace read, such as `function.__self__._modules['norm'].eps`.
+
+A path is data, so it can be stored and printed. It can be followed step by step, or turned into Python
+text where every microsecond counts.
+"""
+
+import dataclasses
+import functools
+import re
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from graphcomp._tracing import describe
+
+# ("root", name), ("attr", name), ("item", key), ("call", text with {} for the value) or ("is", path).
+Step = tuple[str, Any]
+Path = tuple[Step, ...]
+
+CALL_ROOTS = ("args", "kwargs", "context")  # new in every call; `function`, `held` and `modules` last
+
+SCOPE = {
+    "modules": sys.modules,
+    "describe": describe.describe,
+    "kind": describe.kind,
+    "keys": describe.keys,
+    "fields": dataclasses.fields,
+    "torch": torch,
+    "PLAIN_TENSORS": describe.PLAIN_TENSORS,
+}
+
+
+class Missing:
+    """Stands for the value at a path that leads nowhere."""
+
+
+def is_per_call(path: Path) -> bool:
+    return path[0][1] in CALL_ROOTS or (path[-1][0] == "is" and is_per_call(path[-1][1]))
+
+
+def text(path: Path) -> str:
+    result = ""
+    for kind, operand in path:
+        if kind == "root":
+            result = operand
+        elif kind == "attr":
+            result = f"{result}.{operand}" if operand.isidentifier() else f"getattr({result}, {operand!r})"
+        elif kind == "item":
+            result = f"{result}[{operand!r}]"
+        elif kind == "call":
+            result = operand.replace("{}", result, 1)
+        else:
+            result = f"({result} is {text(operand)})"
+    return result
+
+
+def words(path: Path) -> str:
+    """The path as its author would write it."""
+    result = text(path).replace("function.__self__", "self")
+    result = re.sub(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", r".\1", result)
+    return re.sub(r"modules\['([^']*)'\]", r"\1", result)
+
+
+@functools.lru_cache(maxsize=4096)
+def stepper(kind: str, operand: Any) -> Callable[[Any], Any]:
+    return eval(f"lambda value: {text((('root', 'value'), (kind, operand)))}", SCOPE)
+
+
+def reader(paths: Sequence[Path]) -> Callable[..., tuple[Any, ...]]:
+    """One function that takes the roots and follows all of `paths`. It raises if one leads nowhere."""
+    values = "".join(f"{text(path)}, " for path in paths)
+    return eval(f"lambda function, held, args, kwargs, context: ({values})", SCOPE)
+
+
+class Values:
+    """Follows paths from given roots, and each shared prefix only once."""
+
+    def __init__(self, **roots: Any) -> None:
+        self.known: dict[Path, Any] = {(("root", name),): root for name, root in roots.items()}
+        self.known[(("root", "modules"),)] = sys.modules
+
+    def __getitem__(self, path: Path) -> Any:
+        if path not in self.known:
+            self.known[path] = self._follow(self[path[:-1]], *path[-1])
+        return self.known[path]
+
+    def _follow(self, value: Any, kind: str, operand: Any) -> Any:
+        if value is Missing:
+            return Missing
+        if kind == "is":
+            return value is self[operand]
+        try:
+            if kind == "item":
+                return value[operand]
+            return getattr(value, operand) if kind == "attr" else stepper(kind, operand)(value)
+        except Exception:  # the object is no longer what the trace saw, and can fail in any way
+            return Missing

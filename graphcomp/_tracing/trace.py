@@ -1,0 +1,54 @@
+"""What is kept of a trace: when it holds, where its inputs are, and how to build its result.
+
+All of it is plain data, so a later process can use it without importing Dynamo.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from graphcomp._tracing.guards import Guard
+from graphcomp._tracing.paths import Path
+from graphcomp._tracing.shapes import Spec
+from graphcomp._tracing.tree import Tree
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A traced graph, with what the compiler must know of it. It lives only until it is compiled."""
+
+    module: fx.GraphModule
+    inputs: dict[fx.Node, int]  # each tensor placeholder's place among `specs`
+    specs: list[Spec]
+    outputs: list[fx.Node]  # tensors that the graph computes
+    symbols: Any  # a `Symbols`, whose class is slow to import
+    fake_mode: Any
+    conditions: tuple[str, ...] = ()  # on the sizes, beyond those that `symbols` knows
+
+
+class Origin(NamedTuple):
+    """Where a call shows one of its sizes."""
+
+    tensor: int
+    is_stride: bool
+    dim: int
+
+
+class Leaf(NamedTuple):
+    """One value in the result."""
+
+    kind: str  # "output" of the graph, "size" expression, "path" to an older object, or "constant"
+    value: Any
+
+
+@dataclass(frozen=True)
+class Trace:
+    call_guards: list[Guard]  # on the arguments and the forward context
+    state_guards: list[Guard]  # on the module and on globals
+    call_tensors: list[Path]  # the graph's inputs are these, then the next
+    state_tensors: list[Path]
+    origins: list[Origin | None]  # by size; None for the token count of a call that has none
+    result: Tree
+    leaves: list[Leaf]
+    held: list[Any]  # objects that only this process knows

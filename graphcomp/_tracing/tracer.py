@@ -1,0 +1,193 @@
+"""Trace one call with Dynamo, and keep what later calls need. None of the call runs."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from graphcomp import _context
+from graphcomp._errors import TraceError
+from graphcomp._torch import core, dynamo, symbolic
+from graphcomp._tracing import describe, guards, lines, paths, tree
+from graphcomp._tracing.dims import Dims
+from graphcomp._tracing.shapes import Spec, evaluate
+from graphcomp._tracing.trace import Graph, Leaf, Origin, Trace
+
+
+@contextlib.contextmanager
+def tracing(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], dims: Dims
+) -> Iterator[tuple[Trace, Graph]]:
+    """Give the trace and its graph, and keep torch in the state that lowering the graph needs."""
+    # One mode for all callers, so that `no_grad` and `inference_mode` share a trace.
+    with dynamo.lock, torch.inference_mode(False), torch.no_grad(), _context.pin():
+        with dynamo.symbolic(dims.all):
+            trace, graph = _trace(function, args, kwargs, dims)
+            if all(evaluate(condition, graph.symbols.hints) for condition in graph.conditions):
+                yield trace, graph
+                return
+        yield _trace(function, args, kwargs, dims)  # this size is a special case, so nothing is symbolic
+
+
+def _trace(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], dims: Dims
+) -> tuple[Trace, Graph]:
+    try:
+        captured = dynamo.capture(function, args, kwargs)
+    except dynamo.Unsupported as error:
+        raise TraceError(f"{lines.of_stack(error.stack)}{error}") from error
+    sources = guards.Sources(captured.scope)
+    values = paths.Values(function=function, held=sources.held, args=args, kwargs=kwargs, context=_context.current.get())
+    module = captured.graph or _empty_graph()
+    check_graph(module)
+    try:
+        for source in captured.changed:
+            raise TraceError(f"It changes {paths.words(sources.path(source))}, which a replay would not do.")
+        checks = guards.from_reads(captured.reads, captured.code, sources, values)
+        layouts = {sources.path(source): layout for source, layout in captured.layouts.items()}
+        placeholders = {node: sources.path(source) for node, source in captured.inputs.items() if _is_tensor(node)}
+    except guards.UnknownRead as error:
+        raise TraceError(f"It depends on {error}, which cannot be checked before each call.") from None
+
+    inputs = sorted(layouts, key=lambda path: not paths.is_per_call(path))
+    tensors = [values[path] for path in inputs]
+    for path, tensor in zip(inputs, tensors, strict=True):
+        if not is_plain(tensor):
+            raise TraceError(f"{paths.words(path)} is {describe.describe(tensor)}; only plain tensors are compiled.")
+    per_call = sum(map(paths.is_per_call, inputs))
+    symbols = symbolic.Symbols(captured.shape_env)
+    origins = _name_sizes(symbols, dims, tensors[:per_call], [layouts[path] for path in inputs[:per_call]])
+    try:
+        specs = [
+            Spec(*(tuple(map(symbols.text, sizes)) for sizes in layouts[path]), tensor.dtype, tensor.device)  # type: ignore[call-arg]
+            for path, tensor in zip(inputs, tensors, strict=True)
+        ]
+        places = {path: index for index, path in enumerate(inputs)}
+        given = {node: places[path] for node, path in placeholders.items()}
+        outputs, result, leaves = _result(captured, module, given, tensors, symbols, values)
+        conditions = tuple(_squeezed_sizes(module, symbols))
+    except LookupError as error:
+        raise TraceError(f"A size cannot be followed: {error}.") from None
+
+    trace = Trace(
+        call_guards=[guard for guard in checks if paths.is_per_call(guard.path)],
+        state_guards=[guard for guard in checks if not paths.is_per_call(guard.path)],
+        call_tensors=inputs[:per_call],
+        state_tensors=inputs[per_call:],
+        origins=origins,
+        result=result,
+        leaves=leaves,
+        held=sources.held,
+    )
+    return trace, Graph(module, given, specs, outputs, symbols, captured.fake_mode, conditions)
+
+
+def is_plain(tensor: Any) -> bool:
+    return type(tensor) in describe.PLAIN_TENSORS and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def check_graph(module: fx.GraphModule) -> None:
+    """Refuse what Dynamo allows in one graph, but what cannot run as fixed steps on fixed shapes."""
+    for node in module.graph.nodes:
+        name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
+        if symbolic.depends_on_data(node.meta.get("example_value")):
+            problem = f"`{name}` gives a Python number or a shape that depends on a tensor's values."
+        elif dynamo.mode_change(node) == ("grad", True):
+            problem = "It turns gradients on."
+        elif node.op == "call_method" and _reshapes_in_place(name):
+            problem = f"`{name}` changes a tensor's shape in place."
+        else:
+            continue
+        raise TraceError(lines.of_node(node) + problem)
+
+
+def _reshapes_in_place(method: str) -> bool:
+    packet = getattr(torch.ops.aten, method, None) if method.endswith("_") and method != "detach_" else None
+    overloads = [getattr(packet, name) for name in packet.overloads()] if isinstance(packet, core.OpPacket) else []
+    return any(torch.Tag.inplace_view in overload.tags for overload in overloads)
+
+
+def _is_tensor(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("example_value"), Tensor)
+
+
+def _empty_graph() -> fx.GraphModule:
+    graph = fx.Graph()
+    graph.output(())
+    return fx.GraphModule({}, graph)
+
+
+def _name_sizes(symbols: Any, dims: Dims, tensors: list[Tensor], layouts: list[Any]) -> list[Origin | None]:
+    """Name the declared sizes first, then whatever else stayed symbolic."""
+    places = {id(tensor): index for index, tensor in enumerate(tensors)}
+    origins: list[Origin | None] = []
+    for group in dims.named:
+        found = [Origin(places[id(tensor)], False, dim) for tensor, dim in group if id(tensor) in places]
+        for position, at in enumerate(found):
+            symbols.name(layouts[at.tensor][0][at.dim], len(origins) if position else None)
+        origins += found[:1]
+    for index, layout in enumerate(layouts):
+        for is_stride in (False, True):
+            for dim, size in enumerate(layout[is_stride]):
+                if symbols.is_unnamed(size):
+                    symbols.name(size)
+                    origins.append(Origin(index, is_stride, dim))
+    if not origins:
+        symbols.name(1)
+        origins.append(None)
+    return origins
+
+
+def _result(
+    captured: dynamo.Captured,
+    module: fx.GraphModule,
+    given: dict[fx.Node, int],
+    tensors: list[Tensor],
+    symbols: Any,
+    values: paths.Values,
+) -> tuple[list[fx.Node], tree.Tree, list[Leaf]]:
+    """Let Dynamo's bytecode build the result around markers, and see where they end up."""
+    older = {id(value): path for path, value in reversed(values.known.items()) if len(path) > 1}
+    inputs = {id(node.meta["example_value"]): tensors[index] for node, index in given.items()}
+    outputs: list[fx.Node] = []
+    markers: list[Any] = []
+    meanings: dict[int, Leaf] = {}
+    for node in module.graph.output_node().args[0]:  # type: ignore[union-attr]
+        example = node.meta["example_value"]  # type: ignore[union-attr]
+        markers.append(inputs[id(example)] if id(example) in inputs else torch.empty(0, device="cpu"))
+        if not isinstance(example, Tensor):
+            meanings[id(markers[-1])] = Leaf("size", symbols.text(example))
+        elif id(example) not in inputs:
+            meanings[id(markers[-1])] = Leaf("output", len(outputs))
+            outputs.append(node)  # type: ignore[arg-type]
+
+    found: list[Any] = []
+    try:
+        built = captured.rerun(lambda *_: markers)
+    except TypeError as error:
+        raise TraceError(f"Its result cannot be rebuilt ({error}). Return tensors, numbers and containers.") from None
+    result = tree.flatten(built, found, lambda value: id(value) in older and not isinstance(value, tuple))
+
+    leaves = []
+    for value in found:
+        if id(value) in meanings:
+            leaves.append(meanings[id(value)])
+        elif describe.is_constant(value):
+            leaves.append(Leaf("constant", value))
+        elif id(value) in older:
+            leaves.append(Leaf("path", older[id(value)]))
+        else:
+            raise TraceError(f"It returns a {describe.kind(value)}. Return tensors, numbers and containers.")
+    return outputs, result, leaves
+
+
+def _squeezed_sizes(module: fx.GraphModule, symbols: Any) -> Iterator[str]:
+    """`squeeze` takes a symbolic size to be more than one, and leaves no guard to say so."""
+    for node in module.graph.nodes:
+        if "squeeze" in (node.target, getattr(node.target, "__name__", "").split(".")[0]):
+            tensor, *rest = fx.node.map_arg((*node.args, *node.kwargs.values()), lambda n: n.meta["example_value"])
+            named = rest[0] if len(rest) == 1 and isinstance(rest[0], tuple | list) else rest
+            sizes = [tensor.shape[dim] for dim in named] if named and tensor.dim() else tensor.shape
+            yield from (f"{text} != 1" for text in map(symbols.text, sizes) if isinstance(text, str))

@@ -1,0 +1,64 @@
+"""Take nested containers apart into leaves, and put them together again."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+# None for a leaf; else (class, keys or None, attribute names, children: the items, then the attributes).
+Tree = tuple[type, tuple[Any, ...] | None, tuple[str, ...], tuple[Any, ...]] | None
+
+_HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE
+
+
+def flatten(value: Any, leaves: list[Any], is_leaf: Callable[[Any], bool]) -> Tree:
+    """Append the leaves of `value` to `leaves`, and return its hashable structure."""
+    if is_leaf(value) or not is_container(value):
+        leaves.append(value)
+        return None
+    keys = tuple(value) if isinstance(value, dict) else None
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    attributes = attributes_of(value)
+    children = tuple(flatten(child, leaves, is_leaf) for child in (*items, *attributes.values()))
+    return type(value), keys, tuple(attributes), children
+
+
+def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
+    if tree is None:
+        return next(leaves)
+    cls, keys, names, children = tree
+    values = [next(leaves) if child is None else unflatten(child, leaves) for child in children]
+    if cls is tuple or cls is list:
+        return cls(values)
+    items = values[: len(values) - len(names)]
+    if issubclass(cls, tuple):
+        value = tuple.__new__(cls, items) if hasattr(cls, "_fields") else cls(items)
+    else:
+        # No constructor runs: it ran when the original was made, and what it computed is in the leaves.
+        value = cls.__new__(cls)  # type: ignore[call-overload]
+        if isinstance(value, list):
+            value.extend(items)
+        for key, item in zip(keys or (), items, strict=False):
+            value[key] = item
+    for name, attribute in zip(names, values[len(items) :], strict=True):
+        object.__setattr__(value, name, attribute)
+    return value
+
+
+def is_container(value: Any) -> bool:
+    """Whether `value` is no more than its items and attributes."""
+    if isinstance(value, tuple | list | dict):
+        return True
+    if callable(value):
+        return False
+    bases = type(value).__mro__[:-1]
+    is_python = bool(bases) and all(base.__flags__ & _HEAP_TYPE for base in bases)
+    plain = is_python and type(value).__new__ is object.__new__ and hasattr(value, "__dict__")
+    return plain or dataclasses.is_dataclass(value) or type(value).__name__ == "SimpleNamespace"
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    if hasattr(value, "__dict__"):
+        return vars(value)
+    if dataclasses.is_dataclass(value):  # with slots
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return {}
