@@ -90,9 +90,11 @@ def decode_kernel(
     new_value = load_rows(v + row * v_stride + own * V, None, V)
     query = load_rows(q + row * q_stride + head * QK, is_head, QK)
 
-    # Repeating the new key gives its score once per output channel, which spares a sum across warps.
-    copies = tl.broadcast_to(tl.trans(new_key), [padded(QK), padded(V)])
-    score = cap_scores(tl.dot(query, copies, input_precision="ieee"), SCALE, CAP) * (SCALE * LOG2_E)
+    if query.dtype == tl.float32:
+        score = tl.sum(query * new_key, 1, keep_dims=True)
+    else:  # tensor cores give the score once per output channel, which spares a sum across warps
+        score = tl.dot(query, tl.broadcast_to(tl.trans(new_key), [padded(QK), padded(V)]))
+    score = cap_scores(score, SCALE, CAP) * (SCALE * LOG2_E)
     score = tl.where(split == 0, score, float("-inf"))  # the first split counts the new token
 
     state = empty_state(padded(PACK), V)
@@ -101,10 +103,8 @@ def decode_kernel(
         for at in range(start + FIRST, end, TILE):
             inside = at + tl.arange(0, TILE) < end
             tile = tile_slots(table, at, end, kv_head, KV_HEADS, BLOCK, TILE)
-            tile_keys, tile_values = (
-                load_rows(keys + tile * QK, inside, QK),
-                load_rows(values + tile * V, inside, V),
-            )
+            tile_keys = load_rows(keys + tile * QK, inside, QK)
+            tile_values = load_rows(values + tile * V, inside, V)
             state = attend_tile(state, query, tile_keys, tile_values, inside[None, :], SCALE, CAP)
     top, total, weighted = state
     peak = tl.maximum(top[:, None], score)

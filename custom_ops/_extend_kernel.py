@@ -87,10 +87,8 @@ def extend_kernel(
             if WINDOWED:
                 visible &= (cached + token)[:, None] - position[None, :] < window
             slot = tile_slots(table, at, cached, kv_head, KV_HEADS, BLOCK, TILE)
-            old_keys, old_values = (
-                load_rows(keys + slot * QK, live, QK),
-                load_rows(values + slot * V, live, V),
-            )
+            old_keys = load_rows(keys + slot * QK, live, QK)
+            old_values = load_rows(values + slot * V, live, V)
             state = attend_tile(state, query, old_keys, old_values, visible, SCALE, CAP)
 
         if WINDOWED:

@@ -56,6 +56,7 @@ if __name__ == "__main__":
     with pretend(int(sys.argv[1]), compile_and_report):
         attend(Attention(0, 32, 8, 128), torch.bfloat16)
         attend(Attention(0, 6, 2, 256, window=100, logit_cap=30.0), torch.float16, block_size=1)
+        attend(Attention(0, 16, 1, 256), torch.float32)
         floats, integers = torch.ones(1), torch.ones(1, dtype=torch.int64)
         logits = torch.empty(1, 128_256, dtype=torch.bfloat16)
         _sample_kernels.sample_with_kernels(logits, floats, integers, floats, integers, integers, integers)
