@@ -18,7 +18,7 @@ from graphcomp._options import Options
 from graphcomp.custom_ops import AttentionBackend, Batch
 from graphcomp.models._decoder import Decoder
 from graphcomp.models._request import Request
-from graphcomp.models._transfer import Results, Rows, log_probabilities, upload
+from graphcomp.models._transfer import Method, Results, Rows, log_probabilities, upload
 
 
 @dataclass(slots=True)
@@ -71,7 +71,7 @@ class Runner:
         if not (previous and same and previous.decoded):
             rows.fill(requests, cached)
         with self._context(requests, cached, new):
-            chosen = self.decode_step(tokens, rows.filtered, rows.logprobs)
+            chosen = self.decode_step(tokens, rows.method, rows.logprobs)
         for request in requests:
             request.cached += 1
         return self._launch(requests, chosen, decoded=True)
@@ -92,7 +92,7 @@ class Runner:
         rows = self._rows
         rows.fill(ready, [request.cached - 1 for request in ready])
         logits = self.model.head(hidden.index_select(0, upload(last_rows, self.device)))
-        return self._launch(ready, rows.choose(logits, rows.filtered, rows.logprobs), decoded=False)
+        return self._launch(ready, rows.choose(logits, rows.method, rows.logprobs), decoded=False)
 
     def hidden(self, requests: list[Request], new: list[int], previous: Launch | None) -> Tensor:
         """Run the body on the next `new` tokens of each request."""
@@ -113,8 +113,8 @@ class Runner:
             graphcomp.warmup(model.body, (two, two.clone()))
         graphcomp.warmup(model.head, (weight.new_zeros((1, weight.shape[1])),))
         with graphcomp.forward_context(batch=Batch([[0]], [1], [1]), attention=self.attention):
-            for filtered in (False, True):
-                graphcomp.warmup(self.decode_step, (one, filtered, False))
+            for method in self._rows.methods:
+                graphcomp.warmup(self.decode_step, (one, method, False))
 
     def _context(
         self, requests: list[Request], cached: list[int], new: list[int]
@@ -155,11 +155,11 @@ class Runner:
         return Launch(requests, chosen[0] if chosen else None, results, decoded)
 
 
-def _decode_step(model: Decoder, rows: Rows) -> Callable[[Tensor, bool, bool], tuple[Tensor, ...]]:
-    def decode_step(tokens: Tensor, filtered: bool, logprobs: bool) -> tuple[Tensor, ...]:
+def _decode_step(model: Decoder, rows: Rows) -> Callable[[Tensor, Method, bool], tuple[Tensor, ...]]:
+    def decode_step(tokens: Tensor, method: Method, logprobs: bool) -> tuple[Tensor, ...]:
         count = tokens.shape[0]  # with padding
         positions = rows.position[:count]
-        chosen = rows.choose(model.head(model.body(tokens, positions)), filtered, logprobs)
+        chosen = rows.choose(model.head(model.body(tokens, positions)), method, logprobs)
         positions += rows.stride[:count]
         return chosen
 

@@ -4,6 +4,7 @@ The one wait is `Results.read`. A CPU runs the same code, where every copy is si
 """
 
 from collections.abc import Sequence
+from typing import Literal, get_args
 
 import numpy as np
 import torch
@@ -11,6 +12,9 @@ from torch import Tensor
 
 from graphcomp.custom_ops import sample
 from graphcomp.models._request import Request
+
+# How tokens are chosen. Each can do all that those before it can, at a higher cost.
+Method = Literal["argmax", "sample", "filter"]
 
 
 def staged(array: np.ndarray, device: torch.device) -> Tensor:
@@ -34,7 +38,9 @@ class Rows:
         self._block = torch.zeros((5, size), dtype=torch.int64, device=device)
         self.position, self.stride, self._seed, self._top_k, floats = self._block
         self._temperature, self._top_p = floats.view(torch.float32).view(2, size)
-        self.filtered = self.logprobs = False
+        # A GPU's sampler is as fast as an argmax, so greedy batches need no graphs of their own there.
+        self.methods: tuple[Method, ...] = get_args(Method)[device.type == "cuda" :]
+        self.method, self.logprobs = self.methods[0], False
 
     def fill(self, requests: Sequence[Request], positions: Sequence[int]) -> None:
         count, settings = len(requests), [request.settings for request in requests]
@@ -48,16 +54,22 @@ class Rows:
         floats[1] = 1
         floats[1, :count] = [each.top_p for each in settings]
         self._block.copy_(staged(block, self._block.device), non_blocking=True)
-        self.filtered = any(each.filtered for each in settings)
         self.logprobs = any(each.logprobs for each in settings)
+        if any(each.filtered for each in settings):
+            self.method = "filter"
+        else:
+            self.method = "sample" if any(each.temperature for each in settings) else self.methods[0]
 
-    def choose(self, logits: Tensor, filtered: bool, logprobs: bool) -> tuple[Tensor, ...]:
+    def choose(self, logits: Tensor, method: Method, logprobs: bool) -> tuple[Tensor, ...]:
         """Each row's next token and, if asked, its log-probability."""
         count = logits.shape[0]
-        top_k, top_p = (self._top_k[:count], self._top_p[:count]) if filtered else (None, None)
-        tokens = sample(
-            logits, self._temperature[:count], top_k, top_p, self._seed[:count], self.position[:count]
-        )
+        if method == "argmax":
+            tokens = logits.argmax(-1)
+        else:
+            top_k, top_p = (self._top_k[:count], self._top_p[:count]) if method == "filter" else (None, None)
+            tokens = sample(
+                logits, self._temperature[:count], top_k, top_p, self._seed[:count], self.position[:count]
+            )
         return (tokens, log_probabilities(logits, tokens)) if logprobs else (tokens,)
 
 

@@ -235,7 +235,7 @@ def test_threads_share_an_engine(engine):
 
 def test_weights_can_be_updated_in_place(load, tmp_path):
     with torch.inference_mode():
-        engine = load(compiler="eager", mode="full")
+        engine = load(compiler="eager", mode="full", cache_dir=tmp_path / "cache")
     other = load(checkpoints.write(tmp_path), dummy_weights=True)
     before = alone(engine, **PLAIN)
 

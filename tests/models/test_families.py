@@ -43,7 +43,9 @@ def test_a_family_matches_transformers(name, load, tmp_path):
     checkpoints.write(tmp_path, family, **settings)
     assert (tmp_path / "model.safetensors.index.json").exists() == ("shard_size" in settings)
 
-    engine = load(tmp_path, compiler="eager", mode="piecewise", prefill_chunk=32)
+    engine = load(
+        tmp_path, compiler="eager", mode="piecewise", prefill_chunk=32, cache_dir=tmp_path / "cache"
+    )
 
     assert_matches_transformers(engine, tmp_path)
     assert (engine.stats()["body"].traces, engine.stats()["body"].fallbacks) == (1, 0)

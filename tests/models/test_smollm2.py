@@ -30,9 +30,9 @@ def expected():
     ("compiler", "mode"),
     [*(("inductor", mode) for mode in ("auto", "full", "piecewise", "none")), (None, "none"), (None, "full")],
 )
-def test_greedy_tokens_equal_transformers(compiler, mode, expected):
+def test_greedy_tokens_equal_transformers(compiler, mode, expected, tmp_path):
     engine = Engine.from_pretrained(
-        SMOLLM2, device="cpu", compiler=compiler, mode=mode, prefill_chunk=32, strict=True
+        SMOLLM2, device="cpu", compiler=compiler, mode=mode, prefill_chunk=32, strict=True, cache_dir=tmp_path
     )
 
     completions = engine.generate(PROMPTS, max_new_tokens=NEW_TOKENS)
@@ -42,5 +42,5 @@ def test_greedy_tokens_equal_transformers(compiler, mode, expected):
     stats = engine.stats()
     if compiler:
         assert stats["body"].traces == 1
-        assert 1 <= stats["body"].compiled + stats["body"].cache_hits <= 3
+        assert 1 <= stats["body"].compiled <= 3
     assert (stats["decode"].replays > 0) == (mode in ("full", "piecewise"))

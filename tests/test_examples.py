@@ -1,0 +1,35 @@
+"""The examples run as they are, and use public names only."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture(autouse=True)
+def empty_compile_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("GRAPHCOMP_CACHE_DIR", str(tmp_path))
+
+
+def run(name, capsys):
+    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    return capsys.readouterr().out
+
+
+def test_a_model_with_a_split_op_traces_once_and_replays(capsys):
+    assert re.search(r"traces: 1, .* replays: [1-9]", run("split_op.py", capsys))
+
+
+def test_a_runner_from_public_names_replays_one_graph_a_step(capsys):
+    batched, alone, stats = run("own_decoder.py", capsys).splitlines()
+
+    assert batched.split(":")[1].strip() == alone.split(":")[1].strip()
+    assert re.fullmatch(r"graphs: 2, replays: [1-9]\d*", stats)
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
+def test_an_example_uses_no_private_name(path):
+    assert not re.findall(r"\._[a-z]\w*|import _\w+", path.read_text())
