@@ -112,7 +112,7 @@ class Fields:
         return value
 
     def number(self, name: str, default: float | None = None) -> float:
-        value = self.values.get(name, default)  # a null here is a mistake, which a default would hide
+        value: Any = self.values.get(name, default)  # a null is a mistake, which a default would hide
         if type(value) not in (int, float) or not 0 < value < math.inf:
             raise self.wrong(name, "a positive number")
         return float(value)

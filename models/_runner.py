@@ -26,7 +26,7 @@ class Launch:
     """A step in flight. It gives one token to each of `requests`."""
 
     requests: list[Request]
-    tokens: Tensor | None  # on the device, and valid only until the next step
+    tokens: Tensor  # on the device, and valid only until the next step
     results: Results
     decoded: bool
 
@@ -87,7 +87,7 @@ class Runner:
                 ready.append(request)
                 last_rows.append(end - 1)
         if not ready:
-            return self._launch([], (), decoded=False)
+            return self._launch([], [hidden.new_empty(0, dtype=torch.int64)], decoded=False)
 
         rows = self._rows
         rows.fill(ready, [request.cached - 1 for request in ready])
@@ -138,7 +138,7 @@ class Runner:
                 ids.append(~in_flight[request] if request in in_flight else request.token_ids[-1])
 
         input_ids = upload(ids, self.device)
-        if previous and previous.tokens is not None and min(ids) < 0:
+        if previous and min(ids) < 0:
             fed = previous.tokens.index_select(0, (~input_ids).clamp_(min=0))
             input_ids = torch.where(input_ids < 0, fed, input_ids)
         return input_ids, upload(positions, self.device)
@@ -152,7 +152,7 @@ class Runner:
     def _launch(self, requests: list[Request], chosen: Sequence[Tensor], *, decoded: bool) -> Launch:
         results = next(self._results)
         results.fetch(chosen)
-        return Launch(requests, chosen[0] if chosen else None, results, decoded)
+        return Launch(requests, chosen[0], results, decoded)
 
 
 def _decode_step(model: Decoder, rows: Rows) -> Callable[[Tensor, Method, bool], tuple[Tensor, ...]]:
