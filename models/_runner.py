@@ -43,7 +43,8 @@ class Runner:
         self.device = self.cache.device
 
         # No row of the decoder sees another outside attention, and each result is used at once.
-        options = {"padding": "assume", "copy_outputs": False, **options}
+        # Checking every layer for changes would take the host longer than a small model's whole step.
+        options = {"padding": "assume", "copy_outputs": False, "frozen": True, **options}
         parsed = Options.parse(options)
         by_requests = _covering(parsed.capture_sizes, max_batch)
         self._size = max((max_batch, *by_requests))
@@ -60,6 +61,7 @@ class Runner:
             capture_sizes=by_requests,
             padding="never" if parsed.padding == "never" else "assume",
             copy_outputs=False,
+            frozen=parsed.frozen,
             strict=parsed.strict,
         )
 

@@ -245,6 +245,17 @@ def test_weights_can_be_updated_in_place(load, tmp_path):
     assert engine.stats()["body"].traces == 1
 
 
+def test_an_engine_that_is_not_frozen_sees_a_replaced_weight(engine, load):
+    compiled = load(compiler="eager", mode="full", frozen=False)
+    before = alone(compiled, **PLAIN)
+
+    for each in (engine, compiled):
+        down = each.model.body.layers[1].down
+        down.weight = torch.nn.Parameter(-down.weight, requires_grad=False)
+
+    assert alone(compiled, **PLAIN) == alone(engine, **PLAIN) != before
+
+
 @pytest.mark.parametrize("mode", ["full", "piecewise"])
 def test_warmup_leaves_nothing_to_capture_and_disturbs_no_stream(mode, engine, load):
     def graphs():
