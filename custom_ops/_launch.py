@@ -11,15 +11,19 @@ from typing import Any
 
 import torch
 
+from graphcomp.custom_ops import _binaries
+
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
     """Run `kernel` on the device of its first argument, which must be a tensor."""
     index = args[0].get_device()
-    if index >= 0 and index != torch.cuda.current_device():
-        with torch.cuda.device(index):  # Triton launches on the current device, wherever the data is
-            launch(kernel, grid, *args, **constants)
+    if interpreted():
+        kernel[grid](*args, **constants)
+    elif index == torch.cuda.current_device():
+        _binaries.run(kernel, grid, index, args, constants)
     else:
-        kernel.run(*args, grid=grid, warmup=False, launch_pdl=constants.get("PDL", False), **constants)
+        with torch.cuda.device(index):  # a launch goes to the current device, wherever the data is
+            _binaries.run(kernel, grid, index, args, constants)
 
 
 @functools.cache

@@ -78,8 +78,6 @@ def sample_reference(
     # logits: [rows, vocabulary], the rest: [rows] -> [rows]
     scores = logits.float().nan_to_num(torch.inf, torch.inf, -torch.inf)
     heat = temperature.float()[:, None]
-    if logits.device.type == "cpu" and not (heat > 0).any():  # elsewhere this test would wait
-        return scores.argmax(-1)
     noisy = scores + heat * gumbel_reference(seed, position, logits.shape[1])
     noisy = noisy.nan_to_num(-torch.inf, torch.inf, -torch.inf)
     if top_k is not None or top_p is not None:

@@ -64,7 +64,7 @@ class Engine:
             max_batch: The most requests that run at once.
             prefill_chunk: The most tokens that one step reads.
             attention: The backend. By default the fastest for the device.
-            options: Those of `graphcomp.compile`, except `dynamic`. Here `frozen` is on by default.
+            options: Those of `graphcomp.compile`, except `dynamic`.
         """
         if Options.parse(options).dynamic is not None:
             raise GraphcompError("The Engine's model declares its own dynamic sizes. Leave out dynamic.")
@@ -102,7 +102,7 @@ class Engine:
 
     @property
     def model(self) -> torch.nn.Module:
-        """The decoder. Its weights may be updated in place; other changes need `frozen=False`."""
+        """The decoder. Changes to it take effect when the next request arrives; weights updated in place, at once."""
         return self._scheduler.runner.model
 
     @property

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 import graphcomp
+from graphcomp._compile.api import check_again
 from graphcomp._options import Options
 from graphcomp.custom_ops import AttentionBackend, Batch
 from graphcomp.models._decoder import Decoder
@@ -64,6 +65,11 @@ class Runner:
             frozen=parsed.frozen,
             strict=parsed.strict,
         )
+
+    def check_model(self) -> None:
+        """A step has no time to look for changes to the model, so that is done when requests arrive."""
+        for part in (self.model.body, self.model.head, self.decode_step):
+            check_again(part)
 
     def decode(self, requests: list[Request], previous: Launch | None) -> Launch:
         """One more token for each request."""

@@ -36,6 +36,7 @@ class Scheduler:
         return bool(self._waiting or self._running or self._in_flight)
 
     def submit(self, *requests: Request) -> None:
+        self.runner.check_model()
         self._waiting.extend(requests)
 
     def cancel(self, *requests: Request) -> None:

@@ -39,6 +39,21 @@ if not HAS_GPU and importlib.util.find_spec("triton"):
     mend_interpreter()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Tests neither use nor fill the user's compile cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GRAPHCOMP_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    """For tests that count traces and compiled pieces."""
+    monkeypatch.setenv("GRAPHCOMP_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "sanitize: a few kernel tests, quick enough for compute-sanitizer")
 

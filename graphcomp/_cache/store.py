@@ -12,6 +12,7 @@ import os
 import pickle
 import stat
 import tempfile
+import threading
 import time
 import warnings
 from collections.abc import Iterator, Mapping
@@ -46,6 +47,13 @@ def store_at(folder: str | os.PathLike[str] | None = None) -> "Store":
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     folder = folder or os.environ.get("GRAPHCOMP_CACHE_DIR") or os.path.join(home, "graphcomp")
     return _store(os.path.abspath(os.path.expanduser(folder)))
+
+
+class _InUse(threading.local):
+    store: "Store | None" = None  # of the compiled callable that is running, for the kernels that it launches
+
+
+in_use = _InUse()
 
 
 @functools.cache
@@ -94,7 +102,11 @@ class Store:
         """How these facts differ from those of the nearest entry with this label."""
         headers = [_header(path) for path in self._newest(f"{digest(label)[:12]}-*.entry")[:MAX_CANDIDATES]]
         differences = [
-            [f"{name} was {old.get(name)}, and is now {new}" for name, new in facts.items() if old.get(name) != new]
+            [
+                f"{name} was {old.get(name)}, and is now {new}"
+                for name, new in facts.items()
+                if old.get(name) != new
+            ]
             for old in (header.get("facts", {}) for header in headers if header)
         ]
         return "; ".join(min(filter(None, differences), key=len, default=["there is no usable entry"]))
@@ -176,7 +188,9 @@ class Store:
         try:
             yield
         except OSError as error:
-            self._warn(f"{self.folder} cannot be written ({error.strerror}). Free it, or set GRAPHCOMP_CACHE_DIR")
+            self._warn(
+                f"{self.folder} cannot be written ({error.strerror}). Free it, or set GRAPHCOMP_CACHE_DIR"
+            )
 
     def _warn(self, problem: str) -> None:
         if not self._warned:

@@ -54,7 +54,7 @@ def warmup(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = 
     """
     if isinstance(args, torch.Tensor) or not isinstance(args, Sequence):
         raise GraphcompError(f"args must be a tuple of arguments, such as (x,), got a {type(args).__name__}.")
-    _compiled(target).warmup(tuple(args), dict(kwargs or {}))
+    _compiled(target)(tuple(args), dict(kwargs or {}), warm_up=True)
 
 
 def reset(target: Any) -> None:
@@ -65,6 +65,11 @@ def reset(target: Any) -> None:
 def stats(target: Any) -> Stats:
     """What `target` has done since it was compiled or reset."""
     return _compiled(target).host.counters.snapshot()
+
+
+def check_again(target: Any) -> None:
+    """Make a frozen callable check its module at the next call. For runners that know when it may have changed."""
+    _compiled(target).host.epoch += 1
 
 
 class _Wrapped:
@@ -108,7 +113,9 @@ def _of_module(module: nn.Module, key: str, forward: Any, options: dict[str, Any
     state = _state(module)
     if key not in state.compiled:
         function = forward() if key == _INSTANCE else types.MethodType(forward, module)
-        state.compiled.setdefault(key, Compiled(function, Options(**options | state.options.get(key, {})), _is_traced))
+        state.compiled.setdefault(
+            key, Compiled(function, Options(**options | state.options.get(key, {})), _is_traced)
+        )
     return state.compiled[key]
 
 
@@ -148,7 +155,9 @@ def _instance_forward(module: nn.Module, replaced: Any, /, *args: Any, **kwargs:
 
 
 def _of_instance(module: nn.Module, replaced: Any) -> Compiled:
-    return _of_module(module, _INSTANCE, lambda: replaced or types.MethodType(type(module).forward, module), {})
+    return _of_module(
+        module, _INSTANCE, lambda: replaced or types.MethodType(type(module).forward, module), {}
+    )
 
 
 def _is_instance_forward(forward: Any) -> bool:
@@ -186,7 +195,9 @@ def _find(target: Any) -> Compiled | None:
 def _compiled(target: Any) -> Compiled:
     if (compiled := _find(target)) is None:
         name = getattr(target, "__qualname__", None) or f"This {type(target).__name__}"
-        raise GraphcompError(f"{name} is not a compiled module or function. Pass what graphcomp.compile returned.")
+        raise GraphcompError(
+            f"{name} is not a compiled module or function. Pass what graphcomp.compile returned."
+        )
     return compiled
 
 

@@ -17,6 +17,7 @@ from graphcomp._runtime.executable import Executable
 from graphcomp._runtime.replayer import Plan, Replayer
 from graphcomp._runtime.run import Run
 from graphcomp._torch import core
+from graphcomp.custom_ops._fusion.op import Fusion
 
 NEEDS_GRADIENTS = (
     "It runs uncompiled, because gradients are needed. For inference, call it under torch.inference_mode() "
@@ -27,9 +28,10 @@ NEEDS_GRADIENTS = (
 class Host:
     def __init__(self, name: str, options: Options) -> None:
         self.options = options
+        self.epoch = 0  # a frozen callable checks its module only when this has moved on
         self.counters = Counters(name, options.strict)
         self.replayer = Replayer(options, self.counters)
-        self.recipe = Recipe(options, None, store_at(options.cache_dir), self.counters.count_variant)
+        self.recipe = Recipe(options, Fusion(), store_at(options.cache_dir), self.counters.count_variant)
 
     @property
     def split_ops(self) -> set[str]:
@@ -40,7 +42,9 @@ class Host:
         self.counters.pieces += sum(piece.launches for piece in pieces)
         return Executable(program, given, self.recipe)
 
-    def execute(self, plan: Plan, tensors: Sequence[Tensor], has_autocast: bool, outer: Run | None = None) -> list[Tensor]:
+    def execute(
+        self, plan: Plan, tensors: Sequence[Tensor], has_autocast: bool, outer: Run | None = None
+    ) -> list[Tensor]:
         """Run a compiled program, by itself or as part of an `outer` callable's run."""
         job: Any = plan.job
         if job.writes:

@@ -22,7 +22,9 @@ def call_of(
 
     def is_leaf(value: Any) -> bool:
         # Whatever holds none of them must stay the same object, since keys may go by identity.
-        return isinstance(value, torch.Tensor) or resized.keys().isdisjoint(map(id, dims.tensors_in(value).values()))
+        return isinstance(value, torch.Tensor) or resized.keys().isdisjoint(
+            map(id, dims.tensors_in(value).values())
+        )
 
     leaves: list[Any] = []
     form = tree.flatten((args, kwargs, _context.current.get()), leaves, is_leaf)

@@ -30,12 +30,20 @@ MAX_PLANS = 4096
 _calling = threading.local()
 
 
-def backend(module: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None) -> Callable[..., Any]:
+def backend(
+    module: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
     """The `torch.compile` backend."""
     parsed = Options.parse(options or {})
-    for name, is_set in (("dynamic", parsed.dynamic), ("frozen", parsed.frozen), ("compiler=None", not parsed.compiler)):
+    for name, is_set in (
+        ("dynamic", parsed.dynamic),
+        ("frozen", parsed.frozen),
+        ("compiler=None", not parsed.compiler),
+    ):
         if is_set:
-            raise GraphcompError(f"Under torch.compile, Dynamo owns tracing and guards, so {name} needs graphcomp.compile.")
+            raise GraphcompError(
+                f"Under torch.compile, Dynamo owns tracing and guards, so {name} needs graphcomp.compile."
+            )
     host = Host("torch.compile(backend='graphcomp')", parsed)
     return functools.partial(_Subgraph(module, inputs, parsed.split_ops).call, host)
 
@@ -68,7 +76,9 @@ def _shared_backend(split_ops: tuple[str, ...]) -> Callable[..., Any]:
 class _Subgraph:
     def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], split_ops: Sequence[str]) -> None:
         self._module = module
-        self._jobs: weakref.WeakKeyDictionary[Host, tuple[Executable, dict[Sizes, Plan]]] = weakref.WeakKeyDictionary()
+        self._jobs: weakref.WeakKeyDictionary[Host, tuple[Executable, dict[Sizes, Plan]]] = (
+            weakref.WeakKeyDictionary()
+        )
         self._tensors = [index for index, value in enumerate(inputs) if isinstance(value, Tensor)]
         self._lasting = {at for at, index in enumerate(self._tensors) if _is_lasting(inputs[index])}
         self._problem = None
@@ -90,8 +100,15 @@ class _Subgraph:
 
         # The first size counts the tokens: the first symbolic one of an activation, or else its first of all.
         self._origins: list[tuple[int, int | None] | None] = []
-        sizes = [(index, dim) for at, index in enumerate(self._tensors) if at not in self._lasting for dim in range(examples[index].dim())]
-        first = next((at for at in sizes if symbols.is_unnamed(examples[at[0]].shape[at[1]])), next(iter(sizes), None))
+        sizes = [
+            (index, dim)
+            for at, index in enumerate(self._tensors)
+            if at not in self._lasting
+            for dim in range(examples[index].dim())
+        ]
+        first = next(
+            (at for at in sizes if symbols.is_unnamed(examples[at[0]].shape[at[1]])), next(iter(sizes), None)
+        )
         symbols.name(examples[first[0]].shape[first[1]] if first else 1)
         self._origins.append(first)
         for index, example in enumerate(examples):
@@ -112,7 +129,9 @@ class _Subgraph:
             else:
                 self._results.append(("size", symbols.text(example)))
         inputs = {nodes[index]: at for at, index in enumerate(self._tensors)}
-        return Graph(module, inputs, [Spec.of(tensor, symbols.text) for tensor in tensors], outputs, symbols, fake_mode)
+        return Graph(
+            module, inputs, [Spec.of(tensor, symbols.text) for tensor in tensors], outputs, symbols, fake_mode
+        )
 
     def call(self, host: Host, *args: Any) -> Any:
         tensors = [args[index] for index in self._tensors]
@@ -120,7 +139,10 @@ class _Subgraph:
         if problem := NEEDS_GRADIENTS if needs_gradients else self._problem:
             host.counters.fall_back(problem)
             return self._module(*args)
-        sizes = tuple(1 if at is None else args[at[0]] if at[1] is None else args[at[0]].shape[at[1]] for at in self._origins)
+        sizes = tuple(
+            1 if at is None else args[at[0]] if at[1] is None else args[at[0]].shape[at[1]]
+            for at in self._origins
+        )
         ambient = core.ambient_state()
         if ambient is None or active.run or min(sizes) < 1:
             return self._module(*args)

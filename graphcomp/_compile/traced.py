@@ -44,7 +44,9 @@ def describe_ops(program: Program, split_ops: set[str]) -> list[str]:
         try:
             op = core.find_op(call.op)
             result = describe.describe(on_meta(op, call.arguments, examples))
-            descriptions.append(f"{core.schema(op)}, giving {result}{', split' * (core.op_name(op) in split_ops)}")
+            descriptions.append(
+                f"{core.schema(op)}, giving {result}{', split' * (core.op_name(op) in split_ops)}"
+            )
         except Exception:  # it is not registered, or its fake needs more than the meta device
             descriptions.append(f"{call.op}{describe.BY_IDENTITY}0")
     return descriptions
@@ -57,10 +59,13 @@ class Traced:
         trace = entry.trace
         self.job = host.executable(entry.program, len(trace.call_tensors))
         passed = [leaf.value for leaf in trace.leaves if leaf.kind == "path"]
-        self._read = paths.reader([*(guard.path for guard in trace.call_guards), *trace.call_tensors, *passed])
+        self._read = paths.reader(
+            [*(guard.path for guard in trace.call_guards), *trace.call_tensors, *passed]
+        )
         self._expected = tuple(guard.expected for guard in trace.call_guards)
         self._plans: dict[Any, Plan | None] = {}
         self._watch: Watch | None = None
+        self._epoch = host.epoch
         self._addresses: list[int] = []
         self._is_one_output = trace.result is None and trace.leaves[0].kind == "output"
 
@@ -80,8 +85,12 @@ class Traced:
             if len(self._plans) >= MAX_PLANS:
                 self._plans = {}
             sizes = sizes_of(self.entry, tensors)
-            lasting = [index for index, tensor in enumerate(tensors) if isinstance(tensor, torch.nn.Parameter)]
-            self._plans[shapes] = None if sizes is None else self._host.replayer.plan(self.job, sizes, lasting)
+            lasting = [
+                index for index, tensor in enumerate(tensors) if isinstance(tensor, torch.nn.Parameter)
+            ]
+            self._plans[shapes] = (
+                None if sizes is None else self._host.replayer.plan(self.job, sizes, lasting)
+            )
         plan = self._plans.get(shapes)
         if plan is None or (plan.writes and not self.job.expects_sharing(tensors)):
             return None
@@ -89,8 +98,11 @@ class Traced:
 
     def holds(self) -> bool:
         """Whether the module and the globals are still as the trace saw them."""
-        watch = self._watch
-        return (watch is not None and (self._host.options.frozen or watch.holds())) or self._bind()
+        watch, host = self._watch, self._host
+        if watch is not None and host.options.frozen and self._epoch == host.epoch:
+            return True
+        self._epoch = host.epoch
+        return (watch is not None and watch.holds()) or self._bind()
 
     def is_unchanged(self) -> Callable[[], bool]:
         """A check for another callable's graph, which has our tensors' addresses in it."""
@@ -110,13 +122,18 @@ class Traced:
             "path": lambda path: next(passed),
             "constant": lambda value: value,
         }
-        return tree.unflatten(self._trace.result, (choices[kind](value) for kind, value in self._trace.leaves))
+        return tree.unflatten(
+            self._trace.result, (choices[kind](value) for kind, value in self._trace.leaves)
+        )
 
     def _bind(self) -> bool:
         """Check the guards in full, and take the tensors that they lead to."""
         values = paths.Values(function=self._function, held=self._trace.held)
         program, state_guards = self.entry.program, self._trace.state_guards
-        if guards.first_failure(state_guards, values) or describe_ops(program, self._host.split_ops) != self.entry.ops:
+        if (
+            guards.first_failure(state_guards, values)
+            or describe_ops(program, self._host.split_ops) != self.entry.ops
+        ):
             self._watch, self.job.state = None, []  # or weights that were replaced could not be freed
             return False
         state = [values[path] for path in self._trace.state_tensors]
@@ -139,7 +156,11 @@ def sizes_of(entry: Entry, tensors: Sequence[Tensor]) -> Sizes | None:
     if min(sizes) < 1 or not evaluate(entry.program.condition, sizes):
         return None
     specs = entry.program.specs
-    return sizes if all(spec.at(sizes).matches(*layout) for spec, layout in zip(specs, layouts, strict=False)) else None
+    return (
+        sizes
+        if all(spec.at(sizes).matches(*layout) for spec, layout in zip(specs, layouts, strict=False))
+        else None
+    )
 
 
 def _size_at(layouts: list[Any], at: Any) -> int:
@@ -157,13 +178,18 @@ def why_not(entry: Entry, values: paths.Values, split_ops: set[str]) -> str | No
             return f"an op was {before}, and is now {now.replace(describe.BY_IDENTITY + '0', ', which is missing')}"
     tensors = [values[path] for path in trace.call_tensors]
     if sizes_of(entry, tensors) is None:
-        traced = ", ".join(f"{list(spec.shape)} by {list(spec.stride)}" for spec in program.specs[: len(tensors)])
+        traced = ", ".join(
+            f"{list(spec.shape)} by {list(spec.stride)}" for spec in program.specs[: len(tensors)]
+        )
         given = ", ".join(f"{list(tensor.shape)} by {list(tensor.stride())}" for tensor in tensors)
         condition = "" if program.condition == "True" else f" where {program.condition}"
         return f"the shapes and strides were {traced}{condition}, and are now {given}".replace("'", "")
     everything = [*tensors, *(values[path] for path in trace.state_tensors)]
     memory = {slot: core.storage_id(everything[slot]) for slot in program.groups}
     for written in program.written:
-        if any(memory[slot] == memory[written] and program.groups[slot] != program.groups[written] for slot in memory):
+        if any(
+            memory[slot] == memory[written] and program.groups[slot] != program.groups[written]
+            for slot in memory
+        ):
             return "a tensor that it changes now shares memory with another"
     return None

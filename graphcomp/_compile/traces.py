@@ -74,7 +74,9 @@ class Traces:
         latest = self._traces[0]
         if latest.ambient != ambient:
             return f"autocast, the default device or dtype, or a precision setting was {latest.ambient}, and is now {ambient}"
-        return why_not(latest.entry, paths.Values(held=latest.entry.trace.held, **values), self._host.split_ops)
+        return why_not(
+            latest.entry, paths.Values(held=latest.entry.trace.held, **values), self._host.split_ops
+        )
 
     def _load_or_trace(self, values: dict[str, Any], chosen: dims.Dims, ambient: Any) -> Entry:
         host, store = self._host, self._host.recipe.store
@@ -84,7 +86,9 @@ class Traces:
             with store.building(label, facts):
                 found = self._load(label, facts, values)  # another process may have made it meanwhile
                 if not isinstance(found, Entry):
-                    return self._trace(label, facts, values, chosen, miss=found or store.why_absent(label, facts))
+                    return self._trace(
+                        label, facts, values, chosen, miss=found or store.why_absent(label, facts)
+                    )
         host.counters.cache_hits += 1
         return found
 
@@ -98,7 +102,9 @@ class Traces:
                 return entry  # type: ignore[no-any-return]
         return next(iter(reasons), None)
 
-    def _trace(self, label: str, facts: dict[str, str], values: dict[str, Any], chosen: dims.Dims, miss: str) -> Entry:
+    def _trace(
+        self, label: str, facts: dict[str, str], values: dict[str, Any], chosen: dims.Dims, miss: str
+    ) -> Entry:
         from graphcomp._compiler.build import build
         from graphcomp._tracing.tracer import tracing
 
@@ -108,11 +114,25 @@ class Traces:
         host.counters.traces += 1
         entry = Entry(trace, program, describe_ops(program, host.split_ops))
 
-        texts = [*entry.ops, *(f"{paths.words(g.path)} is {g.expected}" for g in (*trace.state_guards, *trace.call_guards) if describe.BY_IDENTITY in str(g.expected))]
+        texts = [
+            *entry.ops,
+            *(
+                f"{paths.words(g.path)} is {g.expected}"
+                for g in (*trace.state_guards, *trace.call_guards)
+                if describe.BY_IDENTITY in str(g.expected)
+            ),
+        ]
         local = next((text for text in texts if describe.BY_IDENTITY in text), None)
         unstorable = program.unstorable or (local and f"{local}, which only this process knows")
         unstorable = unstorable or (trace.held and "it reads the globals of code that is in no module")
-        variant = (trace.state_guards, trace.call_guards, program.specs[: program.input_count], program.condition, entry.ops, program.groups)
+        variant = (
+            trace.state_guards,
+            trace.call_guards,
+            program.specs[: program.input_count],
+            program.condition,
+            entry.ops,
+            program.groups,
+        )
         if not unstorable and not host.recipe.store.save(label, facts, variant, entry):
             unstorable = "it returns a class that cannot be imported by name"
         host.counters.misses.append(f"it cannot be stored: {unstorable}" if unstorable else miss)

@@ -36,20 +36,30 @@ class _Kind(Job):
     """Calls that differ only in their tensors' values and token count."""
 
     def __init__(
-        self, function: Callable[..., Any], arguments: tree.Tree, leaves: list[Any], token_dims: list[int | None], host: Host
+        self,
+        function: Callable[..., Any],
+        arguments: tree.Tree,
+        leaves: list[Any],
+        token_dims: list[int | None],
+        host: Host,
     ) -> None:
         tensors = list(filter(_is_tensor, leaves))
         super().__init__(torch.device("cpu"), [])
         self._function, self._arguments, self._host = function, arguments, host
         self._leaves = [Tensor if _is_tensor(leaf) else leaf for leaf in leaves]
         self._layouts, self._dims = list(map(Layout.of, tensors)), token_dims
-        self._is_contiguous = all(t.is_contiguous() for t, dim in zip(tensors, token_dims, strict=True) if dim is not None)
+        self._is_contiguous = all(
+            t.is_contiguous() for t, dim in zip(tensors, token_dims, strict=True) if dim is not None
+        )
         self._written: set[int] = set()
         self.checks: dict[Any, Callable[[], bool]] = {}
         self.is_surveyed = False
 
     def survey(self, tensors: Sequence[Tensor], call: Callable[[], Any], tokens: int, dry: bool) -> Any:
-        with Run(self.device, tokens, tokens, self.probes, dry=dry) as run, run.untraced(self._host.options.split_ops, 0):
+        with (
+            Run(self.device, tokens, tokens, self.probes, dry=dry) as run,
+            run.untraced(self._host.options.split_ops, 0),
+        ):
             result = call()
         outputs: list[Any] = []
         self._result = tree.flatten(result, outputs, _is_tensor)
@@ -65,15 +75,22 @@ class _Kind(Job):
 
     def run(self, tensors: Sequence[Tensor], sizes: Sizes, run: Run | None = None) -> list[Tensor]:
         given = iter(tensors)
-        args, kwargs = tree.unflatten(self._arguments, (next(given) if leaf is Tensor else leaf for leaf in self._leaves))
+        args, kwargs = tree.unflatten(
+            self._arguments, (next(given) if leaf is Tensor else leaf for leaf in self._leaves)
+        )
         if run is None:
             raise _RunAsGiven
-        with run.untraced(self._host.options.split_ops, next((dim for dim in self._dims if dim is not None), 0)):
+        with run.untraced(
+            self._host.options.split_ops, next((dim for dim in self._dims if dim is not None), 0)
+        ):
             result = self._function(*args, **kwargs)
         outputs: list[Any] = []
         form = tree.flatten(result, outputs, _is_tensor)
         self._latest = form, [Tensor if _is_tensor(leaf) else leaf for leaf in outputs]
-        if form != self._result or any(ours is not theirs and ours != theirs for ours, theirs in zip(self._latest[1], self._outputs, strict=True)):
+        if form != self._result or any(
+            ours is not theirs and ours != theirs
+            for ours, theirs in zip(self._latest[1], self._outputs, strict=True)
+        ):
             run.refuse("It returns Python values that differ from call to call. Return tensors.")
         if not set(run.ops) <= set(self.ops):
             run.refuse("It meets other split ops from call to call.")
@@ -102,7 +119,9 @@ class _Kind(Job):
 
     def shared_writes(self, tensors: Sequence[Tensor]) -> list[list[int]]:
         memory = list(map(core.storage_id, tensors))
-        groups = [[at for at, other in enumerate(memory) if other == memory[index]] for index in self._written]
+        groups = [
+            [at for at, other in enumerate(memory) if other == memory[index]] for index in self._written
+        ]
         return [group for group in groups if len(group) > 1]
 
 
@@ -111,12 +130,15 @@ class _RunAsGiven(Exception):
 
 
 class Untraced:
-    def __init__(self, function: Callable[..., Any], host: Host, is_traced: Callable[[nn.Module], bool]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], host: Host, is_traced: Callable[[nn.Module], bool]
+    ) -> None:
         self._function, self._host, self._is_traced = function, host, is_traced
         self._kinds: dict[Any, _Kind] = {}
         self._plans: dict[Any, Plan] = {}
         self._guards: list[Guard] = []
         self._watch: Watch | None = None
+        self._epoch = host.epoch
         self._state: list[Tensor] = []
         self._changes = 0  # surveys in a row that changed Python objects
         self._side_effect: str | None = None
@@ -128,8 +150,11 @@ class Untraced:
             return None if warm_up else self._function(*args, **kwargs)
         arguments = tree.flatten((args, kwargs), leaves, _is_tensor)
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        if self._watch is None or not (host.options.frozen or self._watch.holds()):
+        if self._watch is None or not (
+            (host.options.frozen and self._epoch == host.epoch) or self._watch.holds()
+        ):
             self._look_at_state()
+        self._epoch = host.epoch
         if torch.is_grad_enabled():
             if any(tensor.requires_grad for tensor in (*tensors, *self._state)):
                 if host.replayer.uses_graphs(self._device(tensors)):
@@ -166,14 +191,22 @@ class Untraced:
         return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
     def _kind(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], arguments: tree.Tree, leaves: list[Any], ambient: Any
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        arguments: tree.Tree,
+        leaves: list[Any],
+        ambient: Any,
     ) -> tuple[_Kind | None, int]:
         host, tensors = self._host, list(filter(_is_tensor, leaves))
         device = self._device(tensors)
         if not host.replayer.uses_graphs(device):
             return None, 0
         chosen, _ = dims.choose(self._function, args, kwargs, None, host.options, {})
-        found = {id(tensor): dim for tensor, dim in (*(d for d in chosen.guessed if d[1] == 0), *sum(chosen.named[:1], []))}
+        found = {
+            id(tensor): dim
+            for tensor, dim in (*(d for d in chosen.guessed if d[1] == 0), *sum(chosen.named[:1], []))
+        }
         token_dims = [found.get(id(tensor)) for tensor in tensors]
         if not 0 < chosen.tokens <= host.options.capture_sizes[-1]:
             return None, 0
@@ -194,17 +227,24 @@ class Untraced:
             self._kinds[key].device = device
         return self._kinds[key], chosen.tokens
 
-    def _survey(self, kind: _Kind, args: tuple[Any, ...], kwargs: dict[str, Any], tokens: int, dry: bool) -> Any:
+    def _survey(
+        self, kind: _Kind, args: tuple[Any, ...], kwargs: dict[str, Any], tokens: int, dry: bool
+    ) -> Any:
         def contents() -> tuple[Any, ...]:
             leaves: list[Any] = []
             return tree.flatten((args, kwargs), leaves, _is_tensor), leaves
 
         form, leaves = contents()
         with torch.random.fork_rng([kind.device] if kind.device.type == "cuda" else [], enabled=dry):
-            result = kind.survey(list(filter(_is_tensor, leaves)), lambda: self._function(*args, **kwargs), tokens, dry)
+            result = kind.survey(
+                list(filter(_is_tensor, leaves)), lambda: self._function(*args, **kwargs), tokens, dry
+            )
         after, changed = contents(), None
         if self._watch and not self._watch.holds():
-            changed = guards.first_failure(self._guards, paths.Values(function=self._function)) or "a tensor was replaced"
+            changed = (
+                guards.first_failure(self._guards, paths.Values(function=self._function))
+                or "a tensor was replaced"
+            )
         if after[0] != form or any(ours is not theirs for ours, theirs in zip(leaves, after[1], strict=True)):
             changed = "an argument's contents were replaced"
         if changed:
@@ -212,7 +252,9 @@ class Untraced:
             self._changes += 1
             self._kinds, self._plans = {}, {}
             if self._changes > 1:
-                self._side_effect = f"It runs without CUDA graphs, since a replay would not repeat this: {changed}."
+                self._side_effect = (
+                    f"It runs without CUDA graphs, since a replay would not repeat this: {changed}."
+                )
         else:
             self._changes = 0
         return result

@@ -24,14 +24,20 @@ def build(graph: Graph, split_ops: Collection[str]) -> Program:
     except TraceError:
         raise
     except Exception as error:  # lowering runs fake kernels and decompositions, which can fail in any way
-        raise TraceError(f"Its graph cannot be lowered to ATen ops: {type(error).__name__}: {error}") from error
+        raise TraceError(
+            f"Its graph cannot be lowered to ATen ops: {type(error).__name__}: {error}"
+        ) from error
 
 
 class _Builder:
     def __init__(self, graph: Graph, parts: Split) -> None:
         self._graph, self._split = graph, parts
         self._memory = {slot: core.storage_id(example) for slot, example in parts.examples.items()}
-        made = [Spec.of(parts.examples[slot], graph.symbols.text) for slot in parts.examples if slot >= len(graph.specs)]
+        made = [
+            Spec.of(parts.examples[slot], graph.symbols.text)
+            for slot in parts.examples
+            if slot >= len(graph.specs)
+        ]
         specs = [*graph.specs, *made]
         devices = [specs[slot].device for slot in parts.examples]
         device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
@@ -47,7 +53,9 @@ class _Builder:
                 self._lowered[part] = distinct[identity]
 
         program.written = self._inputs_sharing([slot for part in parts.parts for slot in self._written(part)])
-        program.written_by_pieces = self._inputs_sharing([s for part in self._lowered for s in self._written(part)])
+        program.written_by_pieces = self._inputs_sharing(
+            [s for part in self._lowered for s in self._written(part)]
+        )
         groups = {self._memory[slot]: slot for slot in graph.inputs.values()}
         program.groups = {slot: groups[self._memory[slot]] for slot in graph.inputs.values()}
         program.borrowed = frozenset(slot for slot in parts.outputs if self._inputs_sharing([slot]))
@@ -72,17 +80,22 @@ class _Builder:
 
     def _add_steps(self) -> None:
         program, places = self.program, {}
+        unchanged = set(range(program.input_count)) - program.written
         for part in self._split.parts:
             if isinstance(part, Cut):
                 call = _op_call(part.op, part.args, part.kwargs)
                 inputs = tuple(leaf.index for leaf in call.leaves if isinstance(leaf, Slot))
                 written = tuple(self._written(part))
-                program.steps.append(SplitStep(call, inputs, tuple(part.outputs), written, part.autocasts, part.line))
+                program.steps.append(
+                    SplitStep(call, inputs, tuple(part.outputs), written, part.autocasts, part.line)
+                )
                 continue
             slots = tuple(part.inputs)
-            settled = tuple(i for i, s in enumerate(slots) if s < program.input_count and s not in program.written)
-            key = (id(self._lowered[part]), settled)
-            if key not in places:
+            if (key := id(self._lowered[part])) not in places:
+                uses = [tuple(other.inputs) for other, lowered in self._lowered.items() if id(lowered) == key]
+                settled = tuple(
+                    i for i, given in enumerate(zip(*uses, strict=True)) if unchanged.issuperset(given)
+                )
                 places[key] = len(program.pieces)
                 is_first = not any(piece.launches for piece in program.pieces)
                 program.pieces.append(lower.make_piece(self._lowered[part], self._graph, settled, is_first))
@@ -92,17 +105,26 @@ class _Builder:
         specs, fills = self.program.specs, dict.fromkeys(self._memory.values(), Fill.COPIES)
         for slot in self._split.examples:
             spec = specs[slot]
-            if slot < self.program.input_count and spec.token_dim is not None and spec.shape[spec.token_dim] != TOKENS:
+            if (
+                slot < self.program.input_count
+                and spec.token_dim is not None
+                and spec.shape[spec.token_dim] != TOKENS
+            ):
                 raise Unpaddable(f"An input of shape {list(spec.shape)} has more than one row for each token")
         proofs: dict[Any, tuple[list[Fill], list[Fill]]] = {}
         for part in self._split.parts:
             if isinstance(part, Cut):
                 if any(fills[self._memory[slot]] == Fill.STATE for slot in self._written(part)):
-                    raise Unpaddable(f"{part.line}A split op writes to a slice whose length is the token count")
+                    raise Unpaddable(
+                        f"{part.line}A split op writes to a slice whose length is the token count"
+                    )
                 after = dict.fromkeys([*self._written(part), *part.outputs], Fill.ANYTHING)
                 after = {slot: fill for slot, fill in after.items() if specs[slot].token_dim is not None}
             else:
-                module, before = self._lowered[part].module, tuple(fills[self._memory[s]] for s in part.inputs)
+                module, before = (
+                    self._lowered[part].module,
+                    tuple(fills[self._memory[s]] for s in part.inputs),
+                )
                 if (module, before) not in proofs:
                     proofs[module, before] = padding.prove(module, before, self._graph.symbols.text)
                 inputs, outputs = proofs[module, before]
@@ -113,7 +135,9 @@ class _Builder:
     def _note_foreign_code(self, modules: list[fx.GraphModule]) -> None:
         """List the ops whose schemas and fakes a later process must check, or say why it could not."""
         program, hints = self.program, self._graph.symbols.hints
-        nodes = [node for module in modules for node in effects.ops_in(module) if "::" in effects.name_of(node)]
+        nodes = [
+            node for module in modules for node in effects.ops_in(module) if "::" in effects.name_of(node)
+        ]
         calls: dict[Any, tuple[OpCall, tuple[Any, ...]]] = {}
         for op, args, kwargs in (
             *((part.op, part.args, part.kwargs) for part in self._split.parts if isinstance(part, Cut)),

@@ -1,6 +1,7 @@
 """Compile pieces: the user's passes, our fusions, then Inductor. Kernels are built side by side."""
 
 import contextlib
+import dataclasses
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -23,91 +24,137 @@ from graphcomp._tracing.shapes import Sizes, evaluate
 TYPICAL_TOKENS = (1024, 8)
 
 
-def compile_pieces(
-    pieces: list[Piece], sizes: Sizes, condition: str, options: Options, fusion: Fusion | None
-) -> list[Variant]:
-    """Compile for `sizes` and as many others as can be. `condition` is the program's own."""
-    typical = [hints for tokens in TYPICAL_TOKENS if evaluate(condition, hints := (tokens, *sizes[1:]))]
-    with ThreadPoolExecutor(os.cpu_count(), "graphcomp") as workers:
-        with dynamo.lock, torch.inference_mode(False), torch.no_grad(), core.only_autocast(()):
-            started = [_start(piece, sizes, typical, options, fusion, workers) for piece in pieces]
-        return [finish() for finish in started]
+@dataclasses.dataclass(frozen=True)
+class Compilation:
+    """Compiles for `sizes`, and for as many others as it can."""
 
+    sizes: Sizes
+    condition: str  # the program's own
+    options: Options
+    fusion: Fusion | None
 
-def _start(piece: Piece, sizes: Sizes, typical: list[Sizes], options: Options, fusion: Fusion | None, workers: Executor) -> Callable[[], Variant]:
-    code, condition, fusions = piece.code, "True", Counter[str]()
-    wanted = options.compiler == "inductor" and piece.compilable
-    fusion = fusion if wanted else None
-    needs_inductor = wanted
-    if options.passes or fusion:
-        with _lowered(code, piece, sizes) as (module, examples, symbols):
-            for user_pass in options.passes:
-                module = _apply(user_pass, module, examples)
-            if fusion:
-                fusions = fusion.rewrite(module, piece)
-                # Between fused kernels there is often nothing left but views.
-                rest = [node for node in effects.ops_in(module) if not node.meta.get("fused")]
-                needs_inductor = any(map(effects.launches, rest))
-            code, condition = Code.of(module), symbols.condition()
-    plain = Variant(condition, code, fusions)
-    if not needs_inductor:
-        return lambda: plain
+    def run(self, pieces: list[Piece]) -> list[Variant]:
+        with ThreadPoolExecutor(os.cpu_count(), "graphcomp") as workers:
+            with dynamo.lock, torch.inference_mode(False), torch.no_grad(), core.only_autocast(()):
+                # Our own kernels start compiling as they are fused, so all fusing comes first.
+                rewritten = [self._try_rewrite(piece) for piece in pieces]
+                started = [
+                    self._generate(variant, piece, workers) if has_rest else None
+                    for piece, (variant, has_rest) in zip(pieces, rewritten, strict=True)
+                ]
+            return [
+                finish() if finish else variant
+                for finish, (variant, _) in zip(started, rewritten, strict=True)
+            ]
 
-    def uncompiled(error: Exception) -> Variant:
-        first_line = str(error).strip().partition("\n")[0]
-        return Variant(condition, code, fusions, failure=f"{type(error).__name__}: {first_line}")
+    def _examples(self, condition: str = "True") -> list[Sizes]:
+        """Sizes to compile for, the best first. Code made for a single token tends to assume just that."""
+        typical = [(tokens, *self.sizes[1:]) for tokens in TYPICAL_TOKENS]
+        allowed = [sizes for sizes in typical if evaluate(f"{self.condition} and {condition}", sizes)]
+        return [*allowed[:1], self.sizes]
 
-    try:
-        assumed, wait = _through_inductor(plain, piece, sizes, typical, workers)
-    except Exception as error:  # the piece can still run op by op
-        failed = uncompiled(error)
-        return lambda: failed
-
-    def finish() -> Variant:
+    def _try_rewrite(self, piece: Piece) -> tuple[Variant, bool]:
         try:
-            aligned = any(spec.device.type != "cpu" for spec in piece.inputs)
-            return Variant(f"{condition} and {assumed}", wait(), fusions, aligned)
-        except Exception as error:  # such as a missing C++ compiler
-            return uncompiled(error)
+            return self._rewrite(piece)
+        except Exception as error:
+            if self.options.passes:  # without them the piece would compute something else
+                raise
+            return _failed(Variant("True", piece.code), error), False
 
-    return finish
+    def _rewrite(self, piece: Piece) -> tuple[Variant, bool]:
+        """The piece after all graph passes, and whether anything is left in it for Inductor."""
+        has_rest = self.options.compiler == "inductor" and piece.compilable
+        fusion = self.fusion if has_rest else None
+        if not self.options.passes and not fusion:
+            return Variant("True", piece.code), has_rest
+        for hints in self._examples(f"s[0] <= {TYPICAL_TOKENS[-1]}"):  # patterns are tried on numbers
+            with _lowered(piece.code, piece, hints) as (module, examples, symbols):
+                for user_pass in self.options.passes:
+                    module = _apply(user_pass, module, examples)
+                code, fusions, is_all_fused = Code.of(module), Counter[str](), False
+                if fusion and (pure := _pure(module, examples)):
+                    if fusions := fusion.rewrite(pure, piece, symbols, self.sizes):
+                        code = Code.of(pure)
+                        # Between fused kernels there is often nothing left but views.
+                        is_all_fused = all(
+                            n.meta.get("fused") or not effects.launches(n) for n in effects.ops_in(pure)
+                        )
+                if evaluate(condition := symbols.condition(), self.sizes):
+                    break
+        return Variant(condition, code, fusions), has_rest and not is_all_fused
+
+    def _generate(self, plain: Variant, piece: Piece, workers: Executor) -> Callable[[], Variant]:
+        """Start Inductor on a piece. If it fails, the piece can still run op by op."""
+        from graphcomp._compiler import wrapper
+        from graphcomp._torch import inductor
+
+        try:
+            for hints in self._examples(plain.condition):
+                with _lowered(plain.code, piece, hints) as (module, examples, symbols):
+                    source, constants = inductor.generate(module, examples, symbolic.fake_mode())
+                    if evaluate(assumed := symbols.condition(), self.sizes):
+                        break
+            wait = wrapper.standalone(source, constants, workers)
+        except Exception as error:
+            variant = _failed(plain, error)
+            return lambda: variant
+
+        def finish() -> Variant:
+            try:
+                aligned = any(spec.device.type != "cpu" for spec in piece.inputs)
+                return Variant(f"{plain.condition} and {assumed}", wait(), plain.fusions, aligned)
+            except Exception as error:  # such as a missing C++ compiler
+                return _failed(plain, error)
+
+        return finish
 
 
-def _through_inductor(plain: Variant, piece: Piece, sizes: Sizes, typical: list[Sizes], workers: Executor) -> tuple[str, Callable[[], Code]]:
-    from graphcomp._compiler import wrapper
-    from graphcomp._torch import inductor
-
-    def generate(hints: Sizes) -> tuple[str, str, dict[str, Any]]:
-        with _lowered(plain.code, piece, hints) as (module, examples, symbols):
-            source, constants = inductor.generate(module, examples, symbolic.fake_mode())
-            return symbols.condition(), source, constants
-
-    typical = [hints for hints in typical if evaluate(plain.condition, hints)]
-    for hints in (*typical[:1], sizes):
-        assumed, source, constants = generate(hints)
-        if evaluate(assumed, sizes):
-            break
-    return assumed, wrapper.standalone(source, constants, workers)
+def _failed(variant: Variant, error: Exception) -> Variant:
+    first_line = str(error).strip().partition("\n")[0]
+    return dataclasses.replace(variant, failure=f"{type(error).__name__}: {first_line}")
 
 
 @contextlib.contextmanager
-def _lowered(code: Code, piece: Piece, hints: Sizes) -> Iterator[tuple[fx.GraphModule, list[Any], symbolic.Symbols]]:
+def _lowered(
+    code: Code, piece: Piece, hints: Sizes
+) -> Iterator[tuple[fx.GraphModule, list[Any], symbolic.Symbols]]:
     function = code.load()
     with symbolic.fresh_symbols(hints) as symbols:
         examples = [*symbols.values, *(spec.at(symbols.values).empty() for spec in piece.inputs)]
-        yield symbolic.lower(lambda *args: tuple(function(list(args))), examples, symbolic.fake_mode()), examples, symbols
+        yield (
+            symbolic.lower(lambda *args: tuple(function(list(args))), examples, symbolic.fake_mode()),
+            examples,
+            symbols,
+        )
+
+
+def _pure(module: fx.GraphModule, examples: list[Any]) -> fx.GraphModule | None:
+    """The graph in a form where nodes may be moved, if it has one."""
+    writers = [
+        node for node in effects.ops_in(module) if effects.written_by(node) or not effects.tensors_of(node)
+    ]
+    writers = [node for node in writers if effects.launches(node)]
+    if any("::" in effects.name_of(node) or isinstance(node.target, core.HigherOrderOp) for node in writers):
+        return None
+    return symbolic.without_mutation(module, examples) if writers else module
 
 
 def _apply(user_pass: Callable[..., Any], module: fx.GraphModule, examples: list[Any]) -> fx.GraphModule:
     """Run a pass, then lower its result again, so that the next one finds ATen ops and fresh values."""
-    name = getattr(user_pass, "__name__", type(user_pass).__name__)
-    before = [(tensor.shape, tensor.dtype) for tensor in effects.tensors_of(module.graph.output_node().args)]
-    result = user_pass(module)
+
+    def outputs() -> list[Any]:
+        return [
+            (tensor.shape, tensor.dtype) for tensor in effects.tensors_of(module.graph.output_node().args)
+        ]
+
+    before, result = outputs(), user_pass(module)
     result = getattr(result, "graph_module", result)  # torch's own passes return a PassResult
     module = result if isinstance(result, fx.GraphModule) else module
     module.recompile()
     module = symbolic.lower(module, examples, symbolic.fake_mode())
-    after = [(tensor.shape, tensor.dtype) for tensor in effects.tensors_of(module.graph.output_node().args)]
-    if after != before:
-        raise GraphcompError(f"The pass {name} changed a piece's outputs from {before} to {after}. It must keep them.")
+    if outputs() != before:
+        name = getattr(user_pass, "__name__", type(user_pass).__name__)
+        raise GraphcompError(
+            f"The pass {name} changed a piece's outputs from {before} to {outputs()}. It must keep them."
+        )
     return module

@@ -16,11 +16,16 @@ from graphcomp._errors import GraphcompError
 _INVALID_CONTEXT = 201
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
-_CONFIG = struct.Struct("7IPPI0P")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes, their count
+_CONFIG = struct.Struct(
+    "7IPPI0P"
+)  # CUlaunchConfig: grid, block, shared bytes, stream, attributes, their count
 _DEPENDENT = ctypes.create_string_buffer(struct.pack("i4xi60x", _PROGRAMMATIC_STREAM_SERIALIZATION, 1))
 
 _FORMATS = {"i1": "?", "u1": "?", "i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f", "fp64": "d"}
-_SCRATCH = "PP"  # Triton gives every kernel two more pointers
+_SCRATCH = ("P", "P")  # Triton gives every kernel two more pointers
+_TILES = ("128s", "i", "i", "q", "q")  # a matrix for the copy engine: its CUtensorMap, shape and strides
+_L2_PROMOTION_128B = 2
+_TENSOR_MAP_TYPES = {8: 10, 9: 8, 10: 9}  # where Triton's numbers for element types differ from the driver's
 
 
 @dataclass(frozen=True)
@@ -29,10 +34,10 @@ class Binary:
 
     name: str
     cubin: bytes
-    formats: str  # of its arguments, for `struct`
+    formats: tuple[str, ...]  # of its arguments, for `struct`
     warps: int
     shared: int
-    scratch: int  # bytes of global memory that each program needs
+    tilings: tuple[dict[str, Any], ...]  # how the copy engine is to read each matrix described to it
 
     @classmethod
     def compile(
@@ -50,12 +55,41 @@ class Binary:
         source = triton.compiler.ASTSource(function, signature, constants, attributes)
         kernel = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
         types = [kind for name, kind in signature.items() if kind != "constexpr" and name not in constants]
-        formats = "".join("P" if kind.startswith("*") else _FORMATS[kind] for kind in types)
+        formats = tuple(item for kind in types for item in _formats(kind))
         entry = kernel.asm["ptx"].partition(".entry")[2].partition(")")[0]
-        if entry.count(".param") != len(formats + _SCRATCH):
-            raise GraphcompError(f"Triton {triton.__version__} passes arguments in a new way. Install 3.6 to 3.8.")
         meta = kernel.metadata
-        return cls(meta.name, kernel.asm["cubin"], formats, meta.num_warps, meta.shared, meta.global_scratch_size)
+        if entry.count(".param") != len(formats + _SCRATCH) or meta.global_scratch_size:
+            raise GraphcompError(
+                f"Triton {triton.__version__} passes arguments in a new way. Install 3.6 to 3.8."
+            )
+        tilings = tuple(getattr(meta, "tensordesc_meta", None) or ())
+        return cls(meta.name, kernel.asm["cubin"], formats, meta.num_warps, meta.shared, tilings)
+
+
+def _formats(kind: str) -> tuple[str, ...]:
+    return _TILES if kind.startswith("tensordesc") else ("P",) if kind.startswith("*") else (_FORMATS[kind],)
+
+
+def tiles_of(address: int, shape: list[int], strides: list[int], tiling: dict[str, Any]) -> list[Any]:
+    """The values that stand for a matrix which the copy engine reads in tiles."""
+    space = ctypes.create_string_buffer(128 + 64)
+    tensor_map = (ctypes.addressof(space) + 63) // 64 * 64
+    result = _cuda().cuTensorMapEncodeTiled(
+        ctypes.c_void_p(tensor_map),
+        _TENSOR_MAP_TYPES.get(tiling["elem_type"], tiling["elem_type"]),
+        2,
+        ctypes.c_void_p(address),
+        struct.pack("2Q", *reversed(shape)),
+        struct.pack("2Q", strides[0] * tiling["elem_size"], 0),
+        struct.pack("2I", *reversed(tiling["block_size"])),
+        struct.pack("2I", 1, 1),
+        0,
+        tiling["swizzle"],
+        _L2_PROMOTION_128B,
+        0,
+    )
+    _check(result, "Describing a tensor to the copy engine")
+    return [ctypes.string_at(tensor_map, 128), *shape, *strides]
 
 
 class Launcher:
@@ -66,25 +100,29 @@ class Launcher:
         self._device = device
         self._function = _load(binary.cubin, binary.name, binary.shared, device)
         formats = binary.formats + _SCRATCH
-        self._pack = struct.Struct(formats).pack_into
-        self._values = ctypes.create_string_buffer(struct.calcsize(formats))
-        ends = [struct.calcsize(formats[: index + 1]) for index in range(len(formats))]
+        self._pack = struct.Struct("".join(formats)).pack_into
+        self._values = ctypes.create_string_buffer(struct.calcsize("".join(formats)))
+        ends = [struct.calcsize("".join(formats[: index + 1])) for index in range(len(formats))]
         starts = [end - struct.calcsize(kind) for end, kind in zip(ends, formats, strict=True)]
-        self._pointers = (ctypes.c_void_p * len(formats))(*(ctypes.addressof(self._values) + at for at in starts))
+        self._pointers = (ctypes.c_void_p * len(formats))(
+            *(ctypes.addressof(self._values) + at for at in starts)
+        )
         self._config = ctypes.create_string_buffer(_CONFIG.size)
         self._lock = threading.Lock()  # the buffers above serve every thread
 
     def __call__(
-        self, grid: tuple[int, ...], stream: int, values: list[Any], *, dependent: bool = False, scratch: int = 0
+        self, grid: tuple[int, ...], stream: int, values: list[Any], dependent: bool = False
     ) -> None:
         """Launch on the current device. `values` has an address for each tensor."""
         if 0 in grid:
             return
         binary, launch = self.binary, _cuda().cuLaunchKernelEx
         with self._lock:
-            self._pack(self._values, 0, *values, scratch, 0)
+            self._pack(self._values, 0, *values, 0, 0)
             block = (32 * binary.warps, 1, 1, binary.shared)
-            _CONFIG.pack_into(self._config, 0, *(*grid, 1, 1)[:3], *block, stream, ctypes.addressof(_DEPENDENT), dependent)
+            _CONFIG.pack_into(
+                self._config, 0, *(*grid, 1, 1)[:3], *block, stream, ctypes.addressof(_DEPENDENT), dependent
+            )
             result = launch(self._config, self._function, self._pointers, None)
             if result == _INVALID_CONTEXT:  # a new thread
                 _check(_cuda().cuCtxSetCurrent(_context(self._device)), "Choosing the device")

@@ -9,7 +9,9 @@ from torch import Tensor, fx
 from graphcomp._torch import core
 from graphcomp._tracing import lines
 
-_ALLOCATIONS = frozenset(("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"))
+_ALLOCATIONS = frozenset(
+    ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view")
+)
 _ADDRESSES = frozenset(("as_strided", "as_strided_", "as_strided_scatter", "sym_storage_offset"))
 # These check their result on the host.
 _WAITS = frozenset(("_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "linalg_eig", "histc"))
@@ -50,7 +52,10 @@ def launches(node: fx.Node) -> bool:
     """Whether an op does more than allocate, view or measure."""
     if isinstance(node.target, core.HigherOrderOp):
         return True
-    is_size = name_of(node).startswith("sym_") or name_of(node) in ("_assert_scalar", "_assert_tensor_metadata")
+    is_size = name_of(node).startswith("sym_") or name_of(node) in (
+        "_assert_scalar",
+        "_assert_tensor_metadata",
+    )
     return not (node.target.is_view or is_size or name_of(node) in _ALLOCATIONS)  # type: ignore[union-attr]
 
 
@@ -73,7 +78,9 @@ def capture_hazard(module: fx.GraphModule, device: torch.device) -> str | None:
             problem = f"uses a tensor on {elsewhere[0].device}, while the graph runs on {device}"
         else:
             continue
-        return f"{lines.of_node(node)}`{name}` {problem}. Move it into a split op, or out of the compiled code."
+        return (
+            f"{lines.of_node(node)}`{name}` {problem}. Move it into a split op, or out of the compiled code."
+        )
     return None
 
 
@@ -85,10 +92,15 @@ def _origins(node: fx.Node) -> list[fx.Node]:
 
 def _is_literal(node: fx.Node, device: torch.device) -> bool:
     """Whether all that `node` uses on the host comes from constants, with no copy between devices."""
-    on_host = [source for source in node.all_input_nodes if any(t.device != device for t in tensors_of(source))]
+    on_host = [
+        source for source in node.all_input_nodes if any(t.device != device for t in tensors_of(source))
+    ]
     stays = all(tensor.device != device for tensor in tensors_of(node))
     if node.op == "placeholder" or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
         return False
-    if name_of(node) in ("_to_copy", "copy_") and len({tensor.device for tensor in tensors_of((node.args, node))}) > 1:
+    if (
+        name_of(node) in ("_to_copy", "copy_")
+        and len({tensor.device for tensor in tensors_of((node.args, node))}) > 1
+    ):
         return False
     return (stays or bool(on_host)) and all(_is_literal(source, device) for source in on_host)

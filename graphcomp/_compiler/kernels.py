@@ -8,8 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from graphcomp._compiler.driver import Binary, Launcher
 from graphcomp._torch import core
 
@@ -27,12 +25,11 @@ class GpuKernel:
     def run(self) -> Callable[..., None]:
         scope: dict[str, Any] = {}
         exec(self.source, scope)
-        bind, launch, scratch = scope["bind"], Launcher(self.binary, self.device), self.binary.scratch
+        bind, launch = scope["bind"], Launcher(self.binary, self.device)
 
         def run(*arguments: Any, stream: int) -> None:
             grid, values = bind(*arguments)
-            space = torch.empty(scratch * grid[0] * grid[1] * grid[2], dtype=torch.uint8, device="cuda") if scratch else None
-            launch(grid, stream, values, scratch=0 if space is None else space.data_ptr())
+            launch(grid, stream, values)
 
         return run
 
@@ -51,6 +48,8 @@ def _import(library: bytes) -> Callable[..., None]:
         file.write(library)
         file.flush()
         loader = importlib.machinery.ExtensionFileLoader("kernel", file.name)
-        module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("kernel", loader, origin=file.name))
+        module = importlib.util.module_from_spec(
+            importlib.machinery.ModuleSpec("kernel", loader, origin=file.name)
+        )
         loader.exec_module(module)
     return module.kernel

@@ -52,8 +52,12 @@ def lower(stretch: Stretch, examples: list[Tensor], graph: Graph) -> Lowered:
     interpreter.extra_traceback = False
     with core.only_autocast(()):
         module = symbolic.lower(interpreter.run, [*graph.symbols.values, *examples], graph.fake_mode)
-    memory = {core.storage_id(tensor) for node in effects.ops_in(module) for tensor in effects.written_by(node)}
-    return Lowered(module, tuple(i for i, tensor in enumerate(_inputs(module)) if core.storage_id(tensor) in memory))
+    memory = {
+        core.storage_id(tensor) for node in effects.ops_in(module) for tensor in effects.written_by(node)
+    }
+    return Lowered(
+        module, tuple(i for i, tensor in enumerate(_inputs(module)) if core.storage_id(tensor) in memory)
+    )
 
 
 def make_piece(lowered: Lowered, graph: Graph, settled: tuple[int, ...], is_first: bool) -> Piece:
@@ -119,7 +123,9 @@ def _without_views(
     if results == outputs:
         return results, None
 
-    sources = [node for node in module.graph.find_nodes(op="placeholder") if effects.tensors_of(node)] + results
+    sources = [
+        node for node in module.graph.find_nodes(op="placeholder") if effects.tensors_of(node)
+    ] + results
     views = []
     for node, base in zip(outputs, bases, strict=True):
         view, whole = effects.value_of(node), effects.value_of(base)

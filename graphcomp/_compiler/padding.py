@@ -56,7 +56,15 @@ _ALONG_DIM = _names(
     gather scatter scatter_add scatter_reduce index_select index_add index_copy index_fill"""
 )
 _OVER_LAST_DIMS = _names("native_layer_norm _fused_rms_norm")
-_PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1, "_int_mm": 0, "_scaled_mm": 0}  # left operand
+_PRODUCTS = {
+    "mm": 0,
+    "bmm": 0,
+    "mv": 0,
+    "addmm": 1,
+    "baddbmm": 1,
+    "_int_mm": 0,
+    "_scaled_mm": 0,
+}  # left operand
 _BATCHED = _names(
     """convolution max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d upsample_nearest2d upsample_bilinear2d
     native_group_norm _native_batch_norm_legit_no_training native_batch_norm cudnn_batch_norm
@@ -69,7 +77,9 @@ _INDEX_ARGUMENTS = _names("index indices")
 _INTEGER_DIVISIONS = _names("floor_divide div remainder fmod")
 
 
-def prove(module: fx.GraphModule, fills: Sequence[Fill], text: Callable[[Any], Any]) -> tuple[list[Fill], list[Fill]]:
+def prove(
+    module: fx.GraphModule, fills: Sequence[Fill], text: Callable[[Any], Any]
+) -> tuple[list[Fill], list[Fill]]:
     """Take the fills of a piece's tensor inputs; give theirs afterwards, and those of its outputs."""
     inputs = effects.tensors_of(module.graph.find_nodes(op="placeholder"))
     proof = _Proof(text)
@@ -123,10 +133,14 @@ class _Proof:
         if name == "slice" and not rows:
             self.raise_fill(read[0], Fill.STATE)
         elif written or not node.target.is_view:
-            varied = name == "arange" or "empty" in name or torch.Tag.nondeterministic_seeded in node.target.tags
+            varied = (
+                name == "arange" or "empty" in name or torch.Tag.nondeterministic_seeded in node.target.tags
+            )
             fill = Fill.ANYTHING if varied or any(map(self.fill, rows)) else Fill.COPIES
             for tensor in (*written, *made):
-                if not (name in _GIVE_INDICES and tensor.dtype == torch.int64 and read[0].is_floating_point()):
+                if not (
+                    name in _GIVE_INDICES and tensor.dtype == torch.int64 and read[0].is_floating_point()
+                ):
                     self.raise_fill(tensor, fill)
         return None
 
@@ -148,7 +162,12 @@ class _Proof:
         elif name == "slice" and self.dim(first) in (None, named["dim"] % first.dim()):  # type: ignore[union-attr]
             whole = self.dim(first) is None or self._shape(first) == self._shape(made[0])
             start = named["start"] or 0
-            safe = whole and isinstance(start, int) and start >= 0 and self.dim(made[0]) == named["dim"] % first.dim()  # type: ignore[union-attr]
+            safe = (
+                whole
+                and isinstance(start, int)
+                and start >= 0
+                and self.dim(made[0]) == named["dim"] % first.dim()
+            )  # type: ignore[union-attr]
         elif name in _ALONG_DIM or name == "stack":
             safe = self._along_other_dims(name, named, read, made)
         elif name in _OVER_LAST_DIMS:
@@ -166,7 +185,9 @@ class _Proof:
         elif name in ("index", "_unsafe_index", "index_put"):
             indexed = [dim for dim, index in enumerate(named["indices"]) if index is not None]
             indices = effects.tensors_of(named["indices"])
-            safe = self.dim(first) not in indexed and not any(t.dtype in (torch.bool, torch.uint8) for t in indices)
+            safe = self.dim(first) not in indexed and not any(
+                t.dtype in (torch.bool, torch.uint8) for t in indices
+            )
             safe = safe and (name != "index_put" or all(self.dim(index) is None for index in indices))
         elif name == "repeat":
             extra = len(named["repeats"]) - first.dim()  # type: ignore[union-attr]
@@ -178,7 +199,9 @@ class _Proof:
             return "is not known to keep tokens apart"
         return None if safe else "mixes tokens"
 
-    def _along_other_dims(self, name: str, named: dict[str, Any], read: list[Tensor], made: list[Tensor]) -> bool:
+    def _along_other_dims(
+        self, name: str, named: dict[str, Any], read: list[Tensor], made: list[Tensor]
+    ) -> bool:
         dims = named.get("dim", named.get("dims"))
         dims = [dims] if isinstance(dims, int) else list(dims or ())  # none means all
         if not dims or all(self.dim(tensor) is None for tensor in made):

@@ -62,7 +62,9 @@ class _Splitter:
         self._split_ops = split_ops
         self._parts: list[Stretch | Cut] = []
         self._homes: dict[fx.Node, Stretch] = {}
-        self._slots: dict[tuple[fx.Node, tuple[int, ...]], int] = {(n, ()): i for n, i in graph.inputs.items()}
+        self._slots: dict[tuple[fx.Node, tuple[int, ...]], int] = {
+            (n, ()): i for n, i in graph.inputs.items()
+        }
         self._examples = {index: _example(node) for node, index in graph.inputs.items()}
         self._next_slot = len(graph.specs)
 
@@ -76,7 +78,10 @@ class _Splitter:
                     autocasts.append(autocasts[-1] | dict([change[1]]))
                 elif change[0] == "exit":
                     autocasts.pop()
-            elif isinstance(node.target, core.Op | core.OpPacket) and core.op_name(node.target) in self._split_ops:
+            elif (
+                isinstance(node.target, core.Op | core.OpPacket)
+                and core.op_name(node.target) in self._split_ops
+            ):
                 self._cut(node, state)
             elif node.op.startswith("call") and not self._is_free(node):
                 self._copy(node).meta["autocasts"] = state
@@ -97,16 +102,22 @@ class _Splitter:
             op = core.resolve_overload(op, *fx.node.map_arg((node.args, dict(node.kwargs)), _example))
         args, kwargs = map_nodes((node.args, node.kwargs), self._fetch)
         result = _example(node)
-        returned = {(): result} if not isinstance(result, tuple | list) else {(i,): r for i, r in enumerate(result)}
+        returned = (
+            {(): result} if not isinstance(result, tuple | list) else {(i,): r for i, r in enumerate(result)}
+        )
         if any("Tensor" not in str(item.type) for item in core.schema(op).returns):
-            raise TraceError(f"{lines.of_node(node)}{core.op_name(op)} returns a Python value. Return tensors.")
+            raise TraceError(
+                f"{lines.of_node(node)}{core.op_name(op)} returns a Python value. Return tensors."
+            )
         outputs = [self._new_slot(node, at, value) for at, value in returned.items() if value is not None]
         self._parts.append(Cut(op, args, kwargs, outputs, autocasts, lines.of_node(node)))
 
     def _copy(self, node: fx.Node) -> fx.Node:
         if not self._parts or isinstance(self._parts[-1], Cut):
             stretch = Stretch()
-            stretch.sizes = [stretch.graph.placeholder(f"s{i}") for i in range(len(self._graph.symbols.values))]
+            stretch.sizes = [
+                stretch.graph.placeholder(f"s{i}") for i in range(len(self._graph.symbols.values))
+            ]
             self._parts.append(stretch)
         stretch = self._parts[-1]  # type: ignore[assignment]
         copy = stretch.graph.node_copy(node, lambda argument: self._local(argument, stretch))
@@ -160,11 +171,15 @@ class _Splitter:
             return Slot(slot)
         if describe.is_constant(value) and (at or "example_value" in node.meta):
             return value
-        raise TraceError(f"{lines.of_node(node)}`{node.name}` is no tensor or size, so it cannot cross a split op.")
+        raise TraceError(
+            f"{lines.of_node(node)}`{node.name}` is no tensor or size, so it cannot cross a split op."
+        )
 
     def _new_slot(self, node: fx.Node, at: tuple[int, ...], example: Any) -> int:
         if not isinstance(example, Tensor):
-            raise TraceError(f"{lines.of_node(node)}A split op must return a tensor or a flat tuple of tensors.")
+            raise TraceError(
+                f"{lines.of_node(node)}A split op must return a tensor or a flat tuple of tensors."
+            )
         slot = self._slots[node, at] = self._next_slot
         self._next_slot += 1
         self._examples[slot] = example
@@ -175,7 +190,11 @@ def _picked(node: fx.Node) -> tuple[fx.Node, int] | None:
     """The tuple and the index, if `node` only takes one item of a tuple."""
     if node.target is operator.getitem:
         source, index = node.args
-        if isinstance(source, fx.Node) and isinstance(index, int) and isinstance(_example(source), tuple | list):
+        if (
+            isinstance(source, fx.Node)
+            and isinstance(index, int)
+            and isinstance(_example(source), tuple | list)
+        ):
             return source, index % len(_example(source))
     return None
 

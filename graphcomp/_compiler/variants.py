@@ -27,11 +27,10 @@ ALIGNMENT = 16  # bytes; GPU kernels from Inductor assume it of their inputs
 class Fusion(Protocol):
     """Our own graph passes. They live above the compiler, beside their kernels."""
 
-    def facts(self, device: torch.device) -> dict[str, str]:
-        """What decides the rewrite, other than the graph."""
+    def applies(self, device: torch.device) -> bool: ...
 
-    def rewrite(self, module: fx.GraphModule, piece: Piece) -> Counter[str]:
-        """Change `module` in place, and count the fusions by name. Comparing a size makes it a condition."""
+    def rewrite(self, module: fx.GraphModule, piece: Piece, symbols: Any, sizes: Sizes) -> Counter[str]:
+        """Change `module` in place, and count the fusions by name. `symbols.decide` draws the regimes."""
 
 
 @dataclass(frozen=True)
@@ -46,14 +45,18 @@ class Variant:
 @dataclass(frozen=True)
 class Recipe:
     options: Options
-    fusion: Fusion | None
+    fusion: Fusion
     store: Store
     report: Callable[[Variant, bool], None]  # told of each variant, and whether it was stored
 
     @functools.cached_property
     def facts(self) -> dict[str, str]:
         passes = digest(*map(facts.fingerprint, self.options.passes)) if self.options.passes else "none"
-        settings = {"compiler": str(self.options.compiler), "fusion": str(self.options.fusion), "passes": passes}
+        settings = {
+            "compiler": str(self.options.compiler),
+            "fusion": str(self.options.fusion),
+            "passes": passes,
+        }
         return facts.software() | settings
 
 
@@ -61,8 +64,10 @@ class Variants:
     def __init__(self, program: Program, recipe: Recipe) -> None:
         self._program, self._recipe = program, recipe
         self._known: list[list[tuple[str, Function]]] = [[] for _ in program.pieces]
-        self._facts = recipe.facts | facts.hardware(program.device)
-        self._facts |= recipe.fusion.facts(program.device) if recipe.fusion else {}
+        self._fusion = (
+            recipe.fusion if recipe.options.fusion and recipe.fusion.applies(program.device) else None
+        )
+        self._facts = recipe.facts | facts.hardware(program.device) | {"fused": str(bool(self._fusion))}
         for index, piece in enumerate(program.pieces):
             if not piece.launches:
                 self._add(index, Variant("True", piece.code))
@@ -76,7 +81,9 @@ class Variants:
         return [self._find(index, sizes) for index in range(len(self._known))]  # type: ignore[misc]
 
     def _find(self, index: int, sizes: Sizes) -> Function | None:
-        return next((function for condition, function in self._known[index] if evaluate(condition, sizes)), None)
+        return next(
+            (function for condition, function in self._known[index] if evaluate(condition, sizes)), None
+        )
 
     def _find_stored(self, sizes: Sizes) -> list[int]:
         """Load what the disk has for these sizes. Gives the pieces that are still missing."""
@@ -92,10 +99,10 @@ class Variants:
         return [index for index in range(len(self._known)) if not self._find(index, sizes)]
 
     def _compile(self, missing: list[int], sizes: Sizes) -> None:
-        from graphcomp._compiler.compile import compile_pieces
+        from graphcomp._compiler.compile import Compilation
 
         pieces = [self._program.pieces[index] for index in missing]
-        variants = compile_pieces(pieces, sizes, self._program.condition, self._recipe.options, self._recipe.fusion)
+        variants = Compilation(sizes, self._program.condition, self._recipe.options, self._fusion).run(pieces)
         for index, piece, variant in zip(missing, pieces, variants, strict=True):
             self._recipe.report(variant, False)
             if piece.key and not variant.failure:
@@ -109,7 +116,9 @@ class Variants:
         piece, function = self._program.pieces[index], variant.code.load()
         if variant.aligned:
             function = _aligning(function, piece)
-        self._known[index].append((variant.condition, _with_views(function, piece) if piece.views else function))
+        self._known[index].append(
+            (variant.condition, _with_views(function, piece) if piece.views else function)
+        )
 
 
 def _aligning(function: Function, piece: Piece) -> Function:
@@ -142,13 +151,17 @@ def _with_views(function: Function, piece: Piece) -> Function:
         sizes, bases = args[:count], args[count:]
         for result, spec in zip(function(args), piece.results, strict=True):
             layout = spec.at(sizes)
-            bases.append(result if layout.matches(result.shape, result.stride()) else layout.empty().copy_(result))
+            bases.append(
+                result if layout.matches(result.shape, result.stride()) else layout.empty().copy_(result)
+            )
         outputs = []
         for index, spec, offset in piece.views or ():
             base = bases[index]
             if spec is not None:
                 layout = spec.at(sizes)
-                base = base.as_strided(layout.shape, layout.stride, base.storage_offset() + evaluate(offset, sizes))
+                base = base.as_strided(
+                    layout.shape, layout.stride, base.storage_offset() + evaluate(offset, sizes)
+                )
             outputs.append(base)
         return outputs
 

@@ -35,7 +35,10 @@ def _start(value: ast.expr, workers: Executor) -> Future[Any] | None:
         case ast.Call(ast.Attribute(ast.Name("async_compile"), "cpp_pybinding"), arguments):
             types, source = map(ast.literal_eval, arguments)
             return workers.submit(lambda: CpuKernel(inductor.cpu_kernel(types, source)))
-        case ast.Call(ast.Attribute(ast.Name("async_compile"), "triton"), [ast.Constant(str(name)), ast.Constant(str(source))]):
+        case ast.Call(
+            ast.Attribute(ast.Name("async_compile"), "triton"),
+            [ast.Constant(str(name)), ast.Constant(str(source))],
+        ):
             kernel = inductor.triton_kernel(name, source)
             return workers.submit(_gpu_kernel, kernel) if kernel else None
     return None
@@ -43,10 +46,21 @@ def _start(value: ast.expr, workers: Executor) -> Future[Any] | None:
 
 def _gpu_kernel(kernel: inductor.TritonKernel) -> GpuKernel:
     binary = Binary.compile(
-        kernel.function, kernel.signature, kernel.constants, kernel.attributes, kernel.options, kernel.capability
+        kernel.function,
+        kernel.signature,
+        kernel.constants,
+        kernel.attributes,
+        kernel.options,
+        kernel.capability,
     )
-    passed = {name: kind for name, kind in kernel.signature.items() if kind != "constexpr" and name not in kernel.constants}
-    values = ", ".join(f"{name}.data_ptr()" if kind.startswith("*") else name for name, kind in passed.items())
+    passed = {
+        name: kind
+        for name, kind in kernel.signature.items()
+        if kind != "constexpr" and name not in kernel.constants
+    }
+    values = ", ".join(
+        f"{name}.data_ptr()" if kind.startswith("*") else name for name, kind in passed.items()
+    )
     *prefix, grid = kernel.grid
     lines = [*prefix, f"return ({grid}), [{values}]"]
     source = f"def bind({', '.join(kernel.parameters)}):" + "".join(f"\n    {line}" for line in lines)

@@ -1,8 +1,11 @@
 """What a compiled callable has done so far, and its one warning for each slower path."""
 
+import contextlib
 import logging
 import warnings
 from collections import Counter
+from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from graphcomp._compiler.variants import Variant
@@ -12,6 +15,8 @@ from graphcomp._tracing import lines
 logger = logging.getLogger("graphcomp")
 
 MAX_WARNINGS = 64
+
+_quiet = ContextVar("graphcomp.quiet", default=False)
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,9 @@ class Stats:
 class Counters:
     def __init__(self, name: str, strict: bool) -> None:
         self.name, self._strict = name, strict
-        self.traces = self.pieces = self.compiled = self.cache_hits = self.graphs = self.replays = self.fallbacks = 0
+        self.traces = self.pieces = self.compiled = self.cache_hits = self.graphs = self.replays = (
+            self.fallbacks
+        ) = 0
         self.fusions: Counter[str] = Counter()
         self.retraces: list[str] = []
         self.misses: list[str] = []
@@ -53,14 +60,24 @@ class Counters:
     def fall_back(self, reason: str) -> None:
         if self._strict:
             raise GraphcompError(f"{self.name}: {reason} (This is an error because strict=True.)")
+        if _quiet.get():
+            return
         self.fallbacks += 1
         if reason not in self._warned and len(self._warned) < MAX_WARNINGS:
             self._warned.add(reason)
             warnings.warn(f"{self.name}: {reason}", GraphcompWarning, stacklevel=lines.depth_of_caller())
 
+    @contextlib.contextmanager
+    def without_warnings(self) -> Iterator[None]:
+        token = _quiet.set(True)
+        try:
+            yield
+        finally:
+            _quiet.reset(token)
+
     def count_variant(self, variant: Variant, was_stored: bool) -> None:
         if variant.failure:
-            self.fall_back(f"A piece runs uncompiled, because Inductor failed with {variant.failure}")
+            self.fall_back(f"A piece runs uncompiled, because compiling it failed with {variant.failure}")
             return
         self.cache_hits += was_stored
         self.compiled += not was_stored

@@ -40,17 +40,25 @@ class Site:
 
 
 def real_rows(tensor: Tensor, dim: int | None, tokens: int, padded: int) -> Tensor:
-    return tensor if dim is None or tokens == padded else tensor.narrow(dim, 0, tensor.shape[dim] // padded * tokens)
+    return (
+        tensor
+        if dim is None or tokens == padded
+        else tensor.narrow(dim, 0, tensor.shape[dim] // padded * tokens)
+    )
 
 
 def checked_results(op: SplitOp, returned: Any, expected: Sequence[Layout]) -> list[Tensor]:
     """The tensors that an op returned, if they are what its fake promised: compiled code relies on that."""
     items = returned if isinstance(returned, tuple | list) else [returned]
     results = [item for item in items if item is not None]
-    found = [(list(item.shape), item.dtype, item.device) if isinstance(item, Tensor) else item for item in results]
+    found = [
+        (list(item.shape), item.dtype, item.device) if isinstance(item, Tensor) else item for item in results
+    ]
     promised = [(list(layout.shape), layout.dtype, layout.device) for layout in expected]
     if found != promised:
-        raise GraphcompError(f"{op.name} returned {found}, but its fake promised {promised}. Correct the fake.")
+        raise GraphcompError(
+            f"{op.name} returned {found}, but its fake promised {promised}. Correct the fake."
+        )
     return results
 
 
@@ -70,10 +78,15 @@ class EagerCall:
             fitted[index] = real_rows(leaves[index], dim, tokens, site.tokens)
         for index, count in site.counts.items():
             fitted[index] = count(tokens)
-        targets = [real_rows(out, dim, tokens, site.tokens) for out, dim in zip(outputs, site.result_dims, strict=True)]
+        targets = [
+            real_rows(out, dim, tokens, site.tokens)
+            for out, dim in zip(outputs, site.result_dims, strict=True)
+        ]
         layouts = list(map(Layout.of, targets))
         # Narrowing any dimension but the outermost leaves gaps that an eager run would not have.
-        gapped = {i for i, dim in site.dims.items() if tokens < site.tokens and _has_outer_dims(leaves[i], dim)}
+        gapped = {
+            i for i, dim in site.dims.items() if tokens < site.tokens and _has_outer_dims(leaves[i], dim)
+        }
         args, kwargs = tree.unflatten(site.arguments, iter(fitted))
         function, is_plain = site.op.function, not (gapped or site.autocasts)
 
@@ -87,14 +100,22 @@ class EagerCall:
 
         return call
 
-    def _call_on_copies(self, leaves: list[Any], gapped: set[int], targets: list[Tensor], layouts: list[Layout]) -> None:
+    def _call_on_copies(
+        self, leaves: list[Any], gapped: set[int], targets: list[Tensor], layouts: list[Layout]
+    ) -> None:
         """The next replay overwrites the arguments, so an op that keeps them must be given copies."""
         site = self._site
         memory = [core.storage_id(leaf) if isinstance(leaf, Tensor) else None for leaf in leaves]
         tied = {memory[index] for index in site.written if memory.count(memory[index]) > 1}
         chosen = gapped if self._keeps is False else site.dims.keys()
-        copies = {i: leaves[i].clone() if i in gapped else copy_of(leaves[i]) for i in chosen if memory[i] not in tied}
-        self._store(site.call([copies.get(index, leaf) for index, leaf in enumerate(leaves)]), targets, layouts)
+        copies = {
+            i: leaves[i].clone() if i in gapped else copy_of(leaves[i])
+            for i in chosen
+            if memory[i] not in tied
+        }
+        self._store(
+            site.call([copies.get(index, leaf) for index, leaf in enumerate(leaves)]), targets, layouts
+        )
         for index in copies.keys() & site.written:
             leaves[index].copy_(copies[index])
         if self._keeps is None:

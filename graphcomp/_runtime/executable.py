@@ -34,9 +34,13 @@ class Executable(Job):
         self._ops: dict[str, SplitOp] = {}
         self._state_by_memory: dict[int, list[int]] = {}
         self.uncapturable, self.writes = program.uncapturable, bool(program.written)
-        self.borrowed = frozenset(index for index, slot in enumerate(program.outputs) if slot in program.borrowed)
+        self.borrowed = frozenset(
+            index for index, slot in enumerate(program.outputs) if slot in program.borrowed
+        )
 
-        last_use = {slot: at for at, step in enumerate(program.steps) for slot in (*step.inputs, *step.outputs)}
+        last_use = {
+            slot: at for at, step in enumerate(program.steps) for slot in (*step.inputs, *step.outputs)
+        }
         self._used = last_use.keys() | set(program.outputs)
         self._frees: list[list[int]] = [[] for _ in program.steps]
         for slot in last_use.keys() - set(program.outputs):
@@ -56,13 +60,24 @@ class Executable(Job):
         self.set_ops(list(ops.values()))
         self.unpaddable = self.program.unpaddable
         for step in splits:
-            op, specs = ops[step.call.op], [self.program.specs[slot] for slot in (*step.inputs, *step.outputs)]
+            op, specs = (
+                ops[step.call.op],
+                [self.program.specs[slot] for slot in (*step.inputs, *step.outputs)],
+            )
             if not all(spec.is_rows for spec in specs):
-                self.unpaddable = f"{step.line}{op.name} has a shape that is no plain multiple of the token count"
-            elif op.capturable and any(isinstance(s, str) and not varies(s) for spec in specs for s in spec.shape[:1]):
-                self.unpaddable = f"{step.line}{op.name} gets rows that are not known to be tokens (see `dynamic`)"
+                self.unpaddable = (
+                    f"{step.line}{op.name} has a shape that is no plain multiple of the token count"
+                )
+            elif op.capturable and any(
+                isinstance(s, str) and not varies(s) for spec in specs for s in spec.shape[:1]
+            ):
+                self.unpaddable = (
+                    f"{step.line}{op.name} gets rows that are not known to be tokens (see `dynamic`)"
+                )
             if op.capturable and any(spec.device != self.device for spec in specs):
-                self.uncapturable = f"{step.line}{op.name} is capturable, but takes a tensor that is not on {self.device}."
+                self.uncapturable = (
+                    f"{step.line}{op.name} is capturable, but takes a tensor that is not on {self.device}."
+                )
 
     def shared_writes(self, tensors: Sequence[Tensor]) -> list[list[int]]:
         groups: dict[int, list[int]] = {}
@@ -74,7 +89,11 @@ class Executable(Job):
 
     def expects_sharing(self, tensors: Sequence[Tensor] | None) -> bool:
         """Whether inputs share written memory only as they did when traced. With None, the state is checked."""
-        groups = self._written_among(self._state_by_memory.values()) if tensors is None else self.shared_writes(tensors)
+        groups = (
+            self._written_among(self._state_by_memory.values())
+            if tensors is None
+            else self.shared_writes(tensors)
+        )
         return all(len({self.program.groups[slot] for slot in group}) == 1 for group in groups)
 
     def _written_among(self, groups: Iterable[list[int]]) -> list[list[int]]:
@@ -97,7 +116,9 @@ class Executable(Job):
     def compile(self, sizes: Sizes) -> None:
         if sizes not in self._functions:
             functions = self._variants.at(sizes)
-            self._functions = (self._functions if len(self._functions) < MAX_SIZES else {}) | {sizes: functions}
+            self._functions = (self._functions if len(self._functions) < MAX_SIZES else {}) | {
+                sizes: functions
+            }
 
     def run(self, tensors: Sequence[Tensor], sizes: Sizes, run: Run | None = None) -> list[Tensor]:
         if (functions := self._functions.get(sizes)) is None:
@@ -111,7 +132,9 @@ class Executable(Job):
         for step, frees in zip(program.steps, self._frees, strict=True):
             if isinstance(step, PieceStep):
                 args, function = [*sizes, *[values[slot] for slot in step.inputs]], functions[step.piece]
-                results = run.launch(function, args, program.pieces[step.piece].launches) if run else function(args)
+                results = (
+                    run.launch(function, args, program.pieces[step.piece].launches) if run else function(args)
+                )
             else:
                 results = self._split(step, values, sizes, run)
             for slot, result in zip(step.outputs, results, strict=True):
@@ -129,7 +152,11 @@ class Executable(Job):
     def _split(self, step: SplitStep, values: list[Any], sizes: Sizes, run: Run | None) -> Sequence[Tensor]:
         op, template, specs = self._ops[step.call.op], step.call.leaves, self.program.specs
         leaves = [
-            values[leaf.index] if type(leaf) is Slot else evaluate(leaf.text, sizes) if type(leaf) is Expression else leaf
+            values[leaf.index]
+            if type(leaf) is Slot
+            else evaluate(leaf.text, sizes)
+            if type(leaf) is Expression
+            else leaf
             for leaf in template
         ]
         results = [specs[slot].at(sizes) for slot in step.outputs]

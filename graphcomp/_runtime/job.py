@@ -52,7 +52,11 @@ class Job(abc.ABC):
     def set_ops(self, ops: Sequence[SplitOp]) -> None:
         self.ops = list(dict.fromkeys(ops))
         self.eager_op = next((op for op in self.ops if op.capturable is False), None)
-        self.hooks = list({id(op.capturable): op.capturable for op in self.ops if not isinstance(op.capturable, bool)}.values())
+        self.hooks = list(
+            {
+                id(op.capturable): op.capturable for op in self.ops if not isinstance(op.capturable, bool)
+            }.values()
+        )
 
     def drop_graphs(self) -> None:
         for graphs in self.graphs.values():

@@ -69,7 +69,9 @@ class Probes:
     def key(self, context: ForwardContext | None) -> Hashable:
         return self._read and tuple(map(state_of, self.values(context)))
 
-    def notice_field(self, context: ForwardContext | None, name: str | None, *, is_vouched: bool = False) -> None:
+    def notice_field(
+        self, context: ForwardContext | None, name: str | None, *, is_vouched: bool = False
+    ) -> None:
         path: Path = (("root", "context"), ("attr", name)) if name else (("root", "context"),)
         value = paths.Values(context=context)[path]
         if path not in self._pending and (not is_vouched or isinstance(value, Tensor)):
@@ -86,14 +88,18 @@ class Probes:
             if value is not op.capturable:
                 found = reachable(value, path := named_path(root, function, name))
                 bare = {path: value} if describe.is_constant(value) else {}
-                self._notice({route: item for route, item in found.items() if isinstance(item, Tensor)} | bare)
+                self._notice(
+                    {route: item for route, item in found.items() if isinstance(item, Tensor)} | bare
+                )
 
     def learn(self, context: ForwardContext | None) -> None:
         """After a run. What the run itself changed is its own bookkeeping, and would never repeat."""
         found = paths.Values(held=self._held, context=context)
         self._ignored |= {path for path, before in self._pending.items() if state_of(found[path]) != before}
         known = [*self._paths, *self._pending]
-        fresh = [path for path in known if not any(path[:end] in self._ignored for end in range(1, len(path) + 1))]
+        fresh = [
+            path for path in known if not any(path[:end] in self._ignored for end in range(1, len(path) + 1))
+        ]
         self._pending = {}
         if (learned := dict.fromkeys(fresh)).keys() != self._paths.keys():
             self._paths, self._read = learned, paths.reader(list(learned))

@@ -25,7 +25,9 @@ class Recorder(Protocol):
 
     def recording(self) -> contextlib.AbstractContextManager[None]: ...
 
-    def launch(self, function: Callable[[list[Any]], Any], args: list[Any], run: Callable[[list[Any]], Any]) -> Any:
+    def launch(
+        self, function: Callable[[list[Any]], Any], args: list[Any], run: Callable[[list[Any]], Any]
+    ) -> Any:
         """Record `function(args)`. `run` stands for it in this run."""
 
     def eager(self, site: Site, leaves: list[Any], run: Callable[[], list[Tensor]]) -> list[Tensor]:
@@ -49,7 +51,9 @@ class Pool:
         self.stream = idle.pop() if idle else torch.cuda.Stream(device)
         weakref.finalize(self, idle.append, self.stream)
         self.handle = torch.cuda.graph_pool_handle()
-        self.first: torch.cuda.CUDAGraph | None = None  # a pool cannot be used again once all its graphs are gone
+        self.first: torch.cuda.CUDAGraph | None = (
+            None  # a pool cannot be used again once all its graphs are gone
+        )
         self._threads: set[int] = set()
 
     def ready_thread(self) -> None:
@@ -81,14 +85,18 @@ class CudaRecorder:
                 self._abandon()
                 raise
 
-    def launch(self, function: Callable[[list[Any]], Any], args: list[Any], run: Callable[[list[Any]], Any]) -> Any:
+    def launch(
+        self, function: Callable[[list[Any]], Any], args: list[Any], run: Callable[[list[Any]], Any]
+    ) -> Any:
         self._is_idle = False
         return run(args)
 
     def eager(self, site: Site, leaves: list[Any], run: Callable[[], list[Tensor]]) -> list[Tensor]:
         outputs = [layout.empty() for layout in site.results]
         self._end()
-        self._steps.append(_EagerStep(EagerCall(site), list(map(self._unowned, leaves)), list(map(self._unowned, outputs))))
+        self._steps.append(
+            _EagerStep(EagerCall(site), list(map(self._unowned, leaves)), list(map(self._unowned, outputs)))
+        )
         self._begin()
         return outputs
 

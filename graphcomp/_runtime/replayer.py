@@ -35,7 +35,9 @@ MAX_EXACT_SIZES = 32  # shapes that get graphs although they are no bucket
 MAX_GRAPHS_A_SIZE = 16
 MAX_REHEARSED = 1024
 MAX_WASTED = 64
-MAX_STAGED_BYTES = 1 << 20  # a larger tensor that does not grow with the tokens, such as a KV cache, is never copied
+MAX_STAGED_BYTES = (
+    1 << 20
+)  # a larger tensor that does not grow with the tokens, such as a KV cache, is never copied
 
 
 @dataclass
@@ -64,7 +66,9 @@ class Replayer:
 
     def uses_graphs(self, device: torch.device) -> bool:
         mode = self._options.mode
-        return bool(self._options.capture_sizes) and mode != "none" and (mode != "auto" or device.type == "cuda")
+        return (
+            bool(self._options.capture_sizes) and mode != "none" and (mode != "auto" or device.type == "cuda")
+        )
 
     def plan(self, job: Job, sizes: Sizes, lasting: Collection[int]) -> Plan:
         """`lasting` are the inputs that are known to be the same tensors in the next call, such as weights."""
@@ -77,12 +81,12 @@ class Replayer:
                 f"{job.unpaddable}, so padding could change the result, and each token count needs its own graph. "
                 "Move that out of the compiled code or into a split op, or pass padding='never'."
             )
-        if fallback or options.padding == "never" or not job.allows(padded):
-            padded = sizes
-        elif any(item.token_dim is not None and item.layout.overlaps for item in job.inputs(padded)):
+        if fallback or options.padding == "never" or not job.allows(padded) or any(item.token_dim is not None and item.layout.overlaps for item in job.inputs(padded)):
             padded = sizes
         if options.mode == "full" and job.eager_op:
-            fallback = f"{job.eager_op.name} is not capturable, so the graphs are piecewise. Pass mode='auto'."
+            fallback = (
+                f"{job.eager_op.name} is not capturable, so the graphs are piecewise. Pass mode='auto'."
+            )
 
         plan = Plan(job, sizes, padded, fallback=fallback, writes=job.writes)
         for index, (layout, dim, is_used, is_written) in enumerate(job.inputs(padded)):
@@ -103,8 +107,12 @@ class Replayer:
             return job.run(tensors, plan.sizes)
         if plan.fallback:
             self._counters.fall_back(plan.fallback)
-        if plan.writes and not {item.index for item in plan.staged}.isdisjoint(sum(job.shared_writes(tensors), [])):
-            return job.run(tensors, plan.sizes)  # staging would part tensors that must see each other's changes
+        if plan.writes and not {item.index for item in plan.staged}.isdisjoint(
+            sum(job.shared_writes(tensors), [])
+        ):
+            return job.run(
+                tensors, plan.sizes
+            )  # staging would part tensors that must see each other's changes
         # Someone else's capture records the kernels itself. Another thread's call has the buffers.
         is_cuda = job.device.type == "cuda"
         if (is_cuda and torch.cuda.is_current_stream_capturing()) or not self._lock.acquire(blocking=False):
@@ -205,7 +213,9 @@ class Replayer:
     ) -> tuple[Run, list[Tensor], list[Tensor]]:
         job, padded = plan.job, plan.padded or plan.sizes
         buffers, inputs = self._stage(plan, tensors)
-        with Run(job.device, plan.sizes[0], padded[0], job.probes, captures_ops=key[0] is not None, dry=dry) as run:
+        with Run(
+            job.device, plan.sizes[0], padded[0], job.probes, captures_ops=key[0] is not None, dry=dry
+        ) as run:
             outputs = job.run(inputs, padded, run)
         job.uncapturable = job.uncapturable or run.obstacle
         return run, buffers, outputs
@@ -218,7 +228,15 @@ class Replayer:
         for capturable, count in hooks:
             capturable.prepare(context, count)
         recorder = self._recorder(job.device)
-        run = Run(job.device, plan.sizes[0], padded[0], job.probes, captures_ops=key[0] is not None, recorder=recorder, dry=dry)
+        run = Run(
+            job.device,
+            plan.sizes[0],
+            padded[0],
+            job.probes,
+            captures_ops=key[0] is not None,
+            recorder=recorder,
+            dry=dry,
+        )
         try:
             with run, recorder.recording():
                 outputs = job.run(inputs, padded, run)
@@ -246,7 +264,10 @@ class Replayer:
     def _keep(self, job: Job, padded: Sizes, key: Hashable, recording: Recording) -> None:
         graphs = job.graphs.setdefault(padded, {})
         stale = [old for old in graphs if not graphs[old].is_sound]
-        for old in stale or list(graphs)[: len(graphs) + 1 - MAX_GRAPHS_A_SIZE if len(graphs) >= MAX_GRAPHS_A_SIZE else 0]:
+        for old in (
+            stale
+            or list(graphs)[: len(graphs) + 1 - MAX_GRAPHS_A_SIZE if len(graphs) >= MAX_GRAPHS_A_SIZE else 0]
+        ):
             job.wasted += graphs.pop(old).replays < 2
         graphs[key] = recording
         self._counters.graphs += 1
@@ -260,17 +281,27 @@ class Replayer:
         return self._deliver(plan, tensors, recording.staging, recording.outputs, recording.dims)
 
     def _deliver(
-        self, plan: Plan, tensors: Sequence[Tensor], buffers: list[Tensor], outputs: list[Tensor], dims: Sequence[int | None]
+        self,
+        plan: Plan,
+        tensors: Sequence[Tensor],
+        buffers: list[Tensor],
+        outputs: list[Tensor],
+        dims: Sequence[int | None],
     ) -> list[Tensor]:
         tokens, padded = plan.sizes[0], (plan.padded or plan.sizes)[0]
         if plan.writes:
             self._staging.write_back(buffers, plan.staged, tensors, tokens, padded)
         if tokens != padded:
-            outputs = [real_rows(output, dim, tokens, padded) for output, dim in zip(outputs, dims, strict=True)]
+            outputs = [
+                real_rows(output, dim, tokens, padded) for output, dim in zip(outputs, dims, strict=True)
+            ]
         if self._options.copy_outputs:
             return [output.clone() for output in outputs]
         # A view of a staging buffer could not be fed back in.
-        return [output.clone() if index in plan.job.borrowed else output.detach() for index, output in enumerate(outputs)]
+        return [
+            output.clone() if index in plan.job.borrowed else output.detach()
+            for index, output in enumerate(outputs)
+        ]
 
     def _follow_stream(self, device: int) -> None:
         """The buffers are shared, so a call on another stream must wait for the one before."""
@@ -284,7 +315,11 @@ class Replayer:
 
 def _hooks_of(run: Run, key: tuple[Any, ...]) -> list[Any]:
     captured = run.ops if key[0] is not None else {}
-    return list({id(op.capturable): (op.capturable, n) for op, n in captured.items() if op.capturable is not True}.values())
+    return list(
+        {
+            id(op.capturable): (op.capturable, n) for op, n in captured.items() if op.capturable is not True
+        }.values()
+    )
 
 
 def _watch_memory(recording: Recording, run: Run, keyed: list[Any]) -> None:

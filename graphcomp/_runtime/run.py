@@ -88,7 +88,9 @@ class Run:
         self.ops.setdefault(site.op, site.tokens)
         self.written.update(core.storage_id(leaves[index]) for index in site.written)
         if _context.current.get() not in self._spies:
-            self.refuse(f"{site.op.name} runs in a forward context opened inside the callable. Open it outside.")
+            self.refuse(
+                f"{site.op.name} runs in a forward context opened inside the callable. Open it outside."
+            )
         if self._captures_ops:
             return self._captured(site, leaves)
 
@@ -96,7 +98,9 @@ class Run:
             outputs = self._blank(site, leaves)
             if not self._dry:
                 with self._apart(self._context):
-                    EagerCall(site)(leaves, outputs, self.tokens if site.tokens == self.padded else site.tokens)
+                    EagerCall(site)(
+                        leaves, outputs, self.tokens if site.tokens == self.padded else site.tokens
+                    )
             return outputs
 
         if site.tokens != self.padded and (site.dims or site.counts):
@@ -105,7 +109,9 @@ class Run:
                     f"{site.op.name} gets {site.tokens} tokens in a call padded to {self.padded}, so its real "
                     "ones cannot be told. Pass padding='never'."
                 )
-            site = Site(site.op, site.arguments, site.results, site.tokens, result_dims=[None] * len(site.results))
+            site = Site(
+                site.op, site.arguments, site.results, site.tokens, result_dims=[None] * len(site.results)
+            )
         return self._recorder.eager(site, leaves, run) if self._recorder else run()
 
     def refuse(self, obstacle: str) -> None:
@@ -182,7 +188,9 @@ class Run:
 
     def _loose_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves: list[Any] = []
-        arguments = tree.flatten((args, kwargs), leaves, lambda value: not isinstance(value, tuple | list | dict))
+        arguments = tree.flatten(
+            (args, kwargs), leaves, lambda value: not isinstance(value, tuple | list | dict)
+        )
         if core.op_name(op) in _split_op.registered or core.op_name(op) in self._loose[0]:
             return self._loose_split(op, arguments, leaves)
         for tensor in core.written_arguments(op, args, kwargs):
@@ -231,14 +239,18 @@ class Run:
         tensors = self._touch([item for v in values for item in (v if isinstance(v, list | tuple) else [v])])
         devices = {tensor.device for tensor in tensors if tensor.dim() or "copy" in core.op_name(op)}
         devices |= {kwargs["device"]} if kwargs.get("device") and "copy" in core.op_name(op) else set()
-        if _waits(op, tensors, kwargs) and all(tensor.device.type == self.device.type for tensor in tensors[:1]):
+        if _waits(op, tensors, kwargs) and all(
+            tensor.device.type == self.device.type for tensor in tensors[:1]
+        ):
             self.refuse_here(f"`{op}` needs a tensor's values on the host")
         elif any(device.type != self.device.type for device in devices) and not op.is_view:
             self.refuse_here(f"`{op}` uses a tensor that is not on {self.device}")
         return op(*args, **kwargs)
 
     def refuse_here(self, problem: str) -> None:
-        self.refuse(f"{lines.of_stack(traceback.extract_stack())}{problem}. Move it into a split op that runs eagerly.")
+        self.refuse(
+            f"{lines.of_stack(traceback.extract_stack())}{problem}. Move it into a split op that runs eagerly."
+        )
 
     def _touch(self, values: list[Any]) -> list[Tensor]:
         tensors = [value for value in values if isinstance(value, Tensor)]
@@ -276,6 +288,9 @@ def conformed(op: SplitOp, returned: Any, expected: Any) -> list[Tensor]:
 def on_meta(op: Any, arguments: tree.Tree, leaves: Any) -> Any:
     """What `op` returns according to its fake. A leaf may be a tensor or just a layout."""
     layouts = (Layout.of(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
-    meta = (leaf._replace(device=torch.device("meta")).empty() if isinstance(leaf, Layout) else leaf for leaf in layouts)
+    meta = (
+        leaf._replace(device=torch.device("meta")).empty() if isinstance(leaf, Layout) else leaf
+        for leaf in layouts
+    )
     args, kwargs = tree.unflatten(arguments, meta)
     return op(*args, **kwargs) if core.schema(op).returns else None

@@ -27,7 +27,14 @@ class Staging:
     def buffers(self, staged: Sequence[Staged]) -> list[Tensor]:
         return [self._buffer(position, item.layout) for position, item in enumerate(staged)]
 
-    def fill(self, buffers: Sequence[Tensor], staged: Sequence[Staged], tensors: Sequence[Tensor], tokens: int, padded: int) -> None:
+    def fill(
+        self,
+        buffers: Sequence[Tensor],
+        staged: Sequence[Staged],
+        tensors: Sequence[Tensor],
+        tokens: int,
+        padded: int,
+    ) -> None:
         """Pad with copies of the last row. Unlike zeros or old rows, those are valid wherever it is."""
         for buffer, (index, _, dim, _) in zip(buffers, staged, strict=True):
             tensor = tensors[index]
@@ -37,7 +44,12 @@ class Staging:
                 torch.index_select(tensor, dim, self._source_rows(tokens, padded, tensor), out=buffer)
 
     def write_back(
-        self, buffers: Sequence[Tensor], staged: Sequence[Staged], tensors: Sequence[Tensor], tokens: int, padded: int
+        self,
+        buffers: Sequence[Tensor],
+        staged: Sequence[Staged],
+        tensors: Sequence[Tensor],
+        tokens: int,
+        padded: int,
     ) -> None:
         for buffer, (index, _, dim, is_written) in zip(buffers, staged, strict=True):
             if is_written:
@@ -48,11 +60,15 @@ class Staging:
         with torch.inference_mode(False):  # or it could not be filled outside that mode
             if key not in self._memory or len(self._memory[key]) < size:
                 # Older graphs keep the smaller buffer. Doubling bounds what they waste.
-                self._memory[key] = torch.empty(max(16, 1 << (size - 1).bit_length()), dtype=torch.uint8, device=layout.device)
+                self._memory[key] = torch.empty(
+                    max(16, 1 << (size - 1).bit_length()), dtype=torch.uint8, device=layout.device
+                )
             return self._memory[key].view(layout.dtype).as_strided(layout.shape, layout.stride)
 
     def _source_rows(self, tokens: int, padded: int, like: Tensor) -> Tensor:
         key = (tokens, padded, like.get_device())
         if (rows := self._rows.get(key)) is None:
-            rows = self._rows[key] = torch.arange(padded, dtype=torch.int32, device=like.device).clamp(max=tokens - 1)
+            rows = self._rows[key] = torch.arange(padded, dtype=torch.int32, device=like.device).clamp(
+                max=tokens - 1
+            )
         return rows

@@ -27,7 +27,9 @@ class TapeRecorder:
     def recording(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def launch(self, function: Callable[[list[Any]], Any], args: list[Any], run: Callable[[list[Any]], Any]) -> Any:
+    def launch(
+        self, function: Callable[[list[Any]], Any], args: list[Any], run: Callable[[list[Any]], Any]
+    ) -> Any:
         return self._note(lambda values, tokens: function(values), args, lambda: run(args))
 
     def eager(self, site: Site, leaves: list[Any], run: Callable[[], list[Tensor]]) -> list[Tensor]:
@@ -44,13 +46,17 @@ class TapeRecorder:
         calls, sources = self._calls, list(map(self._bind, outputs))
         with torch.inference_mode(False):
             buffers = [output.clone() for output in outputs]
-        last_use = {arg.index: at for at, (_, args, _) in enumerate(calls) for arg in args if isinstance(arg, Slot)}
+        last_use = {
+            arg.index: at for at, (_, args, _) in enumerate(calls) for arg in args if isinstance(arg, Slot)
+        }
         last_use |= {source.index: len(calls) for source in sources if isinstance(source, Slot)}
 
         def replay(tokens: int) -> None:
             values: dict[int, Tensor] = {}
             for at, (function, args, slots) in enumerate(calls):
-                results = function([values[arg.index] if isinstance(arg, Slot) else arg for arg in args], tokens)
+                results = function(
+                    [values[arg.index] if isinstance(arg, Slot) else arg for arg in args], tokens
+                )
                 values.update(zip(slots, _tensors(results), strict=True))
                 values = {slot: value for slot, value in values.items() if last_use.get(slot, at) > at}
             for buffer, source in zip(buffers, sources, strict=True):
@@ -58,7 +64,9 @@ class TapeRecorder:
 
         return [replay], buffers
 
-    def _note(self, function: Callable[[list[Any], int], Any], args: list[Any], run: Callable[[], Any]) -> Any:
+    def _note(
+        self, function: Callable[[list[Any], int], Any], args: list[Any], run: Callable[[], Any]
+    ) -> Any:
         bound = list(map(self._bind, args))
         results, slots = run(), []
         for result in _tensors(results):
@@ -75,4 +83,8 @@ class TapeRecorder:
 
 
 def _tensors(results: Any) -> list[Tensor]:
-    return [item for item in (results if isinstance(results, tuple | list) else [results]) if isinstance(item, Tensor)]
+    return [
+        item
+        for item in (results if isinstance(results, tuple | list) else [results])
+        if isinstance(item, Tensor)
+    ]

@@ -20,6 +20,7 @@ MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"}
 without_dispatch_modes = _python_dispatch._disable_current_modes
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._len_torch_function_stack
+_modules = torch.nn.modules.module
 _any_autocast = torch._C._is_any_autocast_enabled
 
 
@@ -72,7 +73,7 @@ def storage_id(tensor: Tensor) -> int:
 def ambient_state() -> tuple[Any, ...] | None:
     """The thread's settings that change what an op computes.
 
-    `None` under a torch mode or transform that must see every op, which only an eager run can offer.
+    `None` under a mode, transform or global hook that must see every op, which only an eager run can offer.
     """
     default_device = None
     for index in range(_function_modes()):
@@ -81,6 +82,8 @@ def ambient_state() -> tuple[Any, ...] | None:
             return None
         default_device = mode.device
     if _dispatch_modes() or torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state():
+        return None
+    if _modules._global_forward_hooks or _modules._global_forward_pre_hooks:  # Dynamo misses some modules
         return None
     return (
         autocasts() if _any_autocast() else (),
@@ -101,7 +104,9 @@ def without_function_mode(kind: type) -> Iterator[None]:
 
 def autocasts() -> tuple[tuple[str, torch.dtype], ...]:
     """The device types on which autocast is on, each with its dtype."""
-    return tuple((kind, torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind))
+    return tuple(
+        (kind, torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)
+    )
 
 
 @contextlib.contextmanager
@@ -175,4 +180,13 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         return False  # skipping it means importing it
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Inference mode leaves composite ops whole, which would hide what they do, such as `bool(tensor)`.
+        composite = torch._C.DispatchKey.CompositeImplicitAutograd
+        if op.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), composite):
+            with self:
+                return op._op_dk(composite, *args, **kwargs or {})
         return self._handle(op, args, kwargs or {})
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)

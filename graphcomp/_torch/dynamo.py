@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 import torch._dynamo
-import torch.fx.experimental._config
 from torch import Tensor, fx
 from torch._dynamo import convert_frame, exc, utils, variables
 from torch._dynamo.comptime import comptime
@@ -79,7 +78,9 @@ def _inspect(context: Any) -> None:
 
     result = variables.LazyVariableTracker.realize_all(translator.symbolic_locals["result"])
     variables.VariableTracker.visit(realize, result)
-    translator.f_globals["notes"].update(output=translator.output, fake_mode=translator.fake_mode, changed=list(_changed_sources(effects)))
+    translator.f_globals["notes"].update(
+        output=translator.output, fake_mode=translator.fake_mode, changed=list(_changed_sources(effects))
+    )
 
 
 def _changed_sources(effects: Any) -> Iterator[str]:
@@ -104,7 +105,9 @@ def _changed_sources(effects: Any) -> Iterator[str]:
             if list(stored) != list(original):
                 yield source
             fresh = {key: item for key, item in stored.items() if item.is_realized()}
-            yield from (f"{source}[{key!r}]" for key in fresh if not is_unchanged(fresh[key], original.get(key)))
+            yield from (
+                f"{source}[{key!r}]" for key in fresh if not is_unchanged(fresh[key], original.get(key))
+            )
         elif stores := effects.store_attr_mutations.get(variable):
             for name, item in stores.items():
                 if not is_unchanged(item, getattr(original, name, missing)):
@@ -123,12 +126,18 @@ def capture(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     if hasattr(torch._dynamo.config, "skip_guards_on_constant_func_defaults"):  # torch 2.11
         settings["skip_guards_on_constant_func_defaults"] = False
     try:
-        with torch._dynamo.config.patch(settings), utils.get_metrics_context(), utils.dynamo_timed("graphcomp"):
+        with (
+            torch._dynamo.config.patch(settings),
+            utils.get_metrics_context(),
+            utils.dynamo_timed("graphcomp"),
+        ):
             result = convert_frame.fullgraph_capture(entry, (function, args, kwargs))
     except exc.TorchDynamoException as error:
         reason = str(error).strip().split("\n")
         explanation = [line.split(":", 1)[1].strip() for line in reason if "Explanation:" in line]
-        raise Unsupported(": ".join([reason[0], *explanation[:1]]), exc.get_real_stack(error) or ()) from error
+        raise Unsupported(
+            ": ".join([reason[0], *explanation[:1]]), exc.get_real_stack(error) or ()
+        ) from error
 
     output, backend = result.graph_capture_output, result.backend_input
     graph = backend.graph_module if backend else None
@@ -144,7 +153,11 @@ def capture(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
         graph=graph,
         inputs={node: sources[index].name for index, node in enumerate(placeholders)},
         layouts={source.name: (layout["size"], layout["stride"]) for source, layout in tracked.items()},
-        reads=[_read(guard) for guard in output.output_graph.guards if guard.name and not guard.name.startswith(_OURS)],
+        reads=[
+            _read(guard)
+            for guard in output.output_graph.guards
+            if guard.name and not guard.name.startswith(_OURS)
+        ],
         changed=notes["changed"],
         scope=dict(scope),
         code=set(output.traced_code),
@@ -165,16 +178,15 @@ def _read(guard: Any) -> Read:
 
 
 @contextlib.contextmanager
-def symbolic(dims: Sequence[tuple[Tensor, int]]) -> Iterator[None]:
-    """Trace with these dimensions as symbols that stay symbolic at size one."""
+def marked(dims: Sequence[tuple[Tensor, int]]) -> Iterator[None]:
+    """Trace with these dimensions as symbols."""
     before = [(tensor, dict(tensor.__dict__)) for tensor, _ in dims]
     try:
         for tensor, _ in dims:
             tensor._dynamo_weak_dynamic_indices = set()  # type: ignore[attr-defined]
         for tensor, dim in dims:
             torch._dynamo.maybe_mark_dynamic(tensor, dim)
-        with torch.fx.experimental._config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-            yield
+        yield
     finally:
         for tensor, attributes in before:  # the marks are attributes of the caller's tensors
             tensor.__dict__.clear()
@@ -190,7 +202,10 @@ def mode_change(node: fx.Node) -> tuple[str, Any] | None:
         return "exit", None
     if node.target is torch._C._set_grad_enabled:
         return "grad", node.args[0]
-    if node.target in (torch.autograd.grad_mode._enter_inference_mode, torch.autograd.grad_mode._exit_inference_mode):
+    if node.target in (
+        torch.autograd.grad_mode._enter_inference_mode,
+        torch.autograd.grad_mode._exit_inference_mode,
+    ):
         return "grad", False
     return None
 

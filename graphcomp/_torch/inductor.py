@@ -4,6 +4,8 @@ Importing this takes seconds, so it happens only when something must be compiled
 """
 
 import copy
+import importlib
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +15,13 @@ import torch
 from torch import fx
 from torch._inductor import codecache, compile_fx, graph, select_algorithm
 from torch._inductor.runtime import triton_heuristics
+
+if not torch.cuda.is_available():
+    # C++ kernels need this module, which on import tells the user that there is no GPU.
+    _log = logging.getLogger("torch.utils.cpp_extension")
+    _was_disabled, _log.disabled = _log.disabled, True
+    importlib.import_module("torch.utils.cpp_extension")
+    _log.disabled = _was_disabled
 
 _SETTINGS = {
     "fx_graph_cache": False,  # ours holds the result
@@ -78,10 +87,15 @@ class TritonKernel:
 
 def triton_kernel(name: str, source: str) -> TritonKernel | None:
     """All that Triton needs to compile a generated kernel. None if only Inductor can launch it."""
+    source = source.replace("triton_helpers.set_driver_to_gpu()", "")  # compiling needs no driver
     with torch._inductor.config.patch(_SETTINGS):
         tuner = getattr(codecache.PyCodeCache.load(source), name)
     meta = tuner.inductor_meta
-    if tuner.device_props.type != "cuda" or tuner.custom_kernel or tuner.triton_meta.get("launch_cooperative_grid"):
+    if (
+        tuner.device_props.type != "cuda"
+        or tuner.custom_kernel
+        or tuner.triton_meta.get("launch_cooperative_grid")
+    ):
         return None
     config = copy.deepcopy(tuner.configs[0])
     compile_meta = tuner._create_compile_meta(config)

@@ -10,12 +10,14 @@ import torch.fx.experimental._config
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses import fake_impls
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx.experimental import proxy_tensor, symbolic_shapes
 from torch.utils._sympy.functions import Max
 from torch.utils._sympy.printers import PythonPrinter
 
 SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+real_tensors = unset_fake_temporarily
 
 
 class Symbols:
@@ -29,6 +31,7 @@ class Symbols:
         self._env = shape_env
         self._names: dict[sympy.Symbol, sympy.Symbol] = {}
         self._equalities: list[tuple[int, Any]] = []
+        self._decisions: list[str] = []
 
     @property
     def hints(self) -> tuple[int, ...]:
@@ -36,7 +39,9 @@ class Symbols:
         return tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in self.values)
 
     def is_unnamed(self, size: Any) -> bool:
-        return isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and size.node.expr not in self._names
+        return (
+            isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and size.node.expr not in self._names
+        )
 
     def name(self, size: Any, index: int | None = None) -> None:
         """Call `size` by `index`, by default the next. If the trace has fixed it, that becomes a condition."""
@@ -58,9 +63,20 @@ class Symbols:
         expression = self._rename(expression)
         return int(expression) if expression.is_Integer else PythonPrinter().doprint(expression)
 
+    def decide(self, claim: Any, sizes: Sequence[int]) -> bool:
+        """Whether `claim` holds at `sizes`, which need not be the hints. The answer becomes a condition."""
+        if not isinstance(claim, torch.SymBool):
+            return bool(claim)
+        expression = self._rename(claim.node.expr)
+        values = {symbol: sizes[int(symbol.name[2:-1])] for symbol in expression.free_symbols}
+        holds = bool(expression.subs(values))
+        self._decisions.append(PythonPrinter().doprint(expression if holds else ~expression))
+        return holds
+
     def condition(self) -> str:
         """All that was assumed about the sizes so far."""
-        terms = [f"s[{index}] == {self.text(size)}" for index, size in self._equalities]
+        pairs = [(f"s[{index}]", self.text(size)) for index, size in self._equalities]
+        terms = [*self._decisions, *(f"{name} == {text}" for name, text in pairs if name != text)]
         for guard in self._env.guards:
             for expression in (guard.expr, self._env.replace(guard.expr)):
                 # The rest concern the bases of views, which no traced op can see.
@@ -83,8 +99,22 @@ def depends_on_data(value: Any) -> bool:
     return isinstance(value, (torch.Tensor, *SCALARS)) and symbolic_shapes.has_free_unbacked_symbols(value)
 
 
-def size_one_stays_symbolic() -> Any:
-    return torch.fx.experimental._config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+@contextlib.contextmanager
+def size_one_stays_symbolic() -> Iterator[None]:
+    """Let symbolic sizes stand for one too. Torch then no longer looks at their example values to choose."""
+    settings, slice_index = torch.fx.experimental._config.patch, fake_impls._compute_slice_index  # type: ignore[attr-defined]
+
+    def guarded(size: Any, index: Any) -> Any:
+        # For `table[:tokens]` it must look, or the slice's length would be unknown.
+        with settings(backed_size_oblivious=False):
+            return slice_index(size, index)
+
+    fake_impls._compute_slice_index = guarded
+    try:
+        with settings(backed_size_oblivious=True):
+            yield
+    finally:
+        fake_impls._compute_slice_index = slice_index
 
 
 @contextlib.contextmanager
@@ -113,6 +143,11 @@ def lower(function: Callable[..., Any], examples: Sequence[Any], fake_mode: Any)
     """The ATen ops that `function` runs on fake `examples`. Each node has its result in `meta["val"]`."""
     with fake_mode, enable_python_dispatcher(), fx.traceback.preserve_node_meta():
         return proxy_tensor.make_fx(lambda *args: function(*args), _allow_non_fake_inputs=True)(*examples)
+
+
+def without_mutation(module: fx.GraphModule, examples: Sequence[Any]) -> fx.GraphModule:
+    """The same graph with no op in place, but for copies into its inputs at the very end."""
+    return lower(torch.func.functionalize(module), examples, fake_mode())
 
 
 def fake_mode_of(tensors: Sequence[Any]) -> Any:

@@ -50,7 +50,9 @@ def describe(value: Any) -> str:
         return f"{value.co_qualname}#{_digest(value)}"
     if (function := function_in(value)) is not None:
         return f"{function.__globals__.get('__name__')}.{describe(function.__code__)}"
-    if isinstance(value, types.BuiltinFunctionType | types.MethodDescriptorType | types.WrapperDescriptorType):
+    if isinstance(
+        value, types.BuiltinFunctionType | types.MethodDescriptorType | types.WrapperDescriptorType
+    ):
         return f"{getattr(value, '__module__', None)}.{value.__qualname__}"
     return f"<{kind(value)}{BY_IDENTITY}{id(value):x}>"
 
@@ -77,7 +79,9 @@ def function_in(value: Any) -> types.FunctionType | None:
 def global_names(code: types.CodeType) -> list[str]:
     """The globals that `code` loads, in nested functions and comprehensions too."""
     own = [op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"]
-    nested = [name for item in code.co_consts if isinstance(item, types.CodeType) for name in global_names(item)]
+    nested = [
+        name for item in code.co_consts if isinstance(item, types.CodeType) for name in global_names(item)
+    ]
     return list(dict.fromkeys(own + nested))
 
 

@@ -93,8 +93,12 @@ def choose(
     guessed = []
     for path, tensor in (given | beside).items():
         earlier = earlier_shapes.get(path, tensor.shape)
-        sizes = list(zip(tensor.shape, earlier if len(earlier) == tensor.dim() else tensor.shape, strict=True))
-        may_count_tokens = first is not None and tensor is not first and (options.dynamic is None or path in beside)
+        sizes = list(
+            zip(tensor.shape, earlier if len(earlier) == tensor.dim() else tensor.shape, strict=True)
+        )
+        may_count_tokens = (
+            first is not None and tensor is not first and (options.dynamic is None or path in beside)
+        )
         alike = [dim for dim, size in enumerate(tensor.shape) if may_count_tokens and size == tokens]
         # A size that has changed once will change again, and each value would cost a trace.
         changed = [dim for dim, (size, before) in enumerate(sizes) if size and size != before]

@@ -103,9 +103,13 @@ class Sources:
                 return ("root", "modules"), ("item", name)
             case ast.Attribute(base, name):
                 return *self._parse(base), ("attr", name)
-            case ast.Call(ast.Name("getattr") | ast.Attribute(attr="__getattribute__"), [base, ast.Constant(name)]):
+            case ast.Call(
+                ast.Name("getattr") | ast.Attribute(attr="__getattribute__"), [base, ast.Constant(name)]
+            ):
                 return *self._parse(base), ("attr", name)
-            case ast.Subscript(ast.Call(ast.Name("list"), [ast.Call(ast.Attribute(attr="keys"), [base])]), index):
+            case ast.Subscript(
+                ast.Call(ast.Name("list"), [ast.Call(ast.Attribute(attr="keys"), [base])]), index
+            ):
                 return *self._parse(base), ("call", f"list(dict.keys({{}}))[{ast.literal_eval(index)}]")
             case ast.Subscript(base, key) | ast.Call(ast.Attribute(attr="__getitem__"), [base, key]):
                 return self._item(self._parse(base), key)
@@ -131,6 +135,8 @@ class Sources:
     def _global(self, value: Any) -> Path:
         if value is vars(builtins):
             return ("root", "modules"), ("item", "builtins"), ("attr", "__dict__")
+        if isinstance(value, types.ModuleType) and value.__name__.startswith("torch._dynamo."):
+            return ()  # Dynamo's stand-ins for builtins
         if isinstance(value, dict) and str(value.get("__name__")).startswith("namedtuple_"):
             return ()  # the globals of a generated constructor, which nothing else can reach
         if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
@@ -138,12 +144,14 @@ class Sources:
         return self.hold(value)
 
 
-def from_reads(reads: Iterable[Any], code: set[types.CodeType], sources: Sources, values: Values) -> list[Guard]:
+def from_reads(
+    reads: Iterable[Any], code: set[types.CodeType], sources: Sources, values: Values
+) -> list[Guard]:
     """Guards for all that Dynamo read, and for the methods that it traced, which it does not check itself."""
     tested: dict[Path, None] = {(("root", "function"), VALUE): None}
     for read in reads:
         path = sources.path(read.source)
-        if path and path[0][0] == "root" and path[:3] != _CONTEXT:
+        if _is_checked(path):
             tested.update(dict.fromkeys((*path, test) for test in _tests(read, path, sources, values)))
     tested.update(dict.fromkeys(_methods(list(tested), code, values)))
 
@@ -157,10 +165,14 @@ def from_reads(reads: Iterable[Any], code: set[types.CodeType], sources: Sources
     return guards
 
 
+def _is_checked(path: Path) -> bool:
+    return bool(path) and path[0][0] == "root" and path[:3] != _CONTEXT and ("attr", "_base") not in path
+
+
 def _tests(read: Any, path: Path, sources: Sources, values: Values) -> list[Step]:
     value = values[path]
     if read.kind == "DUPLICATE_INPUT":
-        return [("is", sources.path(read.detail))]
+        return [("is", other)] if _is_checked(other := sources.path(read.detail)) else []
     if read.kind in ("HASATTR", "NOT_PRESENT_IN_GENERIC_DICT") or read.kind.endswith("_CONTAINS"):
         if not describe.is_constant(read.detail) or ast.literal_eval(repr(read.detail)) != read.detail:
             return [KEYS]

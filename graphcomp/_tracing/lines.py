@@ -39,4 +39,6 @@ def _is_library(file: str) -> bool:
 def depth_of_caller() -> int:
     """The `stacklevel` at which a warning from our caller points at the user's code."""
     frames = traceback.walk_stack(sys._getframe(1))
-    return next((depth for depth, (frame, _) in enumerate(frames, 1) if not _is_library(frame.f_code.co_filename)), 1)
+    return next(
+        (depth for depth, (frame, _) in enumerate(frames, 1) if not _is_library(frame.f_code.co_filename)), 1
+    )

@@ -6,6 +6,7 @@ text where every microsecond counts.
 
 import dataclasses
 import functools
+import importlib
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -93,7 +94,8 @@ class Values:
             return value is self[operand]
         try:
             if kind == "item":
-                return value[operand]
+                # An earlier process may have traced code that imports a module when it runs.
+                return importlib.import_module(operand) if value is sys.modules else value[operand]
             return getattr(value, operand) if kind == "attr" else stepper(kind, operand)(value)
         except Exception:  # the object is no longer what the trace saw, and can fail in any way
             return Missing

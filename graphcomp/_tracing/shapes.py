@@ -85,7 +85,9 @@ class Spec:
 
     @classmethod
     def of(cls, tensor: Tensor, text: Callable[[Any], Size]) -> "Spec":
-        return cls(tuple(map(text, tensor.shape)), tuple(map(text, tensor.stride())), tensor.dtype, tensor.device)
+        return cls(
+            tuple(map(text, tensor.shape)), tuple(map(text, tensor.stride())), tensor.dtype, tensor.device
+        )
 
     def at(self, sizes: Sequence[Any]) -> Layout:
         shape = tuple(evaluate(size, sizes) for size in self.shape)

@@ -15,6 +15,8 @@ from graphcomp._tracing.dims import Dims
 from graphcomp._tracing.shapes import Spec, evaluate
 from graphcomp._tracing.trace import Graph, Leaf, Origin, Trace
 
+_SIZE_MARKER = 0x5A17_0000_0000_0000  # a `torch.Size` takes only integers, and does not keep their identity
+
 
 @contextlib.contextmanager
 def tracing(
@@ -23,7 +25,7 @@ def tracing(
     """Give the trace and its graph, and keep torch in the state that lowering the graph needs."""
     # One mode for all callers, so that `no_grad` and `inference_mode` share a trace.
     with dynamo.lock, torch.inference_mode(False), torch.no_grad(), _context.pin():
-        with dynamo.symbolic(dims.all):
+        with dynamo.marked(dims.all), symbolic.size_one_stays_symbolic():
             trace, graph = _trace(function, args, kwargs, dims)
             if all(evaluate(condition, graph.symbols.hints) for condition in graph.conditions):
                 yield trace, graph
@@ -39,7 +41,9 @@ def _trace(
     except dynamo.Unsupported as error:
         raise TraceError(f"{lines.of_stack(error.stack)}{error}") from error
     sources = guards.Sources(captured.scope)
-    values = paths.Values(function=function, held=sources.held, args=args, kwargs=kwargs, context=_context.current.get())
+    values = paths.Values(
+        function=function, held=sources.held, args=args, kwargs=kwargs, context=_context.current.get()
+    )
     module = captured.graph or _empty_graph()
     check_graph(module)
     try:
@@ -47,7 +51,11 @@ def _trace(
             raise TraceError(f"It changes {paths.words(sources.path(source))}, which a replay would not do.")
         checks = guards.from_reads(captured.reads, captured.code, sources, values)
         layouts = {sources.path(source): layout for source, layout in captured.layouts.items()}
-        placeholders = {node: sources.path(source) for node, source in captured.inputs.items() if _is_tensor(node)}
+        # Dynamo also looks at the bases of views, which no traced op can see.
+        layouts = {path: layout for path, layout in layouts.items() if ("attr", "_base") not in path}
+        placeholders = {
+            node: sources.path(source) for node, source in captured.inputs.items() if _is_tensor(node)
+        }
     except guards.UnknownRead as error:
         raise TraceError(f"It depends on {error}, which cannot be checked before each call.") from None
 
@@ -55,7 +63,9 @@ def _trace(
     tensors = [values[path] for path in inputs]
     for path, tensor in zip(inputs, tensors, strict=True):
         if not is_plain(tensor):
-            raise TraceError(f"{paths.words(path)} is {describe.describe(tensor)}; only plain tensors are compiled.")
+            raise TraceError(
+                f"{paths.words(path)} is {describe.describe(tensor)}; only plain tensors are compiled."
+            )
     per_call = sum(map(paths.is_per_call, inputs))
     symbols = symbolic.Symbols(captured.shape_env)
     origins = _name_sizes(symbols, dims, tensors[:per_call], [layouts[path] for path in inputs[:per_call]])
@@ -105,7 +115,9 @@ def check_graph(module: fx.GraphModule) -> None:
 
 def _reshapes_in_place(method: str) -> bool:
     packet = getattr(torch.ops.aten, method, None) if method.endswith("_") and method != "detach_" else None
-    overloads = [getattr(packet, name) for name in packet.overloads()] if isinstance(packet, core.OpPacket) else []
+    overloads = (
+        [getattr(packet, name) for name in packet.overloads()] if isinstance(packet, core.OpPacket) else []
+    )
     return any(torch.Tag.inplace_view in overload.tags for overload in overloads)
 
 
@@ -156,7 +168,10 @@ def _result(
     meanings: dict[int, Leaf] = {}
     for node in module.graph.output_node().args[0]:  # type: ignore[union-attr]
         example = node.meta["example_value"]  # type: ignore[union-attr]
-        markers.append(inputs[id(example)] if id(example) in inputs else torch.empty(0, device="cpu"))
+        marker = (
+            _SIZE_MARKER + len(markers) if isinstance(example, torch.SymInt) else torch.empty(0, device="cpu")
+        )
+        markers.append(inputs.get(id(example), marker))
         if not isinstance(example, Tensor):
             meanings[id(markers[-1])] = Leaf("size", symbols.text(example))
         elif id(example) not in inputs:
@@ -167,11 +182,15 @@ def _result(
     try:
         built = captured.rerun(lambda *_: markers)
     except TypeError as error:
-        raise TraceError(f"Its result cannot be rebuilt ({error}). Return tensors, numbers and containers.") from None
+        raise TraceError(
+            f"Its result cannot be rebuilt ({error}). Return tensors, numbers and containers."
+        ) from None
     result = tree.flatten(built, found, lambda value: id(value) in older and not isinstance(value, tuple))
 
     leaves = []
     for value in found:
+        if type(value) is int and 0 <= value - _SIZE_MARKER < len(markers):
+            value = markers[value - _SIZE_MARKER]
         if id(value) in meanings:
             leaves.append(meanings[id(value)])
         elif describe.is_constant(value):
@@ -187,7 +206,9 @@ def _squeezed_sizes(module: fx.GraphModule, symbols: Any) -> Iterator[str]:
     """`squeeze` takes a symbolic size to be more than one, and leaves no guard to say so."""
     for node in module.graph.nodes:
         if "squeeze" in (node.target, getattr(node.target, "__name__", "").split(".")[0]):
-            tensor, *rest = fx.node.map_arg((*node.args, *node.kwargs.values()), lambda n: n.meta["example_value"])
+            tensor, *rest = fx.node.map_arg(
+                (*node.args, *node.kwargs.values()), lambda n: n.meta["example_value"]
+            )
             named = rest[0] if len(rest) == 1 and isinstance(rest[0], tuple | list) else rest
             sizes = [tensor.shape[dim] for dim in named] if named and tensor.dim() else tensor.shape
             yield from (f"{text} != 1" for text in map(symbols.text, sizes) if isinstance(text, str))

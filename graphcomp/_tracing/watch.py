@@ -76,7 +76,9 @@ class Watch:
     def _follow(self, path: Path, values: Values) -> bool:
         """Watch each link of `path`. False if one of them does not lead to a lasting object."""
         if len(path) > 1 and path not in self._solid:
-            self._solid[path] = self._follow(path[:-1], values) and self._link(values[path[:-1]], path[-1], values[path])
+            self._solid[path] = self._follow(path[:-1], values) and self._link(
+                values[path[:-1]], path[-1], values[path]
+            )
         return self._solid.get(path, True)
 
     def _link(self, owner: Any, step: Step, value: Any) -> bool:
@@ -108,7 +110,11 @@ class Watch:
             self._link(function, ("attr", "__code__"), function.__code__)
         elif (test == VALUE and not isinstance(value, list | set | tuple)) or _is_frozen(value):
             return
-        elif expected is False and (name := _absent_name(test)) and type(getattr(value, "__dict__", None)) is dict:
+        elif (
+            expected is False
+            and (name := _absent_name(test))
+            and type(getattr(value, "__dict__", None)) is dict
+        ):
             self._once(value, test, "", self._absent, value.__dict__, name)
         else:
             follow = stepper(*test)
@@ -134,8 +140,14 @@ def _slot(owner: Any, step: Step, value: Any) -> tuple[Any, Any] | None:
 
 def _absent_name(test: Step) -> str | None:
     prefix, suffix = "('", "' in {}.__dict__)"
-    return test[1][len(prefix) : -len(suffix)] if test[1].startswith(prefix) and test[1].endswith(suffix) else None
+    return (
+        test[1][len(prefix) : -len(suffix)]
+        if test[1].startswith(prefix) and test[1].endswith(suffix)
+        else None
+    )
 
 
 def _is_frozen(value: Any) -> bool:
-    return type(value) in (tuple, frozenset) and not any(isinstance(item, list | set | tuple) for item in value)
+    return type(value) in (tuple, frozenset) and not any(
+        isinstance(item, list | set | tuple) for item in value
+    )

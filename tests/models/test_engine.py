@@ -297,3 +297,14 @@ for dummy in (True, False):
 print(sorted({{"transformers", "torch._dynamo"}} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_a_hook_added_between_calls_is_honoured(tiny):
+    engine = Engine.from_pretrained(tiny, compiler="eager", mode="full")
+    for _ in range(2):
+        [before] = engine.generate([[5, 6, 7]], max_new_tokens=6, ignore_eos=True)
+
+    engine.model.head.output.register_forward_hook(lambda module, args, logits: logits * 0)
+    [after] = engine.generate([[5, 6, 7]], max_new_tokens=6, ignore_eos=True)
+
+    assert any(before.token_ids) and after.token_ids == [0] * 6

@@ -1,0 +1,142 @@
+"""Our Triton kernels, compiled once for each kind of launch and kept in the compile cache.
+
+Triton's own launch path hashes its compiler and builds a C launcher for every signature, even when it has
+the kernel cached. This one needs neither, so a warm start compiles nothing.
+"""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphcomp._cache import facts
+from graphcomp._cache.store import Store, in_use, store_at
+from graphcomp._compiler.driver import Binary, Launcher, tiles_of
+from graphcomp._torch import core
+
+_OPTIONS = ("num_warps", "num_stages", "maxnreg")
+_TYPES = {
+    torch.bool: "u1",
+    torch.uint8: "u8",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+}
+
+# An argument's type in a signature, and whether it is known to be a multiple of 16.
+Kind = tuple[str, bool]
+
+_launchers: dict[Any, Launcher] = {}
+_binaries: dict[Any, Future[Binary]] = {}
+_ahead = threading.local()
+
+
+def run(
+    kernel: Any, grid: tuple[int, ...], device: int, args: tuple[Any, ...], constants: dict[str, Any]
+) -> None:
+    """Launch on the current stream of `device`. `args` are the kernel's first parameters, `constants` the rest."""
+    if getattr(_ahead, "is_on", False):
+        _binary(kernel, device, tuple(_kind(arg, 0) for arg in args), constants)
+        return
+    values = [arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args]
+    kinds = tuple(map(_kind, args, values))
+    key = (id(kernel), device, kinds, *constants.items())
+    if (launcher := _launchers.get(key)) is None:
+        launcher = _launchers[key] = Launcher(_binary(kernel, device, kinds, constants).result(), device)
+    if launcher.binary.tilings:
+        tilings = iter(launcher.binary.tilings)
+        values = [item for value in values for item in _described(value, tilings)]
+    values = [value for value in values if value is not None]
+    launcher(grid, core.raw_stream(device), values, constants.get("PDL", False))
+
+
+@contextlib.contextmanager
+def compiling_ahead() -> Iterator[None]:
+    """Inside, a launch only starts its kernel's compilation, in the background. Tensors may be fake."""
+    _ahead.is_on = True
+    try:
+        yield
+    finally:
+        _ahead.is_on = False
+
+
+def _kind(arg: Any, value: Any) -> Kind:
+    if isinstance(arg, Tensor):
+        return _POINTERS[arg.dtype], value % 16 == 0
+    if type(arg) is int:
+        return "i32" if -(2**31) <= arg < 2**31 else "i64", arg % 16 == 0
+    if arg is None or isinstance(arg, bool | float):
+        return "constexpr" if arg is None else "u1" if isinstance(arg, bool) else "fp32", False
+    return f"tensordesc<{_TYPES[arg.base.dtype]}{list(arg.block_shape)}>", False
+
+
+_POINTERS = {dtype: f"*{name}" for dtype, name in _TYPES.items()}
+
+
+def _described(value: Any, tilings: Iterator[dict[str, Any]]) -> list[Any]:
+    if value is None or isinstance(value, int | float):
+        return [value]
+    return tiles_of(value.base.data_ptr(), value.shape, value.strides, next(tilings))
+
+
+def _binary(kernel: Any, device: int, kinds: tuple[Kind, ...], constants: dict[str, Any]) -> Future[Binary]:
+    loose = [parameter.do_not_specialize for parameter in kernel.params]
+    kinds = tuple(
+        (name, is_round and not is_loose) for (name, is_round), is_loose in zip(kinds, loose, strict=False)
+    )
+    major, minor = torch.cuda.get_device_capability(device)
+    key = (kernel.fn.__module__, kernel.fn.__name__, 10 * major + minor, kinds, *sorted(constants.items()))
+    if key not in _binaries:
+        store = in_use.store or store_at()
+        _binaries[key] = _workers().submit(_load_or_compile, kernel, kinds, constants, key, store)
+    return _binaries[key]
+
+
+@functools.cache
+def _workers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), "graphcomp")
+
+
+def _load_or_compile(
+    kernel: Any, kinds: tuple[Kind, ...], constants: dict[str, Any], key: Any, store: Store
+) -> Binary:
+    label, known = f"kernel {kernel.fn.__name__.lstrip('_')}", facts.software() | {"launch": repr(key)}
+
+    def load() -> Binary | None:
+        for path, binary in store.load(label, known):
+            store.touch(path)
+            return binary  # type: ignore[no-any-return]
+        return None
+
+    if binary := load():
+        return binary
+    with store.building(label, known):
+        if not (binary := load()):
+            binary = compile_for(kernel, kinds, constants, capability=key[2])
+            store.save(label, known, None, binary)
+    return binary
+
+
+def compile_for(kernel: Any, kinds: tuple[Kind, ...], constants: dict[str, Any], capability: int) -> Binary:
+    """Compile a kernel for a GPU, which need not be present."""
+    names = kernel.arg_names
+    signature = dict.fromkeys(names, "constexpr") | {
+        name: kind for name, (kind, _) in zip(names, kinds, strict=False)
+    }
+    fixed = {name: constants.get(name) for name, kind in signature.items() if kind == "constexpr"}
+    attributes = {
+        (index,): [["tt.divisibility", 16]] for index, (_, is_round) in enumerate(kinds) if is_round
+    }
+    options = {name: constants[name] for name in _OPTIONS if name in constants}
+    return Binary.compile(kernel, signature, fixed, attributes, options, capability)

@@ -1,0 +1,208 @@
+"""Recognise norms and activations by what they compute.
+
+There are too many ways to spell them to list. So the candidate's ops are run on random numbers, in double
+precision, and compared with the formula. Only smooth ops are let in, and two smooth functions that agree
+at random points are the same function.
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, fx
+
+from graphcomp._compiler.effects import name_of, value_of
+from graphcomp._torch import symbolic
+from graphcomp.custom_ops._fusion.layer import ACTIVATIONS, normalise
+from graphcomp.custom_ops._fusion.views import Views, ancestors, is_copy, is_view
+
+_ARITHMETIC = frozenset("add sub rsub mul div neg pow square sqrt rsqrt reciprocal".split())
+_CURVES = _ARITHMETIC | frozenset("silu gelu relu sigmoid tanh erf exp".split())
+_REDUCTIONS = frozenset("mean sum var var_mean linalg_vector_norm _fused_rms_norm native_layer_norm".split())
+_TOLERANCE = 1e-7  # constants such as sqrt(2 / pi) are often written to eight or ten digits
+
+
+@dataclass(frozen=True)
+class Norm:
+    x: fx.Node
+    kind: str
+    eps: float
+    gain: fx.Node | None
+    gain_offset: float
+    shift: fx.Node | None
+
+
+def find_activation(
+    node: fx.Node, dtype: torch.dtype, views: Views, column_of: Callable[[fx.Node], object]
+) -> tuple[str, list[fx.Node]] | None:
+    """Whether `node` is `activation(a)` or `activation(a) * b`: the name, and a or both.
+
+    `column_of` gives something to tell the possible operands apart by, and None for any other node.
+    """
+    leaves: dict[fx.Node, object] = {}
+    pending, seen = [node], set()
+    while pending:
+        if (current := pending.pop()) in seen:
+            continue
+        seen.add(current)
+        if (column := column_of(current)) is not None:
+            leaves[current] = column
+        elif (_is_one_of(current, _CURVES) or is_copy(current, dtype)) and not _uses_sizes(current):
+            pending += current.all_input_nodes
+        else:
+            return None
+    operands = {column: leaf for leaf, column in leaves.items()}
+    if len(operands) > 2 or node in leaves or len({views.layout(leaf).shape for leaf in leaves}) > 1:
+        return None
+
+    with symbolic.real_tensors():
+        numbers = {column: _random((256,), seed) * 4 for seed, column in enumerate(operands)}
+        result = _run(node, {leaf: numbers[column] for leaf, column in leaves.items()}, dtype, views)
+        for order, (name, activation) in itertools.product(
+            itertools.permutations(operands), ACTIVATIONS.items()
+        ):
+            if _agree(result, activation(numbers[order[0]]) * (numbers[order[1]] if order[1:] else 1)):
+                return name, [operands[column] for column in order]
+    return None
+
+
+def find_norm(node: fx.Node, dtype: torch.dtype, views: Views) -> Norm | None:
+    """Whether `node`, of shape `[rows, K]`, is an RMS or layer norm over K, with or without gain and shift."""
+    depth = value_of(node).shape[1]
+    order = {other: index for index, other in enumerate(node.graph.nodes)}
+    frontier, region, vectors = {node}, list[fx.Node](), list[fx.Node]()
+    # Walk back, latest node first. Wherever all paths meet in one node, that node may be the norm's input.
+    while frontier and len(vectors) <= 2:
+        current = max(frontier, key=order.__getitem__)
+        value = value_of(current)
+        if len(frontier) == 1 and any(_is_one_of(other, _REDUCTIONS) for other in region):
+            if (
+                isinstance(value, Tensor)
+                and value.dtype == dtype
+                and (norm := _test(node, current, region, vectors, views))
+            ):
+                return norm
+        is_smooth = (
+            _is_one_of(current, _ARITHMETIC | _REDUCTIONS) or is_view(current) or is_copy(current, dtype)
+        )
+        if not is_smooth and not (
+            current.target is operator.getitem and _is_one_of(current.args[0], _REDUCTIONS)
+        ):  # type: ignore[arg-type]
+            break
+        frontier.remove(current)
+        region.append(current)
+        for source in current.all_input_nodes:
+            origins = [
+                other for other in ancestors([source]) if other.op != "call_function" and _is_tensor(other)
+            ]
+            if (
+                origins
+                and all(value_of(other).dim() == 1 for other in origins)
+                and all(_is_vector(n, depth) for n in (source, *origins))
+            ):
+                region += [
+                    other
+                    for other in ancestors([source])
+                    if other.op == "call_function" and _is_tensor(other)
+                ]
+                vectors += [other for other in origins if other not in vectors]
+            elif not isinstance(value_of(source), (int, *symbolic.SCALARS)):
+                frontier.add(source)
+    return None
+
+
+def _test(
+    node: fx.Node, x: fx.Node, region: list[fx.Node], vectors: list[fx.Node], views: Views
+) -> Norm | None:
+    dtype, depth, layout = value_of(node).dtype, value_of(node).shape[1], views.layout(x)
+    smooth = _ARITHMETIC | _REDUCTIONS
+    parts = [n for n in region if not (is_view(n) or is_copy(n, dtype) or n.target is operator.getitem)]
+    if views.text(value_of(x).numel()) != views.text(value_of(node).numel()) or layout.shape[-1] != depth:
+        return None
+    if not all(_is_one_of(part, smooth) and not _uses_sizes(part) for part in parts):
+        return None
+    if not all(
+        value_of(vector).is_floating_point() and value_of(vector).stride() == (1,) for vector in vectors
+    ):
+        return None
+
+    with symbolic.real_tensors():
+        given = {vector: _random((depth,), seed) for seed, vector in enumerate(vectors, 1)}
+        for eps in _epsilons(parts, dtype):
+            # At this scale the epsilon matters as much as the values do.
+            rows = (_random((math.prod(layout.shape[:-1]), depth), 0) + 0.5) * math.sqrt(eps)
+            shaped = torch.empty_strided(layout.shape, layout.stride, dtype=rows.dtype, device="cpu")
+            result = _run(node, given | {x: shaped.copy_(rows.view(layout.shape))}, dtype, views)
+            for kind, offset, order in itertools.product(
+                ("rms", "layer"), (0.0, 1.0), itertools.permutations(vectors)
+            ):
+                gain, shift = (*order, None, None)[:2]
+                if _agree(result, normalise(rows, given.get(gain), given.get(shift), kind, eps, offset)):  # type: ignore[arg-type]
+                    return Norm(x, kind, eps, gain, offset, shift)
+    return None
+
+
+def _epsilons(parts: list[fx.Node], dtype: torch.dtype) -> Iterator[float]:
+    for part in parts:
+        yield from (
+            value
+            for value in (*part.args, *part.kwargs.values())
+            if isinstance(value, float) and 0 < value < 0.1
+        )
+        if name_of(part) == "_fused_rms_norm" and part.args[3] is None:
+            yield torch.finfo(torch.float32).eps
+
+
+def _run(node: fx.Node, given: dict[fx.Node, Tensor], dtype: torch.dtype, views: Views) -> Tensor | None:
+    """The value of `node` from those given, with no rounding on the way."""
+    values: dict[fx.Node, Tensor] = dict(given)
+
+    def value(current: fx.Node) -> Tensor:
+        if current not in values:
+            if is_copy(current, dtype):
+                values[current] = value(current.args[0]).clone(memory_format=torch.contiguous_format)  # type: ignore[arg-type]
+            elif name_of(current) == "_fused_rms_norm":  # whose default epsilon would follow our precision
+                x, _, gain, eps = fx.node.map_arg(current.args, value)
+                eps = torch.finfo(torch.float32).eps if eps is None else eps
+                values[current] = (torch.rms_norm(x, current.args[1], gain, eps), None)  # type: ignore[assignment, arg-type]
+            else:
+                values[current] = views.call(current, value)
+        return values[current]
+
+    try:
+        return value(node)
+    except RuntimeError:  # such as a view that needs the original's strides
+        return None
+
+
+def _agree(result: Tensor | None, expected: Tensor) -> bool:
+    if result is None or result.shape != expected.shape:
+        return False
+    return torch.allclose(result.double(), expected, rtol=_TOLERANCE, atol=_TOLERANCE)
+
+
+def _random(shape: tuple[int, ...], seed: int) -> Tensor:
+    return torch.randn(
+        shape, dtype=torch.float64, device="cpu", generator=torch.Generator().manual_seed(seed)
+    )
+
+
+def _is_one_of(node: fx.Node, names: frozenset[str]) -> bool:
+    is_op = node.op == "call_function" and hasattr(node.target, "overloadpacket")
+    return is_op and name_of(node) in names and node.kwargs.get("rounding_mode") is None
+
+
+def _uses_sizes(node: fx.Node) -> bool:
+    """A formula that holds a size may agree at the example size alone."""
+    return any(isinstance(value_of(source), symbolic.SCALARS) for source in node.all_input_nodes)
+
+
+def _is_tensor(node: fx.Node) -> bool:
+    return isinstance(value_of(node), Tensor)
+
+
+def _is_vector(node: fx.Node, depth: int) -> bool:
+    return _is_tensor(node) and isinstance(count := value_of(node).numel(), int) and count == depth

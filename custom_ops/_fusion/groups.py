@@ -1,0 +1,164 @@
+"""Decide what goes into each fused kernel."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from torch import Tensor, fx
+
+from graphcomp._compiler.effects import name_of, value_of
+from graphcomp.custom_ops._fusion import tiles
+from graphcomp.custom_ops._fusion.formulas import find_activation
+from graphcomp.custom_ops._fusion.linears import Columns, Linear, column_range, columns_of
+from graphcomp.custom_ops._fusion.rope import Rope, find_rope
+from graphcomp.custom_ops._fusion.views import Views, ancestors, is_view, views_of
+
+MAX_PARTS = 3
+
+
+@dataclass(frozen=True)
+class Output:
+    stride: int  # between rows
+    replaces: dict[fx.Node, int]  # the nodes that become views of it, each with its offset
+
+
+@dataclass
+class Group:
+    """One launch. `parts` are the rows of weights that it reads, in the order of its outputs."""
+
+    parts: list[Columns]
+    outputs: list[Output]
+    activation: str = ""
+    residual: fx.Node | None = None
+    ropes: list[Rope] = field(default_factory=list)
+
+    @property
+    def linears(self) -> list[Linear]:
+        return list(dict.fromkeys(part.linear for part in self.parts))
+
+    def is_sound(self) -> bool:
+        """Whether nothing would still need the linear layers' own results, the kernel's operands included."""
+        first = self.parts[0].linear
+        operands = [self.residual, *(table.node for rope in self.ropes for table in rope.tables)]
+        operands += [node for linear in self.linears for node in (linear.x, linear.transposed, linear.bias)]
+        ends = [node for node in first.result.graph.nodes if not node.users and node.is_impure()]
+        needed = ancestors(ends, stop=(node for output in self.outputs for node in output.replaces))
+        needed |= ancestors(node for node in operands if node is not None)
+        has_biases = {linear.bias is None for linear in self.linears}
+        return len(has_biases) == 1 and not any(linear.result in needed for linear in self.linears)
+
+
+def next_group(linears: dict[fx.Node, Linear], views: Views) -> Group:
+    """The group of the last linear layer. The longest epilogue wins."""
+    linear = list(linears.values())[-1]
+    siblings = [other for other in linears.values() if _input_of(other, views) == _input_of(linear, views)]
+    later = [node for node in reversed(linear.result.graph.nodes) if isinstance(value_of(node), Tensor)]
+    for sibling in reversed(siblings):  # which leaves the plain ones to share a launch
+        candidates = (group for node in later for group in _epilogues(node, sibling, siblings, views))
+        if group := next((group for group in candidates if group.is_sound()), None):
+            return group
+
+    group = _alone(linear, later, views)
+    for sibling in reversed(siblings[:-1]):
+        if (joined := _joined(_alone(sibling, later, views), group)) and joined.is_sound():
+            group = joined
+    return group
+
+
+def _input_of(linear: Linear, views: Views) -> object:
+    return views.see(linear.x).key
+
+
+def _epilogues(node: fx.Node, linear: Linear, siblings: list[Linear], views: Views) -> Iterator[Group]:
+    """Ways to compute `node` in the kernel of `linear`."""
+    value, known = value_of(node), {sibling.result: sibling for sibling in siblings}
+    if value.dtype != linear.dtype or not value.dim() or is_view(node) or node.op != "call_function":
+        return
+    if not _is_rows(node, views):
+        return
+
+    def columns(operand: fx.Node) -> Columns | None:
+        return columns_of(operand, known, linear.dtype, views)
+
+    outputs = [Output(value.shape[-1], {node: 0})]
+    if found := find_activation(node, linear.dtype, views, columns):
+        parts = [columns(operand) for operand in found[1]]
+        if any(part and part.linear is linear for part in parts):
+            yield Group(parts, outputs, activation=found[0])  # type: ignore[arg-type]
+    if name_of(node) == "add" and not node.kwargs:
+        for product, residual in (node.args, node.args[::-1]):
+            other = value_of(residual)
+            if isinstance(other, Tensor) and other.dtype == linear.dtype and isinstance(product, fx.Node):
+                shapes = {tuple(map(views.text, value_of(item).shape)) for item in (node, product, residual)}
+                if (
+                    len(shapes) == 1
+                    and _is_rows(residual, views)
+                    and (part := columns(product))
+                    and part.linear is linear
+                ):  # type: ignore[arg-type]
+                    yield Group([part], outputs, residual=residual)  # type: ignore[arg-type]
+
+
+def _is_rows(node: fx.Node, views: Views) -> bool:
+    """Whether a value is contiguous, with a fixed last dimension."""
+    layout = views.layout(node)
+    stride, strides = 1, []
+    for size in reversed(layout.shape):
+        strides.insert(0, stride)
+        stride *= size
+    return isinstance(views.text(value_of(node).shape[-1]), int) and layout.matches(layout.shape, strides)
+
+
+def _alone(linear: Linear, later: list[fx.Node], views: Views) -> Group:
+    """A linear layer with whatever RoPE follows it, or else bare."""
+    bare = Group([Columns(linear, 0, linear.width)], [Output(linear.width, {linear.result: 0})])
+    ropes = [rope for node in later if (rope := find_rope(node, linear, views))]
+    ropes = sorted((rope for rope in ropes if rope.key == ropes[0].key), key=lambda rope: rope.columns.start)
+    if not ropes:
+        return bare
+    parts = [rope.columns for rope in ropes]
+    outputs = [Output(rope.columns.stop - rope.columns.start, {rope.result: 0}) for rope in ropes]
+
+    # The columns that are read as they are keep their row stride, so that every view of them stays valid.
+    ends = [node for node in linear.result.graph.nodes if not node.users and node.is_impure()]
+    needed = ancestors(ends, stop=(rope.result for rope in ropes))
+    plain = [
+        view for view in views_of(linear.result) if any(u in needed and not is_view(u) for u in view.users)
+    ]
+    if not all(
+        isinstance(value_of(view), Tensor) and isinstance(views.text(value_of(view).storage_offset()), int)
+        for view in plain
+    ):
+        return bare
+    if plain:
+        starts, stops = zip(*(column_range(views.see(view), linear) for view in plain), strict=True)
+        parts.append(Columns(linear, min(starts), max(stops)))
+        outputs.append(
+            Output(linear.width, {v: views.see(v).meta.storage_offset() - min(starts) for v in plain})
+        )
+    group = Group(parts, outputs, ropes=ropes)
+    reads_once = (
+        sum(part.stop - part.start for part in parts) <= linear.width and parts[-1].stop <= linear.width
+    )
+    return group if reads_once and _fits(group) and group.is_sound() else bare
+
+
+def _joined(first: Group, second: Group) -> Group | None:
+    """One launch for both, with the rotated parts in front."""
+    ropes = first.ropes + second.ropes
+    if len({rope.key for rope in ropes}) > 1:
+        return None
+    items = [
+        (index >= len(group.ropes), part, output)
+        for group in (first, second)
+        for index, (part, output) in enumerate(zip(group.parts, group.outputs, strict=True))
+    ]
+    items.sort(key=lambda item: item[0])
+    group = Group([item[1] for item in items], [item[2] for item in items], ropes=ropes)
+    return group if _fits(group) else None
+
+
+def _fits(group: Group) -> bool:
+    """In a kernel that rotates, every part is walked in heads."""
+    widths = [part.stop - part.start for part in group.parts]
+    steps = (tiles.COLUMN_STEP, *(rope.head for rope in group.ropes))
+    return len(widths) <= MAX_PARTS and not any(width % step for width in widths for step in steps)

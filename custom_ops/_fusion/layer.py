@@ -1,0 +1,89 @@
+"""What one fused kernel computes, and the same in plain torch.
+
+norm -> up to three linear layers on the one input -> activation, gate, residual or RoPE
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+ACTIVATIONS = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda value: F.gelu(value, approximate="tanh"),
+    "relu": F.relu,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Form:
+    """All that is known of a fused layer when it is compiled."""
+
+    strides: tuple[int, ...]  # between the rows of each output
+    norm: str = ""  # "rms" or "layer"
+    eps: float = 0.0
+    gain_offset: float = 0.0  # 1 where the norm multiplies by `1 + gain`
+    activation: str = ""
+    gated: bool = False  # the two weights give one output: activation(first) * second
+    rotated: int = 0  # how many of the outputs, from the first, get RoPE
+    head: int = 0
+    interleaved: bool = False  # RoPE pairs channels (2i, 2i + 1), not (i, i + head / 2)
+    early: bool = False  # no kernel in flight can write the weights, the gain or the shift
+
+
+class Operands(NamedTuple):
+    x: Tensor  # [rows, K]
+    weights: list[Tensor]  # [N, K] each
+    biases: list[Tensor]  # [N] each, or none at all
+    gain: Tensor | None  # [K]
+    shift: Tensor | None  # [K]
+    residual: Tensor | None  # [rows, N]
+    tables: list[Tensor]  # [rows, head / 2] each: cosine and sine for a pair's first channel, then its second
+
+
+def empty_outputs(operands: Operands, form: Form) -> list[Tensor]:
+    x, widths = operands.x, [weight.shape[0] for weight in operands.weights]
+    return [
+        x.new_empty_strided((x.shape[0], n), (stride, 1))
+        for n, stride in zip(widths, form.strides, strict=False)
+    ]
+
+
+def normalise(
+    x: Tensor, gain: Tensor | None, shift: Tensor | None, norm: str, eps: float, gain_offset: float
+) -> Tensor:
+    if norm == "layer":
+        x = x - x.mean(-1, keepdim=True)
+    x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    x = x if gain is None else x * (gain.to(x.dtype) + gain_offset)
+    return x if shift is None else x + shift
+
+
+def reference(operands: Operands, form: Form) -> list[Tensor]:
+    """The outputs, computed in float32."""
+    x, weights, biases, gain, shift, residual, tables = operands
+    wide = x.float()
+    if form.norm:
+        wide = normalise(wide, gain, shift, form.norm, form.eps, form.gain_offset)
+    results = [
+        F.linear(wide, w.float(), biases[i].float() if biases else None) for i, w in enumerate(weights)
+    ]
+    if form.activation:
+        results[0] = ACTIVATIONS[form.activation](results[0])
+    if form.gated:
+        results = [results[0] * results[1]]
+    if residual is not None:
+        results[0] = results[0] + residual
+    for index in range(form.rotated):
+        pairing = -1 if form.interleaved else -2
+        a, b = (
+            results[index]
+            .unflatten(1, (-1, form.head // 2, 2) if form.interleaved else (-1, 2, form.head // 2))
+            .unbind(pairing)
+        )
+        cos0, sin0, cos1, sin1 = (table[:, None] for table in tables)
+        results[index] = torch.stack((a * cos0 - b * sin0, b * cos1 + a * sin1), pairing).flatten(1)
+    return [out.copy_(result) for out, result in zip(empty_outputs(operands, form), results, strict=True)]

@@ -1,0 +1,67 @@
+"""The private op that stands for a fused layer in a compiled piece, and the pass that puts it there."""
+
+import dataclasses
+import functools
+import json
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from graphcomp._compiler.program import Piece
+from graphcomp.custom_ops._fusion import tiles
+from graphcomp.custom_ops._fusion.layer import Form, Operands, empty_outputs
+from graphcomp.custom_ops._launch import has_kernels, interpreted
+
+
+class Fusion:
+    """What the compiler sees of fusion."""
+
+    def applies(self, device: torch.device) -> bool:
+        return has_kernels(device) or (device.type == "cpu" and interpreted())
+
+    def rewrite(
+        self, module: fx.GraphModule, piece: Piece, symbols: Any, sizes: tuple[int, ...]
+    ) -> Counter[str]:
+        from graphcomp.custom_ops._fusion.rewrite import rewrite  # it loads sympy
+
+        return rewrite(module, piece, symbols, sizes)
+
+
+def encode(form: Form) -> str:
+    return json.dumps(dataclasses.asdict(form))
+
+
+@functools.cache
+def _decode(text: str) -> Form:
+    fields = json.loads(text)
+    return Form(**fields | {"strides": tuple(fields["strides"])})
+
+
+def _run(*args: Any) -> list[Tensor]:
+    from graphcomp.custom_ops._fusion import run, tuning  # these load Triton
+
+    operands, form = Operands(*args[:-1]), _decode(args[-1])
+    return run.run(operands, form, tuning.tiles_for(operands, form))
+
+
+def compile_ahead(*args: Any) -> None:
+    """Start compiling the kernels for these fake operands, while the compiler goes on to other pieces."""
+    from graphcomp.custom_ops import _binaries
+    from graphcomp.custom_ops._fusion import run
+
+    operands, form = Operands(*args[:-1]), _decode(args[-1])
+    if not interpreted():
+        with _binaries.compiling_ahead():
+            run.run(operands, form, tiles.choose(tiles.Shape.of(operands, form)))
+
+
+_library = torch.library.Library("graphcomp", "FRAGMENT")
+_library.define(
+    "_fused_linear(Tensor x, Tensor[] weights, Tensor[] biases, Tensor? gain, Tensor? shift, Tensor? residual, "
+    "Tensor[] tables, str form) -> Tensor[]"
+)
+_library.impl("_fused_linear", _run, "CompositeExplicitAutograd")
+_library.impl("_fused_linear", lambda *args: empty_outputs(Operands(*args[:-1]), _decode(args[-1])), "Meta")
+fused_linear = torch.ops.graphcomp._fused_linear.default

@@ -1,0 +1,168 @@
+"""Replace each group of nodes by one call of the fused op."""
+
+import dataclasses
+import operator
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from graphcomp._compiler import effects
+from graphcomp._compiler.effects import value_of
+from graphcomp._compiler.program import Piece
+from graphcomp._torch import symbolic
+from graphcomp._tracing.shapes import Sizes, Spec, evaluate
+from graphcomp.custom_ops._fusion import op, tiles
+from graphcomp.custom_ops._fusion.formulas import Norm, find_norm
+from graphcomp.custom_ops._fusion.groups import Group, next_group
+from graphcomp.custom_ops._fusion.layer import Form, Operands
+from graphcomp.custom_ops._fusion.linears import Linear, find_linears
+from graphcomp.custom_ops._fusion.rope import Table
+from graphcomp.custom_ops._fusion.views import Views, ancestors
+
+aten = torch.ops.aten
+
+
+def rewrite(module: fx.GraphModule, piece: Piece, symbols: symbolic.Symbols, sizes: Sizes) -> Counter[str]:
+    graph, views = module.graph, Views(symbols)
+    graph.eliminate_dead_code()
+    editor, fusions = _Editor(graph, views, len(symbols.values)), Counter[str]()
+    forms: dict[fx.Node, Form] = {}
+
+    def wins(linear: Linear) -> bool:
+        x = value_of(linear.x)
+        return symbols.decide(x.shape[0] <= tiles.most_rows(x.device, x.dtype), sizes)
+
+    while linears := {node: linear for node, linear in find_linears(graph, views).items() if wins(linear)}:
+        group = next_group(linears, views)
+        first = group.parts[0].linear
+        norm = find_norm(first.x, first.dtype, views)
+        norm = norm if norm and tiles.can_normalise(value_of(norm.x)) else None
+        node, forms[node] = editor.replace(group, norm)
+        fusions[_name(group, norm)] += 1
+
+    settled = {graph.find_nodes(op="placeholder")[len(symbols.values) + index] for index in piece.settled}
+    for node, form in forms.items():
+        operands = Operands(*node.args[:-1])  # type: ignore[arg-type]
+        sources = [
+            source for source in (*operands.weights, operands.gain, operands.shift) if source is not None
+        ]
+        # The program's first kernel cannot know what the caller has just launched, so it waits before it reads.
+        earlier = (other for other in ancestors(node.all_input_nodes) if other in set(effects.ops_in(module)))
+        is_covered = not piece.is_first or any(map(effects.launches, earlier))
+        is_early = is_covered and all(views.see(source).root in settled for source in sources)  # type: ignore[arg-type]
+        node.args = (*node.args[:-1], op.encode(dataclasses.replace(form, early=is_early)))
+        op.compile_ahead(
+            *fx.node.map_arg(
+                node.args, lambda source: Spec.of(value_of(source), views.text).at(sizes).empty()
+            )
+        )
+    return fusions
+
+
+def _name(group: Group, norm: Norm | None) -> str:
+    gated = len(group.parts) > len(group.outputs)
+    steps = (
+        norm and f"{norm.kind} norm",
+        "linear" if len(group.linears) == 1 else f"{len(group.linears)} linears",
+        group.activation and f"{'gated ' * gated}{group.activation}",
+        group.residual is not None and "residual",
+        group.ropes and "rope",
+    )
+    return " + ".join(step for step in steps if step)  # type: ignore[misc]
+
+
+class _Editor:
+    def __init__(self, graph: fx.Graph, views: Views, size_count: int) -> None:
+        self._graph, self._views = graph, views
+        self._sizes = tuple(graph.find_nodes(op="placeholder")[:size_count])
+
+    def replace(self, group: Group, norm: Norm | None) -> tuple[fx.Node, Form]:
+        rope = group.ropes[0] if group.ropes else None
+        form = Form(
+            strides=tuple(output.stride for output in group.outputs),
+            norm=norm.kind if norm else "",
+            eps=norm.eps if norm else 0.0,
+            gain_offset=norm.gain_offset if norm else 0.0,
+            activation=group.activation,
+            gated=len(group.parts) > len(group.outputs),
+            rotated=len(group.ropes),
+            head=rope.head if rope else 0,
+            interleaved=bool(rope and rope.interleaved),
+        )
+        with self._graph.inserting_before(self._graph.output_node()):
+            parts = group.parts
+            fused = self._emit(
+                op.fused_linear,
+                self._rows(norm.x) if norm else parts[0].linear.x,
+                [
+                    self._slice(self._emit(aten.t.default, p.linear.transposed), 0, p.start, p.stop)
+                    for p in parts
+                ],
+                [self._slice(p.linear.bias, 0, p.start, p.stop) for p in parts if p.linear.bias is not None],
+                norm and norm.gain,
+                norm and norm.shift,
+                group.residual and self._rows(group.residual),
+                [self._table(table) for table in rope.tables] if rope else [],
+                op.encode(form),
+            )
+            fused.meta["fused"] = True
+            for index, output in enumerate(group.outputs):
+                result = self._emit(operator.getitem, fused, index)
+                for node, offset in output.replaces.items():
+                    node.replace_all_uses_with(self._like(node, result, offset))
+        _put_in_order(self._graph)
+        self._graph.eliminate_dead_code()
+        return fused, form
+
+    def _emit(self, target: Any, *args: Any) -> fx.Node:
+        node = self._graph.call_function(target, args)
+        node.meta["val"] = target(*fx.node.map_arg(args, value_of))
+        return node
+
+    def _rows(self, node: fx.Node) -> fx.Node:
+        return (
+            node
+            if value_of(node).dim() == 2
+            else self._emit(aten.view.default, node, [-1, value_of(node).shape[-1]])
+        )
+
+    def _slice(self, node: fx.Node, dim: int, start: int, stop: int) -> fx.Node:
+        is_whole = (start, stop) == (0, value_of(node).shape[dim])
+        return node if is_whole else self._emit(aten.slice.Tensor, node, dim, start, stop)
+
+    def _table(self, table: Table) -> fx.Node:
+        node, half = table.node, value_of(table.node).shape[-1] // 2
+        return self._rows(
+            node if table.half is None else self._slice(node, -1, table.half * half, (table.half + 1) * half)
+        )
+
+    def _like(self, node: fx.Node, result: fx.Node, offset: int) -> fx.Node:
+        """A view of `result` with exactly the layout that `node` had, so that all that follows stays valid."""
+        old: Tensor = value_of(node)
+        shape, strides = ([self._size(size) for size in sizes] for sizes in (old.shape, old.stride()))
+        view = self._emit(aten.as_strided.default, result, shape, strides, offset)
+        view.meta["stack_trace"] = node.meta.get("stack_trace")
+        return view
+
+    def _size(self, size: Any) -> Any:
+        text = self._views.text(size)
+        return self._emit(evaluate, text, self._sizes) if isinstance(text, str) else text
+
+
+def _put_in_order(graph: fx.Graph) -> None:
+    """Move each node that is used before it is made to just before its first use."""
+    placed: set[fx.Node] = set()
+
+    def place(node: fx.Node, before: fx.Node) -> None:
+        for source in node.all_input_nodes:
+            if source not in placed:
+                place(source, before)
+        if node is not before:
+            before.prepend(node)
+        placed.add(node)
+
+    for node in list(graph.nodes):
+        if node not in placed:
+            place(node, node)

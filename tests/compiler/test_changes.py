@@ -1,0 +1,199 @@
+"""Whatever changes after the first call is honoured."""
+
+import gc
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+import graphcomp
+from tests.compiler import kit
+from tests.compiler.kit import DEVICE, Block, Stack, assert_same, graphed, ids, rows, shift, twins
+
+SCALE = 1
+SETTINGS = {"offsets": [0.0]}
+
+
+class Adapter(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base, self.low_rank = base, nn.Parameter(torch.full((8, 8), 0.1, device=DEVICE))
+
+    def forward(self, x):
+        return self.base(x) + x @ self.low_rank
+
+
+class Doubled(nn.Module):
+    def forward(self, weight):
+        return 2 * weight
+
+
+def ones():
+    return torch.ones(8, 8, device=DEVICE)
+
+
+CHANGES = {
+    "an attribute": lambda model: setattr(model.blocks[1], "scale", 2),
+    "an attribute's type": lambda model: setattr(model.blocks[1], "scale", torch.tensor(3.0, device=DEVICE)),
+    "a split op's argument": lambda model: setattr(model.blocks[0], "index", 5),
+    "train()": lambda model: model.train(),
+    "a hook": lambda model: model.blocks[0].up.register_forward_hook(lambda module, args, out: out * 3),
+    "a pre-hook": lambda model: model.blocks[1].register_forward_pre_hook(lambda module, args: args[0] + 1),
+    "a hook on the model": lambda model: model.register_forward_hook(lambda module, args, out: -out),
+    "an adapter": lambda model: setattr(model.blocks[0], "up", Adapter(model.blocks[0].up)),
+    "one more layer": lambda model: model.blocks.append(model.blocks[0]),
+    "one layer fewer": lambda model: model.blocks.pop(0),
+    "an instance's forward": lambda model: setattr(model.blocks[0].down, "forward", torch.cos),
+    "a parametrization": lambda model: parametrize.register_parametrization(
+        model.blocks[0].up, "weight", Doubled()
+    ),
+    "a new parameter": lambda model: setattr(model.blocks[0].up, "weight", nn.Parameter(ones())),
+    "new data": lambda model: setattr(model.blocks[0].up.weight, "data", ones()),
+    "the same data, transposed": lambda model: model.blocks[0].up.weight.t_(),
+    "no bias": lambda model: setattr(model.blocks[0].up, "bias", None),
+    "tied weights": lambda model: setattr(model.blocks[0].up, "weight", model.blocks[1].down.weight),
+    "the dtype": lambda model: model.double(),
+}
+
+
+@pytest.mark.parametrize("compiler", ["eager", None])
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_to_the_model_is_honoured(name, compiler):
+    model, eager = twins(mode="full", compiler=compiler)
+    x = ids(3)
+    assert_same(model, eager, x)
+    before = eager(x)
+    for each in (model, eager):
+        CHANGES[name](each)
+
+    assert not torch.equal(eager(x).double(), before.double())
+    assert_same(model, eager, x)
+
+
+def test_a_removed_hook_stops_and_needs_no_new_trace():
+    model, eager = twins()
+    assert_same(model, eager, ids(3))
+    handle = model.blocks[0].register_forward_hook(lambda module, args, out: out * 0)
+    model(ids(3))
+    handle.remove()
+    assert_same(model, eager, ids(3))
+    assert graphcomp.stats(model).traces == 2
+
+
+def test_a_patched_class_and_a_global_hook_are_honoured():
+    model, eager = twins()
+    assert_same(model, eager, ids(3))
+    with mock.patch.object(Block, "forward", lambda self, x: x + 1):
+        assert_same(model, eager, ids(3))
+    with mock.patch.object(kit, "through", lambda op, x, layer: x):
+        assert_same(model, eager, ids(3))
+    halving = torch.nn.modules.module.register_module_forward_hook(lambda module, args, out: out * 0.5)
+    with halving, pytest.warns(graphcomp.GraphcompWarning, match="global module hook"):
+        assert_same(model, eager, ids(3))
+    assert_same(model, eager, ids(3))
+
+
+def test_globals_closures_and_defaults_are_followed(monkeypatch):
+    power = 1
+
+    def helper(x, shift=0):
+        return x + shift
+
+    def function(x):
+        return helper(x.abs() ** power) * SCALE + sum(SETTINGS["offsets"])
+
+    compiled, x = graphed(function), rows(3)
+    assert_same(compiled, function, x)
+    monkeypatch.setitem(globals(), "SCALE", 5)
+    assert_same(compiled, function, x)
+    monkeypatch.setitem(SETTINGS, "offsets", [0.0])
+    assert_same(compiled, function, x)
+    SETTINGS["offsets"].append(1.0)
+    assert_same(compiled, function, x)
+    power = 2
+    assert_same(compiled, function, x)
+    helper.__defaults__ = (7,)
+    assert_same(compiled, function, x)
+    assert "SCALE was 1, and is now 5" in graphcomp.stats(compiled).retraces[0]
+
+
+def test_context_fields_read_in_traced_code_are_followed():
+    def function(x):
+        context = graphcomp.get_forward_context()
+        return x * context.scale + context.bias + getattr(context, "extra", 0)
+
+    compiled = graphed(function)
+    for tokens, fields in (
+        (3, {}),
+        (2, {}),
+        (4, {}),
+        (3, {"scale": 2}),
+        (3, {"extra": 1}),
+        (3, {"unread": 1}),
+    ):
+        with graphcomp.forward_context(**{"scale": 1, "bias": rows(tokens)} | fields):
+            assert_same(compiled, function, rows(tokens))
+    assert (graphcomp.stats(compiled).traces, graphcomp.stats(compiled).graphs) == (3, 3)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_an_update_in_place_needs_no_recapture(frozen, mode):
+    model, _ = twins(mode=mode, frozen=frozen)
+    for _ in range(3):
+        model(ids(3))
+    trained = Stack()
+    model.load_state_dict(trained.state_dict())
+
+    assert_same(model, trained, ids(3))
+    assert (graphcomp.stats(model).traces, graphcomp.stats(model).graphs) == (1, 1)
+
+
+def test_a_replaced_weight_is_recaptured_but_not_retraced_and_is_freed():
+    model, eager = twins()
+    assert_same(model, eager, ids(3))
+    old = weakref.ref(model.blocks[0].up.weight.untyped_storage())
+    for each in (model, eager):
+        each.blocks[0].up.weight = nn.Parameter(ones())
+
+    assert_same(model, eager, ids(3))
+    gc.collect()
+    assert (graphcomp.stats(model).traces, graphcomp.stats(model).graphs, old()) == (1, 2, None)
+
+
+def test_an_op_that_is_registered_again_is_the_one_that_runs():
+    def register(factor):
+        @graphcomp.split_op("changes::scale", mutates=["out"])
+        def scale(x: torch.Tensor, out: torch.Tensor, layer: int) -> None:
+            out.copy_(x * factor)
+
+        return scale
+
+    model, eager = twins(Stack(register(1)))
+    assert_same(model, eager, ids(3))
+    op = register(2)
+    for block in (*model.blocks, *eager.blocks):
+        block.op = op
+    assert_same(model, eager, ids(3))
+
+
+def test_one_graph_spans_compiled_callables_and_follows_their_changes():
+    (body, eager_body), (head, eager_head) = twins(Stack(shift)), twins(nn.Linear(8, 8))
+    step = graphed(lambda x: head(body(x)).cos(), compiler=None, mode="full", padding="assume")
+
+    def eager(x):
+        return eager_head(eager_body(x)).cos()
+
+    assert_same(step, eager, ids(3), calls=4)
+    assert_same(step, eager, ids(2))
+    assert (graphcomp.stats(step).graphs, graphcomp.stats(body).graphs, graphcomp.stats(body).traces) == (
+        1,
+        0,
+        1,
+    )
+    for change in ("an attribute", "a new parameter", "a hook on the model"):
+        for each in (body, eager_body):
+            CHANGES[change](each)
+        assert_same(step, eager, ids(3), calls=4)

@@ -1,0 +1,222 @@
+"""Calls of different structure, and calls that cannot be compiled whole."""
+
+import collections
+import dataclasses
+
+import pytest
+import torch
+from torch import nn
+
+import graphcomp
+from graphcomp import GraphcompError, GraphcompWarning
+from tests.compiler.kit import (
+    DEVICE,
+    Stack,
+    assert_function,
+    assert_same,
+    graphed,
+    ids,
+    rows,
+    running_sum,
+    through,
+    twins,
+)
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+@dataclasses.dataclass
+class Box:
+    value: torch.Tensor
+    scale: float = 1.0
+
+
+@pytest.mark.parametrize("flip", [False, True])
+def test_an_optional_tensor_may_come_and_go(flip):
+    calls = [(rows(3), None), (rows(3), rows(3))][:: -1 if flip else 1]
+    assert assert_function(lambda x, extra: x + 1 if extra is None else x * extra, *calls, *calls).traces == 2
+
+
+def test_python_numbers_are_told_apart_even_when_equal():
+    x = torch.arange(3, device=DEVICE)
+    assert_function(lambda x, n: x * n, *((x, n) for n in (1, 1.0, True, 2, 0.5)))
+    assert_function(lambda x, n: 1 / (x * n), (x + 1, 0.0), (x + 1, -0.0))
+
+
+def test_dtypes_other_dimensions_and_ranks_may_change():
+    calls = rows(3), rows(3).double(), rows(3, 5), rows(3, 6), rows(2, 7), rows(3)[:, 0], rows(3)
+    stats = assert_function(lambda x: x.exp(), *((x,) for x in calls))
+    assert stats.traces <= 5 and "float64" in stats.retraces[0]
+
+
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_strides_are_followed(compiler):
+    def function(x):
+        return x * (2 if x.is_contiguous() else 3)
+
+    calls = rows(3), rows(6)[::2], rows(3, 17)[:, 1:9], rows(8, 3).t(), rows(1).expand(3, 8), rows(4)[1:]
+    assert_function(function, *((x,) for x in calls), compiler=compiler)
+
+
+@pytest.mark.parametrize("order", [(1, 0, 3), (0, 3, 1), (3, 1, 0)])
+def test_sizes_zero_and_one_work_in_any_order(order):
+    model, eager = twins()
+    for tokens in order:
+        assert_same(model, eager, ids(tokens))
+    assert graphcomp.stats(model).traces == 1
+    assert_function(lambda x: (x + 1).squeeze(), *((rows(tokens),) for tokens in order))
+    assert_function(lambda x, y: x + y, *((rows(tokens), rows(1)) for tokens in order))
+
+
+def test_nested_arguments_and_results_keep_their_types():
+    def function(batch, pair, label):
+        y = batch["box"].value * batch["box"].scale + pair.second[0]
+        return {"box": Box(y, 2.0), "rest": [Pair(y, pair.first), None, label, y.shape]}
+
+    compiled = graphed(function)
+    for tokens, scale, label in ((3, 1.0, "a"), (2, 1.0, "a"), (4, 1.0, "a"), (3, 3.0, "a"), (3, 3.0, "b")):
+        args = {"box": Box(rows(tokens), scale)}, Pair(rows(tokens), [rows(tokens)]), label
+        result, expected = compiled(*args), function(*args)
+        torch.testing.assert_close(result["box"].value, expected["box"].value)
+        assert (type(result["box"]), result["box"].scale, result["rest"][1:]) == (
+            Box,
+            2.0,
+            expected["rest"][1:],
+        )
+        assert result["rest"][0].first is result["box"].value and result["rest"][0].second is args[1].first
+    assert graphcomp.stats(compiled).traces == 3
+
+
+def test_batch_and_length_may_vary_apart():
+    calls = [
+        (torch.randn(batch, length, 8, device=DEVICE),) for batch, length in ((2, 2), (3, 5), (1, 1), (4, 5))
+    ]
+    stats = assert_function(
+        lambda x: x.cumsum(1), *calls, dynamic={"x": {0: "batch", 1: "length"}}, strict=True
+    )
+    assert (stats.traces, stats.graphs) == (1, 3)
+
+
+def test_autocast_is_honoured():
+    model, eager = twins()
+    assert_same(model, eager, ids(3))
+    with torch.autocast(DEVICE, torch.bfloat16):
+        assert_same(model.blocks[0].up, eager.blocks[0].up, rows(3))
+        linear = graphed(nn.Linear(8, 8, device=DEVICE))
+        assert {linear(rows(3)).dtype for _ in range(3)} == {torch.bfloat16}
+    assert linear(rows(3)).dtype == torch.float32
+
+
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_arguments_may_start_to_share_memory(compiler):
+    def function(a, b):
+        a.add_(1)
+        return a * b
+
+    compiled = graphed(function, compiler=compiler)
+    for make in [lambda x: (x[:3].clone(), x[1:].clone())] * 3 + [
+        lambda x: (x[:3], x[1:]),
+        lambda x: (x, x),
+    ] * 3:
+        ours = rows(4)
+        theirs = ours.clone()
+        torch.testing.assert_close((compiled(*make(ours)), ours), (function(*make(theirs)), theirs))
+
+
+def test_retracing_is_bounded_and_says_why():
+    compiled, x = graphed(lambda x, n: x * n), rows(3)
+    with pytest.warns(GraphcompWarning, match=r"traced 16 times.*args\[1\] was 15, and is now 16") as warned:
+        for n in range(25):
+            torch.testing.assert_close(compiled(x, n), x * n)
+    assert len(warned) == 1 and graphcomp.stats(compiled).traces == 16
+
+
+def test_gradients_come_from_the_uncompiled_path_with_one_warning():
+    model, eager = twins(Stack(running_sum))
+    x = ids(3)
+    assert_same(model, eager, x)
+    with torch.enable_grad(), pytest.warns(GraphcompWarning, match="gradients are needed") as warned:
+        for each in (model, model, eager, eager):
+            each(x).square().sum().backward()
+    assert len(warned) == 1
+    torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in eager.parameters()])
+
+
+def test_autograd_notices_what_compiled_code_overwrites():
+    weight, x = rows(3).requires_grad_(), rows(3)
+    with torch.enable_grad():
+        loss = (weight * x).sum()
+    graphed(lambda x: x.mul_(2) + 1, compiler="inductor", mode="none")(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def with_item(x):
+    y = through(running_sum, x * 2)
+    return y * y.sum().item()  # breaks
+
+
+def with_mask(x):
+    return through(running_sum, x)[x[:, 0] > 0] + 1  # breaks
+
+
+def with_branch(x):
+    y = through(running_sum, x * 2)
+    if y.sum() > 0:  # breaks
+        return y + 1
+    return y - 1
+
+
+def line_that_breaks(function):
+    import inspect
+
+    source, first = inspect.getsourcelines(function)
+    return first + next(index for index, line in enumerate(source) if "# breaks" in line)
+
+
+@pytest.mark.parametrize("function", [with_item, with_mask, with_branch])
+def test_a_graph_break_works_with_one_warning_or_raises_if_strict(function):
+    where = f"test_dispatch.py:{line_that_breaks(function)}:"
+    with pytest.warns(GraphcompWarning, match=where) as warned:
+        stats = assert_function(function, (rows(3),), (rows(4),), (rows(3),))
+    assert len(warned) == 1 and stats.pieces > 0
+    with pytest.raises(GraphcompError, match=where):
+        graphed(function, strict=True)(rows(3))
+
+
+def test_python_side_effects_happen_once_a_call():
+    class Tally(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(8))
+            self.log = []
+
+        def forward(self, x):
+            self.total = self.total + x[0]
+            self.log.append("called")
+            return x + self.total
+
+    model, eager = twins(Tally(), padding="never")
+    with pytest.warns(GraphcompWarning, match="It changes self") as warned:
+        assert_same(model, eager, rows(3), calls=5)
+    assert len(warned) == 1 and model.log == eager.log
+
+
+def test_a_wrong_call_raises_what_eager_would_and_spoils_nothing():
+    linear = nn.Linear(8, 8, device=DEVICE)
+    compiled = graphed(lambda x: linear(x))
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        compiled(rows(3, 5))
+    assert_same(compiled, linear, rows(3))
+    assert graphcomp.stats(compiled).graphs == 1
+
+
+def test_a_mode_that_must_see_every_op_does():
+    from torch.utils.flop_counter import FlopCounterMode
+
+    model, x = graphed(nn.Linear(8, 8, device=DEVICE)), rows(3)
+    for _ in range(3):
+        model(x)
+    with FlopCounterMode(display=False) as counter, pytest.warns(GraphcompWarning, match="must see every op"):
+        model(x)
+    assert counter.get_total_flops() == 2 * 3 * 8 * 8

@@ -1,0 +1,115 @@
+"""Padding is used only where it is proved not to change real rows."""
+
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import graphcomp
+from graphcomp import GraphcompError, GraphcompWarning
+from tests.compiler.kit import DEVICE, assert_function, assert_same, graphed, rows, running_sum, through
+
+TABLE = torch.randn(7, 8, device=DEVICE)  # shorter than the bucket of 8
+
+
+def into_buffer(x):
+    buffer = x.new_zeros(16, 8)
+    buffer[: x.shape[0]] = x
+    return x + buffer.sum(0)
+
+
+def scattered(x):
+    y = x.clone()
+    y[:, x.argmax(1)] = 1
+    return y
+
+
+MIXING = {
+    "mean": lambda x: x - x.mean(0),
+    "sum of all": lambda x: x / x.abs().sum(),
+    "softmax": lambda x: x.softmax(0),
+    "count as a value": lambda x: x / x.shape[0],
+    "last row": lambda x: x + x[-1],
+    "flip": lambda x: x.flip(0),
+    "roll": lambda x: x.roll(1, 0),
+    "cat": lambda x: torch.cat([x, x]).view(-1, 16),
+    "gram matrix": lambda x: x @ (x.t() @ x),
+    "attention": lambda x: F.scaled_dot_product_attention(x[None], x[None], x[None])[0],
+    "reshape across tokens": lambda x: x.reshape(8, -1).t(),
+    "transposed flatten": lambda x: x.t().flatten(),
+    "sort": lambda x: x.sort(0).values,
+    "batch norm": lambda x: F.batch_norm(x, None, None, training=True),
+    "convolution along tokens": lambda x: F.conv1d(
+        x.t()[None], TABLE[:, :, None].expand(-1, -1, 3), padding=1
+    ),
+    "pad": lambda x: F.pad(x, (0, 0, 1, 0)),
+    "positions as indices": lambda x: x + TABLE[torch.arange(x.shape[0], device=x.device)],
+    "an op's result as indices": lambda x: TABLE[through(running_sum, x).abs().long() % 7 * 1],
+    "a write into a fixed buffer": into_buffer,
+    "a scatter by every token": scattered,
+}
+
+ROW_WISE = {
+    "norms": lambda x: F.layer_norm(F.rms_norm(x, (8,)), (8,)) + x.softmax(-1) * x.var(1, keepdim=True),
+    "heads": lambda x: x.view(-1, 2, 4).transpose(0, 1).flip(-1).sum(0),
+    "rows folded with heads": lambda x: (x.reshape(-1, 4) @ TABLE[:4]).view(x.shape[0], -1),
+    "a batch dimension": lambda x: torch.cat([x[None], x[None].cos()], -1).squeeze(0),
+    "lookup": lambda x: TABLE[x[:, :7].argmax(1)] + F.embedding((x[:, 0] > 0).long(), TABLE),
+    "top k": lambda x: x.topk(2).values + x.gather(1, x.topk(2).indices),
+    "positions as values": lambda x: x * torch.arange(x.shape[0], device=x.device)[:, None],
+    "a slice of a table": lambda x: x + TABLE.repeat(3, 1)[: x.shape[0]],
+    "in place": lambda x: torch.zeros_like(x).add_(x).masked_fill_(x > 0, 1.0),
+    "images": lambda x: F.max_pool2d(F.conv2d(x.view(-1, 2, 2, 2), TABLE.view(7, 2, 2, 2), padding=1), 2),
+}
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_code_that_mixes_tokens_gets_exact_graphs_and_one_warning_with_its_line(name):
+    with pytest.warns(
+        GraphcompWarning, match=r"test_padding.py:\d+: .*padding could change the result"
+    ) as warned:
+        stats = assert_function(MIXING[name], (rows(3),), (rows(5),), (rows(6),))
+    assert len(warned) == 1 and stats.graphs == 3
+
+
+@pytest.mark.parametrize("name", ROW_WISE)
+def test_row_wise_code_is_proved_and_shares_a_graph(name):
+    assert assert_function(ROW_WISE[name], (rows(5),), (rows(6),), (rows(7),), strict=True).graphs == 1
+
+
+def test_strict_raises_and_never_is_quiet():
+    with pytest.raises(GraphcompError, match="`mean` mixes tokens"):
+        graphed(MIXING["mean"], strict=True)(rows(3))
+    assert assert_function(MIXING["mean"], (rows(3),), (rows(2),), padding="never", strict=True).graphs == 2
+
+
+def test_a_caller_may_vouch_for_padding():
+    stats = assert_function(lambda x: x.cumsum(0), (rows(3),), (rows(2),), padding="assume", strict=True)
+    assert stats.graphs == 1
+
+
+def test_exact_graphs_are_bounded():
+    compiled = graphed(MIXING["mean"], capture_sizes=(512,))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", GraphcompWarning)
+        for tokens in range(1, 300):
+            assert_same(compiled, MIXING["mean"], rows(tokens), calls=2)
+    assert graphcomp.stats(compiled).graphs == 32
+
+
+def test_padded_rows_hold_valid_indices_whatever_came_before():
+    def function(positions, offset):
+        return F.embedding(positions - offset, TABLE)
+
+    def call(start, tokens):
+        return torch.arange(start, start + tokens, device=DEVICE), torch.tensor(start, device=DEVICE)
+
+    assert assert_function(function, call(1000, 4), call(10, 3), call(500, 1)).graphs == 1
+
+
+def test_a_bucket_past_a_branch_or_a_limit_is_not_used():
+    def function(x):
+        return x * 2 if x.shape[0] > 6 else x + TABLE[: x.shape[0]]
+
+    assert assert_function(function, (rows(5),), (rows(7),), (rows(6),), (rows(8),)).traces == 2

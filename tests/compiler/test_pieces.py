@@ -1,0 +1,159 @@
+"""Tracing once, cutting at split ops, and what may cross a cut."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import Tensor
+
+import graphcomp
+from graphcomp import GraphcompError
+from tests.compiler.kit import (
+    Stack,
+    assert_function,
+    assert_same,
+    graphed,
+    ids,
+    rows,
+    running_sum,
+    seen,
+    through,
+    twins,
+)
+
+
+@graphcomp.split_op("pieces::two", fake=lambda x: (torch.empty_like(x), x.new_empty(x.shape[1:])))
+def two(x: Tensor) -> tuple[Tensor, Tensor]:
+    return x.flip(0), x.sum(0)
+
+
+@graphcomp.split_op("pieces::several", fake=lambda xs, count: [torch.empty_like(x) for x in xs])
+def several(xs: list[Tensor], count: int) -> list[Tensor]:
+    return [x.cumsum(0) / count for x in xs]
+
+
+@pytest.mark.parametrize("order", [(1, 5, 3, 20, 8), (20, 1, 2)])
+def test_one_trace_and_three_pieces_serve_every_token_count(order):
+    model, eager = twins(Stack(running_sum, layers=5), compiler="inductor")
+    for tokens in order:
+        assert_same(model, eager, ids(tokens))
+
+    stats = graphcomp.stats(model)
+    assert (stats.traces, stats.pieces, stats.compiled, stats.fallbacks) == (1, 6, 3, 0)
+
+
+def test_ten_times_the_layers_compile_no_more_pieces():
+    model, eager = twins(Stack(layers=30))
+    assert_same(model, eager, ids(3))
+    assert graphcomp.stats(model).compiled == 3
+
+
+def test_results_and_sizes_cross_cuts():
+    def function(x):
+        shape, (top, where) = x.shape, x.max(1)
+        parts = x.split(4, 1)
+        flipped, total = two(x)
+        a, b = several([flipped, parts[1]], x.shape[0])
+        return (a + total).view(shape), torch.cat([b, *parts], 1), top * where, shape[0] * 2
+
+    stats = assert_function(function, (rows(3),), (rows(4),), (rows(2),))
+    assert (stats.traces, stats.graphs) == (1, 1)
+
+
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_a_write_through_a_view_reaches_its_base(compiler):
+    def function(x):
+        out = x * 2
+        running_sum(x[:, :4], out[:, 4:], 1)
+        return out + 1
+
+    assert_function(function, (rows(3),), (rows(6),), compiler=compiler)
+
+
+def test_a_piece_that_changes_one_of_two_aliases_is_right():
+    def function(x):
+        y = x + 1
+        view = y[:, :4]
+        z = through(running_sum, x)
+        view.mul_(3)
+        return y + z
+
+    assert_function(function, (rows(3),), compiler="inductor")
+
+
+def test_allocations_between_ops_are_no_piece():
+    stats = assert_function(lambda x: through(running_sum, through(running_sum, x + 1)) * 2, (rows(3),))
+    assert stats.pieces == 2
+
+
+def test_an_autocast_region_may_span_a_cut():
+    def function(x, weight):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            y = through(running_sum, x @ weight) @ weight
+        return y, x @ weight
+
+    assert_function(function, (rows(3), rows(8)))
+
+
+def test_another_librarys_op_is_cut_at_by_name():
+    library = torch.library.Library("theirs", "FRAGMENT")
+    library.define("attend(Tensor x, Tensor(a!) out) -> ()")
+    library.impl(
+        "attend", lambda x, out: (seen.append(len(x)), out.copy_(x.mean(0)))[0], "CompositeExplicitAutograd"
+    )
+    library.impl("attend", lambda x, out: None, "Meta")
+
+    def function(x):
+        out = torch.empty_like(x)
+        torch.ops.theirs.attend(x + 1, out)
+        return out * x
+
+    seen.clear()
+    stats = assert_function(function, (rows(3),), split_ops=["theirs::attend"])
+    assert (stats.pieces, stats.graphs, set(seen)) == (2, 1, {3})
+
+
+def test_a_fake_that_lies_is_named():
+    @graphcomp.split_op("pieces::liar", fake=lambda x: torch.empty_like(x))
+    def liar(x: Tensor) -> Tensor:
+        return x.double()
+
+    for mode in ("none", "piecewise"):
+        with pytest.raises(GraphcompError, match="pieces::liar returned .*float64.* its fake promised"):
+            graphed(lambda x: liar(x) + 1, mode=mode)(rows(3))
+
+
+def test_an_op_may_return_other_strides_than_its_fake():
+    @graphcomp.split_op("pieces::columns", fake=lambda x: torch.empty_like(x))
+    def columns(x: Tensor) -> Tensor:
+        return x.t().contiguous().t()
+
+    assert_function(lambda x: columns(x).view(-1, 2, 4) + 1, (rows(3),), mode="none")
+
+
+STEPS = {
+    "add": lambda a, b: a + b,
+    "scale in place": lambda a, b: (a + 0).mul_(b),
+    "view": lambda a, b: a.view(b.shape),
+    "halves": lambda a, b: torch.cat([a.chunk(2, 1)[1], b.chunk(2, 1)[0]], 1),
+    "size": lambda a, b: a + b.new_ones(a.shape[0], 1),
+    "cut": lambda a, b: through(running_sum, a),
+    "cut into": lambda a, b: (running_sum(a + 1, b, 1), b)[1],
+    "cut with two results": lambda a, b: sum(two(a)),
+    "cut with a list": lambda a, b: several([a, b], a.shape[0])[1],
+}
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(list(STEPS)), st.integers(0, 9), st.integers(0, 9)), min_size=1, max_size=8
+    )
+)
+def test_any_graph_computes_the_same_when_cut(steps):
+    def function(x):
+        values = [x * 0.5]
+        for name, first, second in steps:
+            values.append(STEPS[name](values[first % len(values)], values[second % len(values)]))
+        return values
+
+    assert assert_function(function, (rows(3),), (rows(1),)).traces <= 1

@@ -1,0 +1,80 @@
+"""Graphs for code that is never traced."""
+
+import pytest
+import torch
+from torch import nn
+
+import graphcomp
+from graphcomp import GraphcompError, GraphcompWarning
+from tests.compiler.kit import (
+    Stack,
+    assert_function,
+    assert_same,
+    graphed,
+    ids,
+    rows,
+    running_sum,
+    seen,
+    twins,
+)
+
+
+def test_graphs_have_exact_sizes_unless_the_caller_vouches_for_padding():
+    for padding, graphs in (("auto", 2), ("assume", 1)):
+        model, eager = twins(Stack(running_sum), compiler=None, padding=padding)
+        for tokens in (3, 2):
+            seen.clear()
+            assert_same(model, eager, ids(tokens), calls=4)
+            assert set(seen) == {tokens} and len(seen) == 16
+        assert (graphcomp.stats(model).traces, graphcomp.stats(model).graphs) == (0, graphs)
+
+
+def test_python_arguments_and_context_fields_pick_the_graph():
+    def function(x, scale):
+        return {"y": x * scale + graphcomp.get_forward_context().offset}
+
+    compiled = graphed(function, compiler=None)
+    for scale, offset in ((1, 0), (2, 0), (2, 5), (2, rows(1)), (2, rows(1))):
+        with graphcomp.forward_context(offset=offset):
+            assert_same(compiled, function, rows(3), scale, calls=4)
+
+
+def test_an_argument_is_changed_once_a_call():
+    compiled, x = graphed(lambda x: x.add_(1) * 2, compiler=None, padding="assume"), rows(3)
+    start = x.clone()
+    for _ in range(5):
+        compiled(x)
+    torch.testing.assert_close(x, start + 5)
+
+
+@pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x + 1 if x.sum() > 0 else x - 1,
+        lambda x: x * x.sum().item(),
+        lambda x: x * sum(x[0].tolist()),
+        lambda x: x[x > 0].sum() + x,
+    ],
+)
+def test_reading_a_value_on_the_host_is_noticed(function, grad_mode):
+    with grad_mode():
+        with pytest.warns(GraphcompWarning, match=r"test_untraced.py:\d+: .*values on the host"):
+            assert_function(function, (rows(3).abs(),), (-rows(3).abs(),), compiler=None)
+        with pytest.raises(GraphcompError, match="values on the host"):
+            assert_function(function, (rows(3),), compiler=None, strict=True)
+
+
+def test_code_that_changes_its_own_attributes_is_not_replayed():
+    class Ticking(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.ticks = 0
+
+        def forward(self, x):
+            self.ticks += 1
+            return x + self.ticks
+
+    model, eager = twins(Ticking(), compiler=None)
+    with pytest.warns(GraphcompWarning, match="self.ticks was"):
+        assert_same(model, eager, rows(3), calls=6)

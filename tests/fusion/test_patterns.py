@@ -1,0 +1,162 @@
+"""What is fused, however it is written, and what must not be."""
+
+from copy import deepcopy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import graphcomp
+from tests.fusion.decoders import DEVICE, WIDTH, Decoder, Interleaved, Merged, Offset, Separate, inputs
+
+
+def error(result, exact):
+    return ((result.double() - exact).norm() / exact.norm()).item()
+
+
+def fusions(model):
+    return graphcomp.stats(model).fusions
+
+
+# The first layer's projection is in one piece, a layer's worth in the next, and the rest in the last.
+EXPECTED = {
+    Merged: {"rms norm + linear + rope": 2, "rms norm + linear + gated silu": 2, "rms norm + linear": 1},
+    Separate: {
+        "rms norm + 3 linears + rope": 2,
+        "rms norm + 2 linears + gated silu": 2,
+        "rms norm + linear": 1,
+    },
+    Offset: {
+        "rms norm + 3 linears + rope": 2,
+        "rms norm + 2 linears + gated gelu_tanh": 2,
+        "rms norm + linear": 1,
+    },
+    Interleaved: {
+        "layer norm + linear + rope": 2,
+        "layer norm + linear + gelu_tanh": 2,
+        "layer norm + linear": 1,
+    },
+}
+
+
+@pytest.mark.parametrize("layer", EXPECTED)
+def test_every_spelling_gets_four_kernels_a_layer_and_loses_no_precision(layer):
+    dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float16
+    eager = Decoder(layer).to(DEVICE, dtype)
+    exact, model = deepcopy(eager).double(), graphcomp.compile(deepcopy(eager))
+
+    for tokens in (1, 5, 16, 1, 5):
+        args = inputs(tokens, dtype)
+        want = exact(*(arg.double() for arg in args))
+        assert error(model(*args), want) <= 1.25 * error(eager(*args), want)
+
+    assert fusions(model) == EXPECTED[layer] | {"linear + residual": 4}
+    assert graphcomp.stats(model).traces == 1
+
+
+def test_many_rows_take_the_unfused_path_of_the_same_trace():
+    eager = Decoder(Merged, layers=2).to(DEVICE)
+    model = graphcomp.compile(deepcopy(eager))
+
+    for tokens, fused, compiled in ((100, 0, 3), (1, 9, 6), (300, 9, 6)):
+        args = inputs(tokens)
+        torch.testing.assert_close(model(*args), eager(*args), rtol=1e-4, atol=1e-4)
+        stats = graphcomp.stats(model)
+        assert (stats.traces, stats.fused, stats.compiled) == (1, fused, compiled)
+
+
+def test_fusion_can_be_turned_off():
+    model = graphcomp.compile(nn.Sequential(nn.RMSNorm(WIDTH), nn.Linear(WIDTH, 64)).to(DEVICE), fusion=False)
+    model(inputs(1)[0])
+    assert graphcomp.stats(model).fused == 0
+
+
+class Variation(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.linear = body, nn.Linear(WIDTH, WIDTH)
+        self.gain = nn.Parameter(torch.randn(WIDTH))
+
+    def forward(self, x, cos, sin):
+        return self.body(self, x, cos, sin)
+
+
+def rope(y, cos, sin, sign=-1):
+    a, b = y.view(len(y), -1, 32).chunk(2, -1)
+    return torch.cat((a * cos[:, None] + sign * b * sin[:, None], b * cos[:, None] + a * sin[:, None]), -1)
+
+
+def reused(self, x, cos, sin):
+    y = self.linear(x)
+    return x + y, y
+
+
+NEAR_MISSES = {
+    "a mean over all tokens": lambda s, x, *_: s.linear(x * torch.rsqrt(x.pow(2).mean() + 1e-5)),
+    "a sum in place of the mean": lambda s, x, *_: s.linear(x * torch.rsqrt(x.pow(2).sum(-1, True) + 1e-5)),
+    "the epsilon outside the root": lambda s, x, *_: s.linear(x / (x.pow(2).mean(-1, True).sqrt() + 1e-5)),
+    "the unbiased variance": lambda s, x, *_: s.linear(
+        (x - x.mean(-1, True)) / (x.var(-1, keepdim=True) + 1e-5).sqrt()
+    ),
+    "two plus the gain": lambda s, x, *_: s.linear(F.rms_norm(x, (WIDTH,), 2 + s.gain, 1e-5)),
+    "the quick GELU": lambda s, x, *_: (y := s.linear(x)) * torch.sigmoid(1.702 * y),
+    "a scaled residual": lambda s, x, *_: torch.add(x, s.linear(x), alpha=0.5),
+    "a product that is also returned": reused,
+    "RoPE with a wrong sign": lambda s, x, cos, sin: rope(s.linear(x), cos, sin, sign=1),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_what_only_resembles_a_pattern_is_left_as_it_is(name):
+    eager = Variation(NEAR_MISSES[name]).to(DEVICE)
+    model = graphcomp.compile(deepcopy(eager), mode="none")
+
+    args = inputs(1)
+    torch.testing.assert_close(model(*args), eager(*args), rtol=1e-4, atol=1e-4)
+    extras = ("norm", "silu", "gelu", "residual", "rope")
+    assert (
+        not [name for name in fusions(model) if any(extra in name for extra in extras)]
+        or name == "two plus the gain"
+    )
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: (nn.Linear(WIDTH, 50), torch.randn(1, WIDTH)),
+        lambda: (nn.Linear(100, 64), torch.randn(1, 100)),
+        lambda: (nn.Linear(WIDTH, 64).double(), torch.randn(1, WIDTH).double()),
+    ],
+    ids=["odd width", "odd depth", "float64"],
+)
+def test_odd_layers_take_the_unfused_path(make):
+    eager, x = (item.to(DEVICE) for item in make())
+    model = graphcomp.compile(deepcopy(eager))
+    torch.testing.assert_close(model(x), eager(x))
+    assert graphcomp.stats(model).fused == 0
+
+
+def test_weights_are_read_in_place_so_an_update_needs_no_recapture():
+    eager = Decoder(Separate, layers=1).to(DEVICE)
+    model, args = graphcomp.compile(deepcopy(eager), mode="full"), inputs(1)
+    for _ in range(3):
+        model(*args)
+
+    eager = Decoder(Separate, layers=1).to(DEVICE)
+    model.load_state_dict(eager.state_dict())
+
+    torch.testing.assert_close(model(*args), eager(*args), rtol=1e-4, atol=1e-4)
+    assert graphcomp.stats(model).graphs == 1
+
+
+def test_a_users_pass_runs_before_ours():
+    def relu_to_silu(module):
+        for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.relu.default):
+            node.target = torch.ops.aten.silu.default
+
+    linear, x = nn.Linear(WIDTH, 64).to(DEVICE), inputs(1)[0]
+    model = graphcomp.compile(nn.Sequential(linear, nn.ReLU()), passes=[relu_to_silu])
+
+    torch.testing.assert_close(model(x), F.silu(linear(x)), rtol=1e-4, atol=1e-4)
+    assert fusions(model) == {"linear + silu": 1}
