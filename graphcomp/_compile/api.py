@@ -180,7 +180,7 @@ def _compile_function(function: Callable[..., Any], given: dict[str, Any]) -> Ca
     return call
 
 
-def _find(target: Any) -> Compiled | None:
+def find(target: Any) -> Compiled | None:
     if not isinstance(target, nn.Module):
         mark = getattr(target, _ATTRIBUTE, None)
         return mark.original if isinstance(mark, _Wrapped) and isinstance(mark.original, Compiled) else None
@@ -193,7 +193,7 @@ def _find(target: Any) -> Compiled | None:
 
 
 def _compiled(target: Any) -> Compiled:
-    if (compiled := _find(target)) is None:
+    if (compiled := find(target)) is None:
         name = getattr(target, "__qualname__", None) or f"This {type(target).__name__}"
         raise GraphcompError(
             f"{name} is not a compiled module or function. Pass what graphcomp.compile returned."

@@ -3,12 +3,13 @@
 import contextlib
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
+from graphcomp import _observers
 from graphcomp._cache.store import in_use
 from graphcomp._compile import resize
 from graphcomp._compile.host import NEEDS_GRADIENTS, Host
@@ -17,11 +18,24 @@ from graphcomp._compile.traces import Traces
 from graphcomp._compile.untraced import Untraced
 from graphcomp._errors import GraphcompError, TraceError
 from graphcomp._options import Options
+from graphcomp._runtime.probes import Probes
 from graphcomp._runtime.run import Run, active
 from graphcomp._torch import core
 from graphcomp._tracing import describe, dims
 
 _OBSERVED = "It runs uncompiled, because a torch mode, a transform or a global module hook must see every op."
+
+_NO_RUN = Run(torch.device("cpu"), 0, 0, Probes())
+
+
+@contextlib.contextmanager
+def uncompiled() -> Iterator[None]:
+    """In this thread, compiled callables run their own Python, and count nothing."""
+    outer, active.run = active.run, _NO_RUN
+    try:
+        yield
+    finally:
+        active.run = outer
 
 
 class Compiled:
@@ -145,7 +159,7 @@ class Compiled:
 
     def _call_within(self, outer: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Another callable is being recorded, and our steps become part of its graph."""
-        if self._untraced or self._is_disabled:
+        if self._untraced or self._is_disabled or outer is _NO_RUN:
             return self.function(*args, **kwargs)
         with outer.traced():
             ambient, generation = core.ambient_state(), self.generation
@@ -184,6 +198,8 @@ class Compiled:
         try:
             return self._traces.add(args, kwargs, ambient)
         except TraceError as error:
+            for observer in _observers.watching():
+                observer.refused(_observers.Call(self.host, self.function, args, kwargs), str(error))
             return error
 
     def _fall_back(self, reason: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

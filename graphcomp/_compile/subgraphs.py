@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from graphcomp import _split_op
+from graphcomp import _observers, _split_op
 from graphcomp._compile.host import NEEDS_GRADIENTS, Host
-from graphcomp._compiler.build import build
+from graphcomp._compiler.build import Built, build
 from graphcomp._errors import GraphcompError, TraceError
 from graphcomp._options import Options
 from graphcomp._runtime.executable import Executable
@@ -45,7 +45,7 @@ def backend(
                 f"Under torch.compile, Dynamo owns tracing and guards, so {name} needs graphcomp.compile."
             )
     host = Host("torch.compile(backend='graphcomp')", parsed)
-    return functools.partial(_Subgraph(module, inputs, parsed.split_ops).call, host)
+    return functools.partial(_observed(module, inputs, parsed.split_ops).call, host)
 
 
 def with_graph_breaks(function: Callable[..., Any], host: Host) -> Callable[..., Any]:
@@ -67,13 +67,20 @@ def _shared_backend(split_ops: tuple[str, ...]) -> Callable[..., Any]:
     # Dynamo keeps what a backend returns for as long as the code lives, and allows few backends for one
     # function. So one serves every model, and holds nothing of any.
     def graphcomp(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        subgraph = _Subgraph(module, inputs, split_ops)
+        subgraph = _observed(module, inputs, split_ops)
         return lambda *args: subgraph.call(_calling.host, *args)
 
     return graphcomp
 
 
-class _Subgraph:
+def _observed(module: fx.GraphModule, inputs: Sequence[Any], split_ops: Sequence[str]) -> "Subgraph":
+    subgraph = Subgraph(module, inputs, split_ops)
+    for observer in _observers.watching() if subgraph.built else ():
+        observer.built_part(subgraph.built)
+    return subgraph
+
+
+class Subgraph:
     def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], split_ops: Sequence[str]) -> None:
         self._module = module
         self._jobs: weakref.WeakKeyDictionary[Host, tuple[Executable, dict[Sizes, Plan]]] = (
@@ -81,15 +88,17 @@ class _Subgraph:
         )
         self._tensors = [index for index, value in enumerate(inputs) if isinstance(value, Tensor)]
         self._lasting = {at for at, index in enumerate(self._tensors) if _is_lasting(inputs[index])}
-        self._problem = None
+        self.built: Built | None = None
+        self.problem = None
         try:
             if not all(tracer.is_plain(value) or isinstance(value, int | torch.SymInt) for value in inputs):
                 raise TraceError("It takes something other than plain tensors and sizes.")
             tracer.check_graph(module)
             with torch.no_grad():
-                self._program = build(self._graph(module), {*_split_op.registered, *split_ops})
+                self.built = build(self._graph(module), {*_split_op.registered, *split_ops})
+            self._program = self.built.program
         except (TraceError, LookupError) as error:
-            self._problem = f"Part of it runs uncompiled. {error}"
+            self.problem = f"Part of it runs uncompiled. {error}"
 
     def _graph(self, module: fx.GraphModule) -> Graph:
         nodes = module.graph.find_nodes(op="placeholder")
@@ -136,7 +145,7 @@ class _Subgraph:
     def call(self, host: Host, *args: Any) -> Any:
         tensors = [args[index] for index in self._tensors]
         needs_gradients = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        if problem := NEEDS_GRADIENTS if needs_gradients else self._problem:
+        if problem := NEEDS_GRADIENTS if needs_gradients else self.problem:
             host.counters.fall_back(problem)
             return self._module(*args)
         sizes = tuple(

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from graphcomp import _context
+from graphcomp import _context, _observers
 from graphcomp._compile.host import Host
 from graphcomp._compile.traced import Entry, Match, Traced, describe_ops, why_not
 from graphcomp._errors import TraceError
@@ -53,6 +53,8 @@ class Traces:
             if reason:
                 logger.info("%s needs another trace: %s", self._host.counters.name, reason)
                 self._host.counters.retraces.append(reason)
+                for observer in _observers.watching():
+                    observer.retraced(_observers.Call(self._host, self._function, args, kwargs), reason)
             traced = Traced(entry, self._function, ambient, self._host)
             if not (match := traced.match(args, kwargs, context)):
                 problem = why_not(entry, paths.Values(held=entry.trace.held, **values), self._host.split_ops)
@@ -89,6 +91,8 @@ class Traces:
                     return self._trace(
                         label, facts, values, chosen, miss=found or store.why_absent(label, facts)
                     )
+        if _observers.watching():
+            return self._trace(label, facts, values, chosen, miss=None)
         host.counters.cache_hits += 1
         return found
 
@@ -103,14 +107,15 @@ class Traces:
         return next(iter(reasons), None)
 
     def _trace(
-        self, label: str, facts: dict[str, str], values: dict[str, Any], chosen: dims.Dims, miss: str
+        self, label: str, facts: dict[str, str], values: dict[str, Any], chosen: dims.Dims, miss: str | None
     ) -> Entry:
         from graphcomp._compiler.build import build
         from graphcomp._tracing.tracer import tracing
 
         host = self._host
         with tracing(self._function, values["args"], values["kwargs"], chosen) as (trace, graph):
-            program = build(graph, host.split_ops)
+            built = build(graph, host.split_ops)
+        program = built.program
         host.counters.traces += 1
         entry = Entry(trace, program, describe_ops(program, host.split_ops))
 
@@ -135,8 +140,12 @@ class Traces:
         )
         if not unstorable and not host.recipe.store.save(label, facts, variant, entry):
             unstorable = "it returns a class that cannot be imported by name"
-        host.counters.misses.append(f"it cannot be stored: {unstorable}" if unstorable else miss)
-        logger.info("%s was not in the cache: %s", host.counters.name, host.counters.misses[-1])
+        if miss := f"it cannot be stored: {unstorable}" if unstorable else miss:
+            host.counters.misses.append(miss)
+            logger.info("%s was not in the cache: %s", host.counters.name, miss)
+        call = _observers.Call(host, self._function, values["args"], values["kwargs"])
+        for observer in _observers.watching():
+            observer.traced(call, built, entry, miss)
         return entry
 
     def _facts(self, ambient: Any) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -18,9 +18,19 @@ from graphcomp._tracing.shapes import TOKENS, Spec, evaluate
 from graphcomp._tracing.trace import Graph
 
 
-def build(graph: Graph, split_ops: Collection[str]) -> Program:
+class Built(NamedTuple):
+    """A program, with the graphs that it came from. Its steps are the parts of `split`, in order."""
+
+    program: Program
+    graph: Graph
+    split: Split
+    modules: list[fx.GraphModule]  # by piece; their nodes know their source lines
+
+
+def build(graph: Graph, split_ops: Collection[str]) -> Built:
     try:
-        return _Builder(graph, split(graph, split_ops)).program
+        builder = _Builder(graph, parts := split(graph, split_ops))
+        return Built(builder.program, graph, parts, builder.modules)
     except TraceError:
         raise
     except Exception as error:  # lowering runs fake kernels and decompositions, which can fail in any way
@@ -60,7 +70,7 @@ class _Builder:
         program.groups = {slot: groups[self._memory[slot]] for slot in graph.inputs.values()}
         program.borrowed = frozenset(slot for slot in parts.outputs if self._inputs_sharing([slot]))
         self._add_steps()
-        modules = [lowered.module for lowered in distinct.values()]
+        self.modules = modules = [lowered.module for lowered in distinct.values()]
         program.uncapturable = next(filter(None, (effects.capture_hazard(m, device) for m in modules)), None)
         try:
             self._prove_padding()

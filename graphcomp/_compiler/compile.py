@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from graphcomp import _observers
 from graphcomp._compiler import effects
 from graphcomp._compiler.code import Code
 from graphcomp._compiler.program import Piece
@@ -55,13 +56,13 @@ class Compilation:
 
     def _try_rewrite(self, piece: Piece) -> tuple[Variant, bool]:
         try:
-            return self._rewrite(piece)
+            return self.rewrite(piece)
         except Exception as error:
             if self.options.passes:  # without them the piece would compute something else
                 raise
             return _failed(Variant("True", piece.code), error), False
 
-    def _rewrite(self, piece: Piece) -> tuple[Variant, bool]:
+    def rewrite(self, piece: Piece) -> tuple[Variant, bool]:
         """The piece after all graph passes, and whether anything is left in it for Inductor."""
         has_rest = self.options.compiler == "inductor" and piece.compilable
         fusion = self.fusion if has_rest else None
@@ -94,6 +95,8 @@ class Compilation:
                     source, constants = inductor.generate(module, examples, symbolic.fake_mode())
                     if evaluate(assumed := symbols.condition(), self.sizes):
                         break
+            for observer in _observers.watching():
+                observer.generated(piece, source)
             wait = wrapper.standalone(source, constants, workers)
         except Exception as error:
             variant = _failed(plain, error)

@@ -10,7 +10,7 @@ valid as a real one until something makes the padding differ. Each buffer's `Fil
 
 import enum
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -90,6 +90,12 @@ def prove(
             raise Unpaddable(f"{lines.of_node(node)}`{effects.name_of(node)}` {problem}")
     outputs = effects.tensors_of(module.graph.output_node().args)
     return list(map(proof.fill, inputs)), list(map(proof.fill, outputs))
+
+
+def problems(module: fx.GraphModule, text: Callable[[Any], Any]) -> Iterator[tuple[fx.Node, str]]:
+    """Every op that is refused even if the piece's inputs are padded with copies, and why."""
+    proof = _Proof(text)
+    return ((node, problem) for node in effects.ops_in(module) if (problem := proof.step(node)))
 
 
 class _Proof:

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import fx
 
+from graphcomp import _observers
 from graphcomp._cache import facts
 from graphcomp._cache.store import Store, digest
 from graphcomp._compiler.code import Code, Function
@@ -88,8 +89,9 @@ class Variants:
     def _find_stored(self, sizes: Sizes) -> list[int]:
         """Load what the disk has for these sizes. Gives the pieces that are still missing."""
         store = self._recipe.store
+        may_load = not any(observer.wants_kernels for observer in _observers.watching())
         for index, piece in enumerate(self._program.pieces):
-            if piece.key and not self._find(index, sizes):
+            if may_load and piece.key and not self._find(index, sizes):
                 for path, variant in store.load("piece", self._facts_of(piece)):
                     if evaluate(variant.condition, sizes):
                         store.touch(path)
@@ -104,6 +106,8 @@ class Variants:
         pieces = [self._program.pieces[index] for index in missing]
         variants = Compilation(sizes, self._program.condition, self._recipe.options, self._fusion).run(pieces)
         for index, piece, variant in zip(missing, pieces, variants, strict=True):
+            for observer in _observers.watching():
+                observer.compiled(piece, variant)
             self._recipe.report(variant, False)
             if piece.key and not variant.failure:
                 self._recipe.store.save("piece", self._facts_of(piece), variant.condition, variant)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from graphcomp import _observers
 from graphcomp._compiler.variants import Variant
 from graphcomp._errors import GraphcompError, GraphcompWarning
 from graphcomp._tracing import lines
@@ -58,6 +59,9 @@ class Counters:
         self._warned: set[str] = set()
 
     def fall_back(self, reason: str) -> None:
+        if reason not in self._warned and not _quiet.get():
+            for observer in _observers.watching():
+                observer.fell_back(self.name, reason)
         if self._strict:
             raise GraphcompError(f"{self.name}: {reason} (This is an error because strict=True.)")
         if _quiet.get():

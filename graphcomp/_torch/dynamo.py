@@ -18,6 +18,8 @@ from torch._dynamo import convert_frame, exc, utils, variables
 from torch._dynamo.comptime import comptime
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 
+from graphcomp import _observers
+
 lock = convert_frame.compile_lock  # Dynamo and Inductor keep global state while they work
 
 _SETTINGS = {
@@ -140,6 +142,8 @@ def capture(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
         ) from error
 
     output, backend = result.graph_capture_output, result.backend_input
+    for observer in _observers.watching():
+        observer.transformed(_entry.__code__, output.bytecode)
     graph = backend.graph_module if backend else None
     sources = output.output_graph.export_metadata.graph_input_idx_to_local_source
     placeholders = graph.graph.find_nodes(op="placeholder") if graph else []

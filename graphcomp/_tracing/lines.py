@@ -27,11 +27,11 @@ def of_node(node: fx.Node) -> str:
 
 def _innermost(frames: Iterable[tuple[str, object]]) -> str:
     """`file:line: `, or nothing if no frame is the user's."""
-    theirs = [f"{file}:{line}: " for file, line in frames if not _is_library(file)]
+    theirs = [f"{file}:{line}: " for file, line in frames if not is_library(file)]
     return theirs[-1] if theirs else ""
 
 
-def _is_library(file: str) -> bool:
+def is_library(file: str) -> bool:
     is_standard = file.startswith(_STANDARD) and "site-packages" not in file
     return is_standard or file.startswith(_LIBRARIES) or file.startswith("<frozen")
 
@@ -40,5 +40,5 @@ def depth_of_caller() -> int:
     """The `stacklevel` at which a warning from our caller points at the user's code."""
     frames = traceback.walk_stack(sys._getframe(1))
     return next(
-        (depth for depth, (frame, _) in enumerate(frames, 1) if not _is_library(frame.f_code.co_filename)), 1
+        (depth for depth, (frame, _) in enumerate(frames, 1) if not is_library(frame.f_code.co_filename)), 1
     )

@@ -1,0 +1,66 @@
+"""How the debugger follows the compiler, which lies below it and cannot import it.
+
+Only slow paths tell observers anything, so a call that replays pays nothing for them.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any, NamedTuple
+
+
+class Call(NamedTuple):
+    host: Any
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class Observer:
+    """While any observer watches, traces are made afresh: the cache does not hold their graphs."""
+
+    wants_kernels = False  # pieces are compiled afresh too
+
+    def traced(self, call: Call, built: Any, entry: Any, miss: str | None) -> None:
+        """A call became one program. `miss` is why the cache did not have it."""
+
+    def retraced(self, call: Call, reason: str) -> None:
+        """No earlier trace stood for a call."""
+
+    def refused(self, call: Call, reason: str) -> None:
+        """A call cannot be one program. None of it has run yet."""
+
+    def transformed(self, original: CodeType, code: CodeType) -> None:
+        """Dynamo rewrote a frame's bytecode."""
+
+    def built_part(self, built: Any) -> None:
+        """A graph that Dynamo handed over became a program."""
+
+    def generated(self, piece: Any, source: str) -> None:
+        """Inductor wrote a piece's kernels."""
+
+    def compiled(self, piece: Any, variant: Any) -> None:
+        """A piece got a form that can run."""
+
+    def fell_back(self, name: str, reason: str) -> None:
+        """A call took a slower path."""
+
+
+_attached: list[Observer] = []
+dump_to: Callable[[str], Observer] | None = None  # set by the debugger, for `GRAPHCOMP_DUMP`
+
+
+def watching() -> list[Observer]:
+    folder = os.environ.get("GRAPHCOMP_DUMP")
+    return list(dict.fromkeys([*_attached, *([dump_to(folder)] if folder and dump_to else [])]))
+
+
+@contextlib.contextmanager
+def attached(observer: Observer) -> Iterator[None]:
+    """Let `observer` watch every thread."""
+    _attached.append(observer)
+    try:
+        yield
+    finally:
+        _attached.remove(observer)
