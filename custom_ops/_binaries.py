@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphcomp import _clock
 from graphcomp._cache import facts
 from graphcomp._cache.store import Store, in_use, store_at
 from graphcomp._compiler.driver import Binary, Launcher, tiles_of
@@ -53,7 +54,8 @@ def run(
     kinds = tuple(map(_kind, args, values))
     key = (id(kernel), device, kinds, *constants.items())
     if (launcher := _launchers.get(key)) is None:
-        launcher = _launchers[key] = Launcher(_binary(kernel, device, kinds, constants).result(), device)
+        with _clock.phase("wait for our kernels"):
+            launcher = _launchers[key] = Launcher(_binary(kernel, device, kinds, constants).result(), device)
     if launcher.binary.tilings:
         tilings = iter(launcher.binary.tilings)
         values = [item for value in values for item in _described(value, tilings)]

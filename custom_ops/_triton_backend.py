@@ -15,6 +15,7 @@ from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops._attention import Attention
 from graphcomp.custom_ops._backend import AttentionBackend
 from graphcomp.custom_ops._batch import Batch
+from graphcomp.custom_ops._binaries import compiling_ahead
 from graphcomp.custom_ops._cache import KVCache
 from graphcomp.custom_ops._launch import dependent_launch, has_kernels, interpreted, launch
 from graphcomp.custom_ops._plan import FIELDS, HEADER, MAX_DECODE_ROWS, Plan, make_plan
@@ -30,7 +31,9 @@ _STAGED_WORDS = 2**14
 def default_backend(cache: KVCache) -> AttentionBackend:
     """`TritonBackend` on a GPU that its kernels support, and `TorchBackend` anywhere else."""
     if isinstance(cache, KVCache) and has_kernels(cache.device) and _widest_head(cache) <= MAX_HEAD_SIZE:
-        return TritonBackend(cache)
+        backend = TritonBackend(cache)
+        backend._compile_ahead()
+        return backend
     return TorchBackend(cache)
 
 
@@ -121,6 +124,20 @@ class TritonBackend(AttentionBackend):
             launch(self._extend_kernel, grid, *args, *described, **tuning.extend, **switches)
         if out is not output:
             output.copy_(out)
+
+    def _compile_ahead(self) -> None:
+        """Start compiling the usual kernels in the background, while a model loads and is traced."""
+        layer, cache = next(iter(self.cache.layers.values())), self.cache
+        counts = (layer.heads, layer.kv_heads, layer.kv_heads, layer.heads)
+        sizes = (layer.head_size, layer.head_size, layer.value_size, layer.value_size)
+        q, k, v, output = (
+            torch.empty((1, heads * size), dtype=cache.dtype, device=cache.device)
+            for heads, size in zip(counts, sizes, strict=True)
+        )
+        self._decode_only, self._items, self._tiles, self._prepared = False, 1, 1, None
+        if not interpreted():
+            with compiling_ahead():
+                self.forward(q, k, v, output, layer, Batch([[0]], [0], [1]), True)
 
     def _plan_for(self, batch: Batch) -> Plan:
         if self._plan is None or self._plan.batch is not batch:

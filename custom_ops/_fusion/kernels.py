@@ -1,4 +1,4 @@
-"""The fused linear layer's kernels. Its reference is in `op.py`.
+"""The fused linear layer's kernels. Their reference is in `layer.py`.
 
 With few rows a linear layer does nothing but stream its weights, so all else rides along for free. The
 one aim is to keep memory busy: with `EARLY`, a program fetches its weights while the kernel before it is
@@ -48,7 +48,7 @@ def linear_kernel(
     X_STRIDE: tl.constexpr,
     RESIDUAL_STRIDE: tl.constexpr,
     TABLE_STRIDES: tl.constexpr,
-    RMS: tl.constexpr,
+    RMS: tl.constexpr,  # with one row only; more rows are normalised by `norm_kernel`
     EPS: tl.constexpr,
     GAIN_OFFSET: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -62,7 +62,7 @@ def linear_kernel(
     LANES: tl.constexpr,  # slices of K that one program's warps take side by side
     SPLITS: tl.constexpr,  # slices of K that different programs take
     AHEAD: tl.constexpr,  # columns of its weights that a program asks the L2 cache for before it waits
-    TRIGGER: tl.constexpr,
+    TRIGGER: tl.constexpr,  # when the next kernel may start: 0 before the wait, 1 after it, 2 after the product
     EARLY: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -94,27 +94,40 @@ def linear_kernel(
     second_rows = (w1 if GATED else weight) + second.to(tl.int64) * K + start
 
     if PDL and EARLY and AHEAD > 0:
-        _prefetch(first_rows, BK if BM == 1 else 0, AHEAD, K // SPLITS)
+        _prefetch(first_rows, AHEAD, K // SPLITS)
         if PAIRED:
-            _prefetch(second_rows, BK if BM == 1 else 0, AHEAD, K // SPLITS)
+            _prefetch(second_rows, AHEAD, K // SPLITS)
 
-    m = tl.arange(0, BM)
-    live = (m < rows)[None, :]
-    if BM == 1:
-        a, b, squares = _one_row(x, first_rows, second_rows, gain, K, GAIN_OFFSET, PAIRED, BN, BK, PDL)
-    else:
-        if PDL:
-            if TRIGGER == 0:
-                gdc_launch_dependents()
-            gdc_wait()
-            if TRIGGER == 1:
-                gdc_launch_dependents()
-        a, b, squares = _few_rows(
-            x + start, first_rows, second_rows, gain, rows, K // SPLITS, X_STRIDE, RMS, GAIN_OFFSET, PAIRED,
-            BM, BN, BK, LANES,
-        )  # fmt: skip
-        if PDL and TRIGGER == 2:
+    if BM == 1:  # the first tile waits in registers
+        k = tl.arange(0, BK)
+        u = _weights(first_rows, k, K)
+        v = _weights(second_rows, k, K) if PAIRED else u
+        g = tl.load(gain + k, k < K, 0.0) if gain is not None else 0.0
+    if PDL:
+        if TRIGGER == 0:
             gdc_launch_dependents()
+        gdc_wait()
+        if TRIGGER == 1:
+            gdc_launch_dependents()
+
+    # The epilogue's operands are asked for first, so that their latency passes during the product.
+    m = tl.arange(0, BM)[None, :]
+    live = m < rows
+    if residual is not None:
+        added = tl.load(residual + m * RESIDUAL_STRIDE + first[:, None], live, 0.0)
+    if ROTATED > 0:
+        at = m * TABLE_STRIDES[0] + (n % (HEAD // 2))[:, None] * TABLE_STRIDES[1]
+        c0, s0 = tl.load(cos0 + at, live, 0.0), tl.load(sin0 + at, live, 0.0)
+        c1, s1 = tl.load(cos1 + at, live, 0.0), tl.load(sin1 + at, live, 0.0)
+
+    if BM == 1:
+        a, b, squares = _one_row(x, u, v, g, first_rows, second_rows, gain, K, GAIN_OFFSET, PAIRED, BK)
+    else:
+        a, b = _few_rows(
+            x + start, first_rows, second_rows, rows, K // SPLITS, X_STRIDE, PAIRED, BM, BN, BK, LANES
+        )
+    if PDL and TRIGGER == 2:
+        gdc_launch_dependents()
 
     is_last = True
     if SPLITS > 1:
@@ -131,39 +144,30 @@ def linear_kernel(
         if GATED:
             a *= b
         if residual is not None:
-            a += tl.load(residual + m[None, :] * RESIDUAL_STRIDE + first[:, None], live, 0.0).to(tl.float32)
+            a += added.to(tl.float32)
         if ROTATED > 0:
             if part < ROTATED:
-                at = m[None, :] * TABLE_STRIDES[0] + (n % (HEAD // 2))[:, None] * TABLE_STRIDES[1]
-                c0, s0 = tl.load(cos0 + at, live, 0.0), tl.load(sin0 + at, live, 0.0)
-                c1, s1 = tl.load(cos1 + at, live, 0.0), tl.load(sin1 + at, live, 0.0)
                 a, b = a * c0 - b * s0, b * c1 + a * s1
-            tl.store(out + m[None, :] * stride + second[:, None], b, live)
-        tl.store(out + m[None, :] * stride + first[:, None], a, live)
+            tl.store(out + m * stride + second[:, None], b, live)
+        tl.store(out + m * stride + first[:, None], a, live)
 
 
 @triton.jit
 def _one_row(
     x: tl.tensor,
+    u: tl.tensor,  # the first tile of each weight, and of the gain
+    v: tl.tensor,
+    g: tl.tensor,
     first_rows: tl.tensor,
     second_rows: tl.tensor,
     gain: tl.tensor,
     K: tl.constexpr,
     GAIN_OFFSET: tl.constexpr,
     PAIRED: tl.constexpr,
-    BN: tl.constexpr,
     BK: tl.constexpr,
-    PDL: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Products of one row, `[BN, 1]` each, and its sum of squares. The first tile waits in registers."""
+    """Products of one row, `[BN, 1]` each, and its sum of squares."""
     k = tl.arange(0, BK)
-    u = _weights(first_rows, k, K)
-    v = _weights(second_rows, k, K) if PAIRED else u
-    if gain is not None:
-        g = tl.load(gain + k, k < K, 0.0)
-    if PDL:
-        gdc_launch_dependents()
-        gdc_wait()
     value = tl.load(x + k, k < K, 0.0).to(tl.float32)
     squares = value * value
     if gain is not None:
@@ -191,19 +195,16 @@ def _few_rows(
     x: tl.tensor,
     first_rows: tl.tensor,
     second_rows: tl.tensor,
-    gain: tl.tensor,
     rows: tl.tensor,
     K: tl.constexpr,
     X_STRIDE: tl.constexpr,
-    RMS: tl.constexpr,
-    GAIN_OFFSET: tl.constexpr,
     PAIRED: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
     LANES: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Products on tensor cores, `[BN, BM]` each, and the rows' sums of squares."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """Products on tensor cores, `[BN, BM]` each."""
     m, k = tl.arange(0, BM), tl.arange(0, BK)
     if LANES > 1:
         # A result this small gives only one warp work, unless each takes its own slice of K.
@@ -212,27 +213,21 @@ def _few_rows(
         first, second = first_rows[None, :, None] + across, second_rows[None, :, None] + across
         m = m[None, None, :]
         a = tl.zeros((LANES, BN, BM), tl.float32)
-        squares = tl.zeros((LANES, BK, BM), tl.float32)
     else:
-        down = k[:, None]
-        first, second = first_rows[:, None] + k[None, :], second_rows[:, None] + k[None, :]
+        across, down = k[None, :], k[:, None]
+        first, second = first_rows[:, None] + across, second_rows[:, None] + across
         m = m[None, :]
         a = tl.zeros((BN, BM), tl.float32)
-        squares = tl.zeros((BK, BM), tl.float32)
     b = a
     for at in range(0, K, LANES * BK):
-        values = tl.load(x + m * X_STRIDE + at + down, m < rows, 0.0)
-        if RMS:
-            wide = values.to(tl.float32)
-            squares += wide * wide
-            if gain is not None:
-                values = (wide * (tl.load(gain + at + down).to(tl.float32) + GAIN_OFFSET)).to(values.dtype)
-        a = _dot(tl.load(first + at, eviction_policy="evict_first"), values, a)
+        left = LANES * BK if K % (LANES * BK) == 0 else K - at
+        values = tl.load(x + m * X_STRIDE + at + down, (m < rows) & (down < left), 0.0)
+        a = _dot(tl.load(first + at, across < left, 0.0, eviction_policy="evict_first"), values, a)
         if PAIRED:
-            b = _dot(tl.load(second + at, eviction_policy="evict_first"), values, b)
+            b = _dot(tl.load(second + at, across < left, 0.0, eviction_policy="evict_first"), values, b)
     if LANES > 1:
-        a, b, squares = tl.sum(a, 0), tl.sum(b, 0), tl.sum(squares, 0)
-    return a, b, tl.sum(squares, 0)
+        a, b = tl.sum(a, 0), tl.sum(b, 0)
+    return a, b
 
 
 @triton.jit
@@ -285,10 +280,10 @@ def _activate(value: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _prefetch(starts: tl.tensor, FROM: tl.constexpr, COUNT: tl.constexpr, K: tl.constexpr) -> None:
+def _prefetch(starts: tl.tensor, COUNT: tl.constexpr, K: tl.constexpr) -> None:
     """Ask the L2 cache for `COUNT` columns of each row, a 128-byte line at a time."""
     LINE: tl.constexpr = 1024 // starts.dtype.element_ty.primitive_bitwidth
-    k = tl.minimum(FROM + tl.arange(0, COUNT // LINE) * LINE, K - LINE)
+    k = tl.minimum(tl.arange(0, COUNT // LINE) * LINE, K - LINE)
     lines = starts[:, None] + k[None, :]
     tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
 

@@ -7,11 +7,10 @@ from torch import Tensor
 from graphcomp._torch import core
 from graphcomp.custom_ops._fusion.kernels import linear_kernel, norm_kernel
 from graphcomp.custom_ops._fusion.layer import Form, Operands, empty_outputs
-from graphcomp.custom_ops._fusion.tiles import Tiles
+from graphcomp.custom_ops._fusion.tiles import MAX_SPLIT_TILES, Tiles
 from graphcomp.custom_ops._launch import dependent_launch, launch
 
 MAX_STREAMS = 128
-MAX_SPLIT_TILES = 1024
 
 _arrivals: dict[torch.device, tuple[Tensor, dict[int, Tensor]]] = {}
 
@@ -21,7 +20,7 @@ def run(operands: Operands, form: Form, tiles: Tiles, outputs: list[Tensor] | No
     (rows, depth), outputs = x.shape, outputs or empty_outputs(operands, form)
     switches = {"EARLY": form.early, "PDL": dependent_launch(x.device)}
     norm = {"EPS": form.eps, "GAIN_OFFSET": form.gain_offset}
-    inner_norm = form.norm == "rms" and shift is None and tiles.inner_norm
+    inner_norm = form.norm == "rms" and shift is None and tiles.rows == 1
     if form.norm and not inner_norm:
         raw, x = x, x.new_empty((rows, depth))
         width = triton.next_power_of_2(depth)

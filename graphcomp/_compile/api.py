@@ -5,6 +5,7 @@ A module keeps its class, its attributes and its hooks: only `forward` is wrappe
 
 import functools
 import types
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
@@ -20,6 +21,7 @@ from graphcomp._tracing import dims
 Target = TypeVar("Target", bound=Callable[..., Any])
 
 _ATTRIBUTE = "_graphcomp"
+_PARTS = "_graphcomp_parts"  # on a model that is run by several compiled callables, as under graphcomp.hf
 _INSTANCE = "instance"
 
 
@@ -59,11 +61,27 @@ def warmup(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = 
 
 def reset(target: Any) -> None:
     """Drop every trace and graph, with their memory and the counters. The cache on disk stays."""
-    _compiled(target).reset()
+    if parts := getattr(target, "__dict__", {}).get(_PARTS):
+        counters, compiled = parts()
+        counters.fallbacks = 0
+        for part in compiled:
+            reset(part)
+    else:
+        _compiled(target).reset()
 
 
 def stats(target: Any) -> Stats:
     """What `target` has done since it was compiled or reset."""
+    if parts := getattr(target, "__dict__", {}).get(_PARTS):
+        counters, compiled = parts()
+        each = [vars(part) for part in (counters.snapshot(), *map(stats, compiled))]
+        fusions = dict(sum((Counter(part["fusions"]) for part in each), Counter()))
+        totals = {
+            name: sum((part[name] for part in each[1:]), first)
+            for name, first in each[0].items()
+            if name != "fusions"
+        }
+        return Stats(**totals, fusions=fusions)
     return _compiled(target).host.counters.snapshot()
 
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from graphcomp import _context, _observers
+from graphcomp import _clock, _context, _observers
 from graphcomp._compile.host import Host
 from graphcomp._compile.traced import Entry, Match, Traced, describe_ops, why_not
+from graphcomp._compiler.driver import wake_triton
 from graphcomp._errors import TraceError
 from graphcomp._runtime.counters import logger
 from graphcomp._tracing import describe, dims, paths
@@ -40,7 +41,7 @@ class Traces:
         chosen, shapes = dims.choose(self._function, args, kwargs, context, options, self._shapes)
         if any(tensor.shape[dim] == 0 for tensor, dim in chosen.all):
             return None
-        with self._lock:
+        with self._lock, _clock.phase("look in the cache"):
             if match := self.find(args, kwargs, ambient):  # another thread has just made it
                 return match
             values = {"function": self._function, "args": args, "kwargs": kwargs, "context": context}
@@ -109,12 +110,15 @@ class Traces:
     def _trace(
         self, label: str, facts: dict[str, str], values: dict[str, Any], chosen: dims.Dims, miss: str | None
     ) -> Entry:
-        from graphcomp._compiler.build import build
-        from graphcomp._tracing.tracer import tracing
-
         host = self._host
-        with tracing(self._function, values["args"], values["kwargs"], chosen) as (trace, graph):
-            built = build(graph, host.split_ops)
+        with _clock.without_collection(), _clock.phase("trace"):
+            wake_triton()
+            with _clock.phase("import Dynamo"):
+                from graphcomp._compiler.build import build
+                from graphcomp._tracing.tracer import tracing
+
+            with tracing(self._function, values["args"], values["kwargs"], chosen) as (trace, graph):
+                built = build(graph, host.split_ops)
         program = built.program
         host.counters.traces += 1
         entry = Entry(trace, program, describe_ops(program, host.split_ops))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from graphcomp import _observers
+from graphcomp import _clock, _observers
 from graphcomp._compiler import effects
 from graphcomp._compiler.code import Code
 from graphcomp._compiler.program import Piece
@@ -73,21 +73,18 @@ class Compilation:
                 for user_pass in self.options.passes:
                     module = _apply(user_pass, module, examples)
                 code, fusions, is_all_fused = Code.of(module), Counter[str](), False
-                if fusion and (pure := _pure(module, examples)):
-                    if fusions := fusion.rewrite(pure, piece, symbols, self.sizes):
-                        code = Code.of(pure)
-                        # Between fused kernels there is often nothing left but views.
-                        is_all_fused = all(
-                            n.meta.get("fused") or not effects.launches(n) for n in effects.ops_in(pure)
-                        )
+                pure = _pure(module, examples) if fusion else None
+                if fusion and pure and (fusions := fusion.rewrite(pure, piece, symbols, self.sizes)):
+                    code, is_all_fused = Code.of(pure), _is_all_fused(pure)
                 if evaluate(condition := symbols.condition(), self.sizes):
                     break
         return Variant(condition, code, fusions), has_rest and not is_all_fused
 
     def _generate(self, plain: Variant, piece: Piece, workers: Executor) -> Callable[[], Variant]:
         """Start Inductor on a piece. If it fails, the piece can still run op by op."""
-        from graphcomp._compiler import wrapper
-        from graphcomp._torch import inductor
+        with _clock.phase("import Inductor"):
+            from graphcomp._compiler import wrapper
+            from graphcomp._torch import inductor
 
         try:
             for hints in self._examples(plain.condition):
@@ -110,6 +107,22 @@ class Compilation:
                 return _failed(plain, error)
 
         return finish
+
+
+def _is_all_fused(module: fx.GraphModule) -> bool:
+    """Whether Inductor could do no better: what is left between fused kernels is at most one op in a row."""
+    left: set[fx.Node] = set()  # those ops, and views of their results
+    for node in module.graph.nodes:
+        follows = not left.isdisjoint(node.all_input_nodes)
+        if isinstance(node.target, core.Op | core.HigherOrderOp) and effects.launches(node):
+            if node.meta.get("fused"):
+                continue
+            if follows or effects.written_by(node):
+                return False
+        elif not follows:
+            continue
+        left.add(node)
+    return True
 
 
 def _failed(variant: Variant, error: Exception) -> Variant:

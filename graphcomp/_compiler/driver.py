@@ -5,10 +5,14 @@ A stored kernel then runs with no compiler imported, and no launcher has to be b
 
 import ctypes
 import functools
+import importlib.util
 import struct
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from graphcomp._errors import GraphcompError
 
@@ -129,6 +133,15 @@ class Launcher:
                 result = launch(self._config, self._function, self._pointers, None)
         if result:
             _check(result, f"Launching {binary.name}")
+
+
+@functools.cache
+def wake_triton() -> None:
+    """Inductor will ask Triton about the GPU, which first builds a C module. Let that happen during the trace."""
+    if torch.cuda.is_initialized() and importlib.util.find_spec("triton"):
+        import triton
+
+        ThreadPoolExecutor(1, "graphcomp").submit(lambda: triton.runtime.driver.active)
 
 
 @functools.cache

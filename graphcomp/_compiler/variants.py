@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import fx
 
-from graphcomp import _observers
+from graphcomp import _clock, _observers
 from graphcomp._cache import facts
 from graphcomp._cache.store import Store, digest
 from graphcomp._compiler.code import Code, Function
@@ -75,10 +75,13 @@ class Variants:
 
     def at(self, sizes: Sizes) -> list[Function]:
         """A function for each piece. It takes a list of the sizes and then the inputs."""
-        if self._find_stored(sizes):
+        with _clock.phase("look in the cache"):
+            missing = self._find_stored(sizes)
+        if missing:
             with self._recipe.store.building([piece.key for piece in self._program.pieces], self._facts):
                 if missing := self._find_stored(sizes):  # another process may have made them meanwhile
-                    self._compile(missing, sizes)
+                    with _clock.without_collection(), _clock.phase("fuse and compile"):
+                        self._compile(missing, sizes)
         return [self._find(index, sizes) for index in range(len(self._known))]  # type: ignore[misc]
 
     def _find(self, index: int, sizes: Sizes) -> Function | None:

@@ -6,7 +6,6 @@ model uses the same bytes in turn.
 """
 
 import contextlib
-import gc
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +15,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from graphcomp import _clock
 from graphcomp._runtime.eager_call import EagerCall, Site
 from graphcomp._torch import core
 
@@ -75,7 +75,8 @@ class CudaRecorder:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        with _capturing, _without_collection(), torch.cuda.stream(self._pool.stream):
+        # Collecting someone's old graph or event in the middle of a capture would end it.
+        with _capturing, _clock.without_collection(), torch.cuda.stream(self._pool.stream):
             self._pool.ready_thread()
             self._begin()
             try:
@@ -157,15 +158,3 @@ class _EagerStep:
         if tokens != self.tokens:
             self.bound, self.tokens = self.call.bind(self.leaves, self.outputs, tokens), tokens
         self.bound()
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Collecting someone's old graph or event in the middle of a capture would end it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphcomp import _context
+from graphcomp import _clock, _context
 from graphcomp._errors import CaptureError
 from graphcomp._options import Options
 from graphcomp._runtime.counters import Counters
@@ -81,7 +81,12 @@ class Replayer:
                 f"{job.unpaddable}, so padding could change the result, and each token count needs its own graph. "
                 "Move that out of the compiled code or into a split op, or pass padding='never'."
             )
-        if fallback or options.padding == "never" or not job.allows(padded) or any(item.token_dim is not None and item.layout.overlaps for item in job.inputs(padded)):
+        if (
+            fallback
+            or options.padding == "never"
+            or not job.allows(padded)
+            or any(item.token_dim is not None and item.layout.overlaps for item in job.inputs(padded))
+        ):
             padded = sizes
         if options.mode == "full" and job.eager_op:
             fallback = (
@@ -238,7 +243,7 @@ class Replayer:
             dry=dry,
         )
         try:
-            with run, recorder.recording():
+            with _clock.phase("capture"), run, recorder.recording():
                 outputs = job.run(inputs, padded, run)
         except Exception as error:
             if recorder.executes or isinstance(error, CaptureError):

@@ -5,6 +5,7 @@ very same object, the guards still hold, and links can be checked in bulk, in C.
 sends the caller back to the guards themselves.
 """
 
+import sys
 import types
 from collections.abc import Callable, Iterable
 from operator import contains, getitem, is_
@@ -115,7 +116,7 @@ class Watch:
             and (name := _absent_name(test))
             and type(getattr(value, "__dict__", None)) is dict
         ):
-            self._once(value, test, "", self._absent, value.__dict__, name)
+            self._once(value, test, "", self._absent, value.__dict__, sys.intern(name))
         else:
             follow = stepper(*test)
             self._once(value, test, "", (self._others,), lambda: follow(value) == expected)
@@ -130,6 +131,7 @@ class Watch:
 def _slot(owner: Any, step: Step, value: Any) -> tuple[Any, Any] | None:
     """The container and key under which `owner` keeps `value`, if it is that simple."""
     kind, key = step
+    key = sys.intern(key) if type(key) is str else key  # a lookup then compares no characters
     if kind == "item" and isinstance(owner, dict | list | types.MappingProxyType):
         return owner, key
     namespace = getattr(owner, "__dict__", None)

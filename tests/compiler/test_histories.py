@@ -1,0 +1,202 @@
+"""Random models, put through random histories, always give what an eager twin gives.
+
+`HISTORY_STEPS=20000` makes a longer run, with new random choices each time.
+"""
+
+import os
+import warnings
+from copy import deepcopy
+
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+from torch import Tensor, nn
+
+import graphcomp
+from tests.compiler.kit import DEVICE, WIDTH, running_sum, shift, through
+
+
+@graphcomp.split_op("histories::one", fake=lambda x: torch.empty_like(x))
+def one(x: Tensor) -> Tensor:
+    return x.flip(0) + graphcomp.get_forward_context().offset
+
+
+@graphcomp.split_op("histories::two", fake=lambda x: (torch.empty_like(x), x.new_empty(x.shape[1])))
+def two(x: Tensor) -> tuple[Tensor, Tensor]:
+    return x.roll(1, 0), x.mean(0)
+
+
+@graphcomp.split_op("histories::many", fake=lambda xs, n: [torch.empty_like(x) for x in xs])
+def many(xs: list[Tensor], n: int) -> list[Tensor]:
+    return [x / n for x in xs]
+
+
+@graphcomp.split_op("histories::inside", fake=lambda x: torch.empty_like(x), capturable=True)
+def inside(x: Tensor) -> Tensor:
+    context = graphcomp.get_forward_context()
+    return x.cos() * context.table + context.offset
+
+
+def counted(self, x):
+    self.count += 1
+    return x + self.count.sin()
+
+
+LAYERS = {
+    "linear": lambda self, x: self.linear(x) * self.scale,
+    "norm": lambda self, x: nn.functional.layer_norm(x, (WIDTH,)) + self.scale,
+    "dropout": lambda self, x: x + nn.functional.dropout(x, 1.0, self.training),
+    "branch on size": lambda self, x: x.sin() if x.shape[0] > 5 else x.cos(),
+    "context": lambda self, x: x * graphcomp.get_forward_context().table,
+    "mean": lambda self, x: x - x.mean(0) * self.scale,
+    "count": lambda self, x: x / x.shape[0],
+    "buffer": counted,
+    "in place": lambda self, x: x.mul_(0.5),
+    "op with no result": lambda self, x: through(running_sum, x, self.scale) * 0.1,
+    "op with one result": lambda self, x: one(x),
+    "op with two results": lambda self, x: sum(two(x)),
+    "op with a list": lambda self, x: sum(many([x, x.tanh()], x.shape[0])),
+    "captured op": lambda self, x: through(shift, x, self.scale),
+    "captured op with context": lambda self, x: inside(x),
+}
+
+
+class Layer(nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.body, self.scale, self.linear = LAYERS[name], 1, nn.Linear(WIDTH, WIDTH)
+        self.register_buffer("count", torch.zeros(()))
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+class Model(nn.Module):
+    def __init__(self, names):
+        super().__init__()
+        self.layers = nn.ModuleList(map(Layer, names))
+
+    def forward(self, x, extra=None):
+        for layer in self.layers:
+            x = layer(x)
+        return x + (0 if extra is None else extra)
+
+
+PLACES = st.integers(0, 4)
+SEEDS = st.integers(0, 1000)
+
+
+def random(seed, *shape):
+    return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
+
+
+class History(RuleBasedStateMachine):
+    steps = 0
+
+    @initialize(
+        names=st.lists(st.sampled_from(list(LAYERS)), min_size=1, max_size=5),
+        mode=st.sampled_from(["piecewise", "full", "auto"]),
+        compiler=st.sampled_from(["eager"] * 11 + ["inductor"]),
+        seed=SEEDS,
+    )
+    def build(self, names, mode, compiler, seed):
+        torch.manual_seed(seed)
+        self.eager = Model(names).to(DEVICE, torch.float64).eval()
+        self.model = graphcomp.compile(
+            deepcopy(self.eager), mode=mode, compiler=compiler, capture_sizes=(2, 4, 8)
+        )
+        self.fields = {"offset": 0, "table": random(seed, WIDTH)}
+        self.hooks, self.results = [], []
+
+    def twins(self, place):
+        return [model.layers[place % len(model.layers)] for model in (self.model, self.eager)]
+
+    @rule(
+        tokens=st.integers(0, 11),
+        seed=SEEDS,
+        with_extra=st.booleans(),
+        inference=st.booleans(),
+        times=st.integers(1, 3),
+    )
+    def call(self, tokens, seed, with_extra, inference, times):
+        for time in range(times):
+            with torch.inference_mode(inference), torch.no_grad(), graphcomp.forward_context(**self.fields):
+                ours, extra = (
+                    random(seed + time, tokens, WIDTH),
+                    random(seed, tokens, WIDTH) if with_extra else None,
+                )
+                theirs = ours.clone()
+                self.results.append((self.model(ours, extra), self.eager(theirs, extra)))
+            torch.testing.assert_close(ours, theirs)
+
+    @rule(tokens=st.integers(1, 8), seed=SEEDS)
+    def call_until_replayed(self, tokens, seed):
+        self.call(tokens, seed, with_extra=False, inference=True, times=3)
+
+    @rule(place=PLACES, scale=st.integers(1, 2))
+    def change_an_attribute(self, place, scale):
+        for layer in self.twins(place):
+            layer.scale = scale
+
+    @rule(place=PLACES, seed=SEEDS, how=st.sampled_from(["in place", "data", "parameter", "buffer"]))
+    def change_a_weight(self, place, seed, how):
+        for layer in self.twins(place):
+            weight = random(seed, WIDTH, WIDTH) / 3
+            if how == "in place":
+                layer.linear.weight.data.copy_(weight)
+            elif how == "data":
+                layer.linear.weight.data = weight
+            elif how == "parameter":
+                layer.linear.weight = nn.Parameter(weight)
+            else:
+                layer.count = weight[0, 0].clone()
+
+    @rule(place=PLACES)
+    def toggle_a_hook(self, place):
+        for handle in self.hooks:
+            handle.remove()
+        self.hooks = [] if self.hooks else [each.register_forward_hook(halve) for each in self.twins(place)]
+
+    @rule(training=st.booleans())
+    def set_training(self, training):
+        self.model.train(training)
+        self.eager.train(training)
+
+    @rule(seed=SEEDS, how=st.sampled_from(["offset", "table", "in place"]))
+    def change_the_context(self, seed, how):
+        if how == "in place":
+            self.fields["table"].copy_(random(seed, WIDTH))
+        else:
+            self.fields[how] = seed % 2 if how == "offset" else random(seed, WIDTH)
+
+    @rule(choice=st.integers(0, 5), seed=SEEDS)
+    def reset_or_warm_up(self, choice, seed):
+        if choice == 0:
+            graphcomp.reset(self.model)
+        elif choice == 1:
+            with graphcomp.forward_context(**self.fields):
+                graphcomp.warmup(self.model, (random(seed, 3, WIDTH), None))
+
+    @invariant()
+    def every_result_and_buffer_is_eagers(self):
+        History.steps += 1
+        for ours, theirs in self.results[-6:]:  # the earlier ones too, which a replay could have overwritten
+            torch.testing.assert_close(ours, theirs, equal_nan=True)
+        torch.testing.assert_close(list(self.model.buffers()), list(self.eager.buffers()))
+
+
+def halve(module, args, output):
+    return output * 0.5
+
+
+def test_random_histories_match_an_eager_twin():
+    wanted = int(os.environ.get("HISTORY_STEPS", 0))
+    chosen = settings(max_examples=10, stateful_step_count=40, derandomize=not wanted)
+    with warnings.catch_warnings():
+        # Models that mix tokens do fall back. A failure to trace or compile them would be a finding.
+        warnings.filterwarnings("ignore", ".*(padding could change|is not capturable|has been traced 16)")
+        run_state_machine_as_test(History, settings=chosen)
+        while History.steps < wanted:
+            run_state_machine_as_test(History, settings=chosen)
+    print(f"{History.steps} steps")
