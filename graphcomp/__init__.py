@@ -1,5 +1,7 @@
 """A piecewise compiler for PyTorch inference: trace once, cut at attention, fuse, replay as CUDA graphs."""
 
+import importlib
+
 from graphcomp._compile.api import compile, reset, stats, warmup
 from graphcomp._context import forward_context, get_forward_context
 from graphcomp._errors import GraphcompError, GraphcompWarning
@@ -16,3 +18,10 @@ __all__ = [
     "stats",
     "warmup",
 ]
+
+
+def __getattr__(name: str) -> object:
+    # On first use, because it imports transformers, which is slow and optional.
+    if name == "hf":
+        return importlib.import_module("graphcomp.hf")
+    raise AttributeError(f"module 'graphcomp' has no attribute {name!r}")

@@ -1,0 +1,9 @@
+"""Speed up unmodified transformers causal language models. docs/drop-in.md says what is served."""
+
+from graphcomp.models._extras import require as _require
+
+_require("transformers")
+
+from graphcomp.hf._api import optimize, restore  # noqa: E402
+
+__all__ = ["optimize", "restore"]

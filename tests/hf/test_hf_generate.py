@@ -1,0 +1,141 @@
+"""`generate` behaves as before, in our loop and in the stock one."""
+
+import pytest
+import torch
+import transformers
+from families import assert_same_tokens, build, cache_of, prompts, twins
+
+import graphcomp
+
+
+@pytest.fixture(scope="module")
+def models():
+    return twins(strict=True)
+
+
+class Collect(list):
+    def put(self, tokens):
+        self.append(tokens.tolist())
+
+    def end(self):
+        self.append("end")
+
+
+class StopAtTen(transformers.StoppingCriteria):
+    def __call__(self, input_ids, scores, **kwargs):
+        return input_ids.new_full((len(input_ids),), input_ids.shape[1] >= 10).bool()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"max_new_tokens": 1},
+        {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8},
+        {"do_sample": True, "top_k": 0, "top_p": 0.9},
+        {"do_sample": True, "num_return_sequences": 2},
+        {"do_sample": True, "min_p": 0.1},
+        {"num_beams": 3, "num_return_sequences": 2},
+        {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2},
+        {"logits_processor": [lambda ids, scores: scores.roll(ids.shape[1], -1)]},
+        {"stopping_criteria": [StopAtTen()]},
+        {"prefill_chunk_size": 3},
+        {"use_cache": False},
+    ],
+    ids=lambda settings: "-".join(settings),
+)
+def test_settings_give_the_stock_tokens(models, settings):
+    assert_same_tokens(*models, **prompts(7, 2), **settings)
+
+
+@pytest.mark.parametrize("do_sample", [False, True])
+@pytest.mark.parametrize("min_new_tokens", [None, 4])
+@pytest.mark.parametrize("lengths", [(5,), (5, 3)])
+def test_rows_end_where_stock_ends_them(models, do_sample, min_new_tokens, lengths):
+    settings = {**prompts(*lengths), "do_sample": do_sample}
+    tokens = assert_same_tokens(*models, **settings)
+    ends = [int(row[6 + 2 * index]) for index, row in enumerate(tokens)]
+
+    assert_same_tokens(*models, **settings, eos_token_id=ends, min_new_tokens=min_new_tokens)
+
+
+@pytest.mark.parametrize("settings", [{}, {"repetition_penalty": 1.2}])
+def test_a_streamer_gets_the_same_calls(models, settings):
+    streams = [Collect(), Collect()]
+    for model, streamer in zip(models, streams, strict=True):
+        model.generate(**prompts(4), max_new_tokens=5, streamer=streamer, **settings)
+
+    assert streams[0] == streams[1]
+
+
+def test_beams_cross_a_page_boundary(models):
+    assert_same_tokens(*models, **prompts(62, 60), num_beams=3)
+
+
+def test_embeddings_can_be_the_prompt(models):
+    batch = prompts(6, 4)
+    embeds = models[1].get_input_embeddings()(batch["input_ids"]).detach()
+
+    assert_same_tokens(*models, inputs_embeds=embeds, attention_mask=batch["attention_mask"])
+
+
+def test_drafted_tokens_can_be_taken_back(models):
+    ids = prompts(4)["input_ids"].repeat(1, 3)
+
+    assert_same_tokens(*models, input_ids=ids, prompt_lookup_num_tokens=3)
+    assert_same_tokens(*models, input_ids=ids, assistant_model=build(num_hidden_layers=1))
+
+
+def test_a_cache_continues_after_an_end_of_sequence(models):
+    end = int(models[1].generate(**prompts(5), max_new_tokens=3)[0, -1])
+    results = []
+    for model in models:
+        first = model.generate(**prompts(5), max_new_tokens=9, eos_token_id=end, return_dict_in_generate=True)
+        length, ids = cache_of(first).get_seq_length(), first.sequences.repeat(1, 2)
+        mask = torch.ones_like(ids)
+        second = model.generate(ids, attention_mask=mask, past_key_values=cache_of(first), max_new_tokens=4)
+        results.append((length, second.tolist()))
+
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("settings", [{"cache_implementation": "static"}, {"output_attentions": True}])
+def test_a_setting_that_is_not_served_runs_stock(settings):
+    ours, stock = twins()
+
+    with pytest.warns(graphcomp.GraphcompWarning, match="stock"):
+        assert_same_tokens(ours, stock, **prompts(6, 2), disable_compile=True, **settings)
+
+
+def test_late_changes_are_honoured():
+    ours, stock = twins(build("granite"))
+    assert_same_tokens(ours, stock, **prompts(5), do_sample=True)
+
+    for change in (
+        lambda model: setattr(model.config, "logits_scaling", 0.1),
+        lambda model: model.model.layers[0].mlp.register_forward_hook(lambda module, args, out: -out),
+        lambda model: setattr(model.lm_head, "weight", torch.nn.Parameter(model.lm_head.weight.flip(0))),
+    ):
+        change(ours), change(stock)
+        assert_same_tokens(ours, stock, **prompts(5), do_sample=True)
+
+    calls = []
+    ours.lm_head.register_forward_hook(lambda *args: calls.append(None))
+    ours.generate(**prompts(5), max_new_tokens=6)
+    assert len(calls) == 6
+
+
+def test_a_peft_adapter_can_be_added_and_turned_off():
+    peft = pytest.importorskip("peft")
+    ours, stock = twins(strict=True)
+    assert_same_tokens(ours, stock, **prompts(5))
+
+    def adapted(model):
+        torch.manual_seed(2)
+        config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, lora_alpha=64)
+        return peft.get_peft_model(model, config).eval()
+
+    ours, stock = adapted(ours), adapted(stock)
+    with_adapter = assert_same_tokens(ours, stock, **prompts(5))
+    with ours.disable_adapter(), stock.disable_adapter():
+        assert not torch.equal(assert_same_tokens(ours, stock, **prompts(5)), with_adapter)
+    assert_same_tokens(graphcomp.hf.optimize(ours, compiler=None, strict=True), stock, **prompts(5))
