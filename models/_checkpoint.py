@@ -4,8 +4,8 @@ The decoder is built without storage and each tensor is copied from its file to 
 weights are never held twice. A file must supply every weight, in the right shape, and nothing unknown.
 """
 
-from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,21 @@ from graphcomp.models._config import DTYPES, ModelConfig
 from graphcomp.models._decoder import Decoder, rotary_table
 from graphcomp.models._extras import require
 from graphcomp.models._files import shards
+from graphcomp.models._shard import WHOLE
+
+
+class _Place(NamedTuple):
+    """Where one tensor of a checkpoint goes."""
+
+    target: Tensor
+    shape: tuple[int, ...]  # in the checkpoint
+    cut: tuple[slice, ...] | None  # the part that this rank holds, or `None` for zeros
+
+    def fill(self, stored: Tensor) -> None:
+        if self.cut is None:
+            self.target.zero_()
+        else:
+            self.target.copy_(stored[self.cut])
 
 
 def build(config: ModelConfig) -> Decoder:
@@ -36,28 +51,40 @@ def materialise(model: Decoder, device: torch.device, dtype: torch.dtype, max_le
 
 
 def randomise(model: Decoder) -> None:
-    """Seeded weights, scaled so that each projection keeps its input's size."""
+    """Seeded weights, scaled so that each projection keeps its input's size. Shards are cut from the same."""
     generator = torch.Generator(model.body.rotary.device).manual_seed(0)
     for name, weight in model.named_parameters():
         if name.endswith("norm.weight"):
             weight.fill_(1)
-        else:
-            weight.normal_(std=weight.shape[-1] ** -0.5, generator=generator)
+            continue
+        places = list(_places(model.config, name, weight).values())
+        rows = [place.shape[0] for place in places]
+        whole = weight.new_empty(sum(rows), *places[0].shape[1:]) if model.config.shard else weight
+        whole.normal_(std=whole.shape[-1] ** -0.5, generator=generator)
+        if whole is not weight:
+            for place, part in zip(places, whole.split(rows), strict=True):
+                place.fill(part)
 
 
 def load(model: Decoder, folder: Path) -> None:
-    safetensors = require("safetensors")
-    places = dict(_places(model))
+    safetensors, config = require("safetensors"), model.config
+    places: dict[str, _Place] = {}
+    for name, weight in model.named_parameters():  # a tied head is not listed
+        places |= _places(config, name, weight)
     missing = set(places)
     for path in shards(folder):
         try:
             with safetensors.safe_open(path, framework="pt") as file:
                 for name in file.offset_keys():
+                    if name == "lm_head.weight" and name not in places:
+                        # As in transformers, a head stored in a tied checkpoint wins over the embedding.
+                        head = model.head.output
+                        head.weight = nn.Parameter(torch.empty_like(head.weight), requires_grad=False)
+                        places |= _places(config, "head.output.weight", head.weight)
                     if name in places:
-                        places[name].copy_(_checked(file.get_tensor(name), places[name], f"{path}: {name}"))
+                        # The file is mapped, so only the part that is copied is read.
+                        places[name].fill(_checked(file.get_tensor(name), places[name], f"{path}: {name}"))
                         missing.discard(name)
-                    elif name == "lm_head.weight":
-                        _untie(model, _checked(file.get_tensor(name), model.head.output.weight, name))
                     elif not name.endswith("rotary_emb.inv_freq"):  # old files hold this derived table
                         raise GraphcompError(
                             f"{path} holds {name}, for which config.json describes no place. "
@@ -76,12 +103,7 @@ def load(model: Decoder, folder: Path) -> None:
         model.head.output.weight = model.body.embedding.weight
 
 
-def _untie(model: Decoder, stored: Tensor) -> None:
-    # As in transformers, a head stored in a tied checkpoint wins if it differs from the embedding.
-    model.head.output.weight = nn.Parameter(stored.to(model.head.output.weight, copy=True), False)
-
-
-def _checked(stored: Tensor, place: Tensor, name: str) -> Tensor:
+def _checked(stored: Tensor, place: _Place, name: str) -> Tensor:
     if stored.shape != place.shape:
         raise GraphcompError(
             f"{name} has shape {list(stored.shape)}, but config.json implies {list(place.shape)}. "
@@ -92,30 +114,39 @@ def _checked(stored: Tensor, place: Tensor, name: str) -> Tensor:
     return stored
 
 
-def _places(model: Decoder) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor's name in a checkpoint, with the rows of our weights that it fills."""
-    yield "model.embed_tokens.weight", model.body.embedding.weight
-    yield "model.norm.weight", model.head.norm.weight
-    if not model.config.tied:
-        yield "lm_head.weight", model.head.output.weight
+def _places(config: ModelConfig, name: str, weight: Tensor) -> dict[str, _Place]:
+    """The tensors of a checkpoint that fill one of our weights, by their names."""
+    shard, size, everything = config.shard or WHOLE, config.head_size, slice(None)
+    # Each is a dimension of the whole model, with this rank's share of it.
+    hidden, head = (config.hidden_size, everything), (size, everything)
+    q = config.heads * size, shard.span(config.kv_heads, config.heads // config.kv_heads * size)
+    kv = config.kv_heads * size, shard.span(config.kv_heads, size)
+    inner, tokens = ((count, shard.span(count)) for count in (config.intermediate_size, config.vocab_size))
 
-    config = model.config
-    q, kv, inner = (
-        config.heads * config.head_size,
-        config.kv_heads * config.head_size,
-        config.intermediate_size,
-    )
-    parts = {
-        "attention_norm": {"input_layernorm": config.hidden_size},
-        "qkv": {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv},
-        "q_norm": {"self_attn.q_norm": config.head_size},
-        "k_norm": {"self_attn.k_norm": config.head_size},
-        "output": {"self_attn.o_proj": config.hidden_size},
-        "mlp_norm": {"post_attention_layernorm": config.hidden_size},
-        "gate_up": {"mlp.gate_proj": inner, "mlp.up_proj": inner},
-        "down": {"mlp.down_proj": config.hidden_size},
+    owner, _, kind = name.rpartition(".")
+    layer, _, module = owner.removeprefix("body.layers.").partition(".")
+    prefix, module = (f"model.layers.{layer}.", module) if layer.isdigit() else ("", owner)
+    parts: dict[str, dict[str, list[tuple[int, slice]]]] = {
+        "body.embedding": {"model.embed_tokens": [tokens, hidden]},
+        "head.norm": {"model.norm": [hidden]},
+        "head.output": {"lm_head": [tokens, hidden]},
+        "attention_norm": {"input_layernorm": [hidden]},
+        "qkv": {f"self_attn.{x}_proj": [rows, hidden] for x, rows in zip("qkv", (q, kv, kv), strict=True)},
+        "q_norm": {"self_attn.q_norm": [head]},
+        "k_norm": {"self_attn.k_norm": [head]},
+        "output": {"self_attn.o_proj": [hidden, q]},
+        "mlp_norm": {"post_attention_layernorm": [hidden]},
+        "gate_up": {"mlp.gate_proj": [inner, hidden], "mlp.up_proj": [inner, hidden]},
+        "down": {"mlp.down_proj": [hidden, inner]},
     }
-    for name, weight in model.body.layers.named_parameters():
-        layer, module, kind = name.split(".")
-        for part, rows in zip(parts[module], weight.split(list(parts[module].values())), strict=True):
-            yield f"model.layers.{layer}.{part}.{kind}", rows
+    places, start = {}, 0
+    for part, dims in parts[module].items():
+        shape, cut = zip(*dims[: weight.dim()], strict=True)
+        rows = len(range(shape[0])[cut[0]])
+        is_summed_bias = kind == "bias" and module in ("output", "down")  # only the first rank adds it
+        target = weight[start : start + rows]
+        places[f"{prefix}{part}.{kind}"] = _Place(
+            target, shape, None if is_summed_bias and shard.rank else cut
+        )
+        start += rows
+    return places

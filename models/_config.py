@@ -3,6 +3,7 @@
 Every setting that changes the maths is either honoured or refused by name.
 """
 
+import dataclasses
 import json
 import math
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 
 from graphcomp._errors import GraphcompError
+from graphcomp.models._shard import Shard
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -70,6 +72,7 @@ class ModelConfig:
     tied: bool
     dtype: torch.dtype
     eos_token_ids: frozenset[int]
+    shard: Shard | None = None  # the sizes above are the whole model's in any case
 
     @property
     def layers(self) -> int:
@@ -77,7 +80,23 @@ class ModelConfig:
 
     def kv_bytes(self, dtype: torch.dtype) -> int:
         """What one token takes in the KV cache."""
-        return 2 * self.layers * self.kv_heads * self.head_size * dtype.itemsize
+        return 2 * self.layers * self.held(self.kv_heads) * self.head_size * dtype.itemsize
+
+    @property
+    def group(self) -> str | None:
+        """The process group that shares the model, if any does."""
+        return self.shard.group if self.shard else None
+
+    def held(self, count: int) -> int:
+        """How many of the model's KV heads, MLP channels or tokens this process holds."""
+        return self.shard.size(count) if self.shard else count
+
+    def sharded(self, shard: Shard) -> "ModelConfig":
+        if shard.ranks > (most := min(self.kv_heads, self.intermediate_size, self.vocab_size)):
+            raise GraphcompError(
+                f"Each rank needs a KV head, so this model runs on {most} at most, not {shard.ranks}."
+            )
+        return dataclasses.replace(self, shard=shard)
 
 
 class Fields:
@@ -135,6 +154,12 @@ class Fields:
         if any(type(token) is not int for token in ids):
             raise self.wrong(name, "a token id or a list of them")
         return frozenset(ids)
+
+
+def is_known_family(folder: Path) -> bool:
+    """False only for a config that names an architecture, and one that the decoder is not."""
+    family = Fields.read(folder / "config.json").get("model_type")
+    return not isinstance(family, str) or family in _FAMILIES
 
 
 def read_config(folder: Path) -> ModelConfig:

@@ -11,8 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import graphcomp
+from graphcomp._torch.collectives import summed
 from graphcomp.custom_ops import Attention
 from graphcomp.models._config import ModelConfig
+from graphcomp.models._shard import WHOLE
 
 
 def rotary_table(config: ModelConfig, length: int, device: torch.device) -> Tensor:
@@ -38,16 +40,18 @@ class Layer(nn.Module):
     def __init__(self, config: ModelConfig, index: int) -> None:
         super().__init__()
         hidden, size, eps = config.hidden_size, config.head_size, config.norm_eps
-        self.heads = (config.heads, config.kv_heads, config.kv_heads)
+        kv_heads, inner = config.held(config.kv_heads), config.held(config.intermediate_size)
+        heads = kv_heads * config.heads // config.kv_heads
+        self.heads, self.group = (heads, kv_heads, kv_heads), config.group
         self.attention_norm = nn.RMSNorm(hidden, eps)
         self.qkv = nn.Linear(hidden, sum(self.heads) * size, bias=config.qkv_bias)
         self.q_norm = nn.RMSNorm(size, eps) if config.qk_norm else None
         self.k_norm = nn.RMSNorm(size, eps) if config.qk_norm else None
-        self.attention = Attention(index, config.heads, config.kv_heads, size, window=config.windows[index])
-        self.output = nn.Linear(config.heads * size, hidden, bias=config.output_bias)
+        self.attention = Attention(index, heads, kv_heads, size, window=config.windows[index])
+        self.output = nn.Linear(heads * size, hidden, bias=config.output_bias)
         self.mlp_norm = nn.RMSNorm(hidden, eps)
-        self.gate_up = nn.Linear(hidden, 2 * config.intermediate_size, bias=config.mlp_bias)
-        self.down = nn.Linear(config.intermediate_size, hidden, bias=config.mlp_bias)
+        self.gate_up = nn.Linear(hidden, 2 * inner, bias=config.mlp_bias)
+        self.down = nn.Linear(inner, hidden, bias=config.mlp_bias)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         return self.finish(x, self.attention(*self.project(x, cos, sin)))
@@ -60,9 +64,12 @@ class Layer(nn.Module):
         return rotate(q, cos, sin), rotate(k, cos, sin), v
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
-        x = x + self.output(attended)
+        x = x + self.whole(self.output(attended))
         gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=-1)
-        return x + self.down(F.silu(gate) * up)
+        return x + self.whole(self.down(F.silu(gate) * up))
+
+    def whole(self, part: Tensor) -> Tensor:
+        return part if self.group is None else summed(part, self.group)
 
 
 @graphcomp.compile(dynamic={"input_ids": 0, "positions": 0})
@@ -72,17 +79,26 @@ class Body(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         # Initialising an embedding on the meta device would import Dynamo, which takes seconds.
-        self.embedding = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, config.hidden_size))
+        rows = config.held(config.vocab_size)
+        self.embedding = nn.Embedding.from_pretrained(torch.empty(rows, config.hidden_size))
+        self.group, self.first_token = config.group, (config.shard or WHOLE).span(config.vocab_size).start
         self.layers = nn.ModuleList(Layer(config, index) for index in range(config.layers))
         self.register_buffer("rotary", torch.empty(0, 1, config.head_size), persistent=False)
 
     def forward(self, input_ids: Tensor, positions: Tensor) -> Tensor:
         # [tokens], [tokens] -> [tokens, hidden_size], before the final norm
-        x = self.embedding(input_ids)
+        x = self.embed(input_ids)
         cos, sin = self.rotary[positions].chunk(2, dim=-1)
         for layer in self.layers:
             x = layer(x, cos, sin)
         return x
+
+    def embed(self, input_ids: Tensor) -> Tensor:
+        if self.group is None:
+            return self.embedding(input_ids)
+        rows = input_ids - self.first_token
+        held = rows.clamp(0, self.embedding.num_embeddings - 1)
+        return summed(torch.where((rows == held)[:, None], self.embedding(held), 0), self.group)
 
 
 @graphcomp.compile(dynamic={"hidden": 0})
@@ -90,11 +106,14 @@ class Head(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.norm = nn.RMSNorm(config.hidden_size, config.norm_eps)
-        self.output = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.output = nn.Linear(config.hidden_size, config.held(config.vocab_size), bias=False)
+        span = (config.shard or WHOLE).span(config.vocab_size)
+        self.group, self.margins = config.group, (span.start, config.vocab_size - span.stop)
 
     def forward(self, hidden: Tensor) -> Tensor:
         # [rows, hidden_size] -> [rows, vocab_size]
-        return self.output(self.norm(hidden))
+        logits = self.output(self.norm(hidden))
+        return logits if self.group is None else summed(F.pad(logits, self.margins), self.group)
 
 
 class Decoder(nn.Module):

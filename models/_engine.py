@@ -4,6 +4,8 @@ A call checks all its prompts before it submits any, and cancels its requests ho
 """
 
 import os
+import random
+import zlib
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any, Literal, Self
 
@@ -13,7 +15,7 @@ import graphcomp
 from graphcomp import custom_ops
 from graphcomp._errors import GraphcompError
 from graphcomp._options import Options
-from graphcomp.models import _checkpoint, _memory
+from graphcomp.models import _checkpoint, _memory, _shard
 from graphcomp.models._config import DTYPES, read_config
 from graphcomp.models._files import locate
 from graphcomp.models._request import Completion, Request, Settings, Stop, Token, flag, whole
@@ -50,6 +52,7 @@ class Engine:
         max_batch: int = 256,
         prefill_chunk: int = 1024,
         attention: Literal["triton", "torch"] | None = None,
+        tensor_parallel: bool = False,
         **options: Any,
     ) -> Self:
         """Load a Llama, Mistral, Qwen2 or Qwen3 checkpoint from a folder or the Hugging Face hub.
@@ -64,6 +67,8 @@ class Engine:
             max_batch: The most requests that run at once.
             prefill_chunk: The most tokens that one step reads.
             attention: The backend. By default the fastest for the device.
+            tensor_parallel: Divide the model among the ranks of the default process group. Every rank must
+                then make the same calls in the same order, and gets the same results.
             options: Those of `graphcomp.compile`, except `dynamic`.
         """
         if Options.parse(options).dynamic is not None:
@@ -76,6 +81,8 @@ class Engine:
 
         folder = locate(name_or_dir, weights=not flag("dummy_weights", dummy_weights))
         config = read_config(folder)
+        if flag("tensor_parallel", tensor_parallel):
+            config = config.sharded(_shard.Shard.of_this_process())
         dtype = dtype or (config.dtype if device.type == "cuda" else torch.float32)
         # Weights made in inference mode could never be updated outside it.
         with torch.inference_mode(False), torch.no_grad():
@@ -83,6 +90,8 @@ class Engine:
             max_length, blocks = _memory.plan(
                 model, device, dtype, max_length=max_length, cache_tokens=cache_tokens, max_batch=max_batch
             )
+            if config.shard:  # ranks have different room, but must admit the same requests
+                max_length, blocks = _shard.least([max_length, blocks], device)
             try:
                 cache = custom_ops.KVCache(
                     model, blocks, block_size=_memory.BLOCK_SIZE, dtype=dtype, device=device
@@ -102,7 +111,7 @@ class Engine:
 
     @property
     def model(self) -> torch.nn.Module:
-        """The decoder. Changes to it take effect when the next request arrives; weights updated in place, at once."""
+        """The decoder. Changes take effect with the next request; weights updated in place, at once."""
         return self._scheduler.runner.model
 
     @property
@@ -167,6 +176,8 @@ class Engine:
     def score(self, text: Prompt) -> list[float]:
         """The log-probability of each token of a text or a list of ids, from the second on."""
         request = self._request(text, Settings(max_new_tokens=0), "The text")
+        if self._config.shard:
+            self._agree([request])
         if request.capacity == 0:
             return []
         self._complete([request])
@@ -224,7 +235,21 @@ class Engine:
         if settings.stop_strings:
             self._tokenizer.load()
         listed = [prompts] if isinstance(prompts, str) else prompts
-        return [self._request(prompt, settings, f"Prompt {index}") for index, prompt in enumerate(listed)]
+        requests = [self._request(prompt, settings, f"Prompt {index}") for index, prompt in enumerate(listed)]
+        if self._config.shard:
+            self._agree(requests)
+        return requests
+
+    def _agree(self, requests: list[Request]) -> None:
+        """Give all ranks the same fresh seeds. Ranks that were asked different things would mix them up."""
+        digest = zlib.crc32(repr([(each.prompt, each.settings) for each in requests]).encode())
+        seed = random.SystemRandom().getrandbits(62)
+        lowest, highest, seed = _shard.least([digest, -digest, seed], self.device)
+        if lowest != -highest:
+            raise GraphcompError("The ranks got different prompts or settings. Make the same call on each.")
+        for index, request in enumerate(requests):
+            if request.settings.seed is None:
+                request.seed = seed + index
 
     def _request(self, prompt: Prompt, settings: Settings, name: str) -> Request:
         most = self._max_length - (settings.max_new_tokens > 0)
