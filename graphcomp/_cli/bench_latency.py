@@ -13,9 +13,9 @@ from rich import box
 from rich.table import Table
 
 from graphcomp._cli import common, measure, plot
+from graphcomp._cli.other_models import OtherModel
 from graphcomp._errors import GraphcompError
 from graphcomp.models import Engine
-from graphcomp.models._files import locate
 from graphcomp.models._request import Settings
 
 MODES: dict[str, dict[str, Any]] = {
@@ -69,23 +69,24 @@ def latency(
     if not correctness_test:
         measure.append(result_filename)
 
-    folder = locate(model, weights=not dummy_weights)
     rows: list[dict[str, Any]] = []
     bandwidth = 0.0
     for name in dict.fromkeys(map(str, mode or _DEFAULT_MODES)):
-        with common.progress(f"{name}: loading {model}"):
-            engine = Engine.from_pretrained(
-                folder,
-                device=device,
-                dtype=dtype,
-                dummy_weights=dummy_weights,
-                max_length=max_length,
-                cache_tokens=cache_tokens,
-                max_batch=max(2, *(case[0] for case in cases)),
-                attention=attention,
-                **MODES[name],
-            )
-        if correctness_test:
+        engine = common.load(
+            model,
+            f"{name}: loading {model}",
+            device=device,
+            dtype=dtype,
+            dummy_weights=dummy_weights,
+            max_length=max_length,
+            cache_tokens=cache_tokens,
+            max_batch=max(2, *(case[0] for case in cases)),
+            attention=attention,
+            **MODES[name],
+        )
+        if (correctness_test or plot_file) and not isinstance(engine, Engine):
+            raise GraphcompError(f"--correctness-test and --plot need the Engine, which lacks {model}.")
+        if correctness_test and isinstance(engine, Engine):
             _show_outputs(name, engine, cut_len, cases[0][2])
         else:
             bandwidth = bandwidth or measure.read_bandwidth(engine.device)
@@ -104,13 +105,13 @@ def latency(
             plot.draw(plot_file, f"Decode step in ms\n{title}", panels, highlight=["auto", "full"])
 
 
-def _fitting(engine: Engine, cases: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
-    cache, fitting = engine._scheduler.runner.cache, []
+def _fitting(engine: Engine | OtherModel, cases: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
+    cache, fitting = engine._scheduler.runner.cache if isinstance(engine, Engine) else None, []
     for case in cases:
         batch_size, length = case[0], case[1] + case[2]
         if length > engine.max_length:
             common.messages.print(f"Skipping {_describe(*case)}: --max-length is {engine.max_length}.")
-        elif batch_size * -(-length // cache.block_size) > cache.blocks:
+        elif cache and batch_size * -(-length // cache.block_size) > cache.blocks:
             size = cache.blocks * cache.block_size
             common.messages.print(f"Skipping {_describe(*case)}: --cache-tokens is {size}.")
         else:
@@ -121,24 +122,24 @@ def _fitting(engine: Engine, cases: list[tuple[int, int, int]]) -> list[tuple[in
 
 
 def _measure(
-    engine: Engine, batch_size: int, input_len: int, output_len: int, runs: int, bandwidth: float
+    engine: Engine | OtherModel, batch_size: int, input_len: int, output_len: int, runs: int, bandwidth: float
 ) -> dict[str, Any]:
     generate = measure.generator(engine, batch_size, input_len)
     measure.warm(generate, output_len)
-    prefill, decodes = _time_steps(engine, batch_size, input_len, output_len)
-    total = prefill + sum(decodes)
     row: dict[str, Any] = {
         **measure.machine(engine.device),
         "dtype": str(engine.dtype).removeprefix("torch."),
         "batch_size": batch_size,
         "input_len": input_len,
         "output_len": output_len,
-        "prefill_latency": prefill,
-        "prefill_throughput": batch_size * input_len / prefill,
-        "total_latency": total,
-        "overall_throughput": batch_size * (input_len + output_len) / total,
         **measure.time_generate(generate, output_len, runs),
     }
+    if not isinstance(engine, Engine):  # `generate` is all that can be timed from outside
+        return row
+    prefill, decodes = _time_steps(engine, batch_size, input_len, output_len)
+    row["prefill_latency"], row["total_latency"] = prefill, prefill + sum(decodes)
+    row["prefill_throughput"] = batch_size * input_len / prefill
+    row["overall_throughput"] = batch_size * (input_len + output_len) / row["total_latency"]
     if decodes:
         read = measure.step_bytes(engine._config, engine.dtype, batch_size, input_len + output_len // 2)
         row["median_decode_latency"] = statistics.median(decodes)

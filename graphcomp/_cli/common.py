@@ -8,6 +8,11 @@ from rich.status import Status
 from rich.text import Text
 from typer.core import TyperCommand
 
+from graphcomp._cli.other_models import OtherModel
+from graphcomp.models import Engine
+from graphcomp.models._config import is_known_family
+from graphcomp.models._files import locate
+
 # Names and generated text pass through these, so they interpret nothing.
 results = Console(markup=False, emoji=False, highlight=False)
 messages = Console(markup=False, emoji=False, highlight=False, stderr=True)
@@ -37,6 +42,17 @@ def progress(activity: str) -> Status:
     if not messages.is_terminal:
         messages.print(activity, soft_wrap=True)
     return messages.status(Text(activity))
+
+
+def load(model: str, activity: str, **options: Any) -> Engine | OtherModel:
+    """The Engine, if it has the model's architecture. The options are `Engine.from_pretrained`'s."""
+    folder = locate(model, weights=False)
+    if not is_known_family(folder):
+        messages.print(f"{activity} with transformers", soft_wrap=True)
+        return OtherModel(model, folder, **options)
+    folder = locate(model, weights=not options["dummy_weights"])  # a download draws its own progress bars
+    with progress(activity):
+        return Engine.from_pretrained(folder, **options)
 
 
 class ListCommand(TyperCommand):

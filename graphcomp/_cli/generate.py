@@ -1,5 +1,6 @@
 """`graphcomp generate`: the text goes to standard output as it comes, and all else to standard error."""
 
+import contextlib
 import itertools
 import statistics
 import time
@@ -7,10 +8,10 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from graphcomp._cli import common
+from graphcomp._cli import common, ranks
+from graphcomp._cli.other_models import OtherModel
 from graphcomp._errors import GraphcompError
 from graphcomp.models import Engine
-from graphcomp.models._files import locate
 from graphcomp.models._request import Settings
 
 
@@ -56,35 +57,36 @@ def generate(
     if not prompt:
         raise GraphcompError("The prompt is empty. Give some text to answer or continue.")
 
-    start = time.perf_counter()
-    folder = locate(model, weights=not dummy_weights)  # a download draws its own progress bars
-    with common.progress(f"Loading {model}"):
-        engine = Engine.from_pretrained(
-            folder,
-            device=device,
-            dtype=dtype,
-            dummy_weights=dummy_weights,
-            max_length=max_length,
-            cache_tokens=cache_tokens,
-            attention=attention,
-            compiler=None if compiler == "none" else compiler,
-            mode=mode,
-            fusion=fusion,
-        )
-        chat = None if raw else engine._tokenizer.encode_chat([{"role": "user", "content": prompt}])
-        tokens = engine.stream([chat or prompt], **settings)
-    with common.progress("Reading the prompt" if compiler == "none" else "Compiling"):
-        first = next(tokens)
+    placement: dict[str, Any] = {"dtype": dtype, "dummy_weights": dummy_weights, "max_length": max_length}
+    placement |= {"cache_tokens": cache_tokens, "attention": attention}
+    options = {"compiler": None if compiler == "none" else compiler, "mode": mode, "fusion": fusion}
+    with ranks.joined(device) as parallel:
+        _answer(model, prompt, raw, settings, {"device": device, **placement, **options, **parallel})
 
-    arrivals = []
-    for token in itertools.chain([first], tokens):
-        arrivals.append(time.perf_counter())
-        print(token.text, end="", flush=True)
-    print(flush=True)
+
+def _answer(model: str, prompt: str, raw: bool, settings: dict[str, Any], options: dict[str, Any]) -> None:
+    start, arrivals = time.perf_counter(), list[float]()
+    engine = common.load(model, f"Loading {model}", **options)
+    chat = None if raw else engine._tokenizer.encode_chat([{"role": "user", "content": prompt}])
+    with contextlib.ExitStack() as waiting:
+        waiting.enter_context(common.progress("Compiling" if options["compiler"] else "Reading the prompt"))
+
+        def show(text: str) -> None:
+            waiting.close()
+            arrivals.append(time.perf_counter())
+            if not common.results.quiet:
+                print(text, end="", flush=True)
+
+        if isinstance(engine, Engine):
+            for token in engine.stream([chat or prompt], **settings):
+                show(token.text)
+        else:
+            engine.stream(chat or prompt, Settings.parse(**settings), show)
+    common.results.print()
     common.messages.print(_summary(engine, start, arrivals), style="dim", soft_wrap=True)
 
 
-def _summary(engine: Engine, start: float, arrivals: list[float]) -> str:
+def _summary(engine: Engine | OtherModel, start: float, arrivals: list[float]) -> str:
     traces, compiled, graphs = (
         sum(getattr(part, name) for part in engine.stats().values())
         for name in ("traces", "compiled", "graphs")
