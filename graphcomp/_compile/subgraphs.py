@@ -20,7 +20,7 @@ from graphcomp._options import Options
 from graphcomp._runtime.executable import Executable
 from graphcomp._runtime.replayer import Plan
 from graphcomp._runtime.run import active
-from graphcomp._torch import core, dynamo, symbolic
+from graphcomp._torch import core, dynamo, floats, symbolic
 from graphcomp._tracing import tracer
 from graphcomp._tracing.shapes import Sizes, Spec, evaluate
 from graphcomp._tracing.trace import Graph
@@ -31,9 +31,14 @@ _calling = threading.local()
 
 
 def backend(
-    module: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
 ) -> Callable[..., Any]:
     """The `torch.compile` backend."""
+    if mode is not None:
+        raise GraphcompError(f"mode={mode!r} is Inductor's. Leave it out, or pass options={{'mode': ...}}.")
     parsed = Options.parse(options or {})
     for name, is_set in (
         ("dynamic", parsed.dynamic),
@@ -44,6 +49,7 @@ def backend(
             raise GraphcompError(
                 f"Under torch.compile, Dynamo owns tracing and guards, so {name} needs graphcomp.compile."
             )
+    floats.make_constant(module)
     host = Host("torch.compile(backend='graphcomp')", parsed)
     return functools.partial(_observed(module, inputs, parsed.split_ops).call, host)
 

@@ -126,7 +126,7 @@ class _Kind(Job):
 
 
 class _RunAsGiven(Exception):
-    """No graph is in play, so the function can have the caller's own arguments, and its result go back as it is."""
+    """No graph is in play, so the function can take the caller's own arguments and return as it likes."""
 
 
 class Untraced:
@@ -165,7 +165,7 @@ class Untraced:
 
         signature = (arguments, ambient, *map(_signature, leaves))
         plan = self._plans.get(signature)
-        if plan is not None and not all([check() for check in plan.job.checks.values()]):  # type: ignore[attr-defined]
+        if plan is not None and not all(check() for check in plan.job.checks.values()):  # type: ignore[attr-defined]
             self._kinds, self._plans, plan = {}, {}, None
         if plan is None:
             kind, tokens = self._kind(args, kwargs, arguments, leaves, ambient)
@@ -205,7 +205,7 @@ class Untraced:
         chosen, _ = dims.choose(self._function, args, kwargs, None, host.options, {})
         found = {
             id(tensor): dim
-            for tensor, dim in (*(d for d in chosen.guessed if d[1] == 0), *sum(chosen.named[:1], []))
+            for tensor, dim in (*(d for d in chosen.guessed if d[1] == 0), *next(iter(chosen.named), []))
         }
         token_dims = [found.get(id(tensor)) for tensor in tensors]
         if not 0 < chosen.tokens <= host.options.capture_sizes[-1]:
@@ -220,7 +220,8 @@ class Untraced:
         if key not in self._kinds:
             if len(self._kinds) >= MAX_KINDS:
                 host.counters.fall_back(
-                    f"It has seen {MAX_KINDS} kinds of call, so new ones run without graphs. Pass what changes as a tensor."
+                    f"It has seen {MAX_KINDS} kinds of call, so new ones run without graphs. "
+                    "Pass what changes as a tensor."
                 )
                 return None, 0
             self._kinds[key] = _Kind(self._function, arguments, leaves, token_dims, host)
@@ -271,6 +272,7 @@ class Untraced:
 
     def _state_paths(self, values: paths.Values) -> Iterator[Path]:
         function, root = self._function, (("root", "function"),)
+        starts: list[Path]
         if isinstance(function, types.MethodType):
             starts = [(*root, ("attr", "__self__"))]
         elif isinstance(function, types.FunctionType):

@@ -50,8 +50,8 @@ _ELEMENTWISE = _names(
 )
 _RESHAPES = _names("view _unsafe_view reshape _reshape_alias")
 _ALONG_DIM = _names(
-    """sum mean prod amax amin max min argmax argmin any all var std var_mean std_mean logsumexp linalg_vector_norm
-    _softmax _log_softmax _safe_softmax cumsum cumprod logcumsumexp sort topk flip roll glu
+    """sum mean prod amax amin max min argmax argmin any all var std var_mean std_mean logsumexp
+    linalg_vector_norm _softmax _log_softmax _safe_softmax cumsum cumprod logcumsumexp sort topk flip roll glu
     cat split split_with_sizes unbind select slice select_scatter slice_scatter
     gather scatter scatter_add scatter_reduce index_select index_add index_copy index_fill"""
 )
@@ -66,9 +66,9 @@ _PRODUCTS = {
     "_scaled_mm": 0,
 }  # left operand
 _BATCHED = _names(
-    """convolution max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d upsample_nearest2d upsample_bilinear2d
-    native_group_norm _native_batch_norm_legit_no_training native_batch_norm cudnn_batch_norm
-    _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
+    """convolution max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d upsample_nearest2d
+    upsample_bilinear2d native_group_norm _native_batch_norm_legit_no_training native_batch_norm
+    cudnn_batch_norm _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
     _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention"""
 )
 _GIVE_INDICES = _names("argmax argmin topk sort max min")  # in range whatever the row holds
@@ -158,14 +158,14 @@ class _Proof:
 
     def _mixing(self, node: fx.Node, name: str, named: dict[str, Any]) -> str | None:
         read, made = effects.tensors_of((node.args, node.kwargs)), effects.tensors_of(node)
-        first = read[0] if read else None
+        first: Any = read[0] if read else None
         if torch.Tag.pointwise in node.target.tags or name in _ELEMENTWISE:  # type: ignore[union-attr]
             safe = True
         elif name == "arange":
             safe = not isinstance(named.get("step", 1), float)
         elif name in _RESHAPES:
             safe = self._outer(first) == self._outer(made[0])
-        elif name == "slice" and self.dim(first) in (None, named["dim"] % first.dim()):  # type: ignore[union-attr]
+        elif name == "slice" and self.dim(first) in (None, named["dim"] % first.dim()):
             whole = self.dim(first) is None or self._shape(first) == self._shape(made[0])
             start = named["start"] or 0
             safe = (
@@ -173,7 +173,7 @@ class _Proof:
                 and isinstance(start, int)
                 and start >= 0
                 and self.dim(made[0]) == named["dim"] % first.dim()
-            )  # type: ignore[union-attr]
+            )
         elif name in _ALONG_DIM or name == "stack":
             safe = self._along_other_dims(name, named, read, made)
         elif name in _OVER_LAST_DIMS:
@@ -196,10 +196,10 @@ class _Proof:
             )
             safe = safe and (name != "index_put" or all(self.dim(index) is None for index in indices))
         elif name == "repeat":
-            extra = len(named["repeats"]) - first.dim()  # type: ignore[union-attr]
+            extra = len(named["repeats"]) - first.dim()
             safe = self.dim(first) is not None and named["repeats"][extra + self.dim(first)] == 1  # type: ignore[operator]
         elif name == "constant_pad_nd":
-            widths = list(named["pad"])[2 * (first.dim() - 1 - self.dim(first)) :][:2]  # type: ignore[union-attr, operator]
+            widths = list(named["pad"])[2 * (first.dim() - 1 - self.dim(first)) :][:2]  # type: ignore[operator]
             safe = not any(widths)
         else:
             return "is not known to keep tokens apart"

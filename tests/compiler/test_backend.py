@@ -1,0 +1,123 @@
+"""`torch.compile(backend="graphcomp")`, where Dynamo owns tracing and guards."""
+
+import importlib.metadata
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import graphcomp
+from graphcomp._compile.subgraphs import backend
+from tests.compiler.kit import DEVICE, Stack, assert_same, ids, rows, running_sum, seen
+
+GRAPHS = {"compiler": "eager", "mode": "piecewise", "capture_sizes": (4, 8)}
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+    with torch.no_grad():
+        yield
+
+
+def compiled(target, dynamic=None, **options):
+    return torch.compile(target, backend=backend, dynamic=dynamic, options=GRAPHS | options)
+
+
+def test_the_name_is_found_with_no_import_of_ours():
+    if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="graphcomp"):
+        pytest.skip("graphcomp is not installed")
+    script = (
+        "import torch\n"
+        "double = torch.compile(lambda x: 2 * x, backend='graphcomp', options={'compiler': 'eager'})\n"
+        "assert double(torch.ones(2)).tolist() == [2, 2]"
+    )
+
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("dynamic", [None, False, True])
+def test_any_size_matches_eager_and_a_split_op_sees_the_real_tokens(dynamic):
+    eager = Stack(running_sum)
+    model = compiled(eager, dynamic, strict=True)
+
+    for tokens in (3, 5, 1, 6, 11):
+        seen.clear()
+        assert_same(model, eager, ids(tokens))
+        assert set(seen) == {tokens}
+
+
+def test_graph_breaks_keep_their_side_effects():
+    log = []
+
+    def function(x):
+        y = x.sin()
+        log.append(y.sum().item())
+        return (y.cos() if y.sum() > 0 else y.exp()), x.shape[0]
+
+    for x in (rows(3).abs().tanh(), -rows(5).abs().tanh()):
+        assert_same(compiled(function, padding="never"), function, x)
+    assert len(log) == 12
+
+
+def test_floats_and_integers_that_change_are_followed():
+    def function(x, scale, shift):
+        return x * scale + shift
+
+    ours = compiled(function, padding="never", strict=True)
+    for scale, shift in ((0.5, 1), (1.5, 2), (2.5, 0), (3.5, -4), (0.25, 7)):
+        assert_same(ours, function, rows(3), scale, shift)
+
+
+def test_a_changed_input_and_replaced_weights_are_seen():
+    layer, x = nn.Linear(8, 8).to(DEVICE), rows(3)
+    model, start = compiled(lambda x: layer(x.add_(1))), x.clone()
+
+    for _ in range(2):
+        for _ in range(4):
+            torch.testing.assert_close(model(x), layer(x))
+        layer.weight = nn.Parameter(rows(8))
+    torch.testing.assert_close(x, start + 8)
+
+
+def test_gradients_are_right_with_a_warning():
+    x = rows(3).requires_grad_()
+
+    with torch.enable_grad(), pytest.warns(graphcomp.GraphcompWarning, match="gradients"):
+        compiled(lambda x: x.sin())(x).sum().backward()
+    torch.testing.assert_close(x.grad, x.cos())
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"options": {"dynamic": {"x": 0}}}, "dynamic needs graphcomp.compile"),
+        ({"options": {"frozen": True}}, "frozen needs graphcomp.compile"),
+        ({"options": {"compiler": None}}, "compiler=None needs graphcomp.compile"),
+        ({"options": {"max_autotune": True}}, "Unknown option"),
+        ({"mode": "reduce-overhead"}, "is Inductor's"),
+    ],
+)
+def test_options_that_do_not_apply_are_refused(given, cause):
+    with pytest.raises(Exception, match=cause):  # Dynamo wraps a backend's errors in its own
+        torch.compile(lambda x: x + 1, backend=backend, **given)(rows(2))
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "name", ["google-bert/bert-base-uncased", "google/vit-base-patch16-224", "microsoft/resnet-50"]
+)
+def test_a_trained_model_matches_eager(name, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    is_text = "bert" in name
+    loader = transformers.AutoModel if is_text else transformers.AutoModelForImageClassification
+    eager = loader.from_pretrained(name).to(DEVICE)
+    x = torch.randint(1000, 2000, (2, 9)) if is_text else torch.randn(1, 3, 224, 224)
+
+    model, expected = compiled(eager, strict=True), eager(x.to(DEVICE))[0]
+
+    for _ in range(3):
+        torch.testing.assert_close(model(x.to(DEVICE))[0], expected, rtol=1e-3, atol=1e-3)
