@@ -30,6 +30,10 @@ def test_a_runner_from_public_names_replays_one_graph_a_step(capsys):
     assert re.fullmatch(r"graphs: 2, replays: [1-9]\d*", stats)
 
 
+def test_another_library_s_op_works_unchanged_in_piecewise_graphs(capsys):
+    assert re.search(r"^Equal to eager\. traces: 1, replays: [1-9]", run("their_runner.py", capsys))
+
+
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
 def test_an_example_uses_no_private_name(path):
     assert not re.findall(r"\._[a-z]\w*|import _\w+", path.read_text())
