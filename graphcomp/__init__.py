@@ -4,6 +4,7 @@ import importlib
 
 from graphcomp._compile.api import compile, reset, stats, warmup
 from graphcomp._context import forward_context, get_forward_context
+from graphcomp._debug import explain, verify
 from graphcomp._errors import GraphcompError, GraphcompWarning
 from graphcomp._split_op import split_op
 
@@ -11,11 +12,13 @@ __all__ = [
     "GraphcompError",
     "GraphcompWarning",
     "compile",
+    "explain",
     "forward_context",
     "get_forward_context",
     "reset",
     "split_op",
     "stats",
+    "verify",
     "warmup",
 ]
 

@@ -3,7 +3,7 @@
 import typer
 from rich.text import Text
 
-from graphcomp._cli import bench_latency, bench_startup, cache, generate
+from graphcomp._cli import bench_latency, bench_startup, cache, explain, generate
 from graphcomp._cli.common import ListCommand, messages
 from graphcomp._errors import GraphcompError
 
@@ -17,6 +17,7 @@ app = typer.Typer(
 bench = typer.Typer(help="Measure speed on this machine.", no_args_is_help=True)
 
 app.command()(generate.generate)
+app.command(context_settings={"allow_interspersed_args": False})(explain.explain)
 app.add_typer(bench, name="bench")
 bench.command(cls=ListCommand)(bench_latency.latency)
 bench.command()(bench_startup.startup)

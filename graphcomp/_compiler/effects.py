@@ -66,6 +66,12 @@ def uses_addresses(node: fx.Node) -> bool:
 
 def capture_hazard(module: fx.GraphModule, device: torch.device) -> str | None:
     """Why replaying the graph's kernels would not be the same as running it."""
+    for node, problem in capture_hazards(module, device):
+        return f"{lines.of_node(node)}{problem}. Move it into a split op, or out of the compiled code."
+    return None
+
+
+def capture_hazards(module: fx.GraphModule, device: torch.device) -> Iterator[tuple[fx.Node, str]]:
     for node in ops_in(module):
         name, tensors = name_of(node), tensors_of((node.args, node.kwargs, node))
         elsewhere = [tensor for tensor in tensors if tensor.device != device]
@@ -78,10 +84,7 @@ def capture_hazard(module: fx.GraphModule, device: torch.device) -> str | None:
             problem = f"uses a tensor on {elsewhere[0].device}, while the graph runs on {device}"
         else:
             continue
-        return (
-            f"{lines.of_node(node)}`{name}` {problem}. Move it into a split op, or out of the compiled code."
-        )
-    return None
+        yield node, f"`{name}` {problem}"
 
 
 def _origins(node: fx.Node) -> list[fx.Node]:

@@ -1,0 +1,96 @@
+"""What is wrong with a graph that did trace: what no CUDA graph can hold, and what padding would change."""
+
+import re
+from collections.abc import Iterator
+
+import torch
+from torch import fx
+
+from graphcomp._compile.host import Host
+from graphcomp._compiler import effects, padding
+from graphcomp._compiler.build import Built
+from graphcomp._debug import sites
+from graphcomp._debug.advice import MOVE_IT
+from graphcomp._debug.report import HAZARD, PADDING, PINNED
+from graphcomp._debug.sites import Findings, Stack
+from graphcomp._runtime.executable import Executable
+from graphcomp._tracing.shapes import Spec
+
+_PADDING_FIX = "Move it into a split op, which sees only the real tokens, or out of the compiled function."
+
+
+def check(built: Built, host: Host, findings: Findings) -> Executable:
+    """Add the findings, and give the job that the runtime would make of the program."""
+    job, options = Executable(built.program, built.program.input_count, host.recipe), host.options
+    job.bind([], has_moved=False)
+    if options.mode == "none" or not options.capture_sizes:
+        return job
+
+    for node, cause, fix in _host_tensors(built.graph.module):
+        findings.add(HAZARD, sites.of_node(node), cause, fix)
+    for module in built.modules:
+        for node, problem in effects.capture_hazards(module, job.device):
+            findings.add(HAZARD, sites.of_node(node), f"{problem}, so no CUDA graph can hold it.", MOVE_IT)
+    if job.uncapturable:
+        stack, problem = sites.of_message(job.uncapturable)
+        findings.add(HAZARD, stack or start_of(built.graph.module), problem, MOVE_IT)
+
+    if job.unpaddable and options.padding == "auto":
+        stack, first = sites.of_message(job.unpaddable)
+        for where, problem in [*_unpaddable(built), (stack or start_of(built.graph.module), first)]:
+            cause = f"{problem}, so padding could change the result. Each token count needs its own graph."
+            findings.add(PADDING, where, cause, _PADDING_FIX)
+    return job
+
+
+def add_pin(findings: Findings, stack: Stack, tokens: int) -> None:
+    findings.add(
+        PINNED,
+        stack,
+        f"It needs the token count to be exactly {tokens}, so every other count is traced again.",
+        "Use tensor ops on the whole batch: no Python loop over tokens, and no fixed size in their place.",
+    )
+
+
+def start_of(module: fx.GraphModule) -> Stack:
+    stacks = (sites.of_node(node) for node in module.graph.nodes if node.op.startswith("call"))
+    return next(filter(None, stacks), [])
+
+
+def _unpaddable(built: Built) -> Iterator[tuple[Stack, str]]:
+    text = built.graph.symbols.text
+    for module in built.modules:
+        for node, problem in padding.problems(module, text):
+            # An odd shape is the fault of the op that made it, and not of all that go on to use it.
+            if all(Spec.of(tensor, text).is_rows for tensor in effects.tensors_of((node.args, node.kwargs))):
+                yield sites.of_node(node), f"`{effects.name_of(node)}` {problem}"
+
+
+def _host_tensors(module: fx.GraphModule) -> Iterator[tuple[fx.Node, str, str]]:
+    """Tensors that would be on the CPU even if the model were not. Dynamo's graph shows that with no GPU."""
+    for node in module.graph.nodes:
+        value = node.meta.get("example_value")
+        if not node.op.startswith("call") or not isinstance(value, torch.Tensor) or not value.is_cpu:
+            continue
+        site = sites.innermost(sites.of_node(node))
+        # The name may also come from a setting that would say "cuda" elsewhere, so the source decides.
+        names_cpu = site and re.search(r"""["']cpu["']""", sites.code_at(site))
+        devices = [str(item) for item in (*node.args, node.kwargs.get("device"))]
+        if node.target == "cpu" or (names_cpu and "cpu" in devices):
+            yield (
+                node,
+                "It puts a tensor on the CPU, and a CUDA graph holds only the GPU's work.",
+                "Keep the tensor on the model's device, and copy results after the call.",
+            )
+        elif value.dim() and _is_made_from_nothing(node) and node.kwargs.get("device") is None:
+            yield (
+                node,
+                f"`{effects.name_of(node)}` has no device, so on a GPU it makes a CPU tensor in every call.",
+                "Pass device=, such as an input's, or keep the tensor as a buffer.",
+            )
+
+
+def _is_made_from_nothing(node: fx.Node) -> bool:
+    values = [source.meta.get("example_value") for source in node.all_input_nodes]
+    is_torch = hasattr(torch, effects.name_of(node))
+    return is_torch and not any(isinstance(value, torch.Tensor | tuple | list) for value in values)

@@ -1,0 +1,201 @@
+"""Follow the compiler and Dynamo, and turn what they meet into a report.
+
+Nothing here decides what can be compiled: the verdicts are those of the compiler's own stages.
+"""
+
+import contextlib
+import gc
+import re
+import warnings
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+from torch import nn
+
+from graphcomp import _observers
+from graphcomp._compile import api
+from graphcomp._compile.compiled import uncompiled
+from graphcomp._compile.traced import Entry
+from graphcomp._compiler.build import Built
+from graphcomp._debug import advice, checks, outline, sites, subject, timing
+from graphcomp._debug.report import BREAK, EAGER, HAZARD, MISS, PADDING, PINNED, RETRACE, Outline, Report
+from graphcomp._debug.sites import Findings, Stack
+from graphcomp._debug.state import Snapshot, TooMuchState
+from graphcomp._debug.survey import Survey
+from graphcomp._errors import TraceError
+from graphcomp._observers import Call
+from graphcomp._torch import debugging
+
+_UNSTORABLE = "it cannot be stored: "
+_RETRACE_FIX = "Pass what changes as a tensor, or declare the size that changes as dynamic."
+
+
+class Inspector(_observers.Observer, debugging.Listener):
+    def __init__(self, times: str | None, only: Any = None) -> None:
+        """`times` is the compiler whose pieces to time, if any. `only` is the one host to follow."""
+        self.findings = Findings()
+        self._times, self._only = times, only
+        self._outlines: dict[Any, Outline] = {}  # a callable that is traced again keeps its first
+        self._notes: list[str] = []
+        self._pins: list[tuple[Stack, int]] = []
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with _observers.attached(self), debugging.listening(self):
+            yield
+
+    def report(self, title: str) -> Report:
+        notes = self._notes or ([] if self._outlines or self.findings else ["Nothing was traced."])
+        return Report(list(self.findings), title, list(self._outlines.values()), list(dict.fromkeys(notes)))
+
+    def survey(self, call: Call, *, pads: bool, owns_python: bool) -> Survey:
+        self.findings.root, name = subject.module_of(call.function), call.host.counters.name
+        survey = Survey(call, self.findings, pads=pads, owns_python=owns_python)
+        try:
+            survey.run()
+        except TooMuchState as error:
+            self._notes.append(f"{name} was not searched for more breaks. {error}")
+        if survey.error:
+            self._notes.append(f"The search of {name} stopped early, at {_brief(survey.error)}")
+        self._outlines.setdefault(call.host, outline.of_parts(name, survey.parts))
+        return survey
+
+    # What the compiler tells.
+
+    def traced(self, call: Call, built: Built, entry: Entry, miss: str | None) -> None:
+        if self._only not in (None, call.host):
+            return
+        self.findings.root, pins, self._pins = subject.module_of(call.function), self._pins, []
+        symbols = built.graph.symbols
+        if isinstance(tokens := symbols.text(symbols.values[0]), int) and entry.trace.origins[0]:
+            for stack in [stack for stack, size in pins if size == tokens][:1]:
+                checks.add_pin(self.findings, stack, tokens)
+        job = checks.check(built, call.host, self.findings)
+        if miss and miss.startswith(_UNSTORABLE):
+            stack, why = sites.of_message(miss.removeprefix(_UNSTORABLE))
+            self.findings.add(
+                MISS,
+                stack or sites.of_function(call.function),
+                f"Every start traces it again, because {why}.",
+                "Define its code at the top level of a module, and wrap opaque calls in a custom op.",
+            )
+        if call.host not in self._outlines:
+            shown = outline.of_program(call.host.counters.name, built, job, call.host.options)
+            self._outlines[call.host] = shown
+            if self._only is None and not str(miss).startswith(_UNSTORABLE):
+                shown.facts["cache miss" if miss else "cache"] = miss or "hit"
+            if self._times:
+                self._time(call, entry, shown)
+
+    def retraced(self, call: Call, reason: str) -> None:
+        if self._only in (None, call.host):
+            is_explained = any(finding.kind == PINNED for finding in self.findings)
+            if not (is_explained and reason.startswith("the shapes")):
+                self.findings.root = subject.module_of(call.function)
+                cause = f"It was traced again, because {reason}."
+                self.findings.add(RETRACE, sites.of_function(call.function), cause, _RETRACE_FIX)
+
+    def refused(self, call: Call, reason: str) -> None:
+        if self._only in (None, call.host):
+            self.search(call, reason)
+
+    def search(self, call: Call, reason: str) -> Survey:
+        """Find all that stands between a call and one graph. `reason` is the first thing that did."""
+        self._pins.clear()
+        survey = self.survey(call, pads=True, owns_python=True)
+        if not survey.has_obstacle:  # one that only our tracer minds
+            stack, cause = sites.of_message(reason)
+            self.findings.add(BREAK, stack or sites.of_function(call.function), cause, advice.MOVE_IT)
+        return survey
+
+    def fell_back(self, name: str, reason: str) -> None:
+        if "compiled in parts" in reason or (self._only and name != self._only.counters.name):
+            return  # `refused` has told of that
+        text = re.sub(r"^(It runs without CUDA graphs|Part of it runs uncompiled)\. ", "", reason)
+        kind = PADDING if "padding could" in reason else HAZARD if "CUDA graphs" in reason else EAGER
+        stack, text = sites.of_message(text)
+        cause, _, fix = text.rpartition(". ")
+        cause, fix = (f"{cause}.", fix) if cause else (fix, advice.MOVE_IT)
+        if stack or kind == EAGER or not any(finding.kind == kind for finding in self.findings):
+            self.findings.add(kind, stack or debugging.live_stack(), f"{name}: {cause}", fix)
+
+    # What Dynamo tells, in calls that no survey has seen.
+
+    def pinned(self, stack: Stack, size: int) -> None:
+        self._pins.append((stack, size))
+
+    def broke(self, stack: Stack, error: str, loop_in: str | None) -> None:
+        if self._only is None:
+            kind, cause, fix = advice.for_break(error)
+            self.findings.add(kind, stack, cause, fix)
+
+    def skipped(self, stack: Stack, function: str, error: str) -> None:
+        _, cause, fix = advice.for_break(error)
+        self.findings.add(EAGER, stack, f"All of `{function}` runs eagerly. {cause}", fix)
+
+    def recompiled(self, code: CodeType, reason: str) -> None:
+        # Around a break, frames are compiled again for reasons that go away with it.
+        if not any(finding.kind in (BREAK, HAZARD, EAGER) for finding in self.findings):
+            check = re.sub(r"^\S+: |\s+#.*", "", reason.partition("\n")[0])
+            stack = [*debugging.live_stack(), (code.co_filename, code.co_firstlineno)]
+            self.findings.add(
+                RETRACE, stack, f"Dynamo compiled it again after this check: {check}", _RETRACE_FIX
+            )
+
+    def _time(self, call: Call, entry: Entry, shown: Outline) -> None:
+        try:
+            host, match = subject.ready(call, entry, compiler=self._times)
+            inputs = [*match.tensors, *match.traced.job.state]
+            writes_weights = any(isinstance(inputs[slot], nn.Parameter) for slot in entry.program.written)
+            seconds = timing.of_steps(host, match, Snapshot(call, saves_weights=writes_weights))
+        except Exception as error:  # a split op may need more than the example gives, such as a context
+            shown.facts["times"] = f"none, because running it raised {_brief(error)}"
+            return
+        for step, taken in zip(shown.steps, seconds, strict=True):
+            step.seconds = taken
+        how = "compiled" if self._times == "inductor" else "op by op"
+        shown.facts["times"] = f"{how}, with no graphs, on {match.plan.job.device}"
+
+
+def explain(call: Call, runs_inductor: bool) -> Report:
+    if call.host.options.compiler is None:
+        return _rehearse(call)
+    inspector = Inspector("inductor" if runs_inductor else "eager", call.host)
+    try:
+        with debugging.listening(inspector), _collector_paused():
+            subject.trace(call, inspector)
+    except TraceError as error:
+        if inspector.search(call, str(error)).error:
+            with Snapshot(call).undone(), uncompiled():
+                call.function(*call.args, **call.kwargs)  # if the fault is the call's own, this raises it
+    return inspector.report(call.host.counters.name)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A trace makes many objects that live to its end, and Python would go through them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _rehearse(call: Call) -> Report:
+    """Code that is never traced shows its hazards to a rehearsal."""
+    options = dict(vars(call.host.options))
+    options["mode"] = "piecewise" if options["mode"] == "auto" else options["mode"]
+    inspector = Inspector(None)
+    with Snapshot(call).undone(), inspector.watching(), warnings.catch_warnings(action="ignore"):
+        compiled = api.compile(call.function, **options)
+        for _ in range(2):
+            compiled(*call.args, **call.kwargs)
+    return inspector.report(call.host.counters.name)
+
+
+def _brief(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"

@@ -1,0 +1,80 @@
+"""Describe programs as their distinct pieces and the cuts between them."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from graphcomp._compiler import effects
+from graphcomp._compiler.build import Built
+from graphcomp._compiler.program import PieceStep
+from graphcomp._debug import fusions, sites
+from graphcomp._debug.report import BREAK, Outline, Piece, Site, Step
+from graphcomp._options import Options
+from graphcomp._runtime.executable import Executable
+from graphcomp._torch import core
+from graphcomp._tracing.shapes import Sizes, evaluate
+
+
+def of_program(name: str, built: Built, job: Executable, options: Options) -> Outline:
+    program, outline = built.program, Outline(name)
+    _append(outline, built, {})
+    if options.fusion and any(piece.launches for piece in program.pieces):
+        sizes = _decode_sizes(built)
+        outline.facts["fusion"] = f"as on a GPU, at a token count of {sizes[0]}"
+        fusing = dataclasses.replace(options, compiler="inductor")
+        for piece, shown in zip(program.pieces, outline.pieces, strict=True):
+            if piece.launches:
+                shown.fused, shown.unfused = fusions.of(piece, program.condition, sizes, fusing)
+    outline.facts["buckets"] = _buckets(built, job, options)
+    return outline
+
+
+def of_parts(name: str, parts: Sequence[tuple[Built, float]]) -> Outline:
+    """The graphs between breaks, in the order in which they ran."""
+    outline, places = Outline(name), dict[object, int]()
+    for built, seconds in parts:
+        if outline.steps:
+            outline.steps.append(Step(None, BREAK))
+        _append(outline, built, places)
+        if len(built.program.steps) == 1:
+            outline.steps[-1].seconds = seconds
+    outline.facts["times"] = "one run, op by op, of the graphs that have no split op"
+    return outline
+
+
+def lines_of(built: Built, piece: int) -> list[Site]:
+    found = (sites.innermost(sites.of_node(node)) for node in effects.ops_in(built.modules[piece]))
+    return sorted(set(filter(None, found)))
+
+
+def _append(outline: Outline, built: Built, places: dict[object, int]) -> None:
+    for step in built.program.steps:
+        if isinstance(step, PieceStep):
+            if (key := (id(built), step.piece)) not in places:
+                places[key] = len(outline.pieces)
+                launches = sum(map(effects.launches, effects.ops_in(built.modules[step.piece])))
+                outline.pieces.append(Piece(launches, lines_of(built, step.piece)))
+            outline.steps.append(Step(places[key]))
+        else:
+            site = sites.innermost(sites.of_message(step.line)[0])
+            outline.steps.append(Step(None, core.op_name(core.find_op(step.call.op)), site))
+
+
+def _decode_sizes(built: Built) -> Sizes:
+    """Fusion is for few tokens, whatever the example had."""
+    hints = built.graph.symbols.hints
+    return one if evaluate(built.program.condition, one := (1, *hints[1:])) else hints
+
+
+def _buckets(built: Built, job: Executable, options: Options) -> str:
+    if options.mode == "none" or not options.capture_sizes:
+        return "none, because graphs are off"
+    if job.uncapturable:
+        return "none, because it cannot be captured"
+    hints = built.graph.symbols.hints
+    sizes = [size for size in options.capture_sizes if job.allows((size, *hints[1:]))]
+    if not sizes or options.padding == "never" or (job.unpaddable and options.padding == "auto"):
+        return "none; each token count gets a graph of its own"
+    listed = ", ".join(map(str, sizes if len(sizes) <= 8 else [*sizes[:6], "...", sizes[-1]]))
+    graphs = "piecewise graphs" if job.eager_op or options.mode == "piecewise" else "one graph a call"
+    where = "" if built.program.device.type == "cuda" or options.mode != "auto" else " on a GPU"
+    return f"{listed} tokens ({len(sizes)} sizes); {graphs}{where}"

@@ -1,0 +1,84 @@
+"""What `explain` and `verify` return. It is plain data, from which every form of the report is drawn."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+BREAK = "graph break"
+EAGER = "frame left eager"
+HAZARD = "capture hazard"
+PINNED = "token count pinned"
+PADDING = "padding unsound"
+RETRACE = "retrace"
+MISS = "cache miss"
+
+NUMBERS = "wrong numbers"
+FAKE = "wrong fake"
+MUTATION = "undeclared mutation"
+
+
+class Site(NamedTuple):
+    file: str
+    line: int
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    file: str
+    line: int
+    cause: str
+    fix: str
+    code: str
+    """The text of the line."""
+    module: str
+    """The path of the modules whose code leads to the line, with `*` for any index; or empty."""
+
+
+@dataclass
+class Piece:
+    ops: int
+    sites: list[Site]
+    fused: dict[str, int] = field(default_factory=dict)
+    unfused: list[str] = field(default_factory=list)  # what nearly fused, and why it did not
+
+
+@dataclass
+class Step:
+    piece: int | None  # None for a cut
+    cut: str = ""  # the op's name, or BREAK
+    site: Site | None = None
+    seconds: float | None = None
+
+
+@dataclass
+class Outline:
+    """How one compiled callable runs."""
+
+    name: str
+    pieces: list[Piece] = field(default_factory=list)  # the distinct ones
+    steps: list[Step] = field(default_factory=list)
+    facts: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(repr=False)
+class Report:
+    """Print it, or let a notebook display it."""
+
+    findings: list[Finding]
+    _title: str
+    _outlines: list[Outline]
+    _notes: list[str]
+
+    @property
+    def ok(self) -> bool:
+        return not self.findings
+
+    def __repr__(self) -> str:
+        from graphcomp._debug import terminal
+
+        return terminal.render(self).plain
+
+    def _repr_html_(self) -> str:
+        from graphcomp._debug import page
+
+        return page.embedded(self)

@@ -1,0 +1,84 @@
+"""The call that `explain` or `verify` looks at, set apart from whatever its target has compiled."""
+
+import contextlib
+import dataclasses
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from graphcomp import _observers
+from graphcomp._compile import api
+from graphcomp._compile.host import Host
+from graphcomp._compile.traced import Entry, Match, Traced
+from graphcomp._compile.traces import Traces
+from graphcomp._context import current
+from graphcomp._errors import GraphcompError
+from graphcomp._observers import Call
+from graphcomp._options import Options
+from graphcomp._torch import core, debugging
+from graphcomp._tracing import dims
+
+
+@contextlib.contextmanager
+def of(
+    target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None, given: Mapping[str, Any]
+) -> Iterator[Call]:
+    if not callable(target) or isinstance(target, type):
+        raise GraphcompError(f"Pass a module or a function, got {target!r}.")
+    if isinstance(args, torch.Tensor | str) or not isinstance(args, Sequence):
+        raise GraphcompError(f"args must be a tuple of arguments, such as (x,), got a {type(args).__name__}.")
+    if core.ambient_state() is None:
+        raise GraphcompError(
+            "A torch mode, a transform or a global module hook is active, so nothing would be compiled. "
+            "Make this call outside it."
+        )
+    target = debugging.without_torch_compile(target)
+    function, options = target.forward if isinstance(target, nn.Module) else target, Options()
+    if compiled := api.find(target):
+        # A subclass may have overridden the compiled `forward`.
+        function = compiled.function if hasattr(function, "__wrapped__") else function
+        options = compiled.options
+    parsed = Options.parse(given)
+    options = dataclasses.replace(options, **{name: getattr(parsed, name) for name in given})
+    dims.check_names(function, options)
+    with tempfile.TemporaryDirectory(prefix="graphcomp-") as folder, torch.no_grad():
+        host = Host(name_of(function), dataclasses.replace(options, cache_dir=folder, strict=False))
+        yield Call(host, function, tuple(args), dict(kwargs or {}))
+
+
+def module_of(function: Any) -> nn.Module | None:
+    owner = getattr(function, "__self__", function)
+    return owner if isinstance(owner, nn.Module) else None
+
+
+def name_of(function: Any) -> str:
+    module = module_of(function)
+    return getattr(function, "__name__", "callable") if module is None else type(module).__name__
+
+
+def trace(call: Call, observer: _observers.Observer) -> None:
+    """Trace the call as the compiler does, running none of it. Raises a TraceError if it is not one graph."""
+    with _observers.attached(observer):
+        match = Traces(call.function, module_of(call.function), call.host).add(
+            call.args, call.kwargs, core.ambient_state()
+        )
+    if match is None:
+        raise GraphcompError("The call has no tokens, so nothing would be compiled. Pass at least one.")
+
+
+def ready(call: Call, entry: Entry, **options: Any) -> tuple[Host, Match]:
+    """The traced call under other options, with no graphs."""
+    changed = dataclasses.replace(call.host.options, mode="none", strict=False, **options)
+    host = Host(call.host.counters.name, changed)
+    match = Traced(entry, call.function, core.ambient_state(), host).match(
+        call.args, call.kwargs, current.get()
+    )
+    if match is None:
+        raise GraphcompError(
+            f"Running {host.counters.name} changed what its trace depends on, and that could not be undone. "
+            "Keep such state in the module, the arguments or the forward context."
+        )
+    return host, match

@@ -1,0 +1,66 @@
+"""Time each step of a program, on the call's own arguments."""
+
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from graphcomp._compile.host import Host
+from graphcomp._compile.traced import Match
+from graphcomp._debug.state import Snapshot
+from graphcomp._runtime.eager_call import Site
+from graphcomp._runtime.run import Run
+
+T = TypeVar("T")
+
+
+def timed(function: Callable[[], T]) -> tuple[T, float]:
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    wait()
+    start = time.perf_counter()
+    result = function()
+    wait()
+    return result, time.perf_counter() - start
+
+
+class Stepper(Run):
+    """An unpadded, unrecorded run of a program. Subclasses look at each step as it passes."""
+
+    def __init__(self, host: Host, match: Match) -> None:
+        job, tokens = match.plan.job, match.plan.sizes[0]
+        super().__init__(job.device, tokens, tokens, job.probes)
+        self._host, self._match = host, match
+
+    def result(self) -> Any:
+        match = self._match
+        with self._host.counters.without_warnings(), self:
+            outputs = self._host.execute(match.plan, match.tensors, bool(match.traced.ambient[0]), self)
+        return match.traced.result(match, outputs)
+
+
+class _Stopwatch(Stepper):
+    def __init__(self, host: Host, match: Match) -> None:
+        super().__init__(host, match)
+        self.seconds: list[float] = []
+
+    def launch(self, function: Callable[[list[Any]], Any], args: list[Any], launches: bool = True) -> Any:
+        return self._time(lambda: function(args))
+
+    def split(self, site: Site, leaves: list[Any]) -> list[Tensor]:
+        return self._time(lambda: Stepper.split(self, site, leaves))
+
+    def _time(self, step: Callable[[], T]) -> T:
+        result, seconds = timed(step)
+        self.seconds.append(seconds)
+        return result
+
+
+def of_steps(host: Host, match: Match, snapshot: Snapshot) -> list[float]:
+    """The faster of two runs of each step, since the first sets kernels up."""
+    runs = [_Stopwatch(host, match), _Stopwatch(host, match)]
+    for run in runs:
+        with snapshot.undone():
+            run.result()
+    return list(map(min, runs[0].seconds, runs[1].seconds))
