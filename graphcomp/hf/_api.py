@@ -90,6 +90,8 @@ class _Optimized:
         """Made anew when the model has moved. Raises `Unserved` if the model must run stock for now."""
         if self.model.training:
             raise Unserved("the model is in training mode. Call model.eval() first")
+        if any(name == "forward" and own is not None for _, name, own in self.replaced):
+            raise Unserved("something else has replaced the decoder's forward, as offloading does")
         if (placement := (self.model.device, self.model.dtype)) != self._placement:
             try:
                 self._runner = Runner(self.model, self.options)
@@ -127,8 +129,6 @@ def _forward(state: _Optimized, decoder: Any, own: Any, /, *args: Any, **kwargs:
         return stock(*args, **kwargs)
     with state.lock:
         try:
-            if own is not None:
-                raise Unserved("something else has replaced the decoder's forward, as offloading does")
             return state.runner().forward(*args, **kwargs)
         except Unserved as reason:
             state.fall_back(reason)

@@ -41,9 +41,7 @@ class Body(nn.Module):
         self.layers = nn.ModuleList()
         # Its decorators fill in defaults and collect optional outputs, through state that cannot be traced.
         self.stock_forward = inspect.unwrap(type(decoder).forward)
-        self.experts = [module for module in decoder.modules() if hasattr(module, "_apply_gate")]
-        for index, module in enumerate(self.experts):
-            module._graphcomp_index = index
+        self._find_experts()
 
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
         # ids [tokens] or embeddings [tokens, hidden], and [tokens] -> [tokens, hidden]
@@ -70,8 +68,16 @@ class Body(nn.Module):
         finally:
             settings.update(stock)
 
-    def drop_collectors(self) -> None:
-        """A call for hidden states leaves hooks that cannot be traced. The next one adds them again."""
+    def _find_experts(self) -> None:
+        self.experts = [module for module in self.decoder.modules() if hasattr(module, "_apply_gate")]
+        for index, module in enumerate(self.experts):
+            module._graphcomp_index = index
+
+    def refresh(self) -> None:
+        """Catch up with changes to the model that the trace's guards cannot deal with."""
+        if self.experts:
+            self._find_experts()
+        # A call for hidden states leaves hooks that cannot be traced. The next one adds them again.
         if getattr(self.decoder, _COLLECTS, False):
             setattr(self.decoder, _COLLECTS, False)
             for hooks in (getattr(m, name) for m in self.decoder.modules() for name in core.FORWARD_HOOKS):

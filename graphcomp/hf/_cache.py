@@ -52,6 +52,13 @@ class PagedCache(DynamicCache):
         return self.__reduce_ex__(protocol)
 
 
+def check_kind(cache: Any) -> None:
+    if cache is None or isinstance(cache, PagedCache):
+        return
+    if type(cache) is not DynamicCache or cache.offloading or {*map(type, cache.layers)} - {*PLAIN_LAYERS}:
+        raise Unserved(f"the cache is a {type(cache).__name__}, or offloads. Use the default cache")
+
+
 def rows_of(cache: Any, pool: Pool, starts: list[int]) -> Rows:
     """The rows of a cache, which is made paged if it is not. `starts` is the padding that the mask gives."""
     if isinstance(cache, PagedCache) and cache.rows.pool is pool and cache.rows.length:
@@ -67,9 +74,8 @@ def rows_of(cache: Any, pool: Pool, starts: list[int]) -> Rows:
             raise Unserved("attention_mask hides tokens that are in the cache")
         return rows
 
-    layers = getattr(cache, "layers", [])
-    if type(cache) is not DynamicCache or cache.offloading or {*map(type, layers)} - {*PLAIN_LAYERS}:
-        raise Unserved(f"the cache is a {type(cache).__name__}, or offloads. Use the default cache")
+    check_kind(cache)
+    layers = cache.layers
     rows = Rows(pool, len(starts))
     if length := cache.get_seq_length():
         tensors = [tensor for layer in layers for tensor in (layer.keys, layer.values)]

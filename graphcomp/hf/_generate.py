@@ -109,7 +109,17 @@ class _Decoding:
         starts = left_padding(mask, len(input_ids), 0 if mask is None else mask.shape[-1])
         if mask is not None and max(starts) == mask.shape[-1]:
             raise Unserved("a prompt is empty")
+        self._check_widths(cache.get_seq_length())
         rows_of(cache, runner.pool, starts)
+
+    def _check_widths(self, cached: int) -> None:
+        """transformers reads only what lies past the cache, if the mask is as wide as the prompt."""
+        mask, embeds = self._inputs.get("attention_mask"), self._inputs.get("inputs_embeds")
+        width = (self._input_ids if embeds is None else embeds).shape[1]
+        if mask is not None and (mask.shape[1] <= cached or mask.shape[1] not in (width, cached + width)):
+            raise Unserved("the mask does not fit the prompt and the cache")
+        if self._inputs["position_ids"].dim() != 2:
+            raise Unserved("positions have several dimensions")
 
     def columns(self, lock: AbstractContextManager[Any]) -> Iterator[list[int]]:
         """Each step's tokens, one for each row."""

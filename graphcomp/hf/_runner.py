@@ -17,7 +17,7 @@ import graphcomp
 from graphcomp._compile.api import check_again
 from graphcomp._options import Options
 from graphcomp.hf._body import Body, Unserved
-from graphcomp.hf._cache import rows_of
+from graphcomp.hf._cache import check_kind, rows_of
 from graphcomp.hf._choice import Choice, choose
 from graphcomp.hf._pages import Pool, Rows
 
@@ -72,6 +72,7 @@ class Runner:
         if tokens.device != self.pool.device:
             raise Unserved(f"the input is on {tokens.device}, and the model on {self.pool.device}")
         self.check(given, embeds)
+        check_kind(cache)
         count, width = tokens.shape[:2]
         past = 0 if cache is None else int(cache.get_seq_length())
         starts = left_padding(mask, count, past + width)
@@ -82,7 +83,7 @@ class Runner:
         if positions is None:
             positions = torch.arange(past, past + width, device=tokens.device)[None]
         elif positions.shape not in ((1, width), (count, width)):
-            raise Unserved(f"position_ids has the shape {list(positions.shape)}")
+            raise Unserved("position_ids does not have the input's shape")
         elif cache is None and mask is None and (positions.diff() != 1).any():
             raise Unserved("position_ids packs several sequences into one row")
 
@@ -131,7 +132,7 @@ class Runner:
             is_real = columns >= torch.tensor(starts, device="cpu")[:, None]
             real = is_real.flatten().nonzero()[:, 0].to(tokens.device)
             tokens, positions = tokens[real], positions[real]
-        self.body.drop_collectors()
+        self.body.refresh()
         if not self._options.frozen:
             check_again(self.body)
         with self._growing(rows, rows.length + width, starts), torch.no_grad():
@@ -156,7 +157,7 @@ def left_padding(mask: Any, count: int, length: int) -> list[int]:
     if mask is None:
         return [0] * count
     if not isinstance(mask, Tensor) or mask.shape != (count, length):
-        raise Unserved(f"attention_mask is not a tensor of {count} rows and {length} columns")
+        raise Unserved("attention_mask is not a 2D tensor that covers the cached tokens and the new ones")
     kept = mask.cpu().bool()
     if (kept[:, :-1] > kept[:, 1:]).any():
         raise Unserved("attention_mask has padding after a token. Pad on the left")

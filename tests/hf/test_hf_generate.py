@@ -1,5 +1,7 @@
 """`generate` behaves as before, in our loop and in the stock one."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 import transformers
@@ -102,8 +104,27 @@ def test_a_cache_continues_after_an_end_of_sequence(models):
 def test_a_setting_that_is_not_served_runs_stock(settings):
     ours, stock = twins()
 
-    with pytest.warns(graphcomp.GraphcompWarning, match="stock"):
+    with pytest.warns(graphcomp.GraphcompWarning, match="StaticCache|output_attentions") as warned:
         assert_same_tokens(ours, stock, **prompts(6, 2), disable_compile=True, **settings)
+    assert sum(each.category is graphcomp.GraphcompWarning for each in warned) == 1
+
+
+def test_a_decoder_with_a_forward_of_its_own_runs_stock():
+    ours = build()
+    ours.model.forward = ours.model.forward
+
+    with pytest.warns(graphcomp.GraphcompWarning, match="replaced the decoder's forward"):
+        assert_same_tokens(graphcomp.hf.optimize(ours, compiler=None), build(), **prompts(4))
+
+
+def test_experts_can_be_replaced():
+    ours, stock = twins(build("mixtral"), compiler=None)
+    assert_same_tokens(ours, stock, **prompts(4))
+
+    for model in (ours, stock):
+        model.model.layers[0].mlp.experts = deepcopy(model.model.layers[1].mlp.experts)
+        model.model.layers[0].mlp.experts.config = model.config
+    assert_same_tokens(ours, stock, **prompts(4))
 
 
 def test_late_changes_are_honoured():
