@@ -2,7 +2,7 @@
 
     python benchmarks/host.py
 
-The model is narrow and the device is drained between calls, so no timed call waits for it.
+Calls follow each other as in a runner, in bursts too short to fill the device's queue, so none waits for it.
 """
 
 import argparse
@@ -76,8 +76,9 @@ def microseconds(model: Model, ids: Tensor, fields: dict[str, object]) -> float:
     times, positions = [], ids.clone()
     for step in range(300):
         batch = Batch([[row] for row in range(len(ids))], [step % 60] * len(ids), [1] * len(ids))
-        with graphcomp.forward_context(batch=batch, **fields):
+        if step % 10 == 0:
             measure.synchronize(ids.device)
+        with graphcomp.forward_context(batch=batch, **fields):
             times.append(measure.seconds(model, ids, positions))
     return 1e6 * statistics.median(times[50:])
 

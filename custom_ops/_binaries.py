@@ -46,7 +46,7 @@ _ahead = threading.local()
 def run(
     kernel: Any, grid: tuple[int, ...], device: int, args: tuple[Any, ...], constants: dict[str, Any]
 ) -> None:
-    """Launch on the current stream of `device`. `args` are the kernel's first parameters, `constants` the rest."""
+    """Launch on the current stream. `args` are the kernel's first parameters, `constants` the rest."""
     if getattr(_ahead, "is_on", False):
         _binary(kernel, device, tuple(_kind(arg, 0) for arg in args), constants)
         return

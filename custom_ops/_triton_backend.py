@@ -53,7 +53,7 @@ class TritonBackend(AttentionBackend):
         self._tunings = {each.layer_id: tune(each, cache.block_size, cache.dtype, chip) for each in layers}
         self._tile_tokens = min(tuning.tile_tokens for tuning in self._tunings.values())
         packs = max(tuning.packs for tuning in self._tunings.values())
-        self._splits = max(2, min(_MAX_SPLITS, chip.multiprocessors // packs))
+        self._splits = max(2, min(_MAX_SPLITS, 3 * chip.multiprocessors // (2 * packs)))
 
         heads = self._splits * max(layer.heads for layer in layers)
         self._scratch = (

@@ -26,7 +26,7 @@ def phase(name: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_collection() -> Iterator[None]:
-    """Pause the garbage collector. Importing and tracing make millions of objects, and it would scan them all."""
+    """Pause the garbage collector, which would keep scanning all that importing and tracing make."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -10,6 +10,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -70,7 +71,7 @@ def find_activation(
 
 
 def find_norm(node: fx.Node, dtype: torch.dtype, views: Views) -> Norm | None:
-    """Whether `node`, of shape `[rows, K]`, is an RMS or layer norm over K, with or without gain and shift."""
+    """Whether `node`, of shape `[rows, K]`, is an RMS or layer norm over K, with any gain and shift."""
     depth = value_of(node).shape[1]
     order = {other: index for index, other in enumerate(node.graph.nodes)}
     frontier, region, vectors = {node}, list[fx.Node](), list[fx.Node]()
@@ -78,19 +79,16 @@ def find_norm(node: fx.Node, dtype: torch.dtype, views: Views) -> Norm | None:
     while frontier and len(vectors) <= 2:
         current = max(frontier, key=order.__getitem__)
         value = value_of(current)
-        if len(frontier) == 1 and any(_is_one_of(other, _REDUCTIONS) for other in region):
-            if (
-                isinstance(value, Tensor)
-                and value.dtype == dtype
-                and (norm := _test(node, current, region, vectors, views))
-            ):
-                return norm
+        is_input = len(frontier) == 1 and isinstance(value, Tensor) and value.dtype == dtype
+        has_reduced = any(_is_one_of(other, _REDUCTIONS) for other in region)
+        if is_input and has_reduced and (norm := _test(node, current, region, vectors, views)):
+            return norm
         is_smooth = (
             _is_one_of(current, _ARITHMETIC | _REDUCTIONS) or is_view(current) or is_copy(current, dtype)
         )
         if not is_smooth and not (
             current.target is operator.getitem and _is_one_of(current.args[0], _REDUCTIONS)
-        ):  # type: ignore[arg-type]
+        ):
             break
         frontier.remove(current)
         region.append(current)
@@ -190,7 +188,7 @@ def _random(shape: tuple[int, ...], seed: int) -> Tensor:
     )
 
 
-def _is_one_of(node: fx.Node, names: frozenset[str]) -> bool:
+def _is_one_of(node: Any, names: frozenset[str]) -> bool:
     is_op = node.op == "call_function" and hasattr(node.target, "overloadpacket")
     return is_op and name_of(node) in names and node.kwargs.get("rounding_mode") is None
 

@@ -1,7 +1,9 @@
 """Decide what goes into each fused kernel."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor, fx
 
@@ -94,17 +96,14 @@ def _epilogues(node: fx.Node, linear: Linear, siblings: list[Linear], views: Vie
                     and _is_rows(residual, views)
                     and (part := columns(product))
                     and part.linear is linear
-                ):  # type: ignore[arg-type]
+                ):
                     yield Group([part], outputs, residual=residual)  # type: ignore[arg-type]
 
 
-def _is_rows(node: fx.Node, views: Views) -> bool:
+def _is_rows(node: Any, views: Views) -> bool:
     """Whether a value is contiguous, with a fixed last dimension."""
     layout = views.layout(node)
-    stride, strides = 1, []
-    for size in reversed(layout.shape):
-        strides.insert(0, stride)
-        stride *= size
+    strides = [math.prod(layout.shape[dim + 1 :]) for dim in range(len(layout.shape))]
     return isinstance(views.text(value_of(node).shape[-1]), int) and layout.matches(layout.shape, strides)
 
 

@@ -62,7 +62,7 @@ def linear_kernel(
     LANES: tl.constexpr,  # slices of K that one program's warps take side by side
     SPLITS: tl.constexpr,  # slices of K that different programs take
     AHEAD: tl.constexpr,  # columns of its weights that a program asks the L2 cache for before it waits
-    TRIGGER: tl.constexpr,  # when the next kernel may start: 0 before the wait, 1 after it, 2 after the product
+    TRIGGER: tl.constexpr,  # the next kernel may start: 0 before the wait, 1 after it, 2 after the product
     EARLY: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -172,16 +172,23 @@ def _one_row(
     squares = value * value
     if gain is not None:
         value *= g.to(tl.float32) + GAIN_OFFSET
-    a, b = u.to(tl.float32) * value[None, :], v.to(tl.float32) * value[None, :]
+    a, b = _products(u, value), _products(v, value)
     for at in range(BK, K, BK):
         value = tl.load(x + at + k, at + k < K, 0.0).to(tl.float32)
         squares += value * value
         if gain is not None:
             value *= tl.load(gain + at + k, at + k < K, 0.0).to(tl.float32) + GAIN_OFFSET
-        a += _weights(first_rows, at + k, K).to(tl.float32) * value[None, :]
+        a += _products(_weights(first_rows, at + k, K), value)
         if PAIRED:
-            b += _weights(second_rows, at + k, K).to(tl.float32) * value[None, :]
+            b += _products(_weights(second_rows, at + k, K), value)
     return tl.sum(a, 1, keep_dims=True), tl.sum(b, 1, keep_dims=True), tl.sum(squares, 0, keep_dims=True)
+
+
+@triton.jit
+def _products(weights: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """Adding up the eight neighbours that a thread holds leaves its registers free for more weights."""
+    products = weights.to(tl.float32) * value[None, :]
+    return tl.sum(tl.reshape(products, (weights.shape[0], weights.shape[1] // 8, 8)), 2)
 
 
 @triton.jit

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -42,7 +43,8 @@ def find_linears(graph: fx.Graph, views: Views) -> dict[fx.Node, Linear]:
     linears = {}
     for node in graph.nodes:
         if name_of(node) in ("mm", "addmm") and node.op == "call_function" and not node.kwargs:
-            bias, x, transposed = (None, *node.args)[-3:]
+            operands: list[Any] = [None, *node.args]
+            bias, x, transposed = operands[-3:]
             linear = Linear(node, x, transposed, bias)
             if _is_regular(linear, views):
                 linear = linear if bias else _with_added_bias(linear)
@@ -74,9 +76,9 @@ def _with_added_bias(linear: Linear) -> Linear:
     if len(node.users) == 1 and name_of(user := next(iter(node.users))) == "add" and not user.kwargs:
         bias = user.args[1] if user.args[0] is node else user.args[0]
         whole, result = value_of(node), value_of(user)
-        if _is_bias(bias, linear) and whole.dim() and whole.is_contiguous() and result.is_contiguous():
-            if whole.shape[-1] == linear.width and result.numel() == value_of(linear.result).numel():
-                return Linear(user, linear.x, linear.transposed, bias)  # type: ignore[arg-type]
+        is_dense = _is_bias(bias, linear) and whole.dim() and whole.is_contiguous() and result.is_contiguous()
+        if is_dense and whole.shape[-1] == linear.width and result.numel() == value_of(linear.result).numel():
+            return Linear(user, linear.x, linear.transposed, bias)  # type: ignore[arg-type]
     return linear
 
 
@@ -96,7 +98,7 @@ def columns_of(
     if (linear := linears.get(seen.root)) is None or linear.dtype != dtype:
         return None
     *leading, count = seen.meta.shape
-    start = seen.meta.storage_offset()
+    start = int(seen.meta.storage_offset())
     strides = [linear.width * math.prod(leading[dim + 1 :]) for dim in range(len(leading))]
     in_order = views.layout(node)._replace(stride=(*strides, 1)).matches(seen.meta.shape, seen.meta.stride())
     if in_order and start + count <= linear.width and has_every_row(node, linear, count, views):
@@ -112,5 +114,5 @@ def has_every_row(node: fx.Node, linear: Linear, columns: int, views: Views) -> 
 def column_range(seen: Seen, linear: Linear) -> tuple[int, int]:
     """The first column that a view of a linear layer's result touches, and one past the last."""
     steps = zip(seen.meta.shape, seen.meta.stride(), strict=True)
-    start = seen.meta.storage_offset() % linear.width
+    start = int(seen.meta.storage_offset()) % linear.width
     return start, start + 1 + sum((size - 1) * (stride % linear.width) for size, stride in steps)

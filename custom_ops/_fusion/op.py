@@ -59,8 +59,8 @@ def compile_ahead(*args: Any) -> None:
 
 _library = torch.library.Library("graphcomp", "FRAGMENT")
 _library.define(
-    "_fused_linear(Tensor x, Tensor[] weights, Tensor[] biases, Tensor? gain, Tensor? shift, Tensor? residual, "
-    "Tensor[] tables, str form) -> Tensor[]"
+    "_fused_linear(Tensor x, Tensor[] weights, Tensor[] biases, Tensor? gain, Tensor? shift, "
+    "Tensor? residual, Tensor[] tables, str form) -> Tensor[]"
 )
 _library.impl("_fused_linear", _run, "CompositeExplicitAutograd")
 _library.impl("_fused_linear", lambda *args: empty_outputs(Operands(*args[:-1]), _decode(args[-1])), "Meta")

@@ -48,7 +48,7 @@ def rewrite(module: fx.GraphModule, piece: Piece, symbols: symbolic.Symbols, siz
         sources = [
             source for source in (*operands.weights, operands.gain, operands.shift) if source is not None
         ]
-        # The program's first kernel cannot know what the caller has just launched, so it waits before it reads.
+        # A program's first kernel cannot know what the caller has just launched, so it waits first.
         earlier = (other for other in ancestors(node.all_input_nodes) if other in set(effects.ops_in(module)))
         is_covered = not piece.is_first or any(map(effects.launches, earlier))
         is_early = is_covered and all(views.see(source).root in settled for source in sources)  # type: ignore[arg-type]
@@ -139,7 +139,7 @@ class _Editor:
         )
 
     def _like(self, node: fx.Node, result: fx.Node, offset: int) -> fx.Node:
-        """A view of `result` with exactly the layout that `node` had, so that all that follows stays valid."""
+        """A view of `result` with exactly the layout of `node`, so that all that follows stays valid."""
         old: Tensor = value_of(node)
         shape, strides = ([self._size(size) for size in sizes] for sizes in (old.shape, old.stride()))
         view = self._emit(aten.as_strided.default, result, shape, strides, offset)

@@ -65,7 +65,7 @@ class _Search:
             sorted(first, key=lambda term: term.sign),
             {t.window.storage_offset(): t for t in second},
         )
-        start, half, step = a.window.storage_offset(), a.window.shape[-1], 2 if interleaved else 1
+        start, half, step = int(a.window.storage_offset()), a.window.shape[-1], 2 if interleaved else 1
         partner = start + (1 if interleaved else half)
         if b.sign > 0 or b.window.storage_offset() != partner or by_offset.keys() != {start, partner}:
             return None
@@ -162,7 +162,7 @@ class _Search:
         return seen.root, flat.storage_offset(), flat.stride()
 
     def _last_in_layout(self, node: fx.Node, strides: tuple[int, ...]) -> fx.Node | None:
-        """The furthest of `node`'s views and casts that a kernel's output, with these strides, can stand for."""
+        """The furthest of `node`'s views and casts that an output with these strides can stand for."""
         views, dtype, found = self._views, self._linear.dtype, None
         start = Seen(node, views.layout(node)._replace(stride=strides).empty())
         while (

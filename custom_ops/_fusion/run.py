@@ -46,6 +46,7 @@ def run(operands: Operands, form: Form, tiles: Tiles, outputs: list[Tensor] | No
     widths = [output.shape[1] for output in outputs]
     count = sum(widths) // (tiles.columns * (2 if form.rotated else 1))
     partials = arrivals = None
+    _set_up(x)
     if tiles.splits > 1:
         partials = x.new_empty(tiles.splits * count * 2 * tiles.columns * tiles.rows, dtype=torch.float32)
         arrivals = _zeroed_counters(x)
@@ -58,7 +59,7 @@ def run(operands: Operands, form: Form, tiles: Tiles, outputs: list[Tensor] | No
         *_three(outputs),
         gain if inner_norm else None,
         residual,
-        *(tables or [None] * 4),
+        *(tables if tables else (None,) * 4),
         partials,
         arrivals,
         rows,
@@ -94,15 +95,25 @@ def _three(items: list) -> list:
     return [*items, items[0], items[0]][:3]
 
 
+def _set_up(like: Tensor) -> None:
+    """Make the counters at the first launch outside a capture, so that no graph's pool holds them."""
+    if (
+        like.device in _arrivals
+        or not like.is_cuda
+        or core.is_fake(like)
+        or torch.cuda.is_current_stream_capturing()
+    ):
+        return
+    with torch.inference_mode(False):
+        table = torch.zeros((MAX_STREAMS, MAX_SPLIT_TILES), dtype=torch.int32, device=like.device)
+    torch.cuda.current_stream(like.device).synchronize()  # other streams will count on the zeros
+    _arrivals[like.device] = table, {}
+
+
 def _zeroed_counters(like: Tensor) -> Tensor:
     """Counters that a kernel leaves at zero. Kernels on one stream take turns, so each stream has its own."""
-    if core.is_fake(like) or not like.is_cuda:
+    if like.device not in _arrivals or core.is_fake(like):
         return like.new_zeros(MAX_SPLIT_TILES, dtype=torch.int32)
-    if like.device not in _arrivals:  # in a rehearsal, so that no graph's pool holds it
-        with torch.inference_mode(False):
-            table = torch.zeros((MAX_STREAMS, MAX_SPLIT_TILES), dtype=torch.int32, device=like.device)
-        torch.cuda.current_stream(like.device).synchronize()
-        _arrivals[like.device] = table, {}
     table, by_stream = _arrivals[like.device]
     stream = core.raw_stream(like.device.index)
     if stream not in by_stream:

@@ -60,14 +60,15 @@ class Shape(NamedTuple):
 # By the most rows, then by role, then by the greatest depth.
 _TABLE: dict[int, dict[str, dict[float, Tiles]]] = {
     1: {
-        "rope": {1024: Tiles(4, 1024, 4), math.inf: Tiles(8, 1024, 8)},
-        "gated": {1024: Tiles(2, 1024, 2), 2048: Tiles(4, 2048, 8), math.inf: Tiles(1, 4096, 4)},
+        "rope": {1024: Tiles(4, 1024, 4), 2048: Tiles(8, 1024, 8), math.inf: Tiles(4, 2048, 4)},
+        "gated": {1024: Tiles(2, 1024, 2), 2048: Tiles(4, 1024, 2), math.inf: Tiles(4, 2048, 4)},
         "wide": {2048: Tiles(4, 1024, 4), math.inf: Tiles(4, 2048, 8)},
         "plain": {
             1024: Tiles(1, 1024, 4),
-            2048: Tiles(4, 2048, 8),
-            4096: Tiles(2, 2048, 4),
-            8192: Tiles(2, 4096, 8),
+            1536: Tiles(4, 2048, 8),
+            2048: Tiles(2, 2048, 2),
+            4096: Tiles(8, 2048, 4),
+            8192: Tiles(8, 4096, 8),
             math.inf: Tiles(1, 2048, 4),
         },
     },
@@ -95,7 +96,10 @@ _TABLE: dict[int, dict[str, dict[float, Tiles]]] = {
             1024: Tiles(32, 128, 4, stages=4, ahead=1024, trigger=1),
             math.inf: Tiles(64, 128, 4, stages=4, ahead=256, trigger=1),
         },
-        "gated": {math.inf: Tiles(64, 64, 4, stages=5, ahead=1024)},
+        "gated": {
+            1024: Tiles(64, 64, 4, stages=5, ahead=1024, trigger=1),
+            math.inf: Tiles(64, 128, 4, stages=4, ahead=256, trigger=1),
+        },
         "wide": {math.inf: Tiles(64, 64, 4, stages=5, ahead=1024, trigger=1)},
         "plain": {
             1024: Tiles(64, 64, 4, stages=5, ahead=1024, trigger=1),

@@ -80,7 +80,7 @@ class Store:
             os.utime(path)
 
     def save(self, label: str, facts: Facts, variant: object, value: Any) -> bool:
-        """File `value`. Entries with equal facts are told apart by `variant`. False if it cannot be pickled."""
+        """File `value`. `variant` tells entries with equal facts apart. False if it cannot be pickled."""
         try:
             body = json.dumps({"label": label, "facts": dict(facts)}).encode() + b"\n" + pickle.dumps(value)
         except (pickle.PicklingError, AttributeError, TypeError):
@@ -109,7 +109,8 @@ class Store:
             ]
             for old in (header.get("facts", {}) for header in headers if header)
         ]
-        return "; ".join(min(filter(None, differences), key=len, default=["there is no usable entry"]))
+        nearest = sorted(filter(None, differences), key=len)
+        return "; ".join(nearest[0]) if nearest else "there is no usable entry"
 
     @contextlib.contextmanager
     def building(self, *key: object) -> Iterator[None]:

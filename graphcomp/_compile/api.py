@@ -86,7 +86,7 @@ def stats(target: Any) -> Stats:
 
 
 def check_again(target: Any) -> None:
-    """Make a frozen callable check its module at the next call. For runners that know when it may have changed."""
+    """Make a frozen callable check its module at the next call, when it may have changed."""
     _compiled(target).host.epoch += 1
 
 
@@ -127,6 +127,12 @@ def _state(module: nn.Module) -> _State:
     return state
 
 
+def _ready(module: nn.Module, key: str) -> Compiled | None:
+    """The short way, for every call but the first."""
+    state = module.__dict__.get(_ATTRIBUTE)
+    return state.compiled.get(key) if state is not None and state.owner == id(module) else None
+
+
 def _of_module(module: nn.Module, key: str, forward: Any, options: dict[str, Any]) -> Compiled:
     state = _state(module)
     if key not in state.compiled:
@@ -147,7 +153,7 @@ def _compile_class(cls: type[nn.Module], given: dict[str, Any]) -> None:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # part of a larger trace
             return original(self, *args, **kwargs)
-        return _of_module(self, key, original, options)(args, kwargs)
+        return (_ready(self, key) or _of_module(self, key, original, options))(args, kwargs)
 
     _Wrapped(forward, original, options, key)
     cls.forward = forward  # type: ignore[method-assign]
@@ -169,7 +175,7 @@ def _instance_forward(module: nn.Module, replaced: Any, /, *args: Any, **kwargs:
     """`replaced` is what the instance had as its own `forward`, if anything."""
     if torch.compiler.is_dynamo_compiling():
         return replaced(*args, **kwargs) if replaced else type(module).forward(module, *args, **kwargs)
-    return _of_instance(module, replaced)(args, kwargs)
+    return (_ready(module, _INSTANCE) or _of_instance(module, replaced))(args, kwargs)
 
 
 def _of_instance(module: nn.Module, replaced: Any) -> Compiled:
@@ -207,7 +213,7 @@ def find(target: Any) -> Compiled | None:
     # A subclass may override a compiled `forward`, and call it through `super()`.
     marks = (_Wrapped.of(vars(cls).get("forward")) for cls in type(target).__mro__)
     mark = next((mark for mark in marks if mark and mark.key), None)
-    return mark and _of_module(target, mark.key, mark.original, mark.options)
+    return _of_module(target, mark.key, mark.original, mark.options) if mark else None
 
 
 def _compiled(target: Any) -> Compiled:

@@ -1,6 +1,7 @@
 """A compiled callable: for each call, the fastest path that gives eager's result."""
 
 import contextlib
+import functools
 import inspect
 import os
 from collections.abc import Callable, Iterator
@@ -11,12 +12,12 @@ from torch import nn
 
 from graphcomp import _observers
 from graphcomp._cache.store import in_use
-from graphcomp._compile import resize
+from graphcomp._compile import warmup
 from graphcomp._compile.host import NEEDS_GRADIENTS, Host
 from graphcomp._compile.traced import Match
 from graphcomp._compile.traces import Traces
 from graphcomp._compile.untraced import Untraced
-from graphcomp._errors import GraphcompError, TraceError
+from graphcomp._errors import TraceError
 from graphcomp._options import Options
 from graphcomp._runtime.probes import Probes
 from graphcomp._runtime.run import Run, active
@@ -86,59 +87,31 @@ class Compiled:
         match = self._traces.find(args, kwargs, ambient) or self._new_match(args, kwargs, ambient)
         if type(match) is not Match:
             return self._fall_back(match, args, kwargs)
-        return self._run(match, args, kwargs)
+        if torch.is_grad_enabled() and match.traced.needs_gradients(match.tensors):
+            return self._fall_back(NEEDS_GRADIENTS, args, kwargs)
+        return match.traced.result(match, self.host.execute(match.plan, match.tensors, bool(ambient[0])))
 
     def _warm_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         ambient = core.ambient_state()
         if ambient is None or self._is_disabled or _is_disabled():
             return
+        chosen, _ = dims.choose(self.function, args, kwargs, None, self.options, {})
+        example = warmup.Example(args, kwargs, chosen)
         with torch.no_grad():
-            if self._untraced:
-                chosen, _ = dims.choose(self.function, args, kwargs, None, self.options, {})
-                rows = [*sum(chosen.named[:1], []), *(dim for dim in chosen.guessed if dim[1] == 0)]
-                pads = self.options.padding == "assume" and bool(rows)
-                self._untraced.call(args, kwargs, ambient, warm_up=True)
-            elif (match := self._warm(args, kwargs, ambient)) is not None:
-                chosen, _ = dims.choose(self.function, args, kwargs, None, self.options, {})
-                specs = match.traced.job.program.specs
-                traced = [
-                    (t, spec.token_dim)
-                    for t, spec in zip(match.tensors, specs, strict=False)
-                    if spec.token_dim is not None
-                ]
-                rows = [*sum(chosen.named[:1], []), *traced]
-                job, padding = match.traced.job, self.options.padding
-                pads = bool(rows) and (padding == "assume" or (padding == "auto" and not job.unpaddable))
-                if not self.host.replayer.uses_graphs(job.device):
-                    for size in self.options.capture_sizes:
-                        if job.allows(sizes := (size, *match.plan.sizes[1:])):
-                            job.compile(sizes)
-                    return
+            if untraced := self._untraced:
+                warmup.untraced(
+                    example, self.host, functools.partial(untraced.call, ambient=ambient, warm_up=True)
+                )
             else:
-                return
-            # Largest first, so that smaller graphs reuse its memory in the pool.
-            for size in reversed(self.options.capture_sizes if pads else ()):
-                # An op may refuse to prepare for fewer tokens than the example's batch has.
-                with (
-                    contextlib.suppress(*[GraphcompError] * (size < chosen.tokens)),
-                    resize.call_of(size, rows, args, kwargs) as call,
-                ):
-                    if self._untraced:
-                        self._untraced.call(*call, ambient, warm_up=True)
-                    elif (match := self._warm(*call, ambient)) and match.traced.job.program.condition.count(
-                        f"s[0] == {size}"
-                    ):
-                        break  # the code fixes the token count, so every size would cost a trace
+                warmup.traced(example, self.host, functools.partial(self._match_or_warn, ambient=ambient))
 
-    def _warm(self, args: tuple[Any, ...], kwargs: dict[str, Any], ambient: Any) -> Match | None:
+    def _match_or_warn(self, args: tuple[Any, ...], kwargs: dict[str, Any], ambient: Any) -> Match | None:
         match = self._traces.find(args, kwargs, ambient) or self._new_match(args, kwargs, ambient)
-        if type(match) is not Match:
-            if match is not None:
-                self.host.counters.fall_back(str(match))
-            return None
-        with core.only_autocast(()):
-            self.host.replayer.warm_up(match.plan, match.tensors)
-        return match
+        if isinstance(match, TraceError):
+            self.host.counters.fall_back(_with_breaks_message(match))
+        elif isinstance(match, str):
+            self.host.counters.fall_back(match)
+        return match if isinstance(match, Match) else None
 
     def _by_position(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -150,12 +123,6 @@ class Compiled:
                 break
             moved.append(kwargs.pop(name))
         return (*args, *moved), kwargs
-
-    def _run(self, match: Match, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        traced = match.traced
-        if torch.is_grad_enabled() and traced.needs_gradients(match.tensors):
-            return self._fall_back(NEEDS_GRADIENTS, args, kwargs)
-        return traced.result(match, self.host.execute(match.plan, match.tensors, bool(traced.ambient[0])))
 
     def _call_within(self, outer: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Another callable is being recorded, and our steps become part of its graph."""
@@ -209,10 +176,7 @@ class Compiled:
                 counters.fall_back(reason)
             return self.function(*args, **kwargs)
 
-        message = (
-            f"{reason} So it is compiled in parts, with Python between them. Move that code into a split op, "
-            "or out of the compiled function."
-        )
+        message = _with_breaks_message(reason)
         form = _form(args, kwargs)
         if form in self._broken or self.options.strict:
             counters.fall_back(message)
@@ -229,11 +193,18 @@ class Compiled:
         return result
 
 
+def _with_breaks_message(reason: TraceError) -> str:
+    return (
+        f"{reason} So it is compiled in parts, with Python between them. Move that code into a split op, "
+        "or out of the compiled function."
+    )
+
+
 def _is_disabled() -> bool:
     return os.environ.get("GRAPHCOMP_DISABLE", "0") not in ("", "0")
 
 
 def _form(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    """Enough of a call to tell which branches it is likely to take, and not so much that forms are endless."""
+    """Enough of a call to tell which branches it is likely to take, and few enough to remember."""
     values = [*args, *kwargs.values()]
     return *kwargs, *(value if isinstance(value, bool) else describe.kind(value) for value in values)

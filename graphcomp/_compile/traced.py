@@ -1,6 +1,7 @@
 """One trace in use: tell whether it stands for a call, and build that call's result."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,9 @@ from graphcomp._tracing.trace import Trace
 from graphcomp._tracing.watch import Watch
 
 MAX_PLANS = 4096
+UNCHECKED = ", which is missing or has no fake that runs on the meta device"
 
+_LAYOUT: tuple[paths.Step, ...] = (("attr", "shape"), ("call", "{}.stride()"))
 _REGISTERED: paths.Path = (("root", "modules"), ("item", "graphcomp._split_op"), ("attr", "registered"))
 
 
@@ -30,7 +33,8 @@ class Entry(NamedTuple):
     ops: list[str]  # how the ops that torch does not define behaved, in the words of `describe_ops`
 
 
-class Match(NamedTuple):
+@dataclass(slots=True)
+class Match:
     traced: "Traced"
     plan: Plan
     tensors: Sequence[Tensor]
@@ -48,7 +52,7 @@ def describe_ops(program: Program, split_ops: set[str]) -> list[str]:
                 f"{core.schema(op)}, giving {result}{', split' * (core.op_name(op) in split_ops)}"
             )
         except Exception:  # it is not registered, or its fake needs more than the meta device
-            descriptions.append(f"{call.op}{describe.BY_IDENTITY}0")
+            descriptions.append(f"{call.op}{UNCHECKED}")
     return descriptions
 
 
@@ -59,42 +63,34 @@ class Traced:
         trace = entry.trace
         self.job = host.executable(entry.program, len(trace.call_tensors))
         passed = [leaf.value for leaf in trace.leaves if leaf.kind == "path"]
-        self._read = paths.reader(
-            [*(guard.path for guard in trace.call_guards), *trace.call_tensors, *passed]
-        )
+        layouts = [(*path, step) for path in trace.call_tensors for step in _LAYOUT]
+        tests = [guard.path for guard in trace.call_guards]
+        self._read = paths.reader([*tests, *layouts], trace.call_tensors, passed)
         self._expected = tuple(guard.expected for guard in trace.call_guards)
-        self._plans: dict[Any, Plan | None] = {}
+        self._plans: dict[Any, Plan] = {}
         self._watch: Watch | None = None
         self._epoch = host.epoch
         self._addresses: list[int] = []
         self._is_one_output = trace.result is None and trace.leaves[0].kind == "output"
 
     def match(self, args: tuple[Any, ...], kwargs: dict[str, Any], context: Any) -> Match | None:
-        first, last = len(self._expected), len(self._expected) + len(self._trace.call_tensors)
         try:
-            values = self._read(self._function, self._trace.held, args, kwargs, context)
-            if values[:first] != self._expected:
-                return None
-            tensors = values[first:last]
-            shapes = tuple([(tensor.shape, tensor.stride()) for tensor in tensors])
+            form, tensors, passed = self._read(self._function, self._trace.held, args, kwargs, context)
+            plan = self._plans.get(form)
         except Exception:  # the arguments are not as the trace saw them, and can fail in any way
             return None
-        if not self.holds():
+        if (plan is None and form[: len(self._expected)] != self._expected) or not self.holds():
             return None
-        if shapes not in self._plans:
+        if plan is None or not self._plans:  # binding the module anew drops them
+            if (sizes := sizes_of(self.entry, tensors)) is None:
+                return None
             if len(self._plans) >= MAX_PLANS:
                 self._plans = {}
-            sizes = sizes_of(self.entry, tensors)
-            lasting = [
-                index for index, tensor in enumerate(tensors) if isinstance(tensor, torch.nn.Parameter)
-            ]
-            self._plans[shapes] = (
-                None if sizes is None else self._host.replayer.plan(self.job, sizes, lasting)
-            )
-        plan = self._plans.get(shapes)
-        if plan is None or (plan.writes and not self.job.expects_sharing(tensors)):
+            lasting = [at for at, tensor in enumerate(tensors) if isinstance(tensor, torch.nn.Parameter)]
+            plan = self._plans[form] = self._host.replayer.plan(self.job, sizes, lasting)
+        if plan.writes and not self.job.expects_sharing(tensors):
             return None
-        return Match(self, plan, tensors, values[last:])
+        return Match(self, plan, tensors, passed)
 
     def holds(self) -> bool:
         """Whether the module and the globals are still as the trace saw them."""
@@ -175,7 +171,7 @@ def why_not(entry: Entry, values: paths.Values, split_ops: set[str]) -> str | No
         return failure
     for before, now in zip(entry.ops, describe_ops(program, split_ops), strict=True):
         if before != now:
-            return f"an op was {before}, and is now {now.replace(describe.BY_IDENTITY + '0', ', which is missing')}"
+            return f"an op was {before}, and is now {now}"
     tensors = [values[path] for path in trace.call_tensors]
     if sizes_of(entry, tensors) is None:
         traced = ", ".join(

@@ -8,7 +8,7 @@ import torch
 
 from graphcomp import _clock, _context, _observers
 from graphcomp._compile.host import Host
-from graphcomp._compile.traced import Entry, Match, Traced, describe_ops, why_not
+from graphcomp._compile.traced import UNCHECKED, Entry, Match, Traced, describe_ops, why_not
 from graphcomp._compiler.driver import wake_triton
 from graphcomp._errors import TraceError
 from graphcomp._runtime.counters import logger
@@ -66,8 +66,9 @@ class Traces:
     def _at_limit(self, reason: str | None) -> str:
         # The first reason stands for all that follow, so that the caller warns once.
         self._limit = self._limit or (
-            f"It has been traced {MAX_TRACES} times, so new kinds of call run uncompiled. This time, {reason}. "
-            "Pass what changes as a tensor, or declare it in `dynamic`. `stats(...).retraces` has every reason."
+            f"It has been traced {MAX_TRACES} times, so new kinds of call run uncompiled. "
+            f"This time, {reason}. Pass what changes as a tensor, or declare it in `dynamic`. "
+            "`stats(...).retraces` has every reason."
         )
         return self._limit
 
@@ -76,7 +77,7 @@ class Traces:
             return None
         latest = self._traces[0]
         if latest.ambient != ambient:
-            return f"autocast, the default device or dtype, or a precision setting was {latest.ambient}, and is now {ambient}"
+            return f"autocast, or a torch default or precision, was {latest.ambient}, and is now {ambient}"
         return why_not(
             latest.entry, paths.Values(held=latest.entry.trace.held, **values), self._host.split_ops
         )
@@ -123,27 +124,7 @@ class Traces:
         host.counters.traces += 1
         entry = Entry(trace, program, describe_ops(program, host.split_ops))
 
-        texts = [
-            *entry.ops,
-            *(
-                f"{paths.words(g.path)} is {g.expected}"
-                for g in (*trace.state_guards, *trace.call_guards)
-                if describe.BY_IDENTITY in str(g.expected)
-            ),
-        ]
-        local = next((text for text in texts if describe.BY_IDENTITY in text), None)
-        unstorable = program.unstorable or (local and f"{local}, which only this process knows")
-        unstorable = unstorable or (trace.held and "it reads the globals of code that is in no module")
-        variant = (
-            trace.state_guards,
-            trace.call_guards,
-            program.specs[: program.input_count],
-            program.condition,
-            entry.ops,
-            program.groups,
-        )
-        if not unstorable and not host.recipe.store.save(label, facts, variant, entry):
-            unstorable = "it returns a class that cannot be imported by name"
+        unstorable = self._store(label, facts, entry)
         if miss := f"it cannot be stored: {unstorable}" if unstorable else miss:
             host.counters.misses.append(miss)
             logger.info("%s was not in the cache: %s", host.counters.name, miss)
@@ -151,6 +132,21 @@ class Traces:
         for observer in _observers.watching():
             observer.traced(call, built, entry, miss)
         return entry
+
+    def _store(self, label: str, facts: dict[str, str], entry: Entry) -> str | None:
+        """Save a trace, or give the reason that no other process could check it."""
+        trace, program = entry.trace, entry.program
+        guards = [*trace.state_guards, *trace.call_guards]
+        for path, expected in guards:
+            if describe.BY_IDENTITY in str(expected):
+                return f"{paths.words(path)} is {expected}, which only this process knows"
+        if problem := program.unstorable or next((op for op in entry.ops if op.endswith(UNCHECKED)), None):
+            return problem
+        if trace.held:
+            return "it reads the globals of code that is in no module"
+        variant = (guards, program.specs[: program.input_count], program.condition, program.groups, entry.ops)
+        is_saved = self._host.recipe.store.save(label, facts, variant, entry)
+        return None if is_saved else "it returns a class that cannot be imported by name"
 
     def _facts(self, ambient: Any) -> dict[str, str]:
         """Enough to find a few candidates. Their guards have the last word."""

@@ -151,7 +151,7 @@ class _Builder:
         calls: dict[Any, tuple[OpCall, tuple[Any, ...]]] = {}
         for op, args, kwargs in (
             *((part.op, part.args, part.kwargs) for part in self._split.parts if isinstance(part, Cut)),
-            *((node.target, *map_nodes((node.args, node.kwargs), lambda source: source)) for node in nodes),
+            *(map_nodes((node.target, node.args, node.kwargs), lambda source: source) for node in nodes),
         ):
             call = _op_call(op, args, kwargs)
             examples = tuple(self._example_of(leaf, hints) for leaf in call.leaves)

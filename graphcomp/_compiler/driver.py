@@ -137,7 +137,7 @@ class Launcher:
 
 @functools.cache
 def wake_triton() -> None:
-    """Inductor will ask Triton about the GPU, which first builds a C module. Let that happen during the trace."""
+    """Inductor will ask Triton about the GPU, which first builds a C module. Do that during the trace."""
     if torch.cuda.is_initialized() and importlib.util.find_spec("triton"):
         import triton
 

@@ -109,7 +109,7 @@ def _inputs(module: fx.GraphModule) -> list[Tensor]:
 def _without_views(
     module: fx.GraphModule, outputs: list[fx.Node], text: Any
 ) -> tuple[list[fx.Node] | None, tuple[View, ...] | None]:
-    """Results that share no memory, and how to get the outputs from them. No results if that cannot be done."""
+    """Results that share no memory, and how to get the outputs from them. None if that cannot be done."""
     owners: dict[int, fx.Node] = {}
     for node in module.graph.nodes:
         if isinstance(value := effects.value_of(node), torch.Tensor):

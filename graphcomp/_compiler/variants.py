@@ -162,10 +162,10 @@ def _with_views(function: Function, piece: Piece) -> Function:
                 result if layout.matches(result.shape, result.stride()) else layout.empty().copy_(result)
             )
         outputs = []
-        for index, spec, offset in piece.views or ():
+        for index, view, offset in piece.views or ():
             base = bases[index]
-            if spec is not None:
-                layout = spec.at(sizes)
+            if view is not None:
+                layout = view.at(sizes)
                 base = base.as_strided(
                     layout.shape, layout.stride, base.storage_offset() + evaluate(offset, sizes)
                 )

@@ -1,7 +1,7 @@
 """A program, bound to its module's tensors and ready to run."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -23,7 +23,7 @@ MAX_SIZES = 4096  # for which the pieces are remembered
 
 
 class Executable(Job):
-    """The program's first `given` inputs come with each call. The rest are `state`, which stays where it is."""
+    """The program's first `given` inputs come with each call. The rest are `state`, which stays put."""
 
     def __init__(self, program: Program, given: int, recipe: Recipe) -> None:
         super().__init__(program.device, [])
@@ -88,7 +88,7 @@ class Executable(Job):
         return self._written_among(groups.values())
 
     def expects_sharing(self, tensors: Sequence[Tensor] | None) -> bool:
-        """Whether inputs share written memory only as they did when traced. With None, the state is checked."""
+        """Whether inputs share written memory only as they did when traced. None checks the state."""
         groups = (
             self._written_among(self._state_by_memory.values())
             if tensors is None
@@ -112,6 +112,9 @@ class Executable(Job):
 
     def output_dims(self, outputs: Sequence[Tensor], run: Run) -> list[int | None]:
         return [self.program.specs[slot].token_dim for slot in self.program.outputs]
+
+    def code_at(self, sizes: Sizes) -> Hashable:
+        return tuple(self._variants.at(sizes))
 
     def compile(self, sizes: Sizes) -> None:
         if sizes not in self._functions:

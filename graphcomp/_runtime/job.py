@@ -80,5 +80,9 @@ class Job(abc.ABC):
         """Whether it may run at these sizes, which no caller gave."""
         return True
 
+    def code_at(self, sizes: Sizes) -> Hashable | None:
+        """Equal for sizes that run the same code. None if that cannot be told."""
+        return None
+
     def compile(self, sizes: Sizes) -> None:  # noqa: B027
         """Do now what must not happen under capture."""

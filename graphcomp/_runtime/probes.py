@@ -24,7 +24,7 @@ def state_of(value: Any) -> Hashable:
         return value.data_ptr(), value.shape, value.stride(), value.dtype
     if describe.is_constant(value):
         return repr(value)
-    return len(value) if isinstance(value, list | tuple | dict) else type(value)
+    return len(value) if isinstance(value, list | tuple | dict) else describe.kind(value)
 
 
 class Spy(ForwardContext):
@@ -61,7 +61,7 @@ class Probes:
         if self._read is None:
             return ()
         try:
-            return self._read(None, self._held, None, None, context)
+            return self._read(None, self._held, None, None, context)[0]
         except Exception:  # some path leads nowhere now, and its owner can fail in any way
             found = paths.Values(held=self._held, context=context)
             return tuple(found[path] for path in self._paths)

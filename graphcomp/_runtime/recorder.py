@@ -34,7 +34,7 @@ class Recorder(Protocol):
         """Note a split op that is to run between graphs."""
 
     def finish(self, outputs: Sequence[Tensor]) -> tuple[list[Callable[[int], Any]], list[Tensor]]:
-        """The steps of a replay, which take its real token count, and the buffers that they leave the outputs in."""
+        """The steps of a replay, which take its real token count, and where they leave the outputs."""
 
 
 _idle_streams: dict[torch.device, list[torch.cuda.Stream]] = {}

@@ -35,9 +35,8 @@ MAX_EXACT_SIZES = 32  # shapes that get graphs although they are no bucket
 MAX_GRAPHS_A_SIZE = 16
 MAX_REHEARSED = 1024
 MAX_WASTED = 64
-MAX_STAGED_BYTES = (
-    1 << 20
-)  # a larger tensor that does not grow with the tokens, such as a KV cache, is never copied
+# A larger tensor that does not grow with the tokens, such as a KV cache, is never copied.
+MAX_STAGED_BYTES = 1 << 20
 
 
 @dataclass
@@ -51,6 +50,8 @@ class Plan:
     bound: list[int] = field(default_factory=list)  # tensors that a graph reads in place
     fallback: str | None = None  # why this is slower than it might be
     writes: bool = False  # to any input
+    gpu: int | None = None
+    graphs: dict[Hashable, Recording] = field(default_factory=dict)  # the job's, for this size
 
 
 class Replayer:
@@ -71,15 +72,15 @@ class Replayer:
         )
 
     def plan(self, job: Job, sizes: Sizes, lasting: Collection[int]) -> Plan:
-        """`lasting` are the inputs that are known to be the same tensors in the next call, such as weights."""
+        """`lasting` are the inputs that will be the same tensors in the next call, such as weights."""
         options, buckets = self._options, self._options.capture_sizes
         if not self.uses_graphs(job.device) or sizes[0] > buckets[-1]:
             return Plan(job, sizes)
         fallback, padded = None, (buckets[bisect.bisect_left(buckets, sizes[0])], *sizes[1:])
         if job.unpaddable and options.padding == "auto":
             fallback = (
-                f"{job.unpaddable}, so padding could change the result, and each token count needs its own graph. "
-                "Move that out of the compiled code or into a split op, or pass padding='never'."
+                f"{job.unpaddable}, so padding could change the result, and each token count needs its "
+                "own graph. Move that into a split op or out of the compiled code, or pass padding='never'."
             )
         if (
             fallback
@@ -93,7 +94,9 @@ class Replayer:
                 f"{job.eager_op.name} is not capturable, so the graphs are piecewise. Pass mode='auto'."
             )
 
-        plan = Plan(job, sizes, padded, fallback=fallback, writes=job.writes)
+        gpu = job.device.index if job.device.type == "cuda" else None
+        graphs = job.graphs.setdefault(padded, {})
+        plan = Plan(job, sizes, padded, fallback=fallback, writes=job.writes, gpu=gpu, graphs=graphs)
         for index, (layout, dim, is_used, is_written) in enumerate(job.inputs(padded)):
             is_small = layout.span * layout.dtype.itemsize <= MAX_STAGED_BYTES
             is_state = is_written or not is_small or index in lasting
@@ -112,22 +115,20 @@ class Replayer:
             return job.run(tensors, plan.sizes)
         if plan.fallback:
             self._counters.fall_back(plan.fallback)
-        if plan.writes and not {item.index for item in plan.staged}.isdisjoint(
-            sum(job.shared_writes(tensors), [])
-        ):
-            return job.run(
-                tensors, plan.sizes
-            )  # staging would part tensors that must see each other's changes
+        if plan.writes:
+            staged = {item.index for item in plan.staged}
+            if any(not staged.isdisjoint(group) for group in job.shared_writes(tensors)):
+                return job.run(tensors, plan.sizes)  # copies would not see each other's changes
         # Someone else's capture records the kernels itself. Another thread's call has the buffers.
-        is_cuda = job.device.type == "cuda"
-        if (is_cuda and torch.cuda.is_current_stream_capturing()) or not self._lock.acquire(blocking=False):
+        gpu = plan.gpu
+        if (gpu is not None and torch.cuda.is_current_stream_capturing()) or not self._lock.acquire(False):
             return job.run(tensors, plan.sizes)
         try:
-            if is_cuda:
-                self._follow_stream(job.device.index)
+            if gpu is not None:
+                self._follow_stream(gpu)
             context = _context.current.get()
             key = self._key(plan, tensors, context)
-            recording = job.graphs[padded].get(key) if padded in job.graphs else None
+            recording = plan.graphs.get(key)
             if recording is None or not recording.is_sound:
                 return self._first_calls(plan, tensors, key)
             self._staging.fill(recording.staging, plan.staged, tensors, plan.sizes[0], padded[0])
@@ -143,24 +144,33 @@ class Replayer:
         job.compile(padded or plan.sizes)
         if padded is None or job.uncapturable or not self._has_room(plan):
             return
-        devices = [job.device] if job.device.type == "cuda" else []
-        with self._lock, torch.random.fork_rng(devices):
-            if devices:
-                self._follow_stream(job.device.index)
+        with self._lock, torch.random.fork_rng([] if plan.gpu is None else [plan.gpu]):
+            if plan.gpu is not None:
+                self._follow_stream(plan.gpu)
             key = self._key(plan, tensors, _context.current.get())
-            if key not in job.graphs.get(padded, ()):
+            if key in plan.graphs:
+                return
+            # One rehearsal sets up the same code for every size.
+            if (code := job.code_at(padded)) is not None and (code, key[0]) in job.rehearsed:
+                hooks = [(hooks, padded[0]) for hooks, _ in job.rehearsed[code, key[0]]]
+            else:
                 run, _, _ = self._rehearse(plan, tensors, key, dry=True)
-                if not run.obstacle:
-                    with contextlib.suppress(CaptureError):  # a real rehearsal may yet set up what it lacks
-                        self._record(plan, tensors, key, _hooks_of(run, key), dry=True)
+                hooks = job.rehearsed[code, key[0]] = _hooks_of(run, key)
+            if not job.uncapturable:
+                with contextlib.suppress(CaptureError):  # a real rehearsal may yet set up what it lacks
+                    self._record(plan, tensors, key, hooks, dry=True)
 
     def _key(self, plan: Plan, tensors: Sequence[Tensor], context: Any) -> tuple[Any, ...]:
         """What picks a graph, besides its size. The first item is None if the split ops run eagerly."""
-        job, keys = plan.job, None
+        job = plan.job
+        keys: tuple[Hashable, ...] | None = None
         if job.eager_op is None and self._options.mode != "piecewise":
-            keys = tuple([hooks.key(context) for hooks in job.hooks])
-            if any(key is None for key in keys):
-                keys = None
+            keys = ()
+            for hooks in job.hooks:
+                if (key := hooks.key(context)) is None:
+                    keys = None
+                    break
+                keys += (key,)
         addresses = plan.bound and tuple([tensors[index].data_ptr() for index in plan.bound])
         return keys, addresses or None, job.probes.key(context)
 
@@ -170,8 +180,8 @@ class Replayer:
             return job.run(tensors, plan.sizes)
         if job.wasted > MAX_WASTED:
             self._counters.fall_back(
-                "Its graphs are replaced before they pay off, because a large argument, an op's key, or what a "
-                "captured op reads from the forward context keeps changing. Keep those in fixed buffers."
+                "Its graphs are replaced before they pay off, because a large argument, an op's key, or "
+                "what a captured op reads from the forward context keeps changing. Use fixed buffers."
             )
             return job.run(tensors, plan.sizes)
         job.compile(padded)
@@ -301,7 +311,7 @@ class Replayer:
                 real_rows(output, dim, tokens, padded) for output, dim in zip(outputs, dims, strict=True)
             ]
         if self._options.copy_outputs:
-            return [output.clone() for output in outputs]
+            return list(map(Tensor.clone, outputs))
         # A view of a staging buffer could not be fed back in.
         return [
             output.clone() if index in plan.job.borrowed else output.detach()
@@ -346,5 +356,8 @@ def _capture_error(error: Exception) -> CaptureError:
         problem = "Capturing ran out of memory. Free some, or pass smaller capture_sizes."
     else:
         first_line = str(error).strip().partition("\n")[0]
-        problem = f"Capturing failed with {type(error).__name__}: {first_line}. Run that in a split op that is not capturable."
+        problem = (
+            f"Capturing failed with {type(error).__name__}: {first_line}. "
+            "Run that in a split op that is not capturable."
+        )
     return CaptureError(lines.of_stack(frames) + problem)

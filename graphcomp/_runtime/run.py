@@ -106,8 +106,8 @@ class Run:
         if site.tokens != self.padded and (site.dims or site.counts):
             if self.tokens != self.padded:
                 raise CaptureError(
-                    f"{site.op.name} gets {site.tokens} tokens in a call padded to {self.padded}, so its real "
-                    "ones cannot be told. Pass padding='never'."
+                    f"{site.op.name} gets {site.tokens} tokens in a call padded to {self.padded}, so its "
+                    "real ones cannot be told. Pass padding='never'."
                 )
             site = Site(
                 site.op, site.arguments, site.results, site.tokens, result_dims=[None] * len(site.results)
@@ -229,12 +229,12 @@ class Run:
         return tree.unflatten(form, (item if item is None else next(outputs) for item in promised))
 
     def token_dim(self, shape: tuple[int, ...]) -> int | None:
-        """With no trace, a guess: the declared dimension if it has the padded size, else the first that has."""
+        """A guess: the declared dimension if it has the padded size, else the first that has."""
         dims = [dim for dim, size in enumerate(shape) if size == self.padded]
         return self._loose[1] if self._loose[1] in dims else next(iter(dims), None)
 
     def _watch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run one op, unless it would break the capture. Refusing first leaves CUDA able to end it cleanly."""
+        """Run one op, unless it would break the capture. Refusing first lets CUDA end it cleanly."""
         values = [*args, *kwargs.values()]
         tensors = self._touch([item for v in values for item in (v if isinstance(v, list | tuple) else [v])])
         devices = {tensor.device for tensor in tensors if tensor.dim() or "copy" in core.op_name(op)}
@@ -248,9 +248,8 @@ class Run:
         return op(*args, **kwargs)
 
     def refuse_here(self, problem: str) -> None:
-        self.refuse(
-            f"{lines.of_stack(traceback.extract_stack())}{problem}. Move it into a split op that runs eagerly."
-        )
+        where = lines.of_stack(traceback.extract_stack())
+        self.refuse(f"{where}{problem}. Move it into a split op that runs eagerly.")
 
     def _touch(self, values: list[Any]) -> list[Tensor]:
         tensors = [value for value in values if isinstance(value, Tensor)]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from graphcomp._runtime.eager_call import real_rows
+from graphcomp._torch import core
 from graphcomp._tracing.shapes import Layout
 
 
@@ -29,13 +30,16 @@ class Staging:
 
     def fill(
         self,
-        buffers: Sequence[Tensor],
+        buffers: list[Tensor],
         staged: Sequence[Staged],
         tensors: Sequence[Tensor],
         tokens: int,
         padded: int,
     ) -> None:
         """Pad with copies of the last row. Unlike zeros or old rows, those are valid wherever it is."""
+        if tokens == padded and len(buffers) > 1:
+            core.copy_all(buffers, [tensors[item.index] for item in staged])
+            return
         for buffer, (index, _, dim, _) in zip(buffers, staged, strict=True):
             tensor = tensors[index]
             if dim is None or tokens == padded:

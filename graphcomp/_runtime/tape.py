@@ -45,7 +45,7 @@ class TapeRecorder:
     def finish(self, outputs: Sequence[Tensor]) -> tuple[list[Callable[[int], Any]], list[Tensor]]:
         calls, sources = self._calls, list(map(self._bind, outputs))
         with torch.inference_mode(False):
-            buffers = [output.clone() for output in outputs]
+            buffers = [output.detach().clone() for output in outputs]
         last_use = {
             arg.index: at for at, (_, args, _) in enumerate(calls) for arg in args if isinstance(arg, Slot)
         }

@@ -21,6 +21,11 @@ without_dispatch_modes = _python_dispatch._disable_current_modes
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._len_torch_function_stack
 _modules = torch.nn.modules.module
+_in_transform = torch._C._are_functorch_transforms_active
+_in_jit_trace = torch._C._is_tracing
+_precision = torch._C._get_fp32_precision_getter
+_is_deterministic = torch._C._get_deterministic_algorithms
+copy_all = torch._foreach_copy_  # with one launch, if the tensors are dense and of one dtype
 _any_autocast = torch._C._is_any_autocast_enabled
 
 
@@ -81,7 +86,7 @@ def ambient_state() -> tuple[Any, ...] | None:
         if not isinstance(mode, _device.DeviceContext):
             return None
         default_device = mode.device
-    if _dispatch_modes() or torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state():
+    if _dispatch_modes() or _in_transform() or _in_jit_trace():
         return None
     if _modules._global_forward_hooks or _modules._global_forward_pre_hooks:  # Dynamo misses some modules
         return None
@@ -89,8 +94,8 @@ def ambient_state() -> tuple[Any, ...] | None:
         autocasts() if _any_autocast() else (),
         default_device,
         torch.get_default_dtype(),
-        torch._C._get_fp32_precision_getter("cuda", "matmul"),
-        torch._C._get_deterministic_algorithms(),
+        _precision("cuda", "matmul"),
+        _is_deterministic(),
     )
 
 
@@ -121,18 +126,18 @@ def only_autocast(wanted: Sequence[tuple[str, torch.dtype]]) -> Iterator[None]:
 def layout_check(tensors: Sequence[Tensor]) -> Callable[[], bool]:
     """A quick test that no tensor has changed its dtype, device, shape or strides in place."""
     # These guards fold in the thread's dispatch keys, which inference mode changes.
-    by_mode = {}
+    by_mode, guards = {}, torch._C._dynamo.guards
+    sizes: list[Any] = [list(tensor.shape) for tensor in tensors]
+    strides: list[Any] = [list(tensor.stride()) for tensor in tensors]
     for inference in (False, True):
         with torch.inference_mode(inference):
-            by_mode[inference] = torch._C._dynamo.guards.TensorGuards(  # type: ignore[attr-defined]
-                *tensors,
-                dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
-                dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
+            by_mode[inference] = guards.TensorGuards(
+                *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
             )
     return lambda: by_mode[torch.is_inference_mode_enabled()].check(*tensors)
 
 
-def unowned_storage(address: int, device: torch.device, size: int) -> torch.UntypedStorage:
+def unowned_storage(address: int, device: torch.device, size: int) -> Any:
     """Memory that this storage does not keep allocated."""
     return torch._C._construct_storage_from_data_pointer(address, device, size)
 

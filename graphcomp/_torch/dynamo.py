@@ -145,7 +145,7 @@ def capture(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     for observer in _observers.watching():
         observer.transformed(_entry.__code__, output.bytecode)
     graph = backend.graph_module if backend else None
-    sources = output.output_graph.export_metadata.graph_input_idx_to_local_source
+    sources: Any = output.output_graph.export_metadata.graph_input_idx_to_local_source
     placeholders = graph.graph.find_nodes(op="placeholder") if graph else []
     tracked = notes["output"].input_source_to_sizes_strides
 

@@ -6,6 +6,7 @@ Importing this takes seconds, so it happens only when something must be compiled
 import copy
 import importlib
 import logging
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,6 +60,7 @@ def generate(module: fx.GraphModule, examples: Sequence[Any], fake_mode: Any) ->
     graph.GraphLowering.compile_to_module = write  # type: ignore[method-assign, assignment]
     try:
         with (
+            warnings.catch_warnings(action="ignore", category=UserWarning),  # advice to turn on TF32
             torch._guards.tracing(torch._guards.TracingContext(fake_mode)),
             torch._functorch.config.patch(enable_autograd_cache=False),
             torch._inductor.config.patch(_SETTINGS),

@@ -36,7 +36,7 @@ class Symbols:
     @property
     def hints(self) -> tuple[int, ...]:
         """The sizes of the call that was traced."""
-        return tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in self.values)
+        return tuple(size.node.hint if hasattr(size, "node") else size for size in self.values)
 
     def is_unnamed(self, size: Any) -> bool:
         return (
@@ -44,7 +44,7 @@ class Symbols:
         )
 
     def name(self, size: Any, index: int | None = None) -> None:
-        """Call `size` by `index`, by default the next. If the trace has fixed it, that becomes a condition."""
+        """Call `size` by `index`, by default the next. If the trace has fixed it, that is a condition."""
         if index is None:
             index = len(self.values)
             self.values.append(size)

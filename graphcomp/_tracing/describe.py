@@ -37,7 +37,8 @@ def describe(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         name = "Tensor" if type(value) in PLAIN_TENSORS else kind(value)
         layout = f"strides {list(value.stride())}" if value.layout == torch.strided else value.layout
-        return f"{name}({list(value.shape)}, {value.dtype}, {value.device}, {layout}{', conj' * value.is_conj()})"
+        conjugate = ", conjugated" * value.is_conj()
+        return f"{name}({list(value.shape)}, {value.dtype}, {value.device}, {layout}{conjugate})"
     if isinstance(value, tuple | list):
         return f"{type(value).__name__}({', '.join(map(describe, value))})"
     if isinstance(value, set | frozenset):
@@ -58,7 +59,8 @@ def describe(value: Any) -> str:
 
 
 def kind(value: Any) -> str:
-    return _class_name(type(value))
+    cls: Any = type(value)
+    return _class_name(cls)
 
 
 def keys(mapping: Any) -> str:
@@ -86,7 +88,7 @@ def global_names(code: types.CodeType) -> list[str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _class_name(cls: type) -> str:
+def _class_name(cls: Any) -> str:
     # The bases are part of it, because `isinstance` leaves no other mark in a trace.
     bases = [base.__name__ for base in cls.__mro__[1:-1]]
     name = cls.__qualname__ if cls.__module__ == "builtins" else f"{cls.__module__}.{cls.__qualname__}"

@@ -29,9 +29,12 @@ class Dims:
         return [*(dim for group in self.named for dim in group), *self.guessed]
 
     @property
+    def token_dims(self) -> list[Dim]:
+        return self.named[0] if self.named else []
+
+    @property
     def tokens(self) -> int:
-        tensor, dim = self.named[0][0] if self.named else (None, 0)
-        return 1 if tensor is None else tensor.shape[dim]
+        return next((tensor.shape[dim] for tensor, dim in self.token_dims), 1)
 
 
 def reachable(value: Any, path: Path) -> dict[Path, Any]:
@@ -79,7 +82,7 @@ def choose(
     options: Options,
     earlier_shapes: Mapping[Path, torch.Size],
 ) -> tuple[Dims, dict[Path, torch.Size]]:
-    """The symbolic dimensions, and the shapes of this call, to pass as `earlier_shapes` for the next trace."""
+    """The symbolic dimensions, and this call's shapes, which are the next trace's `earlier_shapes`."""
     given = tensors_in(args) | tensors_in(kwargs, "kwargs")
     given = {path: tensor for path, tensor in given.items() if not isinstance(tensor, torch.nn.Parameter)}
     beside = tensors_in(context, "context")
@@ -123,7 +126,8 @@ def _declared(
                 if group and (size := group[0][0].shape[group[0][1]]) != tensor.shape[dim]:
                     raise GraphcompError(
                         f"dynamic says that dimension {dim} of {argument} is {name!r}, which is {size} here, "
-                        f"but it is {tensor.shape[dim]}. Name sizes that can differ: {{{argument!r}: {{{dim}: 'other'}}}}."
+                        f"but it is {tensor.shape[dim]}. Name sizes that can differ: "
+                        f"{{{argument!r}: {{{dim}: 'other'}}}}."
                     )
                 group.append((tensor, dim % tensor.dim()))
     return list(groups.values())

@@ -32,10 +32,8 @@ _TESTS: dict[str, list[Step]] = {
     "EMPTY_NN_MODULE_HOOKS_DICT": [LENGTH],
     **{name: [KIND, KEYS] for name in ("DICT_KEYS_MATCH", "MAPPING_KEYS_CHECK", "DICT_VERSION")},
     **{name: [IS_NONE] for name in ("WEAKREF_ALIVE", "NOT_NONE_MATCH")},
-    **{
-        f"{name}_MATCH": [VALUE]
-        for name in "ID BOOL NONE EQUALS CONSTANT CONSTANT_SUBCLASS FUNCTION CLOSURE BUILTIN CLASS MODULE TENSOR".split()
-    },
+    **{f"{name}_MATCH": [VALUE] for name in "BOOL NONE EQUALS CONSTANT CONSTANT_SUBCLASS TENSOR".split()},
+    **{f"{name}_MATCH": [VALUE] for name in "ID FUNCTION CLOSURE BUILTIN CLASS MODULE".split()},
 }
 
 # Hooks that cannot matter: compiled code has no backward pass, and these others only annotate forward hooks.

@@ -33,7 +33,7 @@ def _innermost(frames: Iterable[tuple[str, object]]) -> str:
 
 def is_library(file: str) -> bool:
     is_standard = file.startswith(_STANDARD) and "site-packages" not in file
-    return is_standard or file.startswith(_LIBRARIES) or file.startswith("<frozen")
+    return is_standard or file.startswith(_LIBRARIES) or file.startswith(("<frozen", "<graphcomp"))
 
 
 def depth_of_caller() -> int:

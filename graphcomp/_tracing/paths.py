@@ -69,10 +69,10 @@ def stepper(kind: str, operand: Any) -> Callable[[Any], Any]:
     return eval(f"lambda value: {text((('root', 'value'), (kind, operand)))}", SCOPE)
 
 
-def reader(paths: Sequence[Path]) -> Callable[..., tuple[Any, ...]]:
-    """One function that takes the roots and follows all of `paths`. It raises if one leads nowhere."""
-    values = "".join(f"{text(path)}, " for path in paths)
-    return eval(f"lambda function, held, args, kwargs, context: ({values})", SCOPE)
+def reader(*groups: Sequence[Path]) -> Callable[..., tuple[tuple[Any, ...], ...]]:
+    """A function from the roots to a tuple for each group. It raises if a path leads nowhere."""
+    tuples = ("(" + "".join(f"{text(path)}, " for path in paths) + "), " for paths in groups)
+    return eval(f"lambda function, held, args, kwargs, context: ({''.join(tuples)})", SCOPE)
 
 
 class Values:

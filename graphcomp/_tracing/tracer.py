@@ -71,8 +71,13 @@ def _trace(
     origins = _name_sizes(symbols, dims, tensors[:per_call], [layouts[path] for path in inputs[:per_call]])
     try:
         specs = [
-            Spec(*(tuple(map(symbols.text, sizes)) for sizes in layouts[path]), tensor.dtype, tensor.device)  # type: ignore[call-arg]
-            for path, tensor in zip(inputs, tensors, strict=True)
+            Spec(
+                tuple(map(symbols.text, shape)),
+                tuple(map(symbols.text, strides)),
+                tensor.dtype,
+                tensor.device,
+            )
+            for (shape, strides), tensor in zip(map(layouts.__getitem__, inputs), tensors, strict=True)
         ]
         places = {path: index for index, path in enumerate(inputs)}
         given = {node: places[path] for node, path in placeholders.items()}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 # None for a leaf; else (class, keys or None, attribute names, children: the items, then the attributes).
-Tree = tuple[type, tuple[Any, ...] | None, tuple[str, ...], tuple[Any, ...]] | None
+Tree = tuple[Any, tuple[Any, ...] | None, tuple[str, ...], tuple[Any, ...]] | None
 
 _HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 
@@ -30,11 +30,12 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
     if cls is tuple or cls is list:
         return cls(values)
     items = values[: len(values) - len(names)]
+    value: Any
     if issubclass(cls, tuple):
         value = tuple.__new__(cls, items) if hasattr(cls, "_fields") else cls(items)
     else:
         # No constructor runs: it ran when the original was made, and what it computed is in the leaves.
-        value = cls.__new__(cls)  # type: ignore[call-overload]
+        value = cls.__new__(cls)
         if isinstance(value, list):
             value.extend(items)
         for key, item in zip(keys or (), items, strict=False):

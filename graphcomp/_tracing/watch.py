@@ -58,11 +58,13 @@ class Watch:
 
     def _add(self, guard: Guard, values: Values) -> None:
         path, test = guard.path[:-1], guard.path[-1]
-        if test == LENGTH and guard.expected == 0 and len(path) > 1 and self._follow(path[:-1], values):
-            # Most guards are on empty dicts of hooks, where one lookup can do for both link and length.
-            if slot := _slot(values[path[:-1]], path[-1], values[path]):
-                self._once(*slot, "empty", self._empty, *slot)
-                return
+        # Most guards are on empty dicts of hooks, where one lookup can do for both link and length.
+        is_empty = (
+            test == LENGTH and guard.expected == 0 and len(path) > 1 and self._follow(path[:-1], values)
+        )
+        if is_empty and (slot := _slot(values[path[:-1]], path[-1], values[path])):
+            self._once(*slot, "empty", self._empty, *slot)
+            return
         if test[0] == "is":
             if self._follow(path, values) and self._follow(test[1], values):
                 return

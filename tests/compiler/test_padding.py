@@ -21,7 +21,7 @@ def into_buffer(x):
 
 def scattered(x):
     y = x.clone()
-    y[:, x.argmax(1)] = 1
+    y[:, x.argmax(1)] = x.new_ones(())
     return y
 
 

@@ -119,7 +119,7 @@ def test_a_fake_that_lies_is_named():
         return x.double()
 
     for mode in ("none", "piecewise"):
-        with pytest.raises(GraphcompError, match="pieces::liar returned .*float64.* its fake promised"):
+        with pytest.raises(GraphcompError, match=r"pieces::liar returned .*float64.* its fake promised"):
             graphed(lambda x: liar(x) + 1, mode=mode)(rows(3))
 
 

@@ -106,7 +106,7 @@ class Learning(nn.Module):
     def forward(self, x):
         y = self.first(x)
         overwrite(self.second.weight, y)
-        return self.second(y)
+        return self.second(y)[:, :64]
 
 
 @graphcomp.split_op("fusion_tests::overwrite", mutates=["weight"], capturable=True)
@@ -131,4 +131,4 @@ def test_a_weight_that_a_kernel_in_flight_writes_is_not_read_early(mode):
         result = model(x)
         y = model.first(x)
         torch.testing.assert_close(result[0, 0], (y @ SOURCE[0].T @ y.T)[0, 0], rtol=0.02, atol=0.3)
-    assert graphcomp.stats(model).fused == 2
+    assert graphcomp.stats(model).fusions == {"linear": 2}

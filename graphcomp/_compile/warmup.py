@@ -1,0 +1,89 @@
+"""Compile and capture every bucket, from one example call that is cut short or padded to each."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from graphcomp import _context
+from graphcomp._compile.host import Host
+from graphcomp._compile.traced import Match
+from graphcomp._errors import GraphcompError
+from graphcomp._torch import core
+from graphcomp._tracing import dims, tree
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Example(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    dims: dims.Dims
+
+
+def untraced(example: Example, host: Host, record: Callable[..., Any]) -> None:
+    record(example.args, example.kwargs)
+    rows = [*example.dims.token_dims, *(dim for dim in example.dims.guessed if dim[1] == 0)]
+    if rows and host.options.padding == "assume":
+        _each_bucket(example, rows, host, lambda call, size: record(*call))
+
+
+def traced(example: Example, host: Host, find: Callable[..., Match | None]) -> None:
+    def record(match: Match) -> None:
+        with core.only_autocast(()):
+            host.replayer.warm_up(match.plan, match.tensors)
+
+    def visit(call: Call, size: int) -> bool:
+        if found := find(*call):
+            record(found)
+        # If the code fixes the token count, every size would cost a trace.
+        return found is not None and f"(s[0] == {size})" in found.traced.job.program.condition
+
+    if (match := find(example.args, example.kwargs)) is None:
+        return
+    job, padding = match.traced.job, host.options.padding
+    if not host.replayer.uses_graphs(job.device):
+        for size in host.options.capture_sizes:
+            if job.allows(sizes := (size, *match.plan.sizes[1:])):
+                job.compile(sizes)
+    elif padding == "assume" or (padding == "auto" and not job.unpaddable):
+        specs = zip(match.tensors, job.program.specs, strict=False)
+        rows = [(tensor, spec.token_dim) for tensor, spec in specs if spec.token_dim is not None]
+        _each_bucket(example, [*example.dims.token_dims, *rows], host, visit)
+    record(match)
+
+
+def _each_bucket(
+    example: Example, rows: Sequence[dims.Dim], host: Host, visit: Callable[[Call, int], Any]
+) -> None:
+    """Visit the buckets until told to stop. The largest is first, so that the rest reuse its memory."""
+    for size in reversed(host.options.capture_sizes):
+        # An op may refuse to prepare for fewer tokens than the example's batch has.
+        refusals = (GraphcompError,) if size < example.dims.tokens else ()
+        with contextlib.suppress(*refusals), _resized(example, rows, size) as call:
+            if visit(call, size):
+                return
+
+
+@contextlib.contextmanager
+def _resized(example: Example, rows: Sequence[dims.Dim], tokens: int) -> Iterator[Call]:
+    """The call, in its context, with each of `rows` cut short or padded with its last row."""
+    resized = {}
+    for tensor, dim in rows:
+        index = torch.arange(tokens, device=tensor.device).clamp(max=tensor.shape[dim] - 1)
+        resized[id(tensor)] = tensor.index_select(dim, index)
+
+    def is_leaf(value: Any) -> bool:
+        # Whatever holds none of them must stay the same object, since keys may go by identity.
+        inside = () if isinstance(value, torch.Tensor) else dims.tensors_in(value).values()
+        return resized.keys().isdisjoint(map(id, inside))
+
+    leaves: list[Any] = []
+    form = tree.flatten((example.args, example.kwargs, _context.current.get()), leaves, is_leaf)
+    args, kwargs, context = tree.unflatten(form, (resized.get(id(leaf), leaf) for leaf in leaves))
+    token = _context.current.set(context)
+    try:
+        yield args, kwargs
+    finally:
+        _context.current.reset(token)
