@@ -19,29 +19,39 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct", rounds: str = "3") -
     backend = TorchBackend(KVCache(body, 4, block_size=16, dtype=torch.float32, device="cpu"))
     args = (torch.arange(1, 8), torch.arange(7))
 
-    def trace() -> None:
+    def trace(*tensors: torch.Tensor) -> None:
         torch.compiler.reset()
-        torch.compile(body, backend="eager", fullgraph=True)(*args)
+        torch.compile(body, backend="eager", fullgraph=True)(*tensors)
+
+    def fixed() -> None:
+        trace(*args)
+
+    def symbolic() -> None:
+        """With the token count as a symbol, which is the trace that graphcomp needs."""
+        marked = [tensor.clone() for tensor in args]
+        for tensor in marked:
+            torch._dynamo.mark_dynamic(tensor, 0)
+        trace(*marked)
 
     def explain() -> None:
         if not (report := graphcomp.explain(body, args)).ok:
             sys.exit(str(report))
 
     # Processor time, in turns, so that other load and first-use imports favour neither.
-    seconds: dict[str, list[float]] = {"trace": [], "explain": []}
+    seconds: dict[str, list[float]] = {"fixed": [], "symbolic": [], "explain": []}
     torch.set_num_threads(1)
     with torch.no_grad(), graphcomp.forward_context(batch=Batch([[1]], [0], [7]), attention=backend):
         torch.compile(lambda x: x + 1, backend="eager")(args[0])
         for _ in range(int(rounds)):
-            for run in (trace, explain):
+            for run in (fixed, symbolic, explain):
                 start = time.process_time()
                 run()
                 seconds[run.__name__].append(time.process_time() - start)
     for label, times in seconds.items():
-        print(f"{label}: {', '.join(f'{taken:.2f}' for taken in times)} s")
-    print(
-        f"ratio of medians: {statistics.median(seconds['explain']) / statistics.median(seconds['trace']):.2f}"
-    )
+        ratio = statistics.median(seconds["explain"]) / statistics.median(times)
+        print(
+            f"{label}: {', '.join(f'{taken:.2f}' for taken in times)} s; explain takes {ratio:.2f} times this"
+        )
 
 
 if __name__ == "__main__":

@@ -34,7 +34,8 @@ class Survey(debugging.Listener):
         self.error: Exception | None = None
         self._call, self._findings, self._owns_python = call, findings, owns_python
         self._breaks: dict[Any, tuple[Stack, advice.Advice]] = {}
-        self._loops: dict[Any, str] = {}
+        self._effects: dict[Any, str] = {}  # of breaks, on the function around them
+        self._latest: Any = None
         self._mutations: list[tuple[Stack, Any, str | None]] = []
         self._is_pinned = False
         self._known = WeakIdKeyDictionary()  # tensors whose symbolic sizes need no guess
@@ -68,9 +69,7 @@ class Survey(debugging.Listener):
             changes = [where for where, *change in self._mutations if snapshot.has_changed(*change)]
 
         for site, (where, (kind, cause, fix)) in self._breaks.items():
-            if site in self._loops:
-                cause += f" It is in a loop, so all of `{self._loops[site]}` is left eager."
-            self._findings.add(kind, where, cause, fix)
+            self._findings.add(kind, where, cause + self._effects.get(site, ""), fix)
         for where in changes if self._owns_python else ():
             self.has_obstacle = True
             self._findings.add(
@@ -82,10 +81,15 @@ class Survey(debugging.Listener):
         self._findings.extend(self._later)
 
     def broke(self, stack: Stack, error: str, loop_in: str | None) -> None:
-        self.has_obstacle, site = True, sites.innermost(stack)
-        self._breaks.setdefault(site, (stack, advice.for_break(error)))
+        self.has_obstacle, self._latest = True, sites.innermost(stack)
+        self._breaks.setdefault(self._latest, (stack, advice.for_break(error)))
         if loop_in:
-            self._loops[site] = loop_in
+            self._effects.setdefault(self._latest, f" It is in a loop, so all of `{loop_in}` is left eager.")
+
+    def abandoned(self, function: str) -> None:
+        self._effects[self._latest] = (
+            f" Dynamo cannot go on here, so all of `{function}` is left eager, and may hide more findings."
+        )
 
     def skipped(self, stack: Stack, function: str, error: str) -> None:
         _, cause, fix = advice.for_break(error)

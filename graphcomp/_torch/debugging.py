@@ -30,6 +30,9 @@ class Listener:
     def broke(self, stack: Stack, error: str, loop_in: str | None) -> None:
         """A graph break. `loop_in` names the function that Dynamo gives up, if it is inside a loop."""
 
+    def abandoned(self, function: str) -> None:
+        """Dynamo could not go on after the latest break, so it saw no more of this function."""
+
     def skipped(self, stack: Stack, function: str, error: str) -> None:
         """Dynamo gave up a whole frame, and no graph break was the reason."""
 
@@ -104,7 +107,9 @@ def listening(listener: Listener) -> Iterator[None]:
         try:
             return compile_frame(code, *args, **kwargs)
         except exc.Unsupported as error:
-            if not error.logged:
+            if error.logged:
+                _listeners[-1].abandoned(_function_name(code))
+            else:
                 stack = [*live_stack(), (code.co_filename, code.co_firstlineno), *_traced(error.real_stack)]
                 _listeners[-1].skipped(stack, _function_name(code), str(error))
             raise

@@ -79,6 +79,19 @@ def test_a_break_three_calls_deep_is_one_finding_each_time():
         assert found(report) == [("graph break", "torch._dynamo.graph_break()")]
 
 
+def guarded(x):
+    try:
+        x = x.nonzero()
+    except ValueError:
+        x = x + 1
+    return x
+
+
+def test_a_break_that_ends_the_search_of_a_function_says_so():
+    (finding,) = graphcomp.explain(guarded, (torch.ones(3),)).findings
+    assert finding.code == "x = x.nonzero()" and "may hide more findings" in finding.cause
+
+
 def mixes_twice(x):
     x = x.cumsum(0)
     x = x * len(x)

@@ -17,7 +17,7 @@ def test_smollm2_is_explained_without_inductor_and_verifies(monkeypatch):
             calls = []
             patch.setattr("graphcomp._torch.inductor.generate", lambda *args: calls.append(args))
             explained = graphcomp.explain(body, args)
-        verified = graphcomp.verify(body, args)
+        verified = graphcomp.verify(body, args, fusion=False)  # the interpreter takes no layer this large
 
     assert explained.ok and not calls, explained
     assert "31 pieces, 3 distinct; 30 cuts" in str(explained)
