@@ -19,7 +19,7 @@ from graphcomp._runtime.replayer import Plan
 from graphcomp._runtime.run import Run
 from graphcomp._torch import core
 from graphcomp._tracing import describe, dims, guards, paths, tree
-from graphcomp._tracing.guards import KEYS, KIND, VALUE, Guard
+from graphcomp._tracing.guards import KEYS, KIND, LENGTH, VALUE, Guard
 from graphcomp._tracing.paths import Path
 from graphcomp._tracing.shapes import Layout, Sizes
 from graphcomp._tracing.watch import Watch
@@ -283,7 +283,8 @@ class Untraced:
         for start in starts:
             yield from self._under(start, values, seen)
 
-    def _under(self, path: Path, values: paths.Values, seen: set[int]) -> Iterator[Path]:
+    def _under(self, path: Path, values: paths.Values, seen: set[int], held: bool = False) -> Iterator[Path]:
+        """What a module has `held` is its settings. A function's own objects also hold its runner's state."""
         value = values[path]
         if describe.is_constant(value):
             yield *path, VALUE
@@ -293,6 +294,10 @@ class Untraced:
                     yield *route, VALUE
                 elif isinstance(item, nn.Module):
                     yield from self._under(route, values, seen)
+                elif held and (describe.is_constant(item) or callable(item)):
+                    yield *route, VALUE
+                elif held and isinstance(item, dict | list | tuple):
+                    yield *route, KEYS if isinstance(item, dict) else LENGTH
         elif id(value) not in seen:
             seen.add(id(value))
             yield *path, KIND
@@ -306,7 +311,7 @@ class Untraced:
                 for name in getattr(value, store):
                     yield from self._under((*path, ("attr", store), ("item", name)), values, seen)
             for name in vars(value).keys() - core.MODULE_INTERNALS:
-                yield from self._under((*path, ("attr", name)), values, seen)
+                yield from self._under((*path, ("attr", name)), values, seen, held=True)
 
 
 def _signature(leaf: Any) -> Any:

@@ -52,7 +52,7 @@ _RESHAPES = _names("view _unsafe_view reshape _reshape_alias")
 _ALONG_DIM = _names(
     """sum mean prod amax amin max min argmax argmin any all var std var_mean std_mean logsumexp
     linalg_vector_norm _softmax _log_softmax _safe_softmax cumsum cumprod logcumsumexp sort topk flip roll glu
-    cat split split_with_sizes unbind select slice select_scatter slice_scatter
+    cat split unsafe_split split_with_sizes unbind select slice select_scatter slice_scatter
     gather scatter scatter_add scatter_reduce index_select index_add index_copy index_fill"""
 )
 _OVER_LAST_DIMS = _names("native_layer_norm _fused_rms_norm")
@@ -186,6 +186,12 @@ class _Proof:
             weights = [] if "attention" in name else read[1:]
             safe = not learns and all(self.dim(t) in (None, 0) for t in read) and self.dim(first) == 0
             safe = safe and all(self.dim(tensor) is None for tensor in weights)
+        elif name in ("tril", "triu"):
+            safe = self.dim(first) in range(first.dim() - 2)
+        elif name == "bucketize":
+            safe = self.dim(named["boundaries"]) is None
+        elif name == "index_put" and self._fills_a_mask(first, named):
+            safe = True
         elif name == "embedding":
             safe = self.dim(first) is None
         elif name in ("index", "_unsafe_index", "index_put"):
@@ -204,6 +210,12 @@ class _Proof:
         else:
             return "is not known to keep tokens apart"
         return None if safe else "mixes tokens"
+
+    def _fills_a_mask(self, target: Tensor, named: dict[str, Any]) -> bool:
+        """Whether this is `target[mask] = number`, which is elementwise."""
+        masks, value = effects.tensors_of(named["indices"]), effects.value_of(named["values"])
+        is_one_mask = len(named["indices"]) == len(masks) == 1 and masks[0].dtype == torch.bool
+        return is_one_mask and self._shape(masks[0]) == self._shape(target) and not value.dim()
 
     def _along_other_dims(
         self, name: str, named: dict[str, Any], read: list[Tensor], made: list[Tensor]

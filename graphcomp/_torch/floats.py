@@ -4,6 +4,8 @@ Dynamo passes a float that may change as a CPU tensor, which no CUDA graph could
 that is every float, down to a norm's epsilon.
 """
 
+from typing import Any
+
 import torch
 from torch import fx
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
@@ -13,7 +15,7 @@ from torch._dynamo.symbolic_convert import TensorifyState
 def make_constant(module: fx.GraphModule) -> None:
     """If the graph has symbolic floats, have Dynamo trace it again with each as a guarded constant."""
     values = (node.meta.get("example_value") for node in module.graph.nodes)
-    floats = [value.node for value in values if isinstance(value, torch.SymFloat)]
+    floats: list[Any] = [value.node for value in values if isinstance(value, torch.SymFloat)]
     given = {
         symbol for each in floats for symbol in each.shape_env.backed_var_to_val if not symbol.is_integer
     }

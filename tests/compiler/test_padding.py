@@ -25,7 +25,14 @@ def scattered(x):
     return y
 
 
+def masked(x):
+    y = x.clone()
+    y[y > 0] = 0
+    return y
+
+
 MIXING = {
+    "triangle": lambda x: x.tril(),
     "mean": lambda x: x - x.mean(0),
     "sum of all": lambda x: x / x.abs().sum(),
     "softmax": lambda x: x.softmax(0),
@@ -51,6 +58,10 @@ MIXING = {
 }
 
 ROW_WISE = {
+    "a masked write": masked,
+    "triangles, buckets and gates": lambda x: (
+        x.view(-1, 2, 4).triu().flatten(1) + torch.bucketize(x, TABLE[0].sort().values)
+    ).unsafe_split(4, 1)[1],
     "norms": lambda x: F.layer_norm(F.rms_norm(x, (8,)), (8,)) + x.softmax(-1) * x.var(1, keepdim=True),
     "heads": lambda x: x.view(-1, 2, 4).transpose(0, 1).flip(-1).sum(0),
     "rows folded with heads": lambda x: (x.reshape(-1, 4) @ TABLE[:4]).view(x.shape[0], -1),

@@ -1,5 +1,7 @@
 """Graphs for code that is never traced."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -78,3 +80,25 @@ def test_code_that_changes_its_own_attributes_is_not_replayed():
     model, eager = twins(Ticking(), compiler=None)
     with pytest.warns(GraphcompWarning, match="self.ticks was"):
         assert_same(model, eager, rows(3), calls=6)
+
+
+def test_settings_that_a_module_holds_in_other_objects_are_watched():
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.config, self.terms, self.act = SimpleNamespace(scale=2), [1], torch.sin
+
+        def forward(self, x):
+            return self.act(x) * self.config.scale + sum(self.terms)
+
+    model, eager = twins(Scaled(), compiler=None)
+    for change in (
+        lambda module: None,
+        lambda module: setattr(module.config, "scale", 3),
+        lambda module: module.terms.__setitem__(0, 5),
+        lambda module: module.terms.append(7),
+        lambda module: setattr(module, "act", torch.cos),
+    ):
+        change(model), change(eager)
+        assert_same(model, eager, rows(3), calls=4)
+    assert graphcomp.stats(model).graphs == 5
