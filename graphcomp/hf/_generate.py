@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers import GenerationMixin
 from transformers.generation import GenerateDecoderOnlyOutput
 
+from graphcomp._compile.api import check_again
 from graphcomp._torch import core
 from graphcomp.hf._body import Unserved
 from graphcomp.hf._cache import rows_of
@@ -138,7 +139,7 @@ class _Decoding:
         with lock:
             logits = runner.model._prefill(self._input_ids, self._config, self._inputs).logits[:, -1]
             rows = self._inputs[runner.cache_name].rows
-            runner.look_again()
+            check_again(runner.step)
         finished = torch.zeros(count, dtype=torch.bool, device=device) if count > 1 and ends else None
         tokens, finished = choose(logits, finished, choice._replace(may_end=self._least <= 0))
         state = tokens, self._inputs["position_ids"][:, -1].expand(count).long() + 1, finished

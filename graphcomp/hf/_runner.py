@@ -35,7 +35,6 @@ class Runner:
         self.pool = Pool(self.body.layers, self.decoder.dtype, self.decoder.device)
         self._names = list(inspect.signature(type(self.decoder).forward).parameters)[1:]
         self.cache_name = "cache" if "cache" in self._names else "past_key_values"
-        self._settings: dict[str, Any] = {}
         self._is_stepping = False
 
         # Frozen, since a decode step has no time to look for changes. Each call of the user's looks once.
@@ -103,17 +102,6 @@ class Runner:
         inputs = () if embeds is None else (embeds,)
         if torch.is_grad_enabled() and any(t.requires_grad for t in (*inputs, *self.decoder.parameters())):
             raise Unserved("gradients are needed. For inference, call it under torch.no_grad()")
-
-    def look_again(self) -> None:
-        """Make the next step look for changes to the model."""
-        check_again(self.step)
-        # The head is recorded and not traced, so no guard knows which numbers it took from the config.
-        settings = {
-            key: value for key, value in vars(self.model.config).items() if type(value) in (int, float)
-        }
-        if settings != self._settings:
-            self._settings = settings
-            graphcomp.reset(self.step)
 
     def decode(self, rows: Rows, state: State, choice: Choice) -> State:
         """Add a column to `rows`, and choose the tokens that follow it. It does not wait for the device."""

@@ -69,6 +69,16 @@ def test_a_streamer_gets_the_same_calls(models, settings):
     assert streams[0] == streams[1]
 
 
+def test_a_later_call_replays_every_step(models):
+    for _ in range(3):
+        models[0].generate(**prompts(4), max_new_tokens=6)
+    before = graphcomp.stats(models[0])
+    models[0].generate(**prompts(4), max_new_tokens=6)
+    after = graphcomp.stats(models[0])
+
+    assert (after.graphs - before.graphs, after.replays - before.replays) == (0, 6)
+
+
 def test_beams_cross_a_page_boundary(models):
     assert_same_tokens(*models, **prompts(62, 60), num_beams=3)
 
