@@ -4,6 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in three sentences why the sky is blue.
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+PYTEST_ARGS ?= --numprocesses auto --maxprocesses 4 --dist loadfile --durations 10
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint
@@ -12,7 +13,7 @@ demo: $(VENV)/.hf
 	$(BIN)/graphcomp generate "$(MODEL)" "$(PROMPT)"
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PYTEST_ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

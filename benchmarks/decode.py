@@ -21,6 +21,7 @@ from unittest import mock
 import baselines
 import torch
 
+import graphcomp
 from graphcomp._cli import measure
 from graphcomp.models import Engine, _checkpoint, _memory
 from graphcomp.models._config import read_config
@@ -134,10 +135,15 @@ class Contender:
         """With every bucket captured, all that torch holds beyond the weights and the cache."""
         seconds = measure.seconds(engine.warmup)
         graphs = sum(part.graphs for part in engine.stats().values())
+        held, runner = self._reserved() - self.loaded_bytes, engine._scheduler.runner
+        for part in (runner.model.body, runner.model.head, runner.decode_step):
+            graphcomp.reset(part)
+        # The first warm-up also compiled kernels for the sizes not seen before. This one only captures.
         return {
             "graphs": graphs,
-            "graph_bytes": self._reserved() - self.loaded_bytes,
+            "graph_bytes": held,
             "warmup_seconds": seconds,
+            "capture_seconds": measure.seconds(engine.warmup),
         }
 
     def _reserved(self) -> int:

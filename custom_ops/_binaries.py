@@ -99,7 +99,7 @@ def _binary(kernel: Any, device: int, kinds: tuple[Kind, ...], constants: dict[s
     )
     major, minor = torch.cuda.get_device_capability(device)
     key = (kernel.fn.__module__, kernel.fn.__name__, 10 * major + minor, kinds, *sorted(constants.items()))
-    if key not in _binaries:
+    if key not in _binaries or (_binaries[key].done() and _binaries[key].exception()):
         store = in_use.store or store_at()
         _binaries[key] = _workers().submit(_load_or_compile, kernel, kinds, constants, key, store)
     return _binaries[key]

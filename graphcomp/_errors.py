@@ -13,5 +13,9 @@ class TraceError(GraphcompError):
     """The code cannot be traced as one graph. Nothing has run yet, so another path may take the call."""
 
 
+class FirstUseError(TraceError):
+    """The code fills an attribute that was empty, such as a lazy table. The next call may well trace."""
+
+
 class CaptureError(GraphcompError):
     """The code cannot be recorded as a CUDA graph."""

@@ -1,8 +1,8 @@
 """Recognise norms and activations by what they compute.
 
 There are too many ways to spell them to list. So the candidate's ops are run on random numbers, in double
-precision, and compared with the formula. Only smooth ops are let in, and two smooth functions that agree
-at random points are the same function.
+precision, and compared with the formula. Only arithmetic and a few curves are let in, and the
+numbers span many scales, so a candidate that agrees on them all is the same function.
 """
 
 import itertools
@@ -60,12 +60,14 @@ def find_activation(
         return None
 
     with symbolic.real_tensors():
-        numbers = {column: _random((256,), seed) * 4 for seed, column in enumerate(operands)}
+        scales = torch.logspace(-3, 5, 1024, dtype=torch.float64, device="cpu")
+        numbers = {column: _random((1024,), seed) * scales for seed, column in enumerate(operands)}
         result = _run(node, {leaf: numbers[column] for leaf, column in leaves.items()}, dtype, views)
         for order, (name, activation) in itertools.product(
             itertools.permutations(operands), ACTIVATIONS.items()
         ):
-            if _agree(result, activation(numbers[order[0]]) * (numbers[order[1]] if order[1:] else 1)):
+            gate = numbers[order[1]] if order[1:] else 1
+            if result is not None and _agree(result / gate, activation(numbers[order[0]])):
                 return name, [operands[column] for column in order]
     return None
 
@@ -130,15 +132,23 @@ def _test(
     with symbolic.real_tensors():
         given = {vector: _random((depth,), seed) for seed, vector in enumerate(vectors, 1)}
         for eps in _epsilons(parts, dtype):
-            # At this scale the epsilon matters as much as the values do.
-            rows = (_random((math.prod(layout.shape[:-1]), depth), 0) + 0.5) * math.sqrt(eps)
-            shaped = torch.empty_strided(layout.shape, layout.stride, dtype=rows.dtype, device="cpu")
-            result = _run(node, given | {x: shaped.copy_(rows.view(layout.shape))}, dtype, views)
+            # At the first scale the epsilon matters as much as the values do. At the others they show alone.
+            unit = _random((math.prod(layout.shape[:-1]), depth), 0) + 0.5
+            trials = []
+            for rows in (unit * scale for scale in (math.sqrt(eps), 1, 1e3)):
+                shaped = torch.empty_strided(layout.shape, layout.stride, dtype=rows.dtype, device="cpu")
+                trials.append(
+                    (rows, _run(node, given | {x: shaped.copy_(rows.view(layout.shape))}, dtype, views))
+                )
             for kind, offset, order in itertools.product(
                 ("rms", "layer"), (0.0, 1.0), itertools.permutations(vectors)
             ):
-                gain, shift = (*order, None, None)[:2]
-                if _agree(result, normalise(rows, given.get(gain), given.get(shift), kind, eps, offset)):  # type: ignore[arg-type]
+                gain, shift = [*order, None, None][:2]
+                weights = [None if vector is None else given[vector] for vector in (gain, shift)]
+                if all(
+                    _agree(result, normalise(rows, weights[0], weights[1], kind, eps, offset))
+                    for rows, result in trials
+                ):
                     return Norm(x, kind, eps, gain, offset, shift)
     return None
 

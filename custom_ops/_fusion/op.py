@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from graphcomp._compiler.program import Piece
-from graphcomp.custom_ops._fusion import tiles
+from graphcomp.custom_ops._fusion import arrivals, tiles
 from graphcomp.custom_ops._fusion.layer import Form, Operands, empty_outputs
 from graphcomp.custom_ops._launch import has_kernels, interpreted
 
@@ -19,6 +19,8 @@ class Fusion:
     """What the compiler sees of fusion."""
 
     def applies(self, device: torch.device) -> bool:
+        """Asked once for each program, before it runs."""
+        arrivals.set_up(device)
         return has_kernels(device) or (device.type == "cpu" and interpreted())
 
     def rewrite(

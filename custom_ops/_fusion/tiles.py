@@ -16,7 +16,6 @@ from graphcomp.custom_ops._fusion.layer import Form, Operands
 COLUMN_STEP = 32  # every part's width is a multiple of this
 DEPTH_STEP = 64
 MAX_NORM_DEPTH = 16384  # a norm holds its whole row in registers
-MAX_SPLIT_TILES = 1024
 MAX_INTERPRETED = 1 << 16  # elements of a weight: the interpreter takes minutes on real ones
 
 _WIDE = 16384  # columns from which a layer, such as the head, fills the GPU many times over

@@ -4,6 +4,7 @@ A module keeps its class, its attributes and its hooks: only `forward` is wrappe
 """
 
 import functools
+import inspect
 import types
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -43,6 +44,8 @@ def compile(target: Any = None, **options: Any) -> Any:
     elif isinstance(target, type) and issubclass(target, nn.Module):
         _compile_class(target, options)
     elif callable(target) and not isinstance(target, type):
+        if inspect.isbuiltin(target):
+            raise GraphcompError(f"{target.__name__} is a builtin. Compile a Python function that calls it.")
         return _compile_function(target, options)
     else:
         raise GraphcompError(f"compile takes a module class, a module or a function, got {target!r}.")
@@ -175,7 +178,11 @@ def _instance_forward(module: nn.Module, replaced: Any, /, *args: Any, **kwargs:
     """`replaced` is what the instance had as its own `forward`, if anything."""
     if torch.compiler.is_dynamo_compiling():
         return replaced(*args, **kwargs) if replaced else type(module).forward(module, *args, **kwargs)
-    return (_ready(module, _INSTANCE) or _of_instance(module, replaced))(args, kwargs)
+    compiled = _ready(module, _INSTANCE) or _of_instance(module, replaced)
+    if replaced is None and compiled.function.__func__ is not type(module).forward:  # type: ignore[attr-defined]
+        _state(module).compiled.pop(_INSTANCE, compiled).reset()  # the class has been patched or swapped
+        compiled = _of_instance(module, replaced)
+    return compiled(args, kwargs)
 
 
 def _of_instance(module: nn.Module, replaced: Any) -> Compiled:

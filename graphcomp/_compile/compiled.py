@@ -17,7 +17,7 @@ from graphcomp._compile.host import NEEDS_GRADIENTS, Host
 from graphcomp._compile.traced import Match
 from graphcomp._compile.traces import Traces
 from graphcomp._compile.untraced import Untraced
-from graphcomp._errors import TraceError
+from graphcomp._errors import FirstUseError, GraphcompError, TraceError
 from graphcomp._options import Options
 from graphcomp._runtime.probes import Probes
 from graphcomp._runtime.run import Run, active
@@ -64,6 +64,7 @@ class Compiled:
         )
         self._is_disabled = _is_disabled() or (not self.options.compiler and self.options.mode == "none")
         self._broken: dict[Any, str] = {}  # why, for each form of call that has a graph break
+        self._started: set[Any] = set()  # forms whose first call filled something in
         self._with_breaks: Callable[..., Any] | None = None
 
     @core.hide_from_dynamo
@@ -84,12 +85,19 @@ class Compiled:
             return self._fall_back(None if self._is_disabled else _OBSERVED, args, kwargs)
         if self._untraced:
             return self._untraced.call(args, kwargs, ambient)
-        match = self._traces.find(args, kwargs, ambient) or self._new_match(args, kwargs, ambient)
+        known = self._traces.find(args, kwargs, ambient)
+        match = known or self._new_match(args, kwargs, ambient)
         if type(match) is not Match:
             return self._fall_back(match, args, kwargs)
         if torch.is_grad_enabled() and match.traced.needs_gradients(match.tensors):
             return self._fall_back(NEEDS_GRADIENTS, args, kwargs)
-        return match.traced.result(match, self.host.execute(match.plan, match.tensors, bool(ambient[0])))
+        outputs = self.host.execute(match.plan, match.tensors, bool(ambient[0]))
+        if known is None and (change := self._traces.changed_by_ops(match, args, kwargs)):
+            raise GraphcompError(
+                f"A split op changed a value that the compiled code reads: {change}. "
+                "Read it inside the op, or keep it in a tensor that the op declares in `mutates`."
+            )
+        return match.traced.result(match, outputs)
 
     def _warm_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         ambient = core.ambient_state()
@@ -188,6 +196,9 @@ class Compiled:
                 return self._with_breaks(*args, **kwargs)
         # If the fault is the call's own, such as a wrong shape, this raises it as eager would.
         result = self.function(*args, **kwargs)
+        if isinstance(reason, FirstUseError) and form not in self._started:
+            self._started.add(form)
+            return result
         self._broken[form] = str(reason)
         counters.fall_back(message)
         return result

@@ -1,6 +1,7 @@
 """What all the traces and graphs of one compiled callable share."""
 
 import contextlib
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,6 +30,7 @@ class Host:
     def __init__(self, name: str, options: Options) -> None:
         self.options = options
         self.epoch = 0  # a frozen callable checks its module only when this has moved on
+        self.bound: weakref.WeakSet[Any] = weakref.WeakSet()  # the traces that hold the module's tensors
         self.counters = Counters(name, options.strict)
         self.replayer = Replayer(options, self.counters)
         self.recipe = Recipe(options, Fusion(), store_at(options.cache_dir), self.counters.count_variant)

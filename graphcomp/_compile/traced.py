@@ -21,7 +21,6 @@ from graphcomp._tracing.watch import Watch
 MAX_PLANS = 4096
 UNCHECKED = ", which is missing or has no fake that runs on the meta device"
 
-_LAYOUT: tuple[paths.Step, ...] = (("attr", "shape"), ("call", "{}.stride()"))
 _REGISTERED: paths.Path = (("root", "modules"), ("item", "graphcomp._split_op"), ("attr", "registered"))
 
 
@@ -63,34 +62,58 @@ class Traced:
         trace = entry.trace
         self.job = host.executable(entry.program, len(trace.call_tensors))
         passed = [leaf.value for leaf in trace.leaves if leaf.kind == "path"]
-        layouts = [(*path, step) for path in trace.call_tensors for step in _LAYOUT]
-        tests = [guard.path for guard in trace.call_guards]
-        self._read = paths.reader([*tests, *layouts], trace.call_tensors, passed)
-        self._expected = tuple(guard.expected for guard in trace.call_guards)
-        self._plans: dict[Any, Plan] = {}
+        self._plans: dict[Any, tuple[Plan, Callable[..., bool]]] = {}  # each with a quick test of its tensors
+        self._last: tuple[Plan, Callable[..., bool]] | None = None
+        on_tensors = {
+            (*path, step): at for at, path in enumerate(trace.call_tensors) for step in guards.TENSOR
+        }
+        others = [guard for guard in trace.call_guards if guard.path not in on_tensors]
+        self._tensor_guards = [
+            (on_tensors[path], path[-1], expected)
+            for path, expected in trace.call_guards
+            if path in on_tensors
+        ]
+        self._read = paths.reader([guard.path for guard in others], trace.call_tensors, passed)
+        self._expected = tuple(guard.expected for guard in others)
         self._watch: Watch | None = None
         self._epoch = host.epoch
         self._addresses: list[int] = []
+        self.job.expose({at for at, path in enumerate(trace.call_tensors) if path[0][1] == "context"})
         self._is_one_output = trace.result is None and trace.leaves[0].kind == "output"
 
     def match(self, args: tuple[Any, ...], kwargs: dict[str, Any], context: Any) -> Match | None:
         try:
-            form, tensors, passed = self._read(self._function, self._trace.held, args, kwargs, context)
-            plan = self._plans.get(form)
+            others, tensors, passed = self._read(self._function, self._trace.held, args, kwargs, context)
         except Exception:  # the arguments are not as the trace saw them, and can fail in any way
             return None
-        if (plan is None and form[: len(self._expected)] != self._expected) or not self.holds():
+        if others != self._expected or not self.holds():
             return None
-        if plan is None or not self._plans:  # binding the module anew drops them
-            if (sizes := sizes_of(self.entry, tensors)) is None:
+        # Most calls have the shapes of the one before.
+        found = self._last if self._last and self._last[1](*tensors) else self._plan_for(tensors)
+        if found is None or (found[0].writes and not self.job.expects_sharing(tensors)):
+            return None
+        return Match(self, found[0], tensors, passed)
+
+    def _plan_for(self, tensors: Sequence[Any]) -> tuple[Plan, Callable[..., bool]] | None:
+        if not all(
+            type(tensor) in describe.PLAIN_TENSORS and tensor.layout is torch.strided for tensor in tensors
+        ):
+            return None
+        form = tuple([(t.shape, t.stride(), t.dtype, t.device, t.is_conj(), t.is_neg()) for t in tensors])
+        if (found := self._plans.get(form)) is None:
+            sizes = sizes_of(self.entry, tensors)
+            tests = (
+                paths.stepper(*step)(tensors[at]) == expected for at, step, expected in self._tensor_guards
+            )
+            if sizes is None or not all(tests):
                 return None
             if len(self._plans) >= MAX_PLANS:
                 self._plans = {}
             lasting = [at for at, tensor in enumerate(tensors) if isinstance(tensor, torch.nn.Parameter)]
-            plan = self._plans[form] = self._host.replayer.plan(self.job, sizes, lasting)
-        if plan.writes and not self.job.expects_sharing(tensors):
-            return None
-        return Match(self, plan, tensors, passed)
+            plan = self._host.replayer.plan(self.job, sizes, lasting)
+            found = self._plans[form] = plan, core.layout_test(tensors)
+        self._last = found
+        return found
 
     def holds(self) -> bool:
         """Whether the module and the globals are still as the trace saw them."""
@@ -122,6 +145,10 @@ class Traced:
             self._trace.result, (choices[kind](value) for kind, value in self._trace.leaves)
         )
 
+    def let_go(self) -> None:
+        """Drop the module's tensors until the next call, so that those that were replaced can be freed."""
+        self._watch, self.job.state = None, []
+
     def _bind(self) -> bool:
         """Check the guards in full, and take the tensors that they lead to."""
         values = paths.Values(function=self._function, held=self._trace.held)
@@ -130,13 +157,17 @@ class Traced:
             guards.first_failure(state_guards, values)
             or describe_ops(program, self._host.split_ops) != self.entry.ops
         ):
-            self._watch, self.job.state = None, []  # or weights that were replaced could not be freed
+            self.let_go()
             return False
         state = [values[path] for path in self._trace.state_tensors]
         addresses = [tensor.data_ptr() for tensor in state]
         has_moved = addresses != self._addresses
+        for other in list(self._host.bound) if has_moved and self._addresses else ():
+            other.let_go()
+        self._host.bound.add(self)
         self.job.bind(state, has_moved)
         self._addresses, self._plans = (addresses if has_moved else self._addresses), {}
+        self._last = None
         if self.job.writes and not self.job.expects_sharing(None):
             return False
         names = {op.name for op in self.job.ops if op.library}

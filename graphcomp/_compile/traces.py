@@ -10,7 +10,7 @@ from graphcomp import _clock, _context, _observers
 from graphcomp._compile.host import Host
 from graphcomp._compile.traced import UNCHECKED, Entry, Match, Traced, describe_ops, why_not
 from graphcomp._compiler.driver import wake_triton
-from graphcomp._errors import TraceError
+from graphcomp._errors import GraphcompError, TraceError
 from graphcomp._runtime.counters import logger
 from graphcomp._tracing import describe, dims, paths
 
@@ -63,11 +63,22 @@ class Traces:
             self._traces = [traced, *self._traces]
             return match
 
+    def changed_by_ops(self, match: Match, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        """After a trace's first run: what its split ops changed of the values that it took for fixed."""
+        traced, context = match.traced, _context.current.get()
+        if not traced.job.ops or traced.match(args, kwargs, context):
+            return None
+        self._traces = [other for other in self._traces if other is not traced]
+        roots = {"function": self._function, "args": args, "kwargs": kwargs, "context": context}
+        return why_not(
+            traced.entry, paths.Values(held=traced.entry.trace.held, **roots), self._host.split_ops
+        )
+
     def _at_limit(self, reason: str | None) -> str:
         # The first reason stands for all that follow, so that the caller warns once.
         self._limit = self._limit or (
             f"It has been traced {MAX_TRACES} times, so new kinds of call run uncompiled. "
-            f"This time, {reason}. Pass what changes as a tensor, or declare it in `dynamic`. "
+            f"This time, {reason}. Pass a number that changes as a tensor. "
             "`stats(...).retraces` has every reason."
         )
         return self._limit
@@ -112,6 +123,11 @@ class Traces:
         self, label: str, facts: dict[str, str], values: dict[str, Any], chosen: dims.Dims, miss: str | None
     ) -> Entry:
         host = self._host
+        for name in host.options.split_ops:
+            if not hasattr(getattr(torch.ops, name.partition("::")[0]), name.partition("::")[2]):
+                raise GraphcompError(
+                    f"split_ops names {name}, but no such op is registered. Check its spelling."
+                )
         with _clock.without_collection(), _clock.phase("trace"):
             wake_triton()
             with _clock.phase("import Dynamo"):
@@ -143,7 +159,7 @@ class Traces:
         if problem := program.unstorable or next((op for op in entry.ops if op.endswith(UNCHECKED)), None):
             return problem
         if trace.held:
-            return "it reads the globals of code that is in no module"
+            return "it runs code that is in no module, or is under `assume_constant_result`"
         variant = (guards, program.specs[: program.input_count], program.condition, program.groups, entry.ops)
         is_saved = self._host.recipe.store.save(label, facts, variant, entry)
         return None if is_saved else "it returns a class that cannot be imported by name"

@@ -164,7 +164,7 @@ class _Proof:
         elif name == "arange":
             safe = not isinstance(named.get("step", 1), float)
         elif name in _RESHAPES:
-            safe = self._outer(first) == self._outer(made[0])
+            safe = self._outer(first) == self._outer(made[0]) or self._is_around_product(node)
         elif name == "slice" and self.dim(first) in (None, named["dim"] % first.dim()):
             whole = self.dim(first) is None or self._shape(first) == self._shape(made[0])
             start = named["start"] or 0
@@ -243,6 +243,21 @@ class _Proof:
         if any(self.dim(tensor) is not None and self.fill(tensor) for tensor in risky):
             return "takes indices or divisors that may be invalid in padded rows"
         return None
+
+    def _is_around_product(self, node: fx.Node) -> bool:
+        """Whether a reshape folds the rows of a linear layer, or puts each back in its place after it."""
+        source: Any = node.args[0]
+        chain: list[Any] = [source.args[-2] if effects.name_of(source) in ("mm", "addmm") else node]
+        while len(chain) < 3 and len(chain[-1].users) == 1:
+            chain += chain[-1].users
+        if len(chain) < 3 or node not in chain or not {effects.name_of(n) for n in chain[::2]} <= _RESHAPES:
+            return False
+        fold, product, unfold = chain
+        if effects.name_of(product) not in ("mm", "addmm") or product.args[-2] is not fold:
+            return False
+        before, after = (self._shape(effects.value_of(each)) for each in (fold.args[0], unfold))
+        others = effects.tensors_of([arg for arg in product.args if arg is not fold])
+        return before[:-1] == after[:-1] and all(self.dim(tensor) is None for tensor in others)
 
     def _shape(self, tensor: Any) -> tuple[Any, ...]:
         return Spec.of(tensor, self._text).shape

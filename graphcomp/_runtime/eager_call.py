@@ -1,5 +1,6 @@
 """Call a split op between graphs. It sees exactly the real tokens, as it would with no compiler."""
 
+import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -75,7 +76,7 @@ class EagerCall:
         """The call with its arguments narrowed, to be repeated for as long as `tokens` stays the same."""
         site, fitted = self._site, list(leaves)
         for index, dim in site.dims.items():
-            fitted[index] = real_rows(leaves[index], dim, tokens, site.tokens)
+            fitted[index] = real_rows(leaves[index], dim, tokens, site.tokens).detach()
         for index, count in site.counts.items():
             fitted[index] = count(tokens)
         targets = [
@@ -89,12 +90,23 @@ class EagerCall:
         }
         args, kwargs = tree.unflatten(site.arguments, iter(fitted))
         function, is_plain = site.op.function, not (gapped or site.autocasts)
+        views = [fitted[index] for index in site.dims]
+        memory = list(map(core.storage_id, views))
+
+        def holders() -> int:
+            return sum(map(sys.getrefcount, views)) + sum(map(core.memory_users, memory))
 
         def call() -> None:
             if is_plain and self._keeps is False:
-                returned = function(*args, **kwargs)
+                before, returned = holders(), function(*args, **kwargs)
                 if targets or returned is not None:
                     self._store(returned, targets, layouts)
+                    del returned
+                if holders() > before:
+                    self._keeps = True
+                    raise GraphcompError(
+                        f"{site.op.name} kept an argument, which the next replay overwrites. Keep a clone."
+                    )
             else:
                 self._call_on_copies(fitted, gapped, targets, layouts)
 

@@ -1,7 +1,8 @@
 """A program, bound to its module's tensors and ready to run."""
 
 import functools
-from collections.abc import Hashable, Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -113,8 +114,10 @@ class Executable(Job):
     def output_dims(self, outputs: Sequence[Tensor], run: Run) -> list[int | None]:
         return [self.program.specs[slot].token_dim for slot in self.program.outputs]
 
-    def code_at(self, sizes: Sizes) -> Hashable:
-        return tuple(self._variants.at(sizes))
+    def expose(self, slots: set[int]) -> None:
+        """Note the inputs that split ops can also reach through the forward context."""
+        later = itertools.dropwhile(lambda step: isinstance(step, PieceStep), self.program.steps)
+        self.exposed = slots & {slot for step in later for slot in step.inputs}
 
     def compile(self, sizes: Sizes) -> None:
         if sizes not in self._functions:
@@ -132,6 +135,8 @@ class Executable(Job):
         if run:
             for slot in program.written_by_pieces:
                 run.will_write(values[slot])
+            if any(call.op not in self._ops for call, _ in program.foreign):
+                functions = list(map(run.spying, functions))
         for step, frees in zip(program.steps, self._frees, strict=True):
             if isinstance(step, PieceStep):
                 args, function = [*sizes, *[values[slot] for slot in step.inputs]], functions[step.piece]

@@ -1,7 +1,7 @@
 """What the replayer needs to know of a callable, traced or not."""
 
 import abc
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -42,6 +42,7 @@ class Job(abc.ABC):
         self.uncapturable: str | None = None
         self.borrowed: frozenset[int] = frozenset()  # outputs that may be views of inputs
         self.writes = False  # to any input
+        self.exposed: Collection[int] = ()  # inputs that a split op can reach, and that are read after one
         self.probes = Probes()
         self.graphs: dict[Sizes, dict[Hashable, Recording]] = {}
         self.rehearsed: dict[Hashable, list[tuple[Capturable, int]]] = {}
@@ -79,10 +80,6 @@ class Job(abc.ABC):
     def allows(self, sizes: Sizes) -> bool:
         """Whether it may run at these sizes, which no caller gave."""
         return True
-
-    def code_at(self, sizes: Sizes) -> Hashable | None:
-        """Equal for sizes that run the same code. None if that cannot be told."""
-        return None
 
     def compile(self, sizes: Sizes) -> None:  # noqa: B027
         """Do now what must not happen under capture."""

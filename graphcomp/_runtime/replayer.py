@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from graphcomp import _clock, _context
-from graphcomp._errors import CaptureError
+from graphcomp._errors import CaptureError, GraphcompError
 from graphcomp._options import Options
 from graphcomp._runtime.counters import Counters
 from graphcomp._runtime.eager_call import real_rows
@@ -99,7 +99,7 @@ class Replayer:
         plan = Plan(job, sizes, padded, fallback=fallback, writes=job.writes, gpu=gpu, graphs=graphs)
         for index, (layout, dim, is_used, is_written) in enumerate(job.inputs(padded)):
             is_small = layout.span * layout.dtype.itemsize <= MAX_STAGED_BYTES
-            is_state = is_written or not is_small or index in lasting
+            is_state = is_written or not is_small or index in lasting or index in job.exposed
             if is_used and (layout.overlaps or (dim is None and is_state)):
                 plan.bound.append(index)
             elif is_used:
@@ -150,12 +150,15 @@ class Replayer:
             key = self._key(plan, tensors, _context.current.get())
             if key in plan.graphs:
                 return
-            # One rehearsal sets up the same code for every size.
-            if (code := job.code_at(padded)) is not None and (code, key[0]) in job.rehearsed:
-                hooks = [(hooks, padded[0]) for hooks, _ in job.rehearsed[code, key[0]]]
-            else:
-                run, _, _ = self._rehearse(plan, tensors, key, dry=True)
-                hooks = job.rehearsed[code, key[0]] = _hooks_of(run, key)
+            # As a rule one rehearsal sets up all that any size needs, and tells how to prepare the ops.
+            if (known := job.rehearsed.get(("warm-up", key[0]))) is not None:
+                with contextlib.suppress(CaptureError):
+                    self._record(plan, tensors, key, [(hooks, padded[0]) for hooks, _ in known], dry=True)
+                    return
+            run, _, _ = self._rehearse(plan, tensors, key, dry=True)
+            hooks = _hooks_of(run, key)
+            if all(count == padded[0] for _, count in hooks):
+                job.rehearsed["warm-up", key[0]] = hooks
             if not job.uncapturable:
                 with contextlib.suppress(CaptureError):  # a real rehearsal may yet set up what it lacks
                     self._record(plan, tensors, key, hooks, dry=True)
@@ -233,6 +236,14 @@ class Replayer:
         ) as run:
             outputs = job.run(inputs, padded, run)
         job.uncapturable = job.uncapturable or run.obstacle
+        for buffer, (index, _, dim, is_written) in zip(buffers, plan.staged, strict=True):
+            if index in job.exposed and not is_written:
+                copy = real_rows(buffer, dim, plan.sizes[0], padded[0])
+                if not torch.allclose(copy, tensors[index], rtol=0, atol=0, equal_nan=True):
+                    raise GraphcompError(
+                        "A split op changed a tensor of the forward context that compiled code then reads. "
+                        "Pass the tensor to the op, and name it in `mutates`."
+                    )
         return run, buffers, outputs
 
     def _record(

@@ -79,6 +79,17 @@ class Run:
             return function(args)
         return self._recorder.launch(function, args, function)
 
+    def spying(self, function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+        """For a piece with other libraries' ops: a graph bakes in what they read of the context."""
+
+        def call(args: list[Any]) -> Any:
+            if active.run is not self:  # a tape is replaying
+                return function(args)
+            with self._apart(self._spy(())):
+                return function(args)
+
+        return call
+
     def will_write(self, tensor: Tensor) -> None:
         self.written.add(core.storage_id(tensor))
         if self._dry and self._executes:

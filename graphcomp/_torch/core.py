@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -123,18 +124,27 @@ def only_autocast(wanted: Sequence[tuple[str, torch.dtype]]) -> Iterator[None]:
         yield
 
 
-def layout_check(tensors: Sequence[Tensor]) -> Callable[[], bool]:
-    """A quick test that no tensor has changed its dtype, device, shape or strides in place."""
-    # These guards fold in the thread's dispatch keys, which inference mode changes.
-    by_mode, guards = {}, torch._C._dynamo.guards
+def layout_test(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A quick test that other tensors are just like these. In another grad or autocast mode it may say no."""
     sizes: list[Any] = [list(tensor.shape) for tensor in tensors]
     strides: list[Any] = [list(tensor.stride()) for tensor in tensors]
+    return torch._C._dynamo.guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+    ).check
+
+
+def layout_check(tensors: Sequence[Tensor]) -> Callable[[], bool]:
+    """A quick test that no tensor has changed its dtype, device, shape or strides in place."""
+    by_mode = {}
     for inference in (False, True):
         with torch.inference_mode(inference):
-            by_mode[inference] = guards.TensorGuards(
-                *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
-            )
-    return lambda: by_mode[torch.is_inference_mode_enabled()].check(*tensors)
+            by_mode[inference] = layout_test(tensors)
+    return lambda: by_mode[torch.is_inference_mode_enabled()](*tensors)
+
+
+def memory_users(storage: int) -> int:
+    """How many tensors share the storage that `storage_id` named."""
+    return torch._C._storage_Use_Count(storage)
 
 
 def unowned_storage(address: int, device: torch.device, size: int) -> Any:
@@ -184,7 +194,7 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # skipping it means importing it
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Inference mode leaves composite ops whole, which would hide what they do, such as `bool(tensor)`.
         composite = torch._C.DispatchKey.CompositeImplicitAutograd
         if op.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), composite):
@@ -195,3 +205,8 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
 def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def is_assumed_constant(value: Any) -> bool:
+    """Whether this is a function under `assume_constant_result`, whose result a trace bakes in."""
+    return isinstance(value, types.FunctionType) and hasattr(value, "_dynamo_marked_constant")

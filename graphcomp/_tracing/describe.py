@@ -67,6 +67,12 @@ def keys(mapping: Any) -> str:
     return f"keys({', '.join(map(describe, mapping))})"
 
 
+def shadows(module: torch.nn.Module) -> str:
+    """The plain attributes that hide a module's parameters, buffers or submodules of the same name."""
+    own = vars(module)
+    return keys(name for store in core.MODULE_STORES for name in own.get(store, ()) if name in own)
+
+
 def function_in(value: Any) -> types.FunctionType | None:
     """The Python function behind a method, property or cache, or the function itself."""
     if isinstance(value, types.MethodType | staticmethod | classmethod):

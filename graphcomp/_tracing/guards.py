@@ -8,11 +8,13 @@ import ast
 import builtins
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 
+from graphcomp._torch import core
 from graphcomp._tracing import describe
 from graphcomp._tracing.paths import Missing, Path, Step, Values, is_per_call, words
 
@@ -21,10 +23,12 @@ VALUE: Step = ("call", "describe({})")
 LENGTH: Step = ("call", "len({})")
 KEYS: Step = ("call", "keys({})")
 IS_NONE: Step = ("call", "({} is None)")
+SHADOWS: Step = ("call", "shadows({})")
 TYPE: Step = ("call", "type({})")
 
 # The sizes of a call's own tensors are symbolic, and are checked apart.
-_TENSOR: list[Step] = [("call", "(type({}) in PLAIN_TENSORS)"), ("attr", "dtype"), ("attr", "device")]
+TENSOR: list[Step] = [("call", "(type({}) in PLAIN_TENSORS)"), ("attr", "dtype"), ("attr", "device")]
+TENSOR += [("call", "{}.is_conj()"), ("call", "{}.is_neg()")]
 
 _TESTS: dict[str, list[Step]] = {
     "TYPE_MATCH": [KIND],
@@ -111,7 +115,7 @@ class Sources:
                 return *self._parse(base), ("call", f"list(dict.keys({{}}))[{ast.literal_eval(index)}]")
             case ast.Subscript(base, key) | ast.Call(ast.Attribute(attr="__getitem__"), [base, key]):
                 return self._item(self._parse(base), key)
-            case ast.Call(ast.Name("dict"), [base]):  # a copy of a class's namespace
+            case ast.Call(ast.Name("dict" | "___from_numpy"), [base]):  # a copy, in another form
                 return self._parse(base)
             case ast.Call(ast.Name(name), [base]) if name in _CALLS:
                 return *self._parse(base), ("call", _CALLS[name])
@@ -142,23 +146,24 @@ class Sources:
         return self.hold(value)
 
 
-def from_reads(
-    reads: Iterable[Any], code: set[types.CodeType], sources: Sources, values: Values
-) -> list[Guard]:
-    """Guards for all that Dynamo read, and for the methods that it traced, which it does not check itself."""
+def tests_of(reads: Iterable[Any], sources: Sources, values: Values) -> list[Path]:
+    """A test for all that Dynamo says it read."""
     tested: dict[Path, None] = {(("root", "function"), VALUE): None}
     for read in reads:
         path = sources.path(read.source)
         if _is_checked(path):
             tested.update(dict.fromkeys((*path, test) for test in _tests(read, path, sources, values)))
-    tested.update(dict.fromkeys(_methods(list(tested), code, values)))
+    return list(tested)
 
+
+def answered(tested: Iterable[Path], sources: Sources, values: Values) -> list[Guard]:
     guards = []
-    for path in sorted(tested, key=len):  # the first to fail is then the root of the trouble
+    for path in sorted(dict.fromkeys(tested), key=len):  # the first to fail is then the root of the trouble
         if (expected := values[path]) is Missing:
             raise UnknownRead(words(path))
-        if isinstance(expected, str) and describe.BY_IDENTITY in expected:
-            sources.hold(values[path[:-1]])  # so that no other object takes its address
+        is_local = isinstance(expected, str) and describe.BY_IDENTITY in expected
+        if is_local or (path[-1] == VALUE and core.is_assumed_constant(values[path[:-1]])):
+            sources.hold(values[path[:-1]])  # which keeps its address, and keeps the trace off the disk
         guards.append(Guard(path, expected))
     return guards
 
@@ -169,6 +174,8 @@ def _is_checked(path: Path) -> bool:
 
 def _tests(read: Any, path: Path, sources: Sources, values: Values) -> list[Step]:
     value = values[path]
+    if isinstance(value, numpy.ndarray):
+        raise UnknownRead(f"{words(path)}, a NumPy array (make it a buffer)")
     if read.kind == "DUPLICATE_INPUT":
         return [("is", other)] if _is_checked(other := sources.path(read.detail)) else []
     if read.kind in ("HASATTR", "NOT_PRESENT_IN_GENERIC_DICT") or read.kind.endswith("_CONTAINS"):
@@ -181,23 +188,7 @@ def _tests(read: Any, path: Path, sources: Sources, values: Values) -> list[Step
     if len(path) == 1 and path[0][1] != "function":  # the containers of the call itself
         return [IS_NONE] if path[0][1] == "context" else [t for t in _TESTS[read.kind] if t != KIND]
     if isinstance(value, torch.Tensor) and is_per_call(path):
-        return _TENSOR + [("call", "{}.is_conj()")] * value.is_complex()
+        return TENSOR
     if isinstance(value, dict) and not value and str(path[-1][1]).endswith(_IDLE_HOOKS):
         return []
     return _TESTS[read.kind]
-
-
-def _methods(tested: list[Path], code: set[types.CodeType], values: Values) -> Iterator[Path]:
-    classes: dict[type, Path] = {}
-    for path in tested:
-        if path[-1] in (KIND, VALUE):
-            value = values[path[:-1]]
-            cls, route = (value, path[:-1]) if isinstance(value, type) else (type(value), (*path[:-1], TYPE))
-            classes.setdefault(cls, route)
-    for cls, route in classes.items():
-        for depth, base in enumerate(cls.__mro__):
-            for name, member in vars(base).items():
-                if (function := describe.function_in(member)) and function.__code__ in code:
-                    yield *route, ("attr", name), VALUE
-                    if depth:  # it may have been reached through `super()`
-                        yield *route, ("attr", "__mro__"), ("item", depth), ("attr", name), VALUE

@@ -16,7 +16,8 @@ import torch
 
 from graphcomp._tracing import describe
 
-# ("root", name), ("attr", name), ("item", key), ("call", text with {} for the value) or ("is", path).
+# ("root", name), ("attr", name), ("item", key), ("call", text with {} for the value), ("is", path),
+# or ("distinct", paths), which counts the different objects among the value and those.
 Step = tuple[str, Any]
 Path = tuple[Step, ...]
 
@@ -27,6 +28,7 @@ SCOPE = {
     "describe": describe.describe,
     "kind": describe.kind,
     "keys": describe.keys,
+    "shadows": describe.shadows,
     "fields": dataclasses.fields,
     "torch": torch,
     "PLAIN_TENSORS": describe.PLAIN_TENSORS,
@@ -52,6 +54,8 @@ def text(path: Path) -> str:
             result = f"{result}[{operand!r}]"
         elif kind == "call":
             result = operand.replace("{}", result, 1)
+        elif kind == "distinct":
+            result = f"len(set(map(id, ({', '.join([result, *map(text, operand)])}))))"
         else:
             result = f"({result} is {text(operand)})"
     return result
@@ -59,6 +63,8 @@ def text(path: Path) -> str:
 
 def words(path: Path) -> str:
     """The path as its author would write it."""
+    if path[-1][0] == "distinct":
+        return "the number of different objects that it compares with `is`"
     result = text(path).replace("function.__self__", "self")
     result = re.sub(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", r".\1", result)
     return re.sub(r"modules\['([^']*)'\]", r"\1", result)
@@ -92,6 +98,8 @@ class Values:
             return Missing
         if kind == "is":
             return value is self[operand]
+        if kind == "distinct":
+            return len({id(value), *(id(self[other]) for other in operand)})
         try:
             if kind == "item":
                 # An earlier process may have traced code that imports a module when it runs.

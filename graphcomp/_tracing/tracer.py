@@ -4,13 +4,14 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, fx
 
 from graphcomp import _context
-from graphcomp._errors import TraceError
+from graphcomp._errors import FirstUseError, TraceError
 from graphcomp._torch import core, dynamo, symbolic
-from graphcomp._tracing import describe, guards, lines, paths, tree
+from graphcomp._tracing import blind_spots, describe, guards, lines, paths, tree
 from graphcomp._tracing.dims import Dims
 from graphcomp._tracing.shapes import Spec, evaluate
 from graphcomp._tracing.trace import Graph, Leaf, Origin, Trace
@@ -48,8 +49,13 @@ def _trace(
     check_graph(module)
     try:
         for source in captured.changed:
-            raise TraceError(f"It changes {paths.words(sources.path(source))}, which a replay would not do.")
-        checks = guards.from_reads(captured.reads, captured.code, sources, values)
+            path = sources.path(source)
+            kind = FirstUseError if values[path] is None or values[path] is paths.Missing else TraceError
+            raise kind(f"It changes {paths.words(path)}, which a replay would not do.")
+        tested = guards.tests_of(captured.reads, sources, values)
+        checks = guards.answered(
+            [*tested, *blind_spots.tests(tested, captured.code, values)], sources, values
+        )
         layouts = {sources.path(source): layout for source, layout in captured.layouts.items()}
         # Dynamo also looks at the bases of views, which no traced op can see.
         layouts = {path: layout for path, layout in layouts.items() if ("attr", "_base") not in path}
@@ -59,6 +65,13 @@ def _trace(
     except guards.UnknownRead as error:
         raise TraceError(f"It depends on {error}, which cannot be checked before each call.") from None
 
+    for node, path in list(placeholders.items()):
+        if isinstance(values[path], numpy.generic):
+            _make_literal(node, values[path].item())
+            del placeholders[node]
+    layouts = {
+        path: layout for path, layout in layouts.items() if not isinstance(values[path], numpy.generic)
+    }
     inputs = sorted(layouts, key=lambda path: not paths.is_per_call(path))
     tensors = [values[path] for path in inputs]
     for path, tensor in zip(inputs, tensors, strict=True):
@@ -99,8 +112,15 @@ def _trace(
     return trace, Graph(module, given, specs, outputs, symbols, captured.fake_mode, conditions)
 
 
+def _make_literal(node: fx.Node, number: Any) -> None:
+    """Dynamo passes a NumPy scalar in as a tensor. Its guard fixes its value, as for any other number."""
+    settings = {"dtype": node.meta["example_value"].dtype, "device": "cpu"}
+    node.op, node.target, node.args, node.kwargs = "call_function", torch.tensor, (number,), settings
+
+
 def is_plain(tensor: Any) -> bool:
-    return type(tensor) in describe.PLAIN_TENSORS and tensor.layout == torch.strided and not tensor.is_nested
+    is_dense = type(tensor) in describe.PLAIN_TENSORS and tensor.layout == torch.strided
+    return is_dense and not (tensor.is_nested or tensor.is_neg() or tensor.is_conj())
 
 
 def check_graph(module: fx.GraphModule) -> None:
@@ -186,7 +206,7 @@ def _result(
     found: list[Any] = []
     try:
         built = captured.rerun(lambda *_: markers)
-    except TypeError as error:
+    except (TypeError, RuntimeError) as error:  # such as a float or a bool made of a size
         raise TraceError(
             f"Its result cannot be rebuilt ({error}). Return tensors, numbers and containers."
         ) from None

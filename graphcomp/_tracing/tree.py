@@ -1,6 +1,7 @@
 """Take nested containers apart into leaves, and put them together again."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -58,6 +59,8 @@ def is_container(value: Any) -> bool:
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
+    if isinstance(value, defaultdict):
+        return {"default_factory": value.default_factory}
     if hasattr(value, "__dict__"):
         return vars(value)
     if dataclasses.is_dataclass(value):  # with slots

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from graphcomp._torch import core
 from graphcomp._tracing import describe
-from graphcomp._tracing.guards import IS_NONE, KEYS, KIND, LENGTH, TYPE, VALUE, Guard
+from graphcomp._tracing.guards import IS_NONE, KEYS, KIND, LENGTH, SHADOWS, TYPE, VALUE, Guard
 from graphcomp._tracing.paths import Path, Step, Values, stepper
 
 _IMMUTABLE = (tuple, frozenset, types.CodeType, types.MethodType, staticmethod, classmethod, property)
@@ -32,6 +32,7 @@ class Watch:
         self._absent: tuple[list[Any], list[Any]] = ([], [])  # key not in container
         self._classes: tuple[list[Any], list[type]] = ([], [])
         self._orders: tuple[list[Any], list[tuple[Any, ...]]] = ([], [])  # the keys of a dict
+        self._lengths: tuple[list[Any], list[int]] = ([], [])
         self._tensors: list[Tensor] = []
         self._others: list[Callable[[], Any]] = []
         for guard in guards:
@@ -49,6 +50,7 @@ class Watch:
                 and not any(map(getitem, *self._empty))
                 and not any(map(contains, *self._absent))
                 and list(map(type, self._classes[0])) == self._classes[1]
+                and list(map(len, self._lengths[0])) == self._lengths[1]
                 and list(map(tuple, self._orders[0])) == self._orders[1]
                 and list(map(Tensor.data_ptr, self._tensors)) == self.addresses
                 and all(check() for check in self._others)
@@ -65,8 +67,10 @@ class Watch:
         if is_empty and (slot := _slot(values[path[:-1]], path[-1], values[path])):
             self._once(*slot, "empty", self._empty, *slot)
             return
-        if test[0] == "is":
-            if self._follow(path, values) and self._follow(test[1], values):
+        if test[0] in ("is", "distinct"):
+            if all(
+                self._follow(each, values) for each in (path, *(test[1:] if test[0] == "is" else test[1]))
+            ):
                 return
         elif self._follow(path, values):
             self._test(values[path], test, guard.expected)
@@ -101,10 +105,12 @@ class Watch:
 
     def _test(self, value: Any, test: Step, expected: Any) -> None:
         if test == IS_NONE or describe.is_constant(value):
-            return
+            return  # the link says it all
         if test == KIND:
             if type(value).__flags__ & _HEAP_TYPE and not isinstance(value, Tensor):
                 self._once(value, test, "", self._classes, value, type(value))
+        elif test == SHADOWS:  # an attribute that is added changes the length
+            self._once(value, test, "", self._lengths, vars(value), len(vars(value)))
         elif test == KEYS:
             self._once(value, test, "", self._orders, value, tuple(value))
         elif test == VALUE and isinstance(value, Tensor):

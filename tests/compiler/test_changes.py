@@ -1,9 +1,11 @@
 """Whatever changes after the first call is honoured."""
 
 import gc
+import os
 import weakref
 from unittest import mock
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -197,3 +199,69 @@ def test_one_graph_spans_compiled_callables_and_follows_their_changes():
         for each in (body, eager_body):
             CHANGES[change](each)
         assert_same(step, eager, ids(3), calls=4)
+
+
+class Base:
+    factor = 2
+
+
+def test_what_was_inherited_or_absent_may_appear(monkeypatch):
+    class Settings(Base):
+        pass
+
+    class Linear(nn.Linear):
+        pass
+
+    settings, linear, x = Settings(), Linear(8, 8, device=DEVICE), rows(3)
+
+    def function(x):
+        return linear(x) * settings.factor + len(os.getenv("GRAPHCOMP_TEST_FLAG", ""))
+
+    compiled = graphed(function)
+    for change in (
+        lambda: None,
+        lambda: setattr(Settings, "factor", 9),
+        lambda: object.__setattr__(linear, "weight", ones()),
+        lambda: setattr(Linear, "__call__", lambda self, x: -x),
+        lambda: monkeypatch.setenv("GRAPHCOMP_TEST_FLAG", "on"),
+    ):
+        change()
+        assert_same(compiled, function, x)
+
+
+def test_code_that_asks_about_its_tensors_gets_todays_answers():
+    class Curious(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = ones(), ones()
+
+        def forward(self, x, y):
+            facts = (self.a is self.b, x is y, self.a.requires_grad, isinstance(self.b, nn.Parameter))
+            return x + y + sum(2**place for place, fact in enumerate(facts) if fact)
+
+    (model, eager), x = twins(Curious()), rows(3)
+    for change in (
+        lambda each: None,
+        lambda each: setattr(each, "b", each.a),
+        lambda each: each.a.requires_grad_(),
+        lambda each: setattr(each, "b", nn.Parameter(ones())),
+    ):
+        for each in (model, eager):
+            change(each)
+        assert_same(model, eager, x, x.clone())
+        assert_same(model, eager, x, x)
+
+
+def test_a_numpy_scalar_is_a_number_like_any_other():
+    model, eager = twins(strict=True)
+    for scale in (numpy.sqrt(8), numpy.float32(3)):
+        model.blocks[0].scale = eager.blocks[0].scale = scale
+        assert_same(model, eager, ids(3))
+
+
+def test_the_forward_of_a_compiled_instances_own_class_may_be_patched():
+    model, eager = twins()
+    assert_same(model, eager, ids(3))
+    with mock.patch.object(Stack, "forward", lambda self, ids: self.embedding(ids)):
+        assert_same(model, eager, ids(3))
+    assert_same(model, eager, ids(3))

@@ -220,3 +220,53 @@ def test_a_mode_that_must_see_every_op_does():
     with FlopCounterMode(display=False) as counter, pytest.warns(GraphcompWarning, match="must see every op"):
         model(x)
     assert counter.get_total_flops() == 2 * 3 * 8 * 8
+
+
+def test_a_lazily_negated_view_is_not_taken_for_a_plain_one():
+    z = torch.complex(rows(3), rows(3))
+    compiled = graphed(lambda x: x + 1, compiler="inductor", mode="none")
+    torch.testing.assert_close(compiled(z.imag), z.imag + 1)
+    with pytest.warns(GraphcompWarning, match="only plain tensors"):
+        torch.testing.assert_close(compiled(z.conj().imag), 1 - z.imag)
+
+
+def test_a_table_that_is_built_on_first_use_costs_one_eager_call():
+    class Lazy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = None
+
+        def forward(self, x):
+            if self.table is None:
+                self.table = torch.arange(8.0, device=x.device)
+            return x + self.table
+
+    model, eager = twins(Lazy())
+    assert_same(model, eager, rows(3), calls=4)
+    assert (graphcomp.stats(model).graphs, graphcomp.stats(model).fallbacks) == (1, 0)
+
+
+def test_an_op_that_changes_a_number_which_was_traced_is_named():
+    @graphcomp.split_op("dispatch::count")
+    def count(x: torch.Tensor) -> None:
+        graphcomp.get_forward_context().layer += 1
+
+    compiled = graphed(lambda x: (count(x), x * graphcomp.get_forward_context().layer)[1])
+    for _ in range(2):
+        with graphcomp.forward_context(layer=1), pytest.raises(GraphcompError, match=r"context\.layer was 1"):
+            compiled(rows(3))
+
+
+def test_an_op_left_out_of_split_ops_still_sees_its_context_and_a_misspelt_one_is_named():
+    @torch.library.custom_op("dispatch::forgotten", mutates_args=())
+    def forgotten(x: torch.Tensor) -> torch.Tensor:
+        return x * graphcomp.get_forward_context().scale
+
+    forgotten.register_fake(torch.empty_like)
+    compiled = graphed(lambda x: forgotten(x) + 1, padding="never")
+    for scale in (2, 3):
+        with graphcomp.forward_context(scale=scale):
+            assert_same(compiled, lambda x: forgotten(x) + 1, rows(3))
+    assert graphcomp.stats(compiled).graphs == 2
+    with pytest.raises(GraphcompError, match="dispatch::forgoten, but no such op"):
+        graphed(lambda x: x + 1, split_ops=["dispatch::forgoten"])(rows(3))

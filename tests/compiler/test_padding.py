@@ -70,6 +70,9 @@ ROW_WISE = {
     "top k": lambda x: x.topk(2).values + x.gather(1, x.topk(2).indices),
     "positions as values": lambda x: x * torch.arange(x.shape[0], device=x.device)[:, None],
     "a slice of a table": lambda x: x + TABLE.repeat(3, 1)[: x.shape[0]],
+    "a linear layer over heads": lambda x: F.linear(
+        x.view(-1, 2, 4).transpose(0, 1).contiguous(), TABLE[:, :4]
+    ),
     "in place": lambda x: torch.zeros_like(x).add_(x).masked_fill_(x > 0, 1.0),
     "images": lambda x: F.max_pool2d(F.conv2d(x.view(-1, 2, 2, 2), TABLE.view(7, 2, 2, 2), padding=1), 2),
 }

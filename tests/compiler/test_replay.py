@@ -305,3 +305,45 @@ def test_an_error_in_an_op_leaves_the_model_usable():
         with pytest.raises(ValueError, match="two"):
             model(ids(2))
         assert_same(model, eager, ids(3), calls=1)
+
+
+def test_an_op_that_starts_to_keep_its_arguments_is_told_once():
+    kept = []
+
+    @graphcomp.split_op("replay::keep_later")
+    def keep(x: Tensor) -> None:
+        if graphcomp.get_forward_context().keep:
+            kept.append(x[0])
+
+    compiled = graphed(lambda x: (keep(x), x * 2)[1])
+    with graphcomp.forward_context(keep=False):
+        for _ in range(4):
+            compiled(rows(3))
+    with graphcomp.forward_context(keep=True):
+        with pytest.raises(GraphcompError, match="replay::keep_later kept an argument"):
+            compiled(rows(3))
+        inputs = [rows(3) for _ in range(3)]
+        for x in inputs:
+            compiled(x)
+    torch.testing.assert_close(kept[1:], [x[0] for x in inputs])
+
+
+def test_what_an_op_writes_into_the_context_is_seen_or_named():
+    @graphcomp.split_op("replay::publish")
+    def publish(x: Tensor) -> None:
+        buffer = graphcomp.get_forward_context().buffer
+        buffer.copy_(x[0] if buffer.dim() == 1 else x)
+
+    def function(x):
+        publish(x + 1)
+        return x + graphcomp.get_forward_context().buffer
+
+    compiled = graphed(function)
+    with graphcomp.forward_context(buffer=rows(1)[0]):
+        for _ in range(4):
+            torch.testing.assert_close(compiled(x := rows(3)), x + x[0] + 1)
+    with (
+        graphcomp.forward_context(buffer=rows(3)),
+        pytest.raises(GraphcompError, match="name it in `mutates`"),
+    ):
+        compiled(rows(3))

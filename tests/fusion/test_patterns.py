@@ -100,6 +100,8 @@ NEAR_MISSES = {
         (x - x.mean(-1, True)) / (x.var(-1, keepdim=True) + 1e-5).sqrt()
     ),
     "two plus the gain": lambda s, x, *_: s.linear(F.rms_norm(x, (WIDTH,), 2 + s.gain, 1e-5)),
+    "a little of the input": lambda s, x, *_: s.linear(F.layer_norm(x, (WIDTH,), eps=1e-12) + 0.02 * x),
+    "a capped ReLU": lambda s, x, *_: (y := s.linear(x)).relu() - (y - 20).relu(),
     "the quick GELU": lambda s, x, *_: (y := s.linear(x)) * torch.sigmoid(1.702 * y),
     "a scaled residual": lambda s, x, *_: torch.add(x, s.linear(x), alpha=0.5),
     "a product that is also returned": reused,
