@@ -23,6 +23,12 @@ class Fusion:
         arrivals.set_up(device)
         return has_kernels(device) or (device.type == "cpu" and interpreted())
 
+    def rules_out(self, piece: Piece, sizes: tuple[int, ...]) -> str | None:
+        if "mm.default(" not in piece.code.source:
+            return "True"
+        is_gpu = any(spec.device.type == "cuda" for spec in piece.inputs)
+        return f"s[0] > {tiles.MAX_ROWS}" if is_gpu and sizes[0] > tiles.MAX_ROWS else None
+
     def rewrite(
         self, module: fx.GraphModule, piece: Piece, symbols: Any, sizes: tuple[int, ...]
     ) -> Counter[str]:

@@ -106,6 +106,7 @@ _TABLE: dict[int, dict[str, dict[float, Tiles]]] = {
         },
     },
 }
+MAX_ROWS = max(_TABLE)
 
 
 def fits(weight: Tensor) -> bool:
@@ -125,7 +126,7 @@ def can_normalise(x: Tensor) -> bool:
 def most_rows(device: torch.device, dtype: torch.dtype) -> int:
     """Past this cuBLAS takes over. Tensor cores would round float32, and their tiles are made for Hopper."""
     is_hopper = device.type == "cpu" or torch.cuda.get_device_capability(device)[0] == 9
-    return max(_TABLE) if is_hopper and dtype != torch.float32 else 1
+    return MAX_ROWS if is_hopper and dtype != torch.float32 else 1
 
 
 @functools.cache

@@ -67,6 +67,7 @@ def startup(
                 measure.append(result_filename, row | {"mode": way, "cache": state} | run)
 
     table = Table("seconds", *(f"{way}, {state}" for way, state in runs), box=box.SIMPLE_HEAD)
+    table.columns[0].no_wrap = True
     for column in table.columns[1:]:
         column.justify = "right"
     for name in dict.fromkeys(name for run in runs.values() for name in run["phases"]):

@@ -66,8 +66,9 @@ class Compilation:
         """The piece after all graph passes, and whether anything is left in it for Inductor."""
         has_rest = self.options.compiler == "inductor" and piece.compilable
         fusion = self.fusion if has_rest else None
-        if not self.options.passes and not fusion:
-            return Variant("True", piece.code), has_rest
+        unfused = fusion.rules_out(piece, self.sizes) if fusion else "True"
+        if unfused and not self.options.passes:
+            return Variant(unfused, piece.code), has_rest
         for hints in self._examples(f"s[0] <= {TYPICAL_TOKENS[-1]}"):  # patterns are tried on numbers
             with _lowered(piece.code, piece, hints) as (module, examples, symbols):
                 for user_pass in self.options.passes:

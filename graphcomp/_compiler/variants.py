@@ -30,6 +30,9 @@ class Fusion(Protocol):
 
     def applies(self, device: torch.device) -> bool: ...
 
+    def rules_out(self, piece: Piece, sizes: Sizes) -> str | None:
+        """A condition, true at `sizes`, under which nothing would fuse. It spares lowering the piece."""
+
     def rewrite(self, module: fx.GraphModule, piece: Piece, symbols: Any, sizes: Sizes) -> Counter[str]:
         """Change `module` in place, and count the fusions by name. `symbols.decide` draws the regimes."""
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch import Tensor, fx
-from torch._dynamo import convert_frame, exc, utils, variables
+from torch._dynamo import convert_frame, exc, symbolic_convert, utils, variables
 from torch._dynamo.comptime import comptime
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 
@@ -122,6 +122,7 @@ def capture(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     """Trace one call, running none of it."""
     # Dynamo stores what it imports among the globals of the outermost frame, so that frame gets its own.
     notes: dict[str, Any] = {}
+    symbolic_convert._import_module.cache_clear()  # or guards look into a module since replaced
     scope = {"__builtins__": __builtins__, "comptime": comptime, "_inspect": _inspect, "notes": notes}
     entry = types.FunctionType(_entry.__code__, scope)
     settings = _SETTINGS | {"automatic_dynamic_shapes": False, "specialize_int": True}

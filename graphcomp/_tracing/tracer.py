@@ -115,7 +115,12 @@ def _trace(
 def _make_literal(node: fx.Node, number: Any) -> None:
     """Dynamo passes a NumPy scalar in as a tensor. Its guard fixes its value, as for any other number."""
     settings = {"dtype": node.meta["example_value"].dtype, "device": "cpu"}
-    node.op, node.target, node.args, node.kwargs = "call_function", torch.tensor, (number,), settings
+    for user in list(node.users):  # one for each use, so that none crosses a cut as a tensor on the host
+        with node.graph.inserting_before(user):
+            literal = node.graph.call_function(torch.tensor, (number,), settings)
+        literal.meta = dict(node.meta)
+        user.replace_input_with(node, literal)
+    node.graph.erase_node(node)
 
 
 def is_plain(tensor: Any) -> bool:

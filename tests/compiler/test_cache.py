@@ -37,7 +37,7 @@ with torch.no_grad():
     want = model(x)
     graphcomp.compile(model, mode="piecewise", compiler=sys.argv[1])
     for _ in range(3):
-        torch.testing.assert_close(model(x), want, rtol=1e-4, atol=1e-4)
+        assert torch.allclose(model(x), want, rtol=1e-4, atol=1e-4)  # assert_close would import sympy
 stats = graphcomp.stats(model)
 heavy = [name for name in ("torch._dynamo", "torch._inductor", "sympy") if name in sys.modules]
 print(json.dumps([stats.traces, stats.compiled, heavy]))
