@@ -51,14 +51,11 @@ def run(
         _binary(kernel, device, tuple(_kind(arg, 0) for arg in args), constants)
         return
     values = [arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args]
-    # As good as `_kind` for telling launches apart, and several times as quick.
-    types = [arg.dtype if isinstance(arg, Tensor) else type(arg) for arg in args]
-    classes = [(value & 15 == 0) + 2 * (value >> 31 != 0) for value in values if type(value) is int]
-    key = (id(kernel), device, *types, *classes, *constants, *constants.values())
+    kinds = tuple(map(_kind, args, values))
+    key = (id(kernel), device, kinds, *constants.items())
     if (launcher := _launchers.get(key)) is None:
         with _clock.phase("wait for our kernels"):
-            binary = _binary(kernel, device, tuple(map(_kind, args, values)), constants).result()
-            launcher = _launchers[key] = Launcher(binary, device)
+            launcher = _launchers[key] = Launcher(_binary(kernel, device, kinds, constants).result(), device)
     if launcher.binary.tilings:
         tilings = iter(launcher.binary.tilings)
         values = [item for value in values for item in _described(value, tilings)]
