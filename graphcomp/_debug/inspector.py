@@ -4,7 +4,6 @@ Nothing here decides what can be compiled: the verdicts are those of the compile
 """
 
 import contextlib
-import gc
 import re
 import warnings
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from graphcomp import _observers
+from graphcomp import _clock, _observers
 from graphcomp._compile import api
 from graphcomp._compile.compiled import uncompiled
 from graphcomp._compile.traced import Entry
@@ -163,25 +162,13 @@ def explain(call: Call, runs_inductor: bool) -> Report:
         return _rehearse(call)
     inspector = Inspector("inductor" if runs_inductor else "eager", call.host)
     try:
-        with debugging.listening(inspector), _collector_paused():
+        with debugging.listening(inspector), _clock.without_collection():
             subject.trace(call, inspector)
     except TraceError as error:
         if inspector.search(call, str(error)).error:
             with Snapshot(call).undone(), uncompiled():
                 call.function(*call.args, **call.kwargs)  # if the fault is the call's own, this raises it
     return inspector.report(call.host.counters.name)
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A trace makes many objects that live to its end, and Python would go through them again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _rehearse(call: Call) -> Report:
