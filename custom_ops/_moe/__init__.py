@@ -1,0 +1,1 @@
+"""Mixture-of-experts: routing, and the grouped products of the chosen experts."""

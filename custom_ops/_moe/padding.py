@@ -1,0 +1,70 @@
+"""Tell the experts which rows of a padded batch are real, in a way that a CUDA graph can replay.
+
+The count lives on the device, in a buffer for each attention backend: like the backend's own buffers, it
+serves one thread and stream at a time. It is written only when it changes, so steady decoding pays nothing.
+"""
+
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphcomp._context import get_forward_context
+from graphcomp.custom_ops._backend import AttentionBackend
+from graphcomp.custom_ops._batch import Batch
+from graphcomp.custom_ops._launch import has_kernels
+
+
+@dataclass
+class _Count:
+    buffer: Tensor  # int32 [1]
+    value: int = 0
+    prepared: tuple[Batch, int] | None = None  # the batch, and its rows with padding
+
+
+_counts: weakref.WeakKeyDictionary[AttentionBackend, _Count] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """Where no batch gives the count, an op that `mixes_rows` runs between graphs, on the real rows alone."""
+
+    mixes_rows: bool
+
+    def key(self, context: Any) -> Hashable | None:
+        if (found := _batch_and_backend(context)) is None:
+            return None if self.mixes_rows else ()
+        _, backend = found
+        waits = backend.cache.device.type != "cpu" and not has_kernels(backend.cache.device)
+        return None if waits else backend._identity
+
+    def prepare(self, context: Any, padded_tokens: int) -> None:
+        if (found := _batch_and_backend(context)) is None:
+            return
+        batch, backend = found
+        if (count := _counts.get(backend)) is None:
+            with torch.inference_mode(False):
+                buffer = torch.zeros(1, dtype=torch.int32, device=backend.cache.device)
+            count = _counts[backend] = _Count(buffer)
+        if count.value != batch.tokens:
+            count.buffer.fill_(batch.tokens)
+        count.value, count.prepared = batch.tokens, (batch, padded_tokens)
+
+
+def real_rows(x: Tensor) -> Tensor | None:
+    """How many rows of `x` are real, on its device. None if all are, or if nobody can tell."""
+    if (found := _batch_and_backend(get_forward_context(required=False))) is None:
+        return None
+    batch, backend = found
+    count = _counts.get(backend)
+    if count is None or count.prepared != (batch, x.shape[0]) or count.buffer.device != x.device:
+        return None
+    return count.buffer
+
+
+def _batch_and_backend(context: Any) -> tuple[Batch, AttentionBackend] | None:
+    batch, backend = getattr(context, "batch", None), getattr(context, "attention", None)
+    return (batch, backend) if isinstance(batch, Batch) and isinstance(backend, AttentionBackend) else None
