@@ -64,7 +64,9 @@ _PRODUCTS = {
     "baddbmm": 1,
     "_int_mm": 0,
     "_scaled_mm": 0,
+    "graphcomp::_quantized_linear": 0,
 }  # left operand
+_LINEARS = _names("mm addmm graphcomp::_quantized_linear")
 _BATCHED = _names(
     """convolution max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d upsample_nearest2d
     upsample_bilinear2d native_group_norm _native_batch_norm_legit_no_training native_batch_norm
@@ -246,14 +248,18 @@ class _Proof:
 
     def _is_around_product(self, node: fx.Node) -> bool:
         """Whether a reshape folds the rows of a linear layer, or puts each back in its place after it."""
-        source: Any = node.args[0]
-        chain: list[Any] = [source.args[-2] if effects.name_of(source) in ("mm", "addmm") else node]
+
+        def rows_of(linear: Any) -> Any:
+            name = effects.name_of(linear)
+            return linear.args[_PRODUCTS[name]] if name in _LINEARS else None
+
+        chain: list[Any] = [rows_of(node.args[0]) or node]
         while len(chain) < 3 and len(chain[-1].users) == 1:
             chain += chain[-1].users
         if len(chain) < 3 or node not in chain or not {effects.name_of(n) for n in chain[::2]} <= _RESHAPES:
             return False
         fold, product, unfold = chain
-        if effects.name_of(product) not in ("mm", "addmm") or product.args[-2] is not fold:
+        if rows_of(product) is not fold:
             return False
         before, after = (self._shape(effects.value_of(each)) for each in (fold.args[0], unfold))
         others = effects.tensors_of([arg for arg in product.args if arg is not fold])
