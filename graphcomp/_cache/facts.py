@@ -1,6 +1,5 @@
 """What, outside a model, decides the code that is made for it. None of it is a path or a weight."""
 
-import contextlib
 import functools
 import hashlib
 import importlib.metadata
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 
 from graphcomp._tracing import describe
+from graphcomp._tracing.paths import named_values
 
 MAX_DEPTH = 6
 
@@ -67,16 +67,6 @@ def fingerprint(value: Any, depth: int = MAX_DEPTH) -> str:
     elif isinstance(value, torch.Tensor):
         parts = [tensor_digest(value)]
     return f"{describe.describe(value)}[{', '.join(fingerprint(part, depth - 1) for part in parts)}]"
-
-
-def named_values(function: types.FunctionType) -> dict[str, Any]:
-    """The closure cells and globals that `function` names."""
-    cells = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # the variable is not assigned yet
-            cells[name] = cell.cell_contents
-    names = describe.global_names(function.__code__)
-    return {name: function.__globals__[name] for name in names if name in function.__globals__} | cells
 
 
 def tensor_digest(tensor: torch.Tensor) -> str:

@@ -18,10 +18,11 @@ from graphcomp._errors import GraphcompError
 from graphcomp._options import Options
 from graphcomp._runtime.counters import Stats
 from graphcomp._tracing import dims
+from graphcomp._tracing.survey import STATE
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
-_ATTRIBUTE = "_graphcomp"
+
 _PARTS = "_graphcomp_parts"  # on a model that is run by several compiled callables, as under graphcomp.hf
 _INSTANCE = "instance"
 
@@ -98,12 +99,12 @@ class _Wrapped:
 
     def __init__(self, wrapper: Any, original: Any, options: dict[str, Any], key: str) -> None:
         self.wrapper, self.original, self.options, self.key = wrapper, original, options, key
-        setattr(wrapper, _ATTRIBUTE, self)
+        setattr(wrapper, STATE, self)
 
     @classmethod
     def of(cls, function: Any) -> "_Wrapped | None":
         function = getattr(function, "__func__", function)
-        mark = getattr(function, _ATTRIBUTE, None)
+        mark = getattr(function, STATE, None)
         return mark if isinstance(mark, cls) and mark.wrapper is function else None
 
 
@@ -123,16 +124,16 @@ class _State:
 
 
 def _state(module: nn.Module) -> _State:
-    state = module.__dict__.get(_ATTRIBUTE)
+    state = module.__dict__.get(STATE)
     if state is None or state.owner not in (None, id(module)):  # a shallow copy shares the original's
-        state = module.__dict__[_ATTRIBUTE] = _State(state and dict(state.options))
+        state = module.__dict__[STATE] = _State(state and dict(state.options))
     state.owner = id(module)
     return state
 
 
 def _ready(module: nn.Module, key: str) -> Compiled | None:
     """The short way, for every call but the first."""
-    state = module.__dict__.get(_ATTRIBUTE)
+    state = module.__dict__.get(STATE)
     return state.compiled.get(key) if state is not None and state.owner == id(module) else None
 
 
@@ -213,7 +214,7 @@ def _compile_function(function: Callable[..., Any], given: dict[str, Any]) -> Ca
 
 def find(target: Any) -> Compiled | None:
     if not isinstance(target, nn.Module):
-        mark = getattr(target, _ATTRIBUTE, None)
+        mark = getattr(target, STATE, None)
         return mark.original if isinstance(mark, _Wrapped) and isinstance(mark.original, Compiled) else None
     if _is_instance_forward(target.forward):
         return _of_instance(*target.forward.args)  # type: ignore[attr-defined]

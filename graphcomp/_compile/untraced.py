@@ -4,25 +4,20 @@ With no graph to read, a call is told apart by its arguments, and by a survey of
 The first call of each kind runs as it is, to see which split ops it meets and what it writes.
 """
 
-import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from graphcomp._cache.facts import named_values
 from graphcomp._compile.host import NEEDS_GRADIENTS, Host
 from graphcomp._runtime.job import Input, Job
-from graphcomp._runtime.probes import named_path
 from graphcomp._runtime.replayer import Plan
 from graphcomp._runtime.run import Run
 from graphcomp._torch import core
-from graphcomp._tracing import describe, dims, guards, paths, tree
-from graphcomp._tracing.guards import KEYS, KIND, LENGTH, VALUE, Guard
-from graphcomp._tracing.paths import Path
+from graphcomp._tracing import describe, dims, tree
 from graphcomp._tracing.shapes import Layout, Sizes
-from graphcomp._tracing.watch import Watch
+from graphcomp._tracing.survey import Survey
 
 MAX_KINDS = 256  # of call
 MAX_PLANS = 4096
@@ -136,10 +131,8 @@ class Untraced:
         self._function, self._host, self._is_traced = function, host, is_traced
         self._kinds: dict[Any, _Kind] = {}
         self._plans: dict[Any, Plan] = {}
-        self._guards: list[Guard] = []
-        self._watch: Watch | None = None
         self._epoch = host.epoch
-        self._state: list[Tensor] = []
+        self._state: Survey | None = None
         self._changes = 0  # surveys in a row that changed Python objects
         self._side_effect: str | None = None
 
@@ -150,13 +143,15 @@ class Untraced:
             return None if warm_up else self._function(*args, **kwargs)
         arguments = tree.flatten((args, kwargs), leaves, _is_tensor)
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        if self._watch is None or not (
-            (host.options.frozen and self._epoch == host.epoch) or self._watch.holds()
+        if self._state is None or not (
+            (host.options.frozen and self._epoch == host.epoch) or self._state.holds()
         ):
-            self._look_at_state()
+            # Something has changed, and with no trace there is no telling whether it matters.
+            self._state = Survey(self._function, self._is_traced)
+            self._kinds, self._plans = {}, {}
         self._epoch = host.epoch
         if torch.is_grad_enabled():
-            if any(tensor.requires_grad for tensor in (*tensors, *self._state)):
+            if any(tensor.requires_grad for tensor in (*tensors, *self._state.tensors)):
                 if host.replayer.uses_graphs(self._device(tensors)):
                     host.counters.fall_back(NEEDS_GRADIENTS)
                 return self._function(*args, **kwargs)
@@ -187,7 +182,7 @@ class Untraced:
             return self._function(*args, **kwargs)
 
     def _device(self, tensors: list[Tensor]) -> torch.device:
-        devices = (tensor.device for tensor in (*tensors, *self._state))
+        devices = (tensor.device for tensor in (*tensors, *(self._state.tensors if self._state else ())))
         return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
     def _kind(
@@ -241,11 +236,8 @@ class Untraced:
                 list(filter(_is_tensor, leaves)), lambda: self._function(*args, **kwargs), tokens, dry
             )
         after, changed = contents(), None
-        if self._watch and not self._watch.holds():
-            changed = (
-                guards.first_failure(self._guards, paths.Values(function=self._function))
-                or "a tensor was replaced"
-            )
+        if self._state and not self._state.holds():
+            changed = self._state.change()
         if after[0] != form or any(ours is not theirs for ours, theirs in zip(leaves, after[1], strict=True)):
             changed = "an argument's contents were replaced"
         if changed:
@@ -259,59 +251,6 @@ class Untraced:
         else:
             self._changes = 0
         return result
-
-    def _look_at_state(self) -> None:
-        """Something has changed, and with no trace there is no telling whether it matters."""
-        values = paths.Values(function=self._function)
-        self._traced_modules: list[nn.Module] = []
-        self._guards = [Guard(path, values[path]) for path in self._state_paths(values)]
-        self._watch = Watch(self._guards, values)
-        self._state = [value for value in values.known.values() if isinstance(value, Tensor)]
-        self._state += [weight for module in self._traced_modules for weight in module.parameters()]
-        self._kinds, self._plans = {}, {}
-
-    def _state_paths(self, values: paths.Values) -> Iterator[Path]:
-        function, root = self._function, (("root", "function"),)
-        starts: list[Path]
-        if isinstance(function, types.MethodType):
-            starts = [(*root, ("attr", "__self__"))]
-        elif isinstance(function, types.FunctionType):
-            starts = [named_path(root, function, name) for name in named_values(function)]
-        else:
-            starts = [root]
-        seen: set[int] = set()
-        for start in starts:
-            yield from self._under(start, values, seen)
-
-    def _under(self, path: Path, values: paths.Values, seen: set[int], held: bool = False) -> Iterator[Path]:
-        """What a module has `held` is its settings. A function's own objects also hold its runner's state."""
-        value = values[path]
-        if describe.is_constant(value):
-            yield *path, VALUE
-        elif not isinstance(value, nn.Module):
-            for route, item in dims.reachable(value, path).items():
-                if isinstance(item, Tensor):
-                    yield *route, VALUE
-                elif isinstance(item, nn.Module):
-                    yield from self._under(route, values, seen)
-                elif held and (describe.is_constant(item) or callable(item)):
-                    yield *route, VALUE
-                elif held and isinstance(item, dict | list | tuple):
-                    yield *route, KEYS if isinstance(item, dict) else LENGTH
-        elif id(value) not in seen:
-            seen.add(id(value))
-            yield *path, KIND
-            yield from ((*path, ("attr", hooks), KEYS) for hooks in core.FORWARD_HOOKS)
-            if value is not getattr(self._function, "__self__", None) and self._is_traced(value):
-                self._traced_modules.append(value)  # it checks itself
-                return
-            yield *path, ("call", "('forward' in {}.__dict__)")
-            for store in core.MODULE_STORES:
-                yield *path, ("attr", store), KEYS
-                for name in getattr(value, store):
-                    yield from self._under((*path, ("attr", store), ("item", name)), values, seen)
-            for name in vars(value).keys() - core.MODULE_INTERNALS:
-                yield from self._under((*path, ("attr", name)), values, seen, held=True)
 
 
 def _signature(leaf: Any) -> Any:

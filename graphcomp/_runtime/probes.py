@@ -10,12 +10,11 @@ from typing import Any
 
 from torch import Tensor
 
-from graphcomp._cache.facts import named_values
 from graphcomp._context import ForwardContext
 from graphcomp._split_op import SplitOp
 from graphcomp._tracing import describe, paths
 from graphcomp._tracing.dims import reachable
-from graphcomp._tracing.paths import Path
+from graphcomp._tracing.paths import Path, named_path, named_values
 
 
 def state_of(value: Any) -> Hashable:
@@ -106,10 +105,3 @@ class Probes:
 
     def _notice(self, values: dict[Path, Any]) -> None:
         self._pending = {path: state_of(value) for path, value in values.items()} | self._pending
-
-
-def named_path(function_path: Path, function: types.FunctionType, name: str) -> Path:
-    """The path to a closure cell or global of a function."""
-    if name in (cells := function.__code__.co_freevars):
-        return *function_path, ("attr", "__closure__"), ("item", cells.index(name)), ("attr", "cell_contents")
-    return *function_path, ("attr", "__globals__"), ("item", name)

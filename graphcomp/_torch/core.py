@@ -142,6 +142,11 @@ def layout_check(tensors: Sequence[Tensor]) -> Callable[[], bool]:
     return lambda: by_mode[torch.is_inference_mode_enabled()](*tensors)
 
 
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    """Counters that move when a tensor is written in place, unless that is done through `.data`."""
+    return [tensor._version for tensor in tensors if not tensor.is_inference()]
+
+
 def memory_users(storage: int) -> int:
     """How many tensors share the storage that `storage_id` named."""
     return torch._C._storage_Use_Count(storage)

@@ -4,11 +4,13 @@ A path is data, so it can be stored and printed. It can be followed step by step
 text where every microsecond counts.
 """
 
+import contextlib
 import dataclasses
 import functools
 import importlib
 import re
 import sys
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -68,6 +70,23 @@ def words(path: Path) -> str:
     result = text(path).replace("function.__self__", "self")
     result = re.sub(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", r".\1", result)
     return re.sub(r"modules\['([^']*)'\]", r"\1", result)
+
+
+def named_values(function: types.FunctionType) -> dict[str, Any]:
+    """The closure cells and globals that `function` names."""
+    cells = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # the variable is not assigned yet
+            cells[name] = cell.cell_contents
+    names = describe.global_names(function.__code__)
+    return {name: function.__globals__[name] for name in names if name in function.__globals__} | cells
+
+
+def named_path(function_path: Path, function: types.FunctionType, name: str) -> Path:
+    """The path to a closure cell or global of a function."""
+    if name in (cells := function.__code__.co_freevars):
+        return *function_path, ("attr", "__closure__"), ("item", cells.index(name)), ("attr", "cell_contents")
+    return *function_path, ("attr", "__globals__"), ("item", name)
 
 
 @functools.lru_cache(maxsize=4096)
