@@ -17,6 +17,7 @@ from graphcomp._errors import GraphcompError
 from graphcomp._options import Options
 from graphcomp.models import _checkpoint, _memory, _shard
 from graphcomp.models._config import DTYPES, read_config
+from graphcomp.models._features import Features
 from graphcomp.models._files import locate
 from graphcomp.models._request import Completion, Request, Settings, Stop, Token, flag, whole
 from graphcomp.models._runner import Runner
@@ -69,8 +70,10 @@ class Engine:
             attention: The backend. By default the fastest for the device.
             tensor_parallel: Divide the model among the ranks of the default process group. Every rank must
                 then make the same calls in the same order, and gets the same results.
-            options: Those of `graphcomp.compile`, except `dynamic`.
+            options: Those of the features in docs/engine.md, such as `prefix_cache`, and those of
+                `graphcomp.compile`, except `dynamic`.
         """
+        features = Features.take(options)
         if Options.parse(options).dynamic is not None:
             raise GraphcompError("The Engine's model declares its own dynamic sizes. Leave out dynamic.")
         if attention not in tuple(_BACKENDS):
@@ -106,7 +109,8 @@ class Engine:
                 _memory.explain_shortage(error)
                 raise
         runner = Runner(model, backend, max_batch=max_batch, options=options)
-        scheduler = Scheduler(runner, max_batch=max_batch, prefill_chunk=prefill_chunk)
+        pages = features.prefixes.pages(cache, model)
+        scheduler = Scheduler(runner, pages, max_batch=max_batch, prefill_chunk=prefill_chunk)
         return cls(scheduler, Tokenizer(folder), max_length)
 
     @property
@@ -187,6 +191,11 @@ class Engine:
         """Compile and capture now what would otherwise be done on first use."""
         with self._scheduler.paused() as runner:
             runner.warmup()
+
+    def clear_prefix_cache(self) -> None:
+        """Changes to the model do this by themselves, unless a weight is written through `.data`."""
+        with self._scheduler.lock:
+            self._scheduler.pages.forget()
 
     def stats(self) -> dict[str, Any]:
         """`graphcomp.stats` of the model's `"body"` and `"head"`, and of the `"decode"` step around them."""

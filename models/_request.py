@@ -113,6 +113,7 @@ class Request:
         self.capacity = len(prompt) + self.limit - 1
         self.cached = 0  # tokens that launched steps write to the cache
         self.pages: tuple[int, ...] = ()
+        self.prefix: Any = None  # with the prefix cache, the first of them that others may share
 
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []

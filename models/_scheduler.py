@@ -13,6 +13,7 @@ from collections.abc import Iterator
 import torch
 
 from graphcomp.models._memory import explain_shortage
+from graphcomp.models._prefixes import Pages
 from graphcomp.models._request import Request
 from graphcomp.models._runner import Launch, Runner
 
@@ -20,8 +21,9 @@ from graphcomp.models._runner import Launch, Runner
 class Scheduler:
     """Call `submit` and `cancel` at any time and from any thread, and `step` while `busy`."""
 
-    def __init__(self, runner: Runner, *, max_batch: int, prefill_chunk: int) -> None:
+    def __init__(self, runner: Runner, pages: Pages, *, max_batch: int, prefill_chunk: int) -> None:
         self.runner = runner
+        self.pages = pages
         self.lock = threading.Lock()  # held while requests change
         self._max_batch = max_batch
         self._prefill_chunk = prefill_chunk
@@ -37,6 +39,7 @@ class Scheduler:
 
     def submit(self, *requests: Request) -> None:
         self.runner.check_model()
+        self.pages.arrive(*requests)
         self._waiting.extend(requests)
 
     def cancel(self, *requests: Request) -> None:
@@ -92,23 +95,24 @@ class Scheduler:
         new = [1] * len(requests)
         budget = max(self._prefill_chunk - len(requests), 1)
         for request in self._running:
+            self.pages.share(request)
             count = min(budget, min(len(request.prompt), request.capacity) - request.cached)
             if count > 0:
                 requests.append(request)
                 new.append(count)
                 budget -= count
-        return self.runner.extend(requests, new, previous)
+        launch = self.runner.extend(requests, new, previous)
+        for request in requests:
+            self.pages.share(request)
+        return launch
 
     def _admit(self) -> None:
-        cache = self.runner.cache
         while self._waiting and len(self._running) < self._max_batch:
             request = self._waiting[0]
             if not request.done:
-                needed = -(-request.capacity // cache.block_size)
-                if needed > cache.free_blocks:
+                if not self.pages.take(request):
                     break
                 self._running.append(request)
-                request.pages = tuple(cache.allocate(needed))
             self._waiting.popleft()
 
     def _deliver(self, launch: Launch) -> list[Request]:
@@ -127,8 +131,7 @@ class Scheduler:
     def _retire(self) -> None:
         """Let go of the requests that need no further step. Their last token may still be in flight."""
         for request in [each for each in self._running if each.done or each.cached == each.capacity]:
-            pages, request.pages = request.pages, ()
-            self.runner.cache.free(pages)
+            self.pages.release(request)
             request.done |= request.scoring
             self._running.remove(request)
         while self._waiting and self._waiting[0].done:
@@ -139,6 +142,7 @@ class Scheduler:
             request for launch in (previous, self._in_flight) if launch for request in launch.requests
         ]
         self._in_flight = None
+        self.pages.forget()
         for request in self._running + launched:
             if not request.done:
                 request.error, request.done = error, True

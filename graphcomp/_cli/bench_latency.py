@@ -16,6 +16,7 @@ from graphcomp._cli import common, measure, plot
 from graphcomp._cli.other_models import OtherModel
 from graphcomp._errors import GraphcompError
 from graphcomp.models import Engine
+from graphcomp.models._prefixes import Pages
 from graphcomp.models._request import Settings
 
 MODES: dict[str, dict[str, Any]] = {
@@ -35,6 +36,7 @@ def _sizes(help: str, default: int) -> Any:
     return typer.Option(min=1, help=f"{help} One or more.", show_default=str(default))
 
 
+@common.engine_flags(without=["max_batch", "compiler", "mode", "fusion"])
 def latency(
     model: common.Model,
     batch_size: Annotated[list[int] | None, _sizes("Requests at once.", 1)] = None,
@@ -51,15 +53,12 @@ def latency(
         bool, typer.Option("--correctness-test", help="Print logits and text in place of timing.")
     ] = False,
     cut_len: Annotated[int, typer.Option(min=1, help="Where that test cuts its prompts.")] = 4,
-    device: common.Device = None,
-    dtype: common.Dtype = None,
-    dummy_weights: common.DummyWeights = False,
-    max_length: common.MaxLength = None,
-    cache_tokens: common.CacheTokens = None,
-    attention: common.Attention = None,
+    **options: Any,
 ) -> None:
     """Time prefill and decode steps, and compare them with the memory-bandwidth floor."""
     cases = list(itertools.product(batch_size or [1], input_len or [1024], output_len or [16]))
+    if options.get("prefix_cache"):
+        raise GraphcompError("This repeats its prompts, so --prefix-cache would leave no prefill to time.")
     if plot_file:
         plot.check(plot_file)
         if correctness_test or all(case[2] == 1 for case in cases):
@@ -72,18 +71,8 @@ def latency(
     rows: list[dict[str, Any]] = []
     bandwidth = 0.0
     for name in dict.fromkeys(map(str, mode or _DEFAULT_MODES)):
-        engine = common.load(
-            model,
-            f"{name}: loading {model}",
-            device=device,
-            dtype=dtype,
-            dummy_weights=dummy_weights,
-            max_length=max_length,
-            cache_tokens=cache_tokens,
-            max_batch=max(2, *(case[0] for case in cases)),
-            attention=attention,
-            **MODES[name],
-        )
+        largest = max(2, *(case[0] for case in cases))
+        engine = common.load(model, f"{name}: loading {model}", max_batch=largest, **options, **MODES[name])
         if (correctness_test or plot_file) and not isinstance(engine, Engine):
             raise GraphcompError(f"--correctness-test and --plot need the Engine, which lacks {model}.")
         if correctness_test and isinstance(engine, Engine):
@@ -177,17 +166,20 @@ def _show_outputs(name: str, engine: Engine, cut_len: int, output_len: int) -> N
     )
     with common.progress(f"{name}: compiling"):
         completions = engine.generate(prompts, max_new_tokens=output_len)
-    requests = engine._requests(prompts, Settings(max_new_tokens=1))
+    requests, pages = (
+        engine._requests(prompts, Settings(max_new_tokens=1)),
+        Pages(engine._scheduler.runner.cache),
+    )
     for request, prompt, completion in zip(requests, prompts, completions, strict=True):
         if cut_len >= len(request.prompt):
             raise GraphcompError(f"--cut-len must be below the prompt's {len(request.prompt)} tokens.")
         common.results.print(f"{name}: {prompt}", style="bold")
         with engine._scheduler.paused() as runner:
-            request.pages = tuple(runner.cache.allocate(-(-request.capacity // runner.cache.block_size)))
+            pages.take(request)
             for stage, count in (("prefill", cut_len), ("extend", len(request.prompt) - cut_len)):
                 logits = runner.model.head(runner.hidden([request], [count], None)[-1:])
                 common.results.print(f"  {stage}, top logits: {_largest(logits[0])}")
-            runner.cache.free(request.pages)
+            pages.release(request)
         common.results.print(f"  decode: {completion.text or completion.token_ids!r}")
 
 

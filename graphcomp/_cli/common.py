@@ -1,6 +1,8 @@
 """What the commands share: the consoles, and the options that choose and place a model."""
 
-from typing import Annotated, Any, Literal
+import inspect
+from collections.abc import Callable, Collection
+from typing import Annotated, Any, Literal, get_args
 
 import typer
 from rich.console import Console
@@ -11,6 +13,7 @@ from typer.core import TyperCommand
 from graphcomp._cli.other_models import OtherModel
 from graphcomp.models import Engine
 from graphcomp.models._config import is_known_family
+from graphcomp.models._features import Features
 from graphcomp.models._files import locate
 
 # Names and generated text pass through these, so they interpret nothing.
@@ -37,6 +40,72 @@ Attention = Annotated[
 ]
 
 
+def _compiler_option(help: str) -> Any:
+    return typer.Option(help=help, rich_help_panel="Compiler")
+
+
+def _flags(
+    *,
+    device: Device = None,
+    dtype: Dtype = None,
+    dummy_weights: DummyWeights = False,
+    max_length: MaxLength = None,
+    cache_tokens: CacheTokens = None,
+    max_batch: Annotated[int | None, model_option(help="The most requests that run at once.")] = None,
+    prefill_chunk: Annotated[int | None, model_option(help="The most tokens that one step reads.")] = None,
+    attention: Attention = None,
+    compiler: Annotated[
+        Literal["inductor", "eager", "none"],
+        _compiler_option("eager only traces and splits; none skips both."),
+    ] = "inductor",
+    mode: Annotated[
+        Literal["auto", "full", "piecewise", "none"], _compiler_option("Which CUDA graphs to record.")
+    ] = "auto",
+    fusion: Annotated[bool, _compiler_option("Use graphcomp's fused kernels.")] = True,
+) -> None:
+    """The Engine's own keywords, as flags."""
+
+
+def engine_flags(*, without: Collection[str] = ()) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command the Engine's keywords as flags. Those that differ from their defaults reach it as
+    `**options`, for `load` or `Engine.from_pretrained`."""
+    flags = dict(inspect.signature(_flags).parameters)
+    for field, kind in Features.keywords():
+        flag = typer.Option(help=field.metadata["help"], rich_help_panel="Features")
+        flags[field.name] = inspect.Parameter(
+            field.name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=field.default,
+            annotation=Annotated[_as_flag(kind), flag],
+        )
+    flags = {name: flag for name, flag in flags.items() if name not in without}
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        def with_flags(**given: Any) -> None:
+            given = {
+                name: value
+                for name, value in given.items()
+                if name not in flags or value != flags[name].default
+            }
+            if given.get("compiler") == "none":
+                given["compiler"] = None
+            command(**given)
+
+        own = [
+            each for each in inspect.signature(command).parameters.values() if each.kind != each.VAR_KEYWORD
+        ]
+        with_flags.__signature__ = inspect.Signature([*own, *flags.values()])  # type: ignore[attr-defined]
+        with_flags.__name__, with_flags.__doc__ = command.__name__, command.__doc__
+        return with_flags
+
+    return decorate
+
+
+def _as_flag(kind: Any) -> Any:
+    """A keyword that takes text among other things, such as a path, takes only text as a flag."""
+    return str | None if str in get_args(kind) else kind
+
+
 def progress(activity: str) -> Status:
     """A spinner on a terminal, and a plain line in a log."""
     if not messages.is_terminal:
@@ -50,7 +119,7 @@ def load(model: str, activity: str, **options: Any) -> Engine | OtherModel:
     if not is_known_family(folder):
         messages.print(f"{activity} with transformers", soft_wrap=True)
         return OtherModel(model, folder, **options)
-    folder = locate(model, weights=not options["dummy_weights"])  # a download draws its own progress bars
+    folder = locate(model, weights=not options.get("dummy_weights"))  # a download draws its own progress bars
     with progress(activity):
         return Engine.from_pretrained(folder, **options)
 

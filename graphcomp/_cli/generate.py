@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import statistics
 import time
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
@@ -15,10 +15,7 @@ from graphcomp.models import Engine
 from graphcomp.models._request import Settings
 
 
-def _compiler_option(help: str) -> Any:
-    return typer.Option(help=help, rich_help_panel="Compiler")
-
-
+@common.engine_flags(without=["max_batch"])
 def generate(
     model: common.Model,
     prompt: Annotated[str, typer.Argument(help="A message to a chat model, or text to continue.")],
@@ -29,20 +26,7 @@ def generate(
     seed: Annotated[int | None, typer.Option(help="Make a sample repeatable.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="Stop before this text. Can be repeated.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
-    device: common.Device = None,
-    dtype: common.Dtype = None,
-    dummy_weights: common.DummyWeights = False,
-    max_length: common.MaxLength = None,
-    cache_tokens: common.CacheTokens = None,
-    attention: common.Attention = None,
-    compiler: Annotated[
-        Literal["inductor", "eager", "none"],
-        _compiler_option("eager only traces and splits; none skips both."),
-    ] = "inductor",
-    mode: Annotated[
-        Literal["auto", "full", "piecewise", "none"], _compiler_option("Which CUDA graphs to record.")
-    ] = "auto",
-    fusion: Annotated[bool, _compiler_option("Use graphcomp's fused kernels.")] = True,
+    **options: Any,
 ) -> None:
     """Stream a model's answer to a prompt."""
     settings: dict[str, Any] = {
@@ -57,11 +41,8 @@ def generate(
     if not prompt:
         raise GraphcompError("The prompt is empty. Give some text to answer or continue.")
 
-    placement: dict[str, Any] = {"dtype": dtype, "dummy_weights": dummy_weights, "max_length": max_length}
-    placement |= {"cache_tokens": cache_tokens, "attention": attention}
-    options = {"compiler": None if compiler == "none" else compiler, "mode": mode, "fusion": fusion}
-    with ranks.joined(device) as parallel:
-        _answer(model, prompt, raw, settings, {"device": device, **placement, **options, **parallel})
+    with ranks.joined(options.get("device")) as parallel:
+        _answer(model, prompt, raw, settings, options | parallel)
 
 
 def _answer(model: str, prompt: str, raw: bool, settings: dict[str, Any], options: dict[str, Any]) -> None:
@@ -69,7 +50,9 @@ def _answer(model: str, prompt: str, raw: bool, settings: dict[str, Any], option
     engine = common.load(model, f"Loading {model}", **options)
     chat = None if raw else engine._tokenizer.encode_chat([{"role": "user", "content": prompt}])
     with contextlib.ExitStack() as waiting:
-        waiting.enter_context(common.progress("Compiling" if options["compiler"] else "Reading the prompt"))
+        waiting.enter_context(
+            common.progress("Compiling" if options.get("compiler", True) else "Reading the prompt")
+        )
 
         def show(text: str) -> None:
             waiting.close()

@@ -12,10 +12,17 @@ from graphcomp._errors import GraphcompError
 from graphcomp.models._config import DTYPES, Fields
 from graphcomp.models._engine import _device
 from graphcomp.models._extras import require
+from graphcomp.models._features import Features
 from graphcomp.models._request import Settings, whole
 from graphcomp.models._text import Tokenizer, Transcript
 
-_ENGINE_ONLY = ("cache_tokens", "attention", "tensor_parallel")
+_ENGINE_ONLY = (
+    "cache_tokens",
+    "attention",
+    "prefill_chunk",
+    "tensor_parallel",
+    *(f.name for f, _ in Features.keywords()),
+)
 
 
 class _Stopped(Exception):
@@ -28,17 +35,17 @@ class OtherModel:
         name: str,
         folder: Path,
         *,
-        device: str | None,
-        dtype: str | None,
-        dummy_weights: bool,
-        max_length: int | None,
+        device: str | None = None,
+        dtype: str | None = None,
+        dummy_weights: bool = False,
+        max_length: int | None = None,
         max_batch: int | None = None,  # its cache grows to fit any batch
         **options: Any,
     ) -> None:
         """`folder` holds the config and the tokenizer. The weights are fetched by `name`."""
         family = Fields.read(folder / "config.json").get("model_type")
         for option in _ENGINE_ONLY:
-            if options.pop(option, None):
+            if option in options:
                 raise GraphcompError(f"{option} needs the Engine, which lacks {family!r}. Run without it.")
         self.device = _device(device)
         self.model = _load(name, family, self.device, dtype, dummy_weights)

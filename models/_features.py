@@ -1,0 +1,30 @@
+"""The Engine's optional features: their keywords, and which of them cannot be combined."""
+
+import dataclasses
+import typing
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+from graphcomp.models._prefixes import PrefixOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Features:
+    prefixes: PrefixOptions
+
+    @classmethod
+    def take(cls, keywords: dict[str, Any]) -> Self:
+        """Remove the features' keywords from `keywords`, and check them."""
+        groups = {}
+        for name, group in typing.get_type_hints(cls).items():
+            given = [field.name for field in dataclasses.fields(group) if field.name in keywords]
+            groups[name] = group(**{keyword: keywords.pop(keyword) for keyword in given})
+        return cls(**groups)
+
+    @classmethod
+    def keywords(cls) -> Iterator[tuple[dataclasses.Field[Any], Any]]:
+        """Each keyword's field and type."""
+        for group in typing.get_type_hints(cls).values():
+            types = typing.get_type_hints(group)
+            yield from ((field, types[field.name]) for field in dataclasses.fields(group))
