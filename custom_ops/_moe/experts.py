@@ -1,27 +1,40 @@
-"""The experts of one layer, and the op at which the compiler cuts the graph."""
+"""The experts of one layer, and the op at which the compiler cuts the graph.
+
+The weights are arguments of the op, so the pieces between layers compare equal.
+"""
+
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from graphcomp._errors import GraphcompError
 from graphcomp._split_op import split_op
 from graphcomp.custom_ops._checks import positive_number, whole_number
 from graphcomp.custom_ops._moe import padding
+from graphcomp.custom_ops._moe.layer import Layer, reference, shares_scale
+from graphcomp.custom_ops._quantized.schemes import Packed, check_device
+from graphcomp.custom_ops._quantized.weight import QuantizedWeight
+
+MAX_EXPERTS = 1024  # a kernel holds a number for each in its registers
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Experts(nn.Module):
     """Gated SiLU feed-forward networks, of which each token uses a few. The weights start uninitialised.
 
     Args:
-        experts: How many this module holds.
+        experts: E, how many this module holds.
         hidden_size: H, the channels of a token.
         intermediate_size: I, the channels inside an expert.
         first_expert: The id of the first one held. Ids of experts held elsewhere count as -1.
         routed_scaling_factor: Multiplies the result.
+        scheme: Makes each weight a `QuantizedWeight`, with `group_size` and `static_input`.
 
     Attributes:
-        w13: `[experts, 2 * I, H]`: each expert's gate rows, then its up rows.
-        w2: `[experts, H, I]`.
+        w13: `[E, 2 * I, H]`: each expert's gate rows, then its up rows.
+        w2: `[E, H, I]`.
     """
 
     def __init__(
@@ -32,6 +45,11 @@ class Experts(nn.Module):
         *,
         first_expert: int = 0,
         routed_scaling_factor: float = 1.0,
+        scheme: str | None = None,
+        group_size: int | None = None,
+        static_input: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.experts = whole_number("experts", experts)
@@ -39,27 +57,96 @@ class Experts(nn.Module):
         self.intermediate_size = whole_number("intermediate_size", intermediate_size)
         self.first_expert = whole_number("first_expert", first_expert, least=0)
         self.routed_scaling_factor = positive_number("routed_scaling_factor", routed_scaling_factor)
-        self.w13 = nn.Parameter(torch.empty(experts, 2 * intermediate_size, hidden_size), requires_grad=False)
-        self.w2 = nn.Parameter(torch.empty(experts, hidden_size, intermediate_size), requires_grad=False)
+        self.scheme = scheme
+        if experts > MAX_EXPERTS:
+            raise GraphcompError(
+                f"A module holds at most {MAX_EXPERTS} experts, got {experts}. "
+                "Add up several, each with its own first_expert."
+            )
+        if scheme is None and (group_size is not None or static_input):
+            raise GraphcompError("group_size and static_input describe quantised weights. Pass a scheme too.")
+
+        def weight(*shape: int) -> nn.Parameter | QuantizedWeight:
+            if scheme is None:
+                return nn.Parameter(torch.empty(shape, device=device, dtype=dtype), requires_grad=False)
+            return QuantizedWeight(
+                shape, scheme, group_size=group_size, static_input=static_input, device=device
+            )
+
+        self.w13 = weight(experts, 2 * intermediate_size, hidden_size)
+        self.w2 = weight(experts, hidden_size, intermediate_size)
 
     def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         """Take `[tokens, H]`, and `[tokens, k]` twice; return `[tokens, H]`. Id -1 contributes nothing."""
-        return _experts(
-            x, topk_weights, topk_ids, self.w13, self.w2, self.first_expert, self.routed_scaling_factor
+        w13, w2 = _tensors(self.w13), _tensors(self.w2)
+        op = _mixing_experts if shares_scale(self.scheme, w13[-1]) else _experts
+        return op(
+            x, topk_weights, topk_ids, w13, w2, self.scheme, self.first_expert, self.routed_scaling_factor
+        )
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.experts}, {self.hidden_size}, {self.intermediate_size}, first_expert={self.first_expert}"
         )
 
 
-@split_op("graphcomp::experts", fake=lambda x, *_: x.new_empty(x.shape), capturable=padding.Hooks(False))
-def _experts(
-    x: Tensor, weights: Tensor, ids: Tensor, w13: Tensor, w2: Tensor, first: int, factor: float
+def _tensors(weight: Tensor | QuantizedWeight) -> list[Tensor | None]:
+    return [weight, None, None, None] if isinstance(weight, Tensor) else list(weight.packed)
+
+
+def _run(
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    w13: list[Tensor | None],
+    w2: list[Tensor | None],
+    scheme: str | None,
+    first_expert: int,
+    factor: float,
 ) -> Tensor:
-    ids, total = ids - first, x.new_zeros(x.shape, dtype=torch.float32)
-    if (real := padding.real_rows(x)) is not None:
-        ids = ids[: int(real)]
-    for expert in range(len(w13)):
-        tokens, slots = torch.where(ids == expert)
-        gate, up = F.linear(x[tokens], w13[expert]).chunk(2, dim=1)
-        total.index_add_(
-            0, tokens, F.linear(F.silu(gate) * up, w2[expert]) * weights[tokens, slots, None].float()
+    layer = Layer(Packed._make(w13), Packed._make(w2), scheme, first_expert, factor)
+    _check(x, weights, ids, layer)
+    return reference(x, weights, ids, layer, padding.real_rows(x))
+
+
+def _check(x: Tensor, weights: Tensor, ids: Tensor, layer: Layer) -> None:
+    """The kernels trust every shape, and no id."""
+    w13, w2 = layer.w13.values, layer.w2.values
+    if x.dim() != 2 or x.shape[1] != w2.shape[1] or x.dtype not in _DTYPES:
+        raise GraphcompError(
+            f"These experts take [tokens, {w2.shape[1]}] in bfloat16, float16 or float32, "
+            f"got {list(x.shape)} in {x.dtype}."
         )
-    return (total * factor).to(x.dtype)
+    if ids.dim() != 2 or ids.shape != weights.shape or len(ids) != len(x):
+        raise GraphcompError(
+            f"topk_weights and topk_ids must both be [{len(x)}, k], "
+            f"got {list(weights.shape)} and {list(ids.shape)}."
+        )
+    if weights.dtype not in _DTYPES or ids.dtype not in (torch.int32, torch.int64):
+        raise GraphcompError(
+            f"Experts take floating topk_weights, then int32 or int64 topk_ids, "
+            f"got {weights.dtype} and {ids.dtype}."
+        )
+    if not x.device == weights.device == ids.device == w13.device == w2.device:
+        raise GraphcompError(
+            f"The experts are on {w13.device}, but got x on {x.device}, topk_weights on {weights.device} "
+            f"and topk_ids on {ids.device}. Move them to one device."
+        )
+    if layer.scheme is not None:
+        check_device(layer.scheme, x.device)
+    elif not x.dtype == w13.dtype == w2.dtype:
+        raise GraphcompError(f"The experts are {w13.dtype}, but got x as {x.dtype}. Convert one of them.")
+    elif w13.shape != (len(w2), 2 * w2.shape[2], w2.shape[1]):
+        raise GraphcompError(
+            f"w13 must be [E, 2 * I, H] and w2 [E, H, I], got {list(w13.shape)} and {list(w2.shape)}."
+        )
+
+
+def _empty(x: Tensor, *rest: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+_experts = split_op("graphcomp::experts", fake=_empty, capturable=padding.Hooks(mixes_rows=False))(_run)
+_mixing_experts = split_op(
+    "graphcomp::mixing_experts", fake=_empty, capturable=padding.Hooks(mixes_rows=True)
+)(_run)

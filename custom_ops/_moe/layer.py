@@ -1,0 +1,64 @@
+"""What the experts compute, in plain torch. The kernels in `kernels.py` are held to this.
+
+A *pair* is one token's use of one expert: pair `t * k + j` is entry `[t, j]` of the ids.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from graphcomp.custom_ops._quantized.schemes import FP8, LARGEST, TINY, Packed, linear_reference
+
+
+class Layer(NamedTuple):
+    w13: Packed  # [E, 2 * I, H]; with no scheme, floating values and nothing else
+    w2: Packed  # [E, H, I]
+    scheme: str | None
+    first_expert: int
+    factor: float
+
+
+def shares_scale(scheme: str | None, input_scale: Tensor | None) -> bool:
+    """Whether one activation scale is worked out from all rows, so that each depends on the others."""
+    return scheme == "w4a8" and input_scale is None
+
+
+def reference(x: Tensor, weights: Tensor, ids: Tensor, layer: Layer, real: Tensor | None = None) -> Tensor:
+    """`[T, H]`, `[T, k]` twice -> `[T, H]`. Rows from `real` on are padding, and give zeros."""
+    total = x.new_zeros(x.shape, dtype=torch.float32)
+    count = len(x) if real is None else int(real)
+    ids = ids[:count] - layer.first_expert
+    tokens, slots = torch.where((ids >= 0) & (ids < len(layer.w13.values)))
+    if len(tokens):
+        owners, scheme = ids[tokens, slots], layer.scheme
+        gate, up = _product(x[tokens], owners, _scaled(layer.w13, scheme, x[:count]), scheme).chunk(2, dim=1)
+        inner = F.silu(gate) * up
+        down = _product(inner, owners, _scaled(layer.w2, scheme, inner), scheme)
+        total = total.index_add(0, tokens, down * weights[tokens, slots, None].float())
+    return (total * layer.factor).to(x.dtype)
+
+
+def _scaled(weight: Packed, scheme: str | None, inputs: Tensor) -> Packed:
+    if not shares_scale(scheme, weight.input_scale):
+        return weight
+    # One request's overflow must not spoil the rest of its batch.
+    peak = inputs.float().nan_to_num(0, 0, 0).abs().amax().clamp_min(TINY)
+    return weight._replace(input_scale=peak / torch.full_like(peak, LARGEST[FP8]))
+
+
+def _product(rows: Tensor, owners: Tensor, weight: Packed, scheme: str | None) -> Tensor:
+    """Each of `[pairs, K]` times its owner's `[N, K]`, in float32."""
+    values, scales, offsets, input_scale = weight
+    result = rows.new_empty((len(rows), values.shape[1]), dtype=torch.float32)
+    for expert in owners.unique().tolist():
+        mine = owners == expert
+        if scheme is None:
+            result[mine] = F.linear(rows[mine].to(values.dtype), values[expert]).float()
+        else:
+            one = Packed(
+                values[expert], scales[expert], None if offsets is None else offsets[expert], input_scale
+            )
+            result[mine] = linear_reference(rows[mine], one, scheme)
+    return result
