@@ -7,6 +7,8 @@ from graphcomp.custom_ops._attention import Attention
 from graphcomp.custom_ops._backend import AttentionBackend
 from graphcomp.custom_ops._batch import Batch
 from graphcomp.custom_ops._cache import KVCache
+from graphcomp.custom_ops._moe.experts import Experts
+from graphcomp.custom_ops._moe.routing import route
 from graphcomp.custom_ops._sample import sample
 from graphcomp.custom_ops._torch_backend import TorchBackend
 from graphcomp.custom_ops._triton_backend import TritonBackend, default_backend
@@ -15,9 +17,11 @@ __all__ = [
     "Attention",
     "AttentionBackend",
     "Batch",
+    "Experts",
     "KVCache",
     "TorchBackend",
     "TritonBackend",
     "default_backend",
+    "route",
     "sample",
 ]
