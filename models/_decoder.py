@@ -1,6 +1,6 @@
-"""One decoder for Llama, Mistral, Qwen2 and Qwen3, in plain PyTorch, on packed tokens.
+"""One decoder for Llama, Mistral, Mixtral, Qwen2, Qwen3 and Qwen3-MoE, in plain PyTorch, on packed tokens.
 
-All layers run the same code, so the body compiles to three pieces however deep it is. The head is
+All layers run the same code, so a dense body compiles to three pieces however deep it is. The head is
 separate because it runs on one row per request, where the body runs on every token.
 """
 
@@ -13,6 +13,8 @@ from torch import Tensor, nn
 import graphcomp
 from graphcomp._torch.collectives import summed
 from graphcomp.custom_ops import Attention
+from graphcomp.custom_ops._moe.experts import Experts
+from graphcomp.custom_ops._moe.routing import route
 from graphcomp.models._config import ModelConfig
 from graphcomp.models._shard import WHOLE
 
@@ -50,8 +52,14 @@ class Layer(nn.Module):
         self.attention = Attention(index, heads, kv_heads, size, window=config.windows[index])
         self.output = nn.Linear(heads * size, hidden, bias=config.output_bias)
         self.mlp_norm = nn.RMSNorm(hidden, eps)
-        self.gate_up = nn.Linear(hidden, 2 * inner, bias=config.mlp_bias)
-        self.down = nn.Linear(inner, hidden, bias=config.mlp_bias)
+        self.mixture = mixture = config.mixture_of(index)
+        if mixture is None:
+            self.gate_up = nn.Linear(hidden, 2 * inner, bias=config.mlp_bias)
+            self.down = nn.Linear(inner, hidden, bias=config.mlp_bias)
+        else:
+            held, first = config.held(mixture.experts), (config.shard or WHOLE).span(mixture.experts).start
+            self.router = nn.Linear(hidden, mixture.experts, bias=False)
+            self.experts = Experts(held, hidden, mixture.intermediate_size, first_expert=first)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         return self.finish(x, self.attention(*self.project(x, cos, sin)))
@@ -65,8 +73,13 @@ class Layer(nn.Module):
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
         x = x + self.whole(self.output(attended))
-        gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=-1)
-        return x + self.whole(self.down(F.silu(gate) * up))
+        return x + self.whole(self.mlp(self.mlp_norm(x)))
+
+    def mlp(self, x: Tensor) -> Tensor:
+        if (mixture := self.mixture) is not None:
+            return self.experts(x, *route(self.router(x), mixture.top_k, renormalize=mixture.renormalize))
+        gate, up = self.gate_up(x).chunk(2, dim=-1)
+        return self.down(F.silu(gate) * up)
 
     def whole(self, part: Tensor) -> Tensor:
         return part if self.group is None else summed(part, self.group)

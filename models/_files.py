@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from graphcomp._errors import GraphcompError
-from graphcomp.models._config import Fields, read_config
+from graphcomp.models._config import read_config
 from graphcomp.models._extras import require
+from graphcomp.models._fields import Fields
 
-_SETTINGS = ["config.json", "generation_config.json"]
+_SETTINGS = ["config.json", "generation_config.json", "hf_quant_config.json"]
 _TOKENIZER = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 _WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
 
@@ -29,6 +30,8 @@ def locate(name_or_dir: str | os.PathLike[str], *, weights: bool) -> Path:
     if weights and not _has_weights(folder):
         read_config(folder)  # refuse an unsupported model before its weights are fetched
         folder = _download(name, _SETTINGS + _TOKENIZER + _WEIGHTS, quiet=False)
+        if others := [path.name for path in shards(folder) if not path.exists()]:
+            folder = _download(name, others, quiet=False)  # the index may name any file, such as of scales
     return folder
 
 

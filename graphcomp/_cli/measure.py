@@ -13,7 +13,7 @@ import torch
 from graphcomp._cli.other_models import OtherModel
 from graphcomp._errors import GraphcompError
 from graphcomp.models import Engine
-from graphcomp.models._checkpoint import build
+from graphcomp.models._checkpoint import build, weight_bytes
 from graphcomp.models._config import ModelConfig
 
 # Raise this when a field of a result line changes its meaning. New fields need no new version.
@@ -77,11 +77,17 @@ def read_bandwidth(device: torch.device) -> float:
 
 
 def step_bytes(config: ModelConfig, dtype: torch.dtype, batch_size: int, cached: int) -> int:
-    """What one decode step must read: the layers, the head, and each request's visible keys and values."""
+    """What one decode step must read: the layers, the head, and each request's visible keys and values.
+
+    Of the experts, it counts as many as the batch would choose on average if all were equally likely.
+    """
     model = build(config)
-    weights = sum(weight.numel() for part in (model.body.layers, model.head) for weight in part.parameters())
+    weights = weight_bytes(model.body.layers, dtype) + weight_bytes(model.head, dtype)
+    if mixture := config.mixture:
+        experts = sum(weight_bytes(model.body.layers[index].experts, dtype) for index in mixture.layers)
+        weights -= round(experts * (1 - mixture.top_k / mixture.experts) ** batch_size)
     visible = sum(min(cached, window or cached) for window in config.windows)
-    return weights * dtype.itemsize + batch_size * visible * config.kv_bytes(dtype) // config.layers
+    return weights + batch_size * visible * config.kv_bytes(dtype) // config.layers
 
 
 def machine(device: torch.device) -> dict[str, str]:

@@ -1,0 +1,167 @@
+"""How a checkpoint declares that it is quantised: compressed-tensors, or w4afp8.
+
+A declaration gives each of the checkpoint's modules an encoding. What we cannot run is refused by name.
+"""
+
+import fnmatch
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from graphcomp._errors import GraphcompError
+from graphcomp.custom_ops._quantized.schemes import SCHEMES
+from graphcomp.models._fields import Fields
+
+FP8_BLOCK = 128  # the rows and columns that share a scale in w4afp8's FP8 linears
+
+_SCHEMES = {  # by the bits of a weight, and the type of the activations
+    (8, None): "w8a16",
+    (8, "int"): "w8a8",
+    (4, "int"): "w4a8",
+    (4, "float"): "w4a8",
+}
+_FORMATS = ("int-quantized", "naive-quantized", "pack-quantized")
+_CLASSES = {"Linear": r"(?!model\.embed_tokens$)", "Embedding": r"model\.embed_tokens$"}
+
+
+class Storage(NamedTuple):
+    """How we hold a quantised weight: the keywords of `QuantizedLinear` and of `Experts`."""
+
+    scheme: str
+    group_size: int | None
+    static_input: bool = False
+
+
+class Encoding(NamedTuple):
+    """How the files hold a quantised weight."""
+
+    scheme: str
+    group_size: int | None  # `None` gives each row one scale
+    layout: Literal["plain", "words", "nibbles", "blocks"]
+    zero_points: bool = False
+
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        """The numbers, their scales, and whatever else belongs to them."""
+        if self.layout in ("nibbles", "blocks"):
+            return "weight", "weight_scale_inv"
+        others = ("weight_zero_point",) * self.zero_points + ("weight_shape",) * (self.layout == "words")
+        return "weight_packed" if self.layout == "words" else "weight", "weight_scale", *others
+
+
+@dataclass(frozen=True)
+class Declaration:
+    targets: tuple[tuple[re.Pattern[str], Encoding | None], ...]  # the first that matches a module decides
+    ignored: tuple[re.Pattern[str], ...]
+    static_experts: bool = False  # whether the experts' input scales are used, where the files have them
+
+    def encoding(self, module: str, spelled: str) -> Encoding | None:
+        """That of a module, which the files may spell otherwise than we do."""
+        if any(pattern.match(spelled) for pattern in self.ignored):
+            return None
+        found = (each for pattern, each in self.targets if pattern.match(spelled) or pattern.match(module))
+        return next(found, None)
+
+
+def read_declaration(config: Fields, folder: Path) -> Declaration | None:
+    fields, beside = config.section("quantization_config"), folder / "hf_quant_config.json"
+    # Beside that file, config.json may describe the FP8 linears alone.
+    if beside.exists() and fields.get("quant_method") in (None, "fp8", "modelopt"):
+        fields = Fields.read(beside).section("quantization")
+        fields.one_of("quant_algo", ("MIXED_PRECISION",))
+        layers = fields.section("quantized_layers")
+        for layer in layers.values:
+            if "FP4" in str(algorithm := layers.section(layer).get("quant_algo")).upper():
+                raise GraphcompError(
+                    f"{beside}: {algorithm} in {layer} is not supported. Use a w4afp8 checkpoint."
+                )
+        return _read_w4afp8(fields)
+    if config.get("quantization_config") is None:
+        return None
+    if fields.one_of("quant_method", ("compressed-tensors", "w4afp8")) == "w4afp8":
+        return _read_w4afp8(fields)
+    return _read_compressed_tensors(fields)
+
+
+def _read_w4afp8(fields: Fields) -> Declaration:
+    fields.choice("weight_block_size", ([FP8_BLOCK, FP8_BLOCK],))
+    fields.choice("linear_activation_scheme", ("dynamic",))
+    group_size = fields.choice("group_size", SCHEMES["w4a8"].group_sizes, 128)
+    lists = ("ignored_layers", "modules_to_not_convert", "exclude_modules")
+    ignored = [name + inside for key in lists for name in fields.strings(key) for inside in ("", ".*")]
+    return Declaration(
+        targets=(
+            (re.compile(r".*\.experts\."), Encoding("w4a8", group_size, "nibbles")),
+            (re.compile(""), Encoding("fp8", FP8_BLOCK, "blocks")),
+        ),
+        ignored=tuple(re.compile(fnmatch.translate(name)) for name in ignored),
+        static_experts=fields.choice("moe_activation_scheme", ("static", "dynamic"), "static") == "static",
+    )
+
+
+def _read_compressed_tensors(fields: Fields) -> Declaration:
+    for name in ("kv_cache_scheme", "transform_config", "moe_sparsity_config"):
+        if fields.get(name):
+            fields.choice(name, ())
+    fields.section("sparsity_config").choice("format", ("dense",))
+    groups, encodings = fields.section("config_groups"), {}
+    if not groups.values:
+        raise fields.wrong("config_groups", "an object with a group of modules")
+    for name in groups.values:
+        group = groups.section(name)
+        encodings |= dict.fromkeys(group.strings("targets"), _read_group(group, fields))
+
+    # As in the library, a name wins over a regular expression, and that over a class.
+    def rank(target: str) -> tuple[bool, bool, str]:
+        return target in _CLASSES, target.startswith("re:"), target
+
+    return Declaration(
+        targets=tuple((_pattern(each, groups), encodings[each]) for each in sorted(encodings, key=rank)),
+        ignored=tuple(_pattern(each, fields) for each in fields.strings("ignore")),
+    )
+
+
+def _read_group(group: Fields, whole: Fields) -> Encoding | None:
+    group.choice("output_activations", ())
+    if group.get("weights") is None:
+        group.choice("input_activations", ())
+        return None
+    weights, inputs, activations = group.section("weights"), group.section("input_activations"), None
+    weights.choice("type", ("int",))
+    weights.choice("actorder", (False, "weight", "static"))  # these leave the columns in their order
+    weights.choice("dynamic", (False,))
+    if inputs.values:
+        inputs.choice("num_bits", (8,))
+        inputs.choice("dynamic", (True,), False)
+        inputs.choice("strategy", ("token",))
+        inputs.choice("symmetric", (True,))
+        weights.choice("symmetric", (True,))
+        activations = inputs.choice("type", ("int", "float"), "int")
+
+    bits = weights.count("num_bits", 8)
+    if (scheme := _SCHEMES.get((bits, activations))) is None:
+        found = f"W{bits}A{ {None: '16', 'int': '8', 'float': 'FP8'}[activations] }"
+        raise GraphcompError(
+            f"{group.source}: {found} is not supported. graphcomp runs W8A8, W8A16 and W4A8."
+        )
+    sizes = SCHEMES[scheme].group_sizes
+    strategies = tuple(dict.fromkeys("group" if size else "channel" for size in sizes))
+    is_grouped = weights.one_of("strategy", strategies) == "group"
+    layout = (group if group.get("format") else whole).one_of("format", _FORMATS)
+    return Encoding(
+        scheme,
+        weights.one_of("group_size", tuple(filter(None, sizes))) if is_grouped else None,
+        "words" if layout == "pack-quantized" else "plain",
+        zero_points=not weights.flag("symmetric", True),
+    )
+
+
+def _pattern(target: str, fields: Fields) -> re.Pattern[str]:
+    """A target is a regular expression, a class, or a module's whole name."""
+    if not target.startswith("re:"):
+        return re.compile(_CLASSES.get(target) or re.escape(target) + "$")
+    try:
+        return re.compile(target.removeprefix("re:"))
+    except re.error as error:
+        raise GraphcompError(f"{fields.source}: {target!r:.80} is no regular expression: {error}.") from None
