@@ -146,8 +146,9 @@ def is_known_family(folder: Path) -> bool:
     return not isinstance(family, str) or family in _FAMILIES
 
 
-def read_config(folder: Path) -> ModelConfig:
+def read_config(folder: Path, **overrides: Any) -> ModelConfig:
     fields = Fields.read(folder / "config.json")
+    fields.values |= overrides
     family = fields.one_of("model_type", tuple(_FAMILIES))
     fields.choice("architectures", ([f"{family.title().replace('_', '')}ForCausalLM"],))
     for name, choices in _FIXED.items():

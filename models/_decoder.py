@@ -97,14 +97,16 @@ class Body(nn.Module):
         self.group, self.first_token = config.group, (config.shard or WHOLE).span(config.vocab_size).start
         self.layers = nn.ModuleList(Layer(config, index) for index in range(config.layers))
         self.register_buffer("rotary", torch.empty(0, 1, config.head_size), persistent=False)
+        self.taps: tuple[int, ...] = ()  # layers whose inputs a draft head reads
 
-    def forward(self, input_ids: Tensor, positions: Tensor) -> Tensor:
-        # [tokens], [tokens] -> [tokens, hidden_size], before the final norm
-        x = self.embed(input_ids)
+    def forward(self, input_ids: Tensor, positions: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        # [tokens], [tokens] -> [tokens, hidden_size], before the final norm; and any taps, side by side
+        x, tapped = self.embed(input_ids), []
         cos, sin = self.rotary[positions].chunk(2, dim=-1)
-        for layer in self.layers:
+        for index, layer in enumerate(self.layers):
+            tapped += [x] * self.taps.count(index)
             x = layer(x, cos, sin)
-        return x
+        return (x, torch.cat(tapped, -1)) if tapped else x
 
     def embed(self, input_ids: Tensor) -> Tensor:
         if self.group is None:
