@@ -4,7 +4,8 @@ Only the op's call carries the layer id, so the pieces between layers compare eq
 in the forward context: `batch`, and the backend as `attention`.
 """
 
-from collections.abc import Hashable
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any, NoReturn
 
 import torch
@@ -93,18 +94,24 @@ class _BackendHooks:
         backend._prepared = (batch, padded_tokens)
 
 
-@split_op("graphcomp::unified_attention_with_output", mutates=["output"], capturable=_BackendHooks())
+HOOKS = _BackendHooks()  # ops that share it have their backend prepared once
+
+
+@split_op("graphcomp::unified_attention_with_output", mutates=["output"], capturable=HOOKS)
 def unified_attention_with_output(
     q: Tensor, k: Tensor, v: Tensor, output: Tensor, save_kv_cache: bool, layer_id: int
 ) -> None:
     """Attend to the cached tokens and the new ones, and store the new keys and values if asked."""
-    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
-        _WithoutGradient.apply(output, q, k, v, save_kv_cache, layer_id)
-    else:
-        _attend(q, k, v, output, save_kv_cache, layer_id)
+    without_gradient(functools.partial(_attend, q, k, v, output, save_kv_cache, layer_id), output, q, k, v)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, output: Tensor, save_kv_cache: bool, layer_id: int) -> None:
+    batch, backend, layer = context_for(layer_id)
+    if get_ready(q, k, v, output, layer, batch, backend):
+        backend.forward(q, k, v, output, layer, batch, save_kv_cache)
+
+
+def context_for(layer_id: int) -> tuple[Batch, AttentionBackend, Attention]:
     batch, backend = _batch_and_backend(get_forward_context(required=False))
     cache = backend.cache
     layer = cache.layers.get(layer_id)
@@ -112,6 +119,18 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, output: Tensor, save_kv_cache: bool
         raise GraphcompError(
             f"The KV cache has no layer {layer_id}, only {list(cache.layers)}. Build it from this model."
         )
+    if layer_id in cache._unscaled:
+        raise GraphcompError(
+            f"Layer {layer_id} of the int8 KV cache has no scales yet. Call set_scales first."
+        )
+    return batch, backend, layer
+
+
+def get_ready(
+    q: Tensor, k: Tensor, v: Tensor, output: Tensor, layer: Attention, batch: Batch, backend: AttentionBackend
+) -> bool:
+    """Check the tensors and see that the backend is prepared. False if there is nothing to compute."""
+    cache, layer_id = backend.cache, layer.layer_id
     rows = q.shape[0] if q.dim() else 0
     for name, tensor, heads, size in (
         ("q", q, layer.heads, layer.head_size),
@@ -136,16 +155,21 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, output: Tensor, save_kv_cache: bool
         backend._prepared = None
         backend.prepare(batch)
         backend._prepared = (batch, rows)
-    if rows:
-        backend.forward(q, k, v, output, layer, batch, save_kv_cache)
+    return rows > 0
+
+
+def without_gradient(fill: Callable[[], None], output: Tensor, *inputs: Tensor | None) -> None:
+    """Let a forward pass run outside `no_grad`, and make its backward pass fail aloud."""
+    if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in inputs):
+        _WithoutGradient.apply(output, fill, *inputs)
+    else:
+        fill()
 
 
 class _WithoutGradient(torch.autograd.Function):
-    """Lets a forward pass run outside `no_grad`, and makes its backward pass fail aloud."""
-
     @staticmethod
-    def forward(ctx: Any, output: Tensor, q: Tensor, k: Tensor, v: Tensor, save: bool, layer: int) -> Tensor:
-        _attend(q, k, v, output, save, layer)
+    def forward(ctx: Any, output: Tensor, fill: Callable[[], None], *inputs: Tensor | None) -> Tensor:
+        fill()
         ctx.mark_dirty(output)
         return output
 

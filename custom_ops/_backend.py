@@ -11,6 +11,7 @@ from torch import Tensor
 
 from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops._batch import Batch
+from graphcomp.custom_ops._rope import Rope
 
 if TYPE_CHECKING:
     from graphcomp.custom_ops._attention import Attention
@@ -72,3 +73,9 @@ class AttentionBackend:
         and devices have been checked against the layer and the cache.
         """
         raise NotImplementedError(f"{type(self).__name__} does not implement forward(...).")
+
+    def forward_block(
+        self, q: Tensor, k: Tensor, v: Tensor, rope: Rope, output: Tensor, layer: "Attention", batch: Batch
+    ) -> None:
+        """Fused block attention: `forward`, with a cache write, on 3-D `q` and `k` that still need `rope`."""
+        self.forward(*rope.apply(q, k), v, output, layer, batch, True)

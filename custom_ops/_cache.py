@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops._attention import Attention
 from graphcomp.custom_ops._checks import whole_number
+from graphcomp.custom_ops._int8 import pack_scales
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _BLOCK_SIZE = 64
@@ -25,6 +26,7 @@ class KVCache:
         blocks: How many blocks each layer has. A block id names the same tokens in all layers.
         block_size: Tokens per block. Any size works; multiples of 64 are the fastest on a GPU.
         dtype: That of the model's activations: float32, float16 or bfloat16.
+        kv_dtype: `torch.int8` stores a byte a channel, and needs `set_scales`. By default `dtype`.
         device: The model's device.
     """
 
@@ -35,14 +37,20 @@ class KVCache:
         *,
         block_size: int = _BLOCK_SIZE,
         dtype: torch.dtype = torch.float32,
+        kv_dtype: torch.dtype | None = None,
         device: torch.device | str = "cpu",
     ) -> None:
         self._layers = _by_id(layers)
         self._blocks = whole_number("blocks", blocks)
         self._block_size = whole_number("block_size", block_size)
         if dtype not in _DTYPES:
-            raise GraphcompError(f"A KV cache holds float32, float16 or bfloat16, got {dtype}.")
-        self._dtype = dtype
+            raise GraphcompError(
+                f"A KV cache's dtype is the model's: float32, float16 or bfloat16, got {dtype}. "
+                "To store int8, pass kv_dtype=torch.int8."
+            )
+        if kv_dtype not in (None, dtype, torch.int8):
+            raise GraphcompError(f"kv_dtype must be torch.int8 or the model's {dtype}, got {kv_dtype!r}.")
+        self._dtype, self._kv_dtype = dtype, kv_dtype or dtype
         self._device = torch.empty(0, device=device).device  # "cuda" becomes "cuda:0", as on tensors
         try:
             self._storage = {
@@ -50,11 +58,15 @@ class KVCache:
                 for layer_id, layer in self._layers.items()
             }
         except RuntimeError as error:
-            size = blocks * self.block_bytes(self._layers.values(), block_size=block_size, dtype=dtype)
+            size = blocks * self.block_bytes(
+                self._layers.values(), block_size=block_size, dtype=self._kv_dtype
+            )
             raise GraphcompError(
                 f"A KV cache of {blocks} blocks takes {size / 2**30:.1f} GiB, which {self._device} "
                 "cannot give. Ask for fewer blocks."
             ) from error
+        self._unscaled = set(self._layers if kv_dtype == torch.int8 else ())
+        self._scales = {layer_id: self._unit_scales(self._layers[layer_id]) for layer_id in self._unscaled}
         self._free = list(range(blocks - 1, -1, -1))
         self._taken: set[int] = set()
 
@@ -65,7 +77,7 @@ class KVCache:
         block_size: int = _BLOCK_SIZE,
         dtype: torch.dtype = torch.float32,
     ) -> int:
-        """The memory that one block takes over all layers, for sizing a cache."""
+        """The memory that one block takes over all layers, for sizing a cache. `dtype` is what it stores."""
         channels = sum(each.kv_heads * (each.head_size + each.value_size) for each in _by_id(layers).values())
         return channels * block_size * dtype.itemsize
 
@@ -86,6 +98,10 @@ class KVCache:
         return self._dtype
 
     @property
+    def kv_dtype(self) -> torch.dtype:
+        return self._kv_dtype
+
+    @property
     def device(self) -> torch.device:
         return self._device
 
@@ -96,6 +112,33 @@ class KVCache:
     def tensors(self, layer_id: int) -> tuple[Tensor, Tensor]:
         """One layer's keys and values, each `[blocks, kv_heads, block_size, size]`."""
         return self._storage[layer_id]
+
+    def scales(self, layer_id: int) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        """For int8 keys and values, `[kv_heads, 2, size]`: each head's scales, then its zero points."""
+        return self._scales.get(layer_id, (None, None))
+
+    def set_scales(
+        self,
+        layer_id: int,
+        key_scale: Tensor,
+        value_scale: Tensor,
+        key_zero: Tensor | None = None,
+        value_zero: Tensor | None = None,
+    ) -> None:
+        """Have a layer store `round(x * scale + zero)`. Each tensor is float32 `[kv_heads * size]`."""
+        if layer_id not in self._scales:
+            raise GraphcompError(
+                f"The KV cache has no int8 layer {layer_id!r}. It stores {self._kv_dtype}, in layers "
+                f"{list(self._layers)}."
+            )
+        if self._taken and layer_id not in self._unscaled:
+            raise GraphcompError("New scales would change what the allocated blocks hold. Free them first.")
+        layer = self._layers[layer_id]
+        for_keys = pack_scales("key", key_scale, key_zero, layer.kv_heads, layer.head_size)
+        for_values = pack_scales("value", value_scale, value_zero, layer.kv_heads, layer.value_size)
+        for target, source in zip(self._scales[layer_id], (for_keys, for_values), strict=True):
+            target.copy_(source)
+        self._unscaled.discard(layer_id)
 
     def allocate(self, count: int) -> list[int]:
         """Take `count` blocks, or raise and take none."""
@@ -120,7 +163,14 @@ class KVCache:
     def _empty(self, layer: Attention, size: int) -> Tensor:
         shape = (self._blocks, layer.kv_heads, self._block_size, size)
         with torch.inference_mode(False):  # an inference tensor could not be written outside that mode
-            return torch.empty(shape, dtype=self._dtype, device=self._device)
+            return torch.empty(shape, dtype=self._kv_dtype, device=self._device)
+
+    def _unit_scales(self, layer: Attention) -> tuple[Tensor, Tensor]:
+        with torch.inference_mode(False):
+            unit = torch.tensor([[1], [0]], dtype=torch.float32, device=self._device)
+            return unit.repeat(layer.kv_heads, 1, layer.head_size), unit.repeat(
+                layer.kv_heads, 1, layer.value_size
+            )
 
 
 def _by_id(layers: nn.Module | Iterable[Attention]) -> dict[int, Attention]:

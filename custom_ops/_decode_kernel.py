@@ -11,11 +11,18 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from graphcomp.custom_ops._int8_tiles import (
+    attend_cached,
+    fold,
+    load_scales,
+    load_values,
+    quantise,
+    unfold,
+)
 from graphcomp.custom_ops._tiles import (
     LOG2_E,
     LOWEST,
     SPLIT_TOKENS,
-    attend_tile,
     cap_scores,
     empty_state,
     load_rows,
@@ -41,6 +48,8 @@ def decode_kernel(
     v_stride: tl.tensor,
     out_stride: tl.tensor,
     window: tl.tensor,
+    key_scales: tl.tensor,  # [KV_HEADS, 2, QK], or None for a cache of floats
+    value_scales: tl.tensor,  # [KV_HEADS, 2, V]
     partials: tl.tensor,  # [splits, HEADS, V], float32
     log_totals: tl.tensor,  # [splits, HEADS], float32
     arrivals: tl.tensor,  # [splits, HEADS], zero between launches
@@ -77,18 +86,27 @@ def decode_kernel(
     live = (position >= oldest) & (position < end)
     slot = slots(table, position, live, kv_head, KV_HEADS, BLOCK)
     new_slot = slots(table, cached, True, kv_head, KV_HEADS, BLOCK) + tl.arange(0, 1)
-    first_keys, first_values = load_rows(keys + slot * QK, live, QK), load_rows(values + slot * V, live, V)
+    first_keys, first_values = load_rows(keys + slot * QK, live, QK), load_values(values + slot * V, live, V)
+    own = kv_head + tl.arange(0, 1)
+    if key_scales is not None:
+        of_keys, of_values = load_scales(key_scales, own, QK), load_scales(value_scales, own, V)
     if PDL:
         gdc_wait()
 
     row = row.to(tl.int64)
     head = first_head + tl.arange(0, padded(PACK))
     is_head = tl.arange(0, padded(PACK)) < PACK
-    own = kv_head + tl.arange(0, 1)
     # The query comes last: it passes through shared memory, and later loads would wait for that.
     new_key = load_rows(k + row * k_stride + own * QK, None, QK)
     new_value = load_rows(v + row * v_stride + own * V, None, V)
     query = load_rows(q + row * q_stride + head * QK, is_head, QK)
+    if key_scales is None:
+        state, reader = empty_state(padded(PACK), V), query
+        stored_key, stored_value = new_key, new_value
+    else:
+        state, reader = fold(query, of_keys, V)
+        stored_key, new_key = quantise(new_key, of_keys, cached > 0)
+        stored_value, new_value = quantise(new_value, of_values, cached > 0)
 
     if query.dtype == tl.float32:
         score = tl.sum(query * new_key, 1, keep_dims=True)
@@ -97,15 +115,16 @@ def decode_kernel(
     score = cap_scores(score, SCALE, CAP) * (SCALE * LOG2_E)
     score = tl.where(split == 0, score, float("-inf"))  # the first split counts the new token
 
-    state = empty_state(padded(PACK), V)
-    state = attend_tile(state, query, first_keys, first_values, live[None, :], SCALE, CAP)
+    state = attend_cached(state, reader, first_keys, first_values, live[None, :], SCALE, CAP)
     if start + FIRST < end:  # even an empty loop would pay for filling its pipeline
         for at in range(start + FIRST, end, TILE):
             inside = at + tl.arange(0, TILE) < end
             tile = tile_slots(table, at, end, kv_head, KV_HEADS, BLOCK, TILE)
             tile_keys = load_rows(keys + tile * QK, inside, QK)
-            tile_values = load_rows(values + tile * V, inside, V)
-            state = attend_tile(state, query, tile_keys, tile_values, inside[None, :], SCALE, CAP)
+            tile_values = load_values(values + tile * V, inside, V)
+            state = attend_cached(state, reader, tile_keys, tile_values, inside[None, :], SCALE, CAP)
+    if key_scales is not None:
+        state = unfold(state, of_values)
     top, total, weighted = state
     peak = tl.maximum(top[:, None], score)
     old, fresh = tl.exp2(top[:, None] - peak), tl.exp2(score - peak)
@@ -114,8 +133,8 @@ def decode_kernel(
 
     if SAVE and (split == 0) & (first_head == kv_head * (HEADS // KV_HEADS)):  # one program per KV head
         one_row = tl.full([1], True, tl.int1)
-        store_rows(keys + new_slot * QK, new_key, one_row, QK)
-        store_rows(values + new_slot * V, new_value, one_row, V)
+        store_rows(keys + new_slot * QK, stored_key, one_row, QK)
+        store_rows(values + new_slot * V, stored_value, one_row, V)
     if active == 1:
         store_rows(out + row * out_stride + head * V, result, is_head, V)
     else:

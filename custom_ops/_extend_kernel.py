@@ -2,6 +2,8 @@
 
 Its reference is `TorchBackend`. A tile is a run of one request's new tokens, times `PACK` query heads that
 share a KV head. New tokens come from `k` and `v`, so no program reads a slot that this batch writes.
+
+An int8 cache is written beforehand by `write_kernel`, which also rounds `k` and `v` as the cache does.
 """
 
 import triton
@@ -10,6 +12,13 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from graphcomp.custom_ops._int8_tiles import (
+    attend_cached,
+    fold,
+    load_scales,
+    load_values,
+    unfold,
+)
 from graphcomp.custom_ops._tiles import (
     attend_tile,
     empty_state,
@@ -44,6 +53,8 @@ def extend_kernel(
     v_stride: tl.tensor,
     out_stride: tl.tensor,
     window: tl.tensor,
+    key_scales: tl.tensor,  # [KV_HEADS, 2, QK], or None for a cache of floats
+    value_scales: tl.tensor,  # [KV_HEADS, 2, V]
     k_tiles: tl.tensor_descriptor,  # k and v for Hopper's copy engine, or None
     v_tiles: tl.tensor_descriptor,
     HEADS: tl.constexpr,
@@ -77,7 +88,11 @@ def extend_kernel(
         token = offset + tl.arange(0, ROWS) // PACK  # counted from the request's first new token
         head = first_head + tl.arange(0, ROWS) % PACK
         query = load_rows(q + (row + token).to(tl.int64) * q_stride + head * QK, token < end, QK)
-        state = empty_state(ROWS, V)
+        own = kv_head + tl.arange(0, 1)
+        if key_scales is None:
+            state, reader = empty_state(ROWS, V), query
+        else:
+            state, reader = fold(query, load_scales(key_scales, own, QK), V)
 
         oldest = tl.maximum(cached + offset - window + 1, 0)  # the first position that any row sees
         for at in range(oldest // TILE * TILE, cached, TILE):
@@ -88,8 +103,10 @@ def extend_kernel(
                 visible &= (cached + token)[:, None] - position[None, :] < window
             slot = tile_slots(table, at, cached, kv_head, KV_HEADS, BLOCK, TILE)
             old_keys = load_rows(keys + slot * QK, live, QK)
-            old_values = load_rows(values + slot * V, live, V)
-            state = attend_tile(state, query, old_keys, old_values, visible, SCALE, CAP)
+            old_values = load_values(values + slot * V, live, V)
+            state = attend_cached(state, reader, old_keys, old_values, visible, SCALE, CAP)
+        if key_scales is not None:
+            state = unfold(state, load_scales(value_scales, own, V))
 
         if WINDOWED:
             masked_from = tl.maximum(oldest - cached, 0)

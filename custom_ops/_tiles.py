@@ -109,12 +109,25 @@ def attend_tile(
     """One step of the online softmax."""
     # q: [m, qk], k: [n, qk], v: [n, v], visible: [m or 1, n] or None; state: [m], [m], [m, v]
     top, total, weighted = state
-    scores = cap_scores(tl.dot(q, tl.trans(k), input_precision="ieee"), SCALE, CAP)
+    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+    top, total, weights, decay = weigh(top, total, scores, visible, SCALE, CAP)
+    return top, total, tl.dot(weights.to(v.dtype), v, weighted * decay[:, None], input_precision="ieee")
+
+
+@triton.jit
+def weigh(
+    top: tl.tensor,
+    total: tl.tensor,
+    scores: tl.tensor,
+    visible: tl.tensor,
+    SCALE: tl.constexpr,
+    CAP: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The new top and total, the weights of this tile, and the factor by which all earlier ones shrink."""
+    scores = cap_scores(scores, SCALE, CAP)
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
     new_top = tl.maximum(top, tl.max(scores, 1) * (SCALE * LOG2_E))
     weights = tl.exp2(scores * (SCALE * LOG2_E) - new_top[:, None])
     decay = tl.exp2(top - new_top)
-    total = total * decay + tl.sum(weights, 1)
-    weighted = tl.dot(weights.to(v.dtype), v, weighted * decay[:, None], input_precision="ieee")
-    return new_top, total, weighted
+    return new_top, total * decay + tl.sum(weights, 1), weights, decay

@@ -17,6 +17,7 @@ from graphcomp.custom_ops._attention import Attention
 from graphcomp.custom_ops._backend import AttentionBackend
 from graphcomp.custom_ops._batch import Batch, pack_tables
 from graphcomp.custom_ops._cache import KVCache
+from graphcomp.custom_ops._int8 import dequantise, quantise
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class _Group:
 
     requests: int
     new: int
+    has_prefix: bool  # without one, attention sees the new tokens as they came, even if the cache holds int8
     tokens: slice | Tensor  # their rows of q: [requests * new]
     seen: Tensor  # rows of the flattened cache: [requests * kv_heads * length]
     written: Tensor  # likewise: [requests * new * kv_heads]
@@ -66,11 +68,12 @@ class TorchBackend(AttentionBackend):
         if kind not in self._groups:
             self._groups[kind] = [self._index(batch, members, layer) for members in _group(batch)]
         keys, values = self.cache.tensors(layer.layer_id)
+        key_scales, value_scales = self.cache.scales(layer.layer_id)
         for group in self._groups[kind]:
             result = attention_reference(
                 q[group.tokens].reshape(group.requests, group.new, layer.heads, -1),
-                _gather(keys, k[group.tokens], group, save_kv_cache),
-                _gather(values, v[group.tokens], group, save_kv_cache),
+                _gather(keys, key_scales, k[group.tokens], group, save_kv_cache),
+                _gather(values, value_scales, v[group.tokens], group, save_kv_cache),
                 group.mask,
                 layer,
             )
@@ -102,7 +105,7 @@ class TorchBackend(AttentionBackend):
         together = rows[-1] - rows[0] == len(rows) - 1
         tokens = slice(rows[0], rows[-1] + new) if together else torch.tensor(rows, device=device)
         written = seen[:, :, -new:].transpose(1, 2).flatten()
-        return _Group(len(members), new, tokens, seen.flatten(), written, mask)
+        return _Group(len(members), new, any(lengths), tokens, seen.flatten(), written, mask)
 
 
 def attention_reference(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layer: Attention) -> Tensor:
@@ -135,13 +138,17 @@ def _group(batch: Batch) -> list[list[tuple[int, int]]]:
     return list(groups.values())
 
 
-def _gather(pages: Tensor, fresh: Tensor, group: _Group, save: bool) -> Tensor:
+def _gather(pages: Tensor, scales: Tensor | None, fresh: Tensor, group: _Group, save: bool) -> Tensor:
     # pages: [blocks, kv_heads, block_size, size] -> [requests, kv_heads, length, size]
     _, heads, _, size = pages.shape
     flat = pages.view(-1, size)
+    fresh = fresh.reshape(group.requests, group.new, heads, size).transpose(1, 2)
+    stored = fresh if scales is None else quantise(fresh, scales)
     if save:
-        flat.index_copy_(0, group.written, fresh.reshape(-1, size))
+        flat.index_copy_(0, group.written, stored.transpose(1, 2).reshape(-1, size))
+    if scales is not None and not group.has_prefix:
+        return fresh.contiguous()
     seen = flat.index_select(0, group.seen).view(group.requests, heads, -1, size)
     if not save:
-        seen[:, :, -group.new :] = fresh.reshape(group.requests, group.new, heads, size).transpose(1, 2)
-    return seen
+        seen[:, :, -group.new :] = stored
+    return seen if scales is None else dequantise(seen, scales, fresh.dtype)

@@ -19,8 +19,9 @@ from graphcomp.custom_ops._binaries import compiling_ahead
 from graphcomp.custom_ops._cache import KVCache
 from graphcomp.custom_ops._launch import dependent_launch, has_kernels, interpreted, launch
 from graphcomp.custom_ops._plan import FIELDS, HEADER, MAX_DECODE_ROWS, Plan, make_plan
+from graphcomp.custom_ops._rope import Rope
 from graphcomp.custom_ops._torch_backend import TorchBackend
-from graphcomp.custom_ops._tuning import MAX_HEAD_SIZE, Chip, tune
+from graphcomp.custom_ops._tuning import HEAD_STEP, MAX_HEAD_SIZE, Chip, tune
 
 _MAX_SPLITS = 64
 _NO_WINDOW = 2**30
@@ -30,7 +31,7 @@ _STAGED_WORDS = 2**14
 
 def default_backend(cache: KVCache) -> AttentionBackend:
     """`TritonBackend` on a GPU that its kernels support, and `TorchBackend` anywhere else."""
-    if isinstance(cache, KVCache) and has_kernels(cache.device) and _widest_head(cache) <= MAX_HEAD_SIZE:
+    if isinstance(cache, KVCache) and has_kernels(cache.device) and not _unfit_heads(cache):
         backend = TritonBackend(cache)
         backend._compile_ahead()
         return backend
@@ -43,14 +44,17 @@ class TritonBackend(AttentionBackend):
     def __init__(self, cache: KVCache) -> None:
         super().__init__(cache)
         _check_support(cache)
-        from graphcomp.custom_ops import _decode_kernel, _extend_kernel  # these import Triton
+        from graphcomp.custom_ops import _decode_kernel, _extend_kernel, _write_kernel  # these import Triton
 
         self._decode_kernel, self._extend_kernel = _decode_kernel.decode_kernel, _extend_kernel.extend_kernel
-        self._describe = _extend_kernel.describe
+        self._write_kernel, self._describe = _write_kernel.write_kernel, _extend_kernel.describe
+        self._int8 = cache.kv_dtype == torch.int8
         self._pdl = dependent_launch(cache.device)
         self._chip = chip = Chip.of(cache.device)
         layers = cache.layers.values()
-        self._tunings = {each.layer_id: tune(each, cache.block_size, cache.dtype, chip) for each in layers}
+        self._tunings = {
+            each.layer_id: tune(each, cache.block_size, cache.dtype, chip, self._int8) for each in layers
+        }
         self._tile_tokens = min(tuning.tile_tokens for tuning in self._tunings.values())
         packs = max(tuning.packs for tuning in self._tunings.values())
         self._splits = max(2, min(_MAX_SPLITS, 3 * chip.multiprocessors // (2 * packs)))
@@ -104,14 +108,53 @@ class TritonBackend(AttentionBackend):
         batch: Batch,
         save_kv_cache: bool,
     ) -> None:
-        q, k, v, out = _dense_rows(q), _dense_rows(k), _dense_rows(v), _dense_rows(output)
+        q, k, v = _dense_rows(q), _dense_rows(k), _dense_rows(v)
+        if self._int8 and self._tiles:  # a new token is rounded once here, not by every tile that sees it
+            self._attend(*self._write(q, k, v, None, layer, save_kv_cache), output, layer, save=False)
+        else:
+            self._attend(q, k, v, output, layer, save_kv_cache)
+
+    def forward_block(
+        self, q: Tensor, k: Tensor, v: Tensor, rope: Rope, output: Tensor, layer: Attention, batch: Batch
+    ) -> None:
+        if type(self).forward is not TritonBackend.forward:  # the kernel would bypass a subclass's work
+            super().forward_block(q, k, v, rope, output, layer, batch)
+        else:
+            q, k, v = self._write(_dense_rows(q), _dense_rows(k), _dense_rows(v), rope, layer, save=True)
+            self._attend(q, k, v, output, layer, save=False)
+
+    def _write(
+        self, q: Tensor, k: Tensor, v: Tensor, rope: Rope | None, layer: Attention, save: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Write the cache in a kernel of its own, and return q, k and v as attention is to see them."""
+        ready = q.new_empty(q.shape) if rope else q, k.new_empty(k.shape), v.new_empty(v.shape)
+        constants = self._tunings[layer.layer_id].write | {"SAVE": save, "PDL": self._pdl}
+        rope_args: tuple[Tensor | int | None, ...] = (None,) * 5
+        if rope:
+            *_, length, _, columns = rope.rotary.shape
+            norms = (None if weight is None else weight.contiguous() for weight in (rope.q_norm, rope.k_norm))
+            rope_args = (rope.positions.contiguous(), rope.rotary.contiguous(), length, *norms)
+            constants |= {"COLUMNS": columns, "INTERLEAVED": rope.interleaved}
+            constants |= {"NORM_FIRST": rope.norm_first, "EPS": rope.eps}
+        heads = layer.heads if rope else layer.kv_heads
+        grid = (self._items + self._tiles, self._tile_tokens if self._tiles else 1, -(-heads // HEAD_STEP))
+        args = (
+            *(q, k, v, *ready, *self.cache.tensors(layer.layer_id), self._buffer.words),
+            *(q.stride(0), k.stride(0), v.stride(0), *self.cache.scales(layer.layer_id), *rope_args),
+        )
+        launch(self._write_kernel, grid, *args, **constants)
+        return ready
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, output: Tensor, layer: Attention, save: bool) -> None:
+        out = _dense_rows(output)
         tuning = self._tunings[layer.layer_id]
         args = (
             *(q, k, v, out, *self.cache.tensors(layer.layer_id), self._buffer.words),
             *(q.stride(0), k.stride(0), v.stride(0), out.stride(0)),
             min(layer.window or _NO_WINDOW, _NO_WINDOW),
+            *self.cache.scales(layer.layer_id),
         )
-        switches = {"SAVE": save_kv_cache, "PDL": self._pdl}
+        switches = {"SAVE": save, "PDL": self._pdl}
         if self._items:
             few = not self._decode_only or q.shape[0] * tuning.packs <= 2 * self._chip.multiprocessors
             constants = tuning.few_rows if few else tuning.many_rows
@@ -187,6 +230,15 @@ def _widest_head(cache: KVCache) -> int:
     return max(max(layer.head_size, layer.value_size) for layer in cache.layers.values())
 
 
+def _unfit_heads(cache: KVCache) -> str | None:
+    if _widest_head(cache) > MAX_HEAD_SIZE:
+        return f"head sizes up to {MAX_HEAD_SIZE}, got {_widest_head(cache)}"
+    for layer in cache.layers.values():  # a tile of int8 values is taken as two, of at least 16 channels each
+        if cache.kv_dtype == torch.int8 and (layer.value_size % 2 or layer.value_size <= 16):
+            return f"int8 values of an even size above 16, got {layer.value_size}"
+    return None
+
+
 def _check_support(cache: KVCache) -> None:
     if not has_kernels(cache.device) and not interpreted():
         raise GraphcompError(
@@ -195,8 +247,5 @@ def _check_support(cache: KVCache) -> None:
         )
     if interpreted() and cache.dtype == torch.bfloat16:
         raise GraphcompError("Triton's interpreter multiplies bfloat16 wrongly. Use float32 or float16.")
-    if _widest_head(cache) > MAX_HEAD_SIZE:
-        raise GraphcompError(
-            f"TritonBackend takes head sizes up to {MAX_HEAD_SIZE}, got {_widest_head(cache)}. "
-            "Use TorchBackend."
-        )
+    if limit := _unfit_heads(cache):
+        raise GraphcompError(f"TritonBackend takes {limit}. Use TorchBackend.")

@@ -11,6 +11,7 @@ import torch
 from graphcomp.custom_ops._attention import Attention
 
 MAX_HEAD_SIZE = 256
+HEAD_STEP = 16  # heads that one program of the write kernel takes
 
 
 @dataclass(frozen=True)
@@ -35,22 +36,21 @@ class Tuning:
     few_rows: dict[str, Any]  # decode with at most two programs a multiprocessor, where latency decides
     many_rows: dict[str, Any]  # decode where bandwidth decides
     extend: dict[str, Any]
+    write: dict[str, Any]
     copied_tile: tuple[int, int] | None  # the shape that extend fetches by Hopper's copy engine
 
 
-def tune(layer: Attention, block_size: int, dtype: torch.dtype, chip: Chip) -> Tuning:
+def tune(layer: Attention, block_size: int, dtype: torch.dtype, chip: Chip, int8: bool = False) -> Tuning:
     group = layer.heads // layer.kv_heads
     pack = max(count for count in range(1, 17) if group % count == 0)
-    shape = {
+    sizes = {
         "HEADS": layer.heads,
         "KV_HEADS": layer.kv_heads,
-        "PACK": pack,
         "QK": layer.head_size,
         "V": layer.value_size,
         "BLOCK": block_size,
-        "SCALE": layer.scale,
-        "CAP": layer.logit_cap,
     }
+    shape = sizes | {"PACK": pack, "SCALE": layer.scale, "CAP": layer.logit_cap}
     width = max(64, 1 << (max(layer.head_size, layer.value_size) - 1).bit_length())
     # Decode stays under 48 KiB of shared memory. Past that, Triton has the multiprocessors trade their L1
     # cache for more, which cost the kernels around it about 3 microseconds a layer.
@@ -63,6 +63,8 @@ def tune(layer: Attention, block_size: int, dtype: torch.dtype, chip: Chip) -> T
         extend = _extend(64, 64, stages=3)
     elif width == 128:
         few, many = _decode(128, 32, stages=5), _decode(64, 64, stages=3)
+        if int8:
+            few, many = _decode(128, 64, stages=5), _decode(64, 64, stages=5)
         extend = _extend(64, 64, stages=3 if chip.hopper else 2)
     else:
         few = many = _decode(32, 32, stages=3)
@@ -76,6 +78,7 @@ def tune(layer: Attention, block_size: int, dtype: torch.dtype, chip: Chip) -> T
         few_rows=shape | few,
         many_rows=shape | many,
         extend=shape | extend | {"WINDOWED": windowed},
+        write=sizes | {"HEAD_STEP": HEAD_STEP, "num_warps": 4},
         copied_tile=(extend["TILE"], width) if chip.hopper and copyable and not windowed else None,
     )
 

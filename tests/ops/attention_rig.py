@@ -30,10 +30,12 @@ def dense_attention(layer, q, k, v):
 class Rig:
     """One layer and a cache in which every slot that must not be read holds NaN."""
 
-    def __init__(self, backend, layer, *, blocks=64, block_size=16, dtype=torch.float32):
+    def __init__(self, backend, layer, *, blocks=64, block_size=16, dtype=torch.float32, kv_dtype=None):
         torch.manual_seed(0)
         self.layer = layer
-        self.cache = KVCache([layer], blocks, block_size=block_size, dtype=dtype, device=DEVICE)
+        self.cache = KVCache(
+            [layer], blocks, block_size=block_size, dtype=dtype, kv_dtype=kv_dtype, device=DEVICE
+        )
         self.backend = backend(self.cache)
         self.pages = self.cache.tensors(layer.layer_id)
         self.widths = [
@@ -54,13 +56,16 @@ class Rig:
         """Fill the cache for (cached, new) pairs, in scattered blocks."""
         free = blocks or random.Random(len(requests)).sample(range(self.cache.blocks), self.cache.blocks)
         tables = [[free.pop() for _ in range(-(-sum(each) // self.cache.block_size))] for each in requests]
+        self.scramble(tables, requests)
+        return Batch(tables, [cached for cached, _ in requests], [new for _, new in requests])
+
+    def scramble(self, tables, requests):
         for pages in self.pages:
             pages.fill_(torch.nan)
             for table, (cached, _) in zip(tables, requests, strict=True):
                 oldest = max(0, cached + 1 - (self.layer.window or cached + 1))
                 fill = self.random(cached - oldest, self.layer.kv_heads, pages.shape[3])
                 pages[self.slots(table, oldest, cached)] = fill
-        return Batch(tables, [cached for cached, _ in requests], [new for _, new in requests])
 
     def inputs(self, batch, rows=None):
         """A merged projection whose padding rows hold NaN."""
@@ -106,3 +111,37 @@ class Rig:
             pages = [each.clone() for each in self.pages]
         self.assert_output(self.run(batch, qkv, padded=padding is not None, save=save), expected)
         self.assert_pages(pages)
+
+
+class Int8Rig(Rig):
+    """Each channel has a scale of its own, which some values exceed. Unwritten slots hold any bytes."""
+
+    def __init__(self, backend, layer, *, zero_points=True, **settings):
+        super().__init__(backend, layer, kv_dtype=torch.int8, **settings)
+        shapes = [(layer.kv_heads, pages.shape[3]) for pages in self.pages]
+        self.scales = [40 + 40 * torch.rand(shape, device=DEVICE) for shape in shapes]
+        self.zeros = [20 * zero_points * torch.randn(shape, device=DEVICE) for shape in shapes]
+        given = self.scales + self.zeros if zero_points else self.scales
+        self.cache.set_scales(layer.layer_id, *(each.flatten() for each in given))
+
+    def scramble(self, tables, requests):
+        for pages in self.pages:
+            pages.random_(-128, 128)
+
+    def expect(self, batch, qkv, pages=None):
+        layer, pages = self.layer, [each.clone() for each in pages or self.pages]
+        outputs = [qkv.new_empty((0, layer.heads * layer.value_size), dtype=torch.float64)]
+        parts = qkv[: batch.tokens].split(batch.new)
+        for table, cached, part in zip(batch.block_tables, batch.cached, parts, strict=True):
+            if len(part):
+                q, *fresh = part.split(self.widths, 1)
+                seen = []
+                for each, new, scale, zero in zip(pages, fresh, self.scales, self.zeros, strict=True):
+                    new = new.unflatten(1, (layer.kv_heads, -1))
+                    stored = torch.round(new.float() * scale + zero).clamp(-128, 127)
+                    each[self.slots(table, cached, cached + len(q))] = stored.to(torch.int8)
+                    seen.append(
+                        (each[self.slots(table, 0, cached + len(q))] - zero) / scale if cached else new
+                    )
+                outputs.append(dense_attention(layer, q.unflatten(1, (layer.heads, -1)), *seen))
+        return torch.cat(outputs), pages
