@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from graphcomp.models._prefixes import PrefixOptions
+from graphcomp.models._quantization import WeightOptions
 
 
 @dataclass(frozen=True, kw_only=True)
 class Features:
     prefixes: PrefixOptions
+    weights: WeightOptions
 
     @classmethod
     def take(cls, keywords: dict[str, Any]) -> Self:
