@@ -13,6 +13,7 @@ import torch
 
 import graphcomp
 from graphcomp import custom_ops
+from graphcomp._compile.ahead import importing_dynamo
 from graphcomp._errors import GraphcompError
 from graphcomp._options import Options
 from graphcomp.models import _checkpoint, _memory, _shard
@@ -56,7 +57,7 @@ class Engine:
         tensor_parallel: bool = False,
         **options: Any,
     ) -> Self:
-        """Load a Llama, Mistral, Qwen2 or Qwen3 checkpoint from a folder or the Hugging Face hub.
+        """Load a Llama, Mistral, Mixtral, Qwen2, Qwen3 or Qwen3-MoE checkpoint from a folder or the hub.
 
         Args:
             device: By default the GPU, if there is one.
@@ -74,7 +75,7 @@ class Engine:
                 `graphcomp.compile`, except `dynamic`.
         """
         features = Features.take(options)
-        if Options.parse(options).dynamic is not None:
+        if (compiling := Options.parse(options)).dynamic is not None:
             raise GraphcompError("The Engine's model declares its own dynamic sizes. Leave out dynamic.")
         if attention not in tuple(_BACKENDS):
             raise GraphcompError(f"attention must be 'triton' or 'torch', got {attention!r}.")
@@ -86,28 +87,31 @@ class Engine:
         config = read_config(folder)
         if flag("tensor_parallel", tensor_parallel):
             config = config.sharded(_shard.Shard.of_this_process())
+        config = features.weights.applied(config, None if dummy_weights else folder, device)
         dtype = dtype or (config.dtype if device.type == "cuda" else torch.float32)
         # Weights made in inference mode could never be updated outside it.
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), _memory.explaining_shortage():
             model = _checkpoint.build(config)
-            max_length, blocks = _memory.plan(
-                model, device, dtype, max_length=max_length, cache_tokens=cache_tokens, max_batch=max_batch
-            )
-            if config.shard:  # ranks have different room, but must admit the same requests
-                max_length, blocks = _shard.least([max_length, blocks], device)
-            try:
-                cache = custom_ops.KVCache(
-                    model, blocks, block_size=_memory.BLOCK_SIZE, dtype=dtype, device=device
+            with importing_dynamo(model.body, compiling):
+                max_length, blocks = _memory.plan(
+                    model,
+                    device,
+                    dtype,
+                    max_length=max_length,
+                    cache_tokens=cache_tokens,
+                    max_batch=max_batch,
                 )
-                backend = getattr(custom_ops, _BACKENDS[attention])(cache)
+                if config.shard:  # ranks have different room, but must admit the same requests
+                    max_length, blocks = _shard.least([max_length, blocks], device)
                 _checkpoint.materialise(model, device, dtype, max_length)
                 if dummy_weights:
                     _checkpoint.randomise(model)
                 else:
                     _checkpoint.load(model, folder)
-            except RuntimeError as error:
-                _memory.explain_shortage(error)
-                raise
+            cache = custom_ops.KVCache(
+                model, blocks, block_size=_memory.BLOCK_SIZE, dtype=dtype, device=device
+            )
+            backend = getattr(custom_ops, _BACKENDS[attention])(cache)
         runner = Runner(model, backend, max_batch=max_batch, options=options)
         pages = features.prefixes.pages(cache, model)
         scheduler = Scheduler(runner, pages, max_batch=max_batch, prefill_chunk=prefill_chunk)

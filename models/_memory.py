@@ -1,12 +1,15 @@
 """Decide how long requests and how large the KV cache may be, before anything is allocated."""
 
+import contextlib
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
 from graphcomp._errors import GraphcompError
+from graphcomp.models._checkpoint import weight_bytes
 from graphcomp.models._decoder import Decoder
 from graphcomp.models._request import whole
 
@@ -30,7 +33,7 @@ def plan(
         max_length = whole("For this model, max_length", max_length, 2, config.max_positions)
     least = max_length or 2
     length = max_length or min(config.max_positions, _DEFAULT_LENGTH)
-    weights = sum(weight.numel() for weight in model.parameters()) * dtype.itemsize
+    weights = weight_bytes(model, dtype)
 
     if cache_tokens is None:
         # Half of what the weights leave stays free, for activations, graphs and other models.
@@ -42,9 +45,9 @@ def plan(
     cache = blocks * BLOCK_SIZE * config.kv_bytes(dtype)
     if weights + cache > free:
         raise GraphcompError(
-            f"Too little memory on {device}: {_gib(free)} is free, but the weights take {_gib(weights)} as "
-            f"{dtype} and a KV cache of {blocks * BLOCK_SIZE:,} tokens {_gib(cache)}. "
-            "Lower cache_tokens and max_length, or choose a smaller dtype or model."
+            f"Too little memory on {device}: {_gib(free)} is free, but the weights take {_gib(weights)} "
+            f"and a KV cache of {blocks * BLOCK_SIZE:,} tokens {_gib(cache)}. "
+            "Lower cache_tokens and max_length, quantize the weights, or choose a smaller dtype or model."
         )
     return min(length, blocks * BLOCK_SIZE), blocks
 
@@ -66,6 +69,15 @@ def explain_shortage(error: BaseException) -> None:
             f"Too little memory: the device could not {asked[0] if asked else 'allocate a tensor'}. "
             "Lower cache_tokens, max_batch or prefill_chunk, or choose a smaller dtype or model."
         ) from error
+
+
+@contextlib.contextmanager
+def explaining_shortage() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        explain_shortage(error)
+        raise
 
 
 def _number(path: str, pattern: str) -> int:

@@ -44,6 +44,12 @@ def hardware(device: torch.device) -> dict[str, str]:
     return {"device": f"{device}, {platform.machine()} {hashlib.sha256(features.encode()).hexdigest()[:8]}"}
 
 
+def weights(module: torch.nn.Module) -> dict[str, str]:
+    """Enough to tell most models apart, even before they have storage."""
+    sizes = [weight.numel() for weight in module.parameters()]
+    return {"weights": f"{len(sizes)} of {sum(sizes)} elements"}
+
+
 def fingerprint(value: Any, depth: int = MAX_DEPTH) -> str:
     """Describe a user's pass with all that it can reach: its closure, the globals it names, its attributes.
 

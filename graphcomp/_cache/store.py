@@ -98,16 +98,18 @@ class Store:
                 self._trim(limit)
         return True
 
+    def may_have(self, label: str, some_facts: Facts) -> bool:
+        return any(some_facts.items() <= old.items() for old in self._facts_under(label))
+
     def why_absent(self, label: str, facts: Facts) -> str:
         """How these facts differ from those of the nearest entry with this label."""
-        headers = [_header(path) for path in self._newest(f"{digest(label)[:12]}-*.entry")[:MAX_CANDIDATES]]
         differences = [
             [
                 f"{name} was {old.get(name)}, and is now {new}"
                 for name, new in facts.items()
                 if old.get(name) != new
             ]
-            for old in (header.get("facts", {}) for header in headers if header)
+            for old in self._facts_under(label)
         ]
         nearest = sorted(filter(None, differences), key=len)
         return "; ".join(nearest[0]) if nearest else "there is no usable entry"
@@ -137,6 +139,10 @@ class Store:
         for pattern in ("*-*-*.entry", "tmp*.partial", f"{'[0-9a-f]' * 24}.lock"):
             for path, _ in self._files(pattern):
                 path.unlink(missing_ok=True)
+
+    def _facts_under(self, label: str) -> Iterator[Facts]:
+        headers = map(_header, self._newest(f"{digest(label)[:12]}-*.entry")[:MAX_CANDIDATES])
+        return (header.get("facts", {}) for header in headers if header)
 
     def _files(self, pattern: str) -> list[tuple[Path, os.stat_result]]:
         files = []

@@ -60,7 +60,14 @@ def warmup(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = 
     """
     if isinstance(args, torch.Tensor) or not isinstance(args, Sequence):
         raise GraphcompError(f"args must be a tuple of arguments, such as (x,), got a {type(args).__name__}.")
-    _compiled(target)(tuple(args), dict(kwargs or {}), warm_up=True)
+    compiled = _compiled(target)
+    compiled(tuple(args), dict(kwargs or {}), compiled.warm_up)
+
+
+def compile_for(target: Any, args: Sequence[Any], tokens: int) -> None:
+    """Trace a call and compile it for another token count. Nothing runs, so our kernels build meanwhile."""
+    compiled = _compiled(target)
+    compiled(tuple(args), {}, functools.partial(compiled.compile_for, tokens))
 
 
 def reset(target: Any) -> None:

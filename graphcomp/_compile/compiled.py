@@ -68,12 +68,15 @@ class Compiled:
         self._with_breaks: Callable[..., Any] | None = None
 
     @core.hide_from_dynamo
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], warm_up: bool = False) -> Any:
+    def __call__(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], action: Callable[..., Any] | None = None
+    ) -> Any:
+        """Make the call, or else do `action`, such as `warm_up`, with its arguments."""
         if kwargs:
             args, kwargs = self._by_position(args, kwargs)
         outer, in_use.store = in_use.store, self.host.recipe.store
         try:
-            return self._warm_up(args, kwargs) if warm_up else self._call(args, kwargs)
+            return (action or self._call)(args, kwargs)
         finally:
             in_use.store = outer
 
@@ -99,7 +102,7 @@ class Compiled:
             )
         return match.traced.result(match, outputs)
 
-    def _warm_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def warm_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         ambient = core.ambient_state()
         if ambient is None or self._is_disabled or _is_disabled():
             return
@@ -112,6 +115,15 @@ class Compiled:
                 )
             else:
                 warmup.traced(example, self.host, functools.partial(self._match_or_warn, ambient=ambient))
+
+    def compile_for(self, tokens: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        ambient = core.ambient_state()
+        if ambient is None or self._is_disabled or self._untraced:
+            return
+        match = self._traces.find(args, kwargs, ambient) or self._new_match(args, kwargs, ambient)
+        if isinstance(match, Match) and match.traced.job.allows(sizes := (tokens, *match.plan.sizes[1:])):
+            plan = self.host.replayer.plan(match.traced.job, sizes, ())
+            plan.job.compile(plan.padded or sizes)
 
     def _match_or_warn(self, args: tuple[Any, ...], kwargs: dict[str, Any], ambient: Any) -> Match | None:
         match = self._traces.find(args, kwargs, ambient) or self._new_match(args, kwargs, ambient)

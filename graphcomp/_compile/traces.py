@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from graphcomp import _clock, _context, _observers
+from graphcomp._cache.facts import weights
 from graphcomp._compile.host import Host
 from graphcomp._compile.traced import UNCHECKED, Entry, Match, Traced, describe_ops, why_not
 from graphcomp._compiler.driver import wake_triton
@@ -15,6 +16,10 @@ from graphcomp._runtime.counters import logger
 from graphcomp._tracing import describe, dims, paths
 
 MAX_TRACES = 16
+
+
+def label_of(name: str) -> str:
+    return f"trace of {name}"
 
 
 class Traces:
@@ -95,7 +100,7 @@ class Traces:
 
     def _load_or_trace(self, values: dict[str, Any], chosen: dims.Dims, ambient: Any) -> Entry:
         host, store = self._host, self._host.recipe.store
-        label, facts = f"trace of {host.counters.name}", self._facts(ambient)
+        label, facts = label_of(host.counters.name), self._facts(ambient)
         found = self._load(label, facts, values)
         if not isinstance(found, Entry):
             with store.building(label, facts):
@@ -167,11 +172,16 @@ class Traces:
     def _facts(self, ambient: Any) -> dict[str, str]:
         """Enough to find a few candidates. Their guards have the last word."""
         options = self._host.options
-        weights = list(self._module.parameters()) if self._module else []
-        kinds = ", ".join(sorted({f"{weight.dtype} on {weight.device}" for weight in weights}))
-        return self._host.recipe.facts | {
-            "dynamic": repr(options.dynamic),
-            "split_ops": repr(sorted(options.split_ops)),
-            "settings": repr(ambient),
-            "weights": f"{len(weights)} of {sum(weight.numel() for weight in weights)} elements ({kinds})",
-        }
+        module = torch.nn.Module() if self._module is None else self._module
+        return (
+            self._host.recipe.facts
+            | weights(module)
+            | {
+                "dynamic": repr(options.dynamic),
+                "split_ops": repr(sorted(options.split_ops)),
+                "settings": repr(ambient),
+                "dtypes": ", ".join(
+                    sorted({f"{each.dtype} on {each.device}" for each in module.parameters()})
+                ),
+            }
+        )

@@ -1,10 +1,9 @@
 """Compile pieces: the user's passes, our fusions, then Inductor. Kernels are built side by side."""
 
-import contextlib
 import dataclasses
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
@@ -69,8 +68,11 @@ class Compilation:
         unfused = fusion.rules_out(piece, self.sizes) if fusion else "True"
         if unfused and not self.options.passes:
             return Variant(unfused, piece.code), has_rest
+        call = piece.code.load()
         for hints in self._examples(f"s[0] <= {TYPICAL_TOKENS[-1]}"):  # patterns are tried on numbers
-            with _lowered(piece.code, piece, hints) as (module, examples, symbols):
+            with symbolic.fresh_symbols(hints) as symbols:
+                examples = _inputs(piece, symbols)
+                module = symbolic.lower(lambda *args: tuple(call(list(args))), examples, symbolic.fake_mode())
                 for user_pass in self.options.passes:
                     module = _apply(user_pass, module, examples)
                 code, fusions, is_all_fused = Code.of(module), Counter[str](), False
@@ -89,8 +91,10 @@ class Compilation:
 
         try:
             for hints in self._examples(plain.condition):
-                with _lowered(plain.code, piece, hints) as (module, examples, symbols):
-                    source, constants = inductor.generate(module, examples, symbolic.fake_mode())
+                with symbolic.fresh_symbols(hints) as symbols:
+                    source, constants = inductor.generate(
+                        plain.code.load(), _inputs(piece, symbols), len(piece.results), symbolic.fake_mode()
+                    )
                     if evaluate(assumed := symbols.condition(), self.sizes):
                         break
             for observer in _observers.watching():
@@ -131,18 +135,8 @@ def _failed(variant: Variant, error: Exception) -> Variant:
     return dataclasses.replace(variant, failure=f"{type(error).__name__}: {first_line}")
 
 
-@contextlib.contextmanager
-def _lowered(
-    code: Code, piece: Piece, hints: Sizes
-) -> Iterator[tuple[fx.GraphModule, list[Any], symbolic.Symbols]]:
-    function = code.load()
-    with symbolic.fresh_symbols(hints) as symbols:
-        examples = [*symbols.values, *(spec.at(symbols.values).empty() for spec in piece.inputs)]
-        yield (
-            symbolic.lower(lambda *args: tuple(function(list(args))), examples, symbolic.fake_mode()),
-            examples,
-            symbols,
-        )
+def _inputs(piece: Piece, symbols: symbolic.Symbols) -> list[Any]:
+    return [*symbols.values, *(spec.at(symbols.values).empty() for spec in piece.inputs)]
 
 
 def _pure(module: fx.GraphModule, examples: list[Any]) -> fx.GraphModule | None:

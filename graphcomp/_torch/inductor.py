@@ -6,8 +6,9 @@ Importing this takes seconds, so it happens only when something must be compiled
 import copy
 import importlib
 import logging
+import operator
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,9 @@ _SETTINGS = {
     "shape_padding": False,
     # Its patterns take seconds to set up, and are mostly for attention, which is not in a piece.
     "pattern_matcher": False,
-    "joint_graph_constant_folding": False,  # it can return an input where the code made a copy
+    "use_pre_grad_passes": False,  # they would see one opaque call
+    "use_joint_graph_passes": False,  # their constant folding also returns inputs where the code made a copy
+    "fallback_random": True,  # draw the numbers that eager would
     "cpp.dynamic_threads": True,  # so that the code does not depend on the thread count
 }
 
@@ -46,9 +49,15 @@ class _Written(BaseException):
     """Carries the source out of Inductor, past its own error handling, before it builds anything."""
 
 
-def generate(module: fx.GraphModule, examples: Sequence[Any], fake_mode: Any) -> tuple[str, dict[str, Any]]:
+def generate(
+    function: Callable[[list[Any]], Sequence[Any]], examples: Sequence[Any], outputs: int, fake_mode: Any
+) -> tuple[str, dict[str, Any]]:
     """The source of a module with `call(args)`, and the constants that it names."""
-    outputs = len(module.graph.output_node().args[0])  # type: ignore[arg-type]
+    # AOTAutograd traces the function in any case, so it gets a graph of one node.
+    calling = fx.Graph()
+    results = calling.call_function(function, ([calling.placeholder(f"x{i}") for i in range(len(examples))],))
+    calling.output(tuple(calling.call_function(operator.getitem, (results, i)) for i in range(outputs)))
+    module = fx.GraphModule({}, calling)
 
     def write(lowering: Any) -> Any:
         # AOTAutograd's wrappers are left out, which is right only while they would have nothing to do.
