@@ -148,10 +148,13 @@ def _read_group(group: Fields, whole: Fields) -> Encoding | None:
     sizes = SCHEMES[scheme].group_sizes
     strategies = tuple(dict.fromkeys("group" if size else "channel" for size in sizes))
     is_grouped = weights.one_of("strategy", strategies) == "group"
+    if is_grouped:
+        weights.count("group_size")
+        weights.choice("group_size", tuple(filter(None, sizes)))
     layout = (group if group.get("format") else whole).one_of("format", _FORMATS)
     return Encoding(
         scheme,
-        weights.one_of("group_size", tuple(filter(None, sizes))) if is_grouped else None,
+        weights.get("group_size") if is_grouped else None,
         "words" if layout == "pack-quantized" else "plain",
         zero_points=not weights.flag("symmetric", True),
     )

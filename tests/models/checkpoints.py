@@ -14,7 +14,8 @@ VOCABULARY = 264
 CHAT_TEMPLATE = "{% for message in messages %}<{{ message.role }}>{{ message.content }}{% endfor %}<reply>"
 
 
-def write(folder, family="Llama", *, shard_size="1GB", dtype=torch.float32, **settings):
+def write(folder, family="Llama", *, shard_size="1GB", dtype=torch.float32, stacked=False, **settings):
+    """With `stacked`, a layer's experts are saved as transformers 5 holds them, not one by one."""
     sizes = {
         "vocab_size": VOCABULARY,
         "hidden_size": 128,
@@ -33,7 +34,7 @@ def write(folder, family="Llama", *, shard_size="1GB", dtype=torch.float32, **se
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
         weight.data.normal_(mean=float("norm" in name), std=0.15, generator=generator)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size, save_original_format=not stacked)
     return folder
 
 

@@ -13,6 +13,7 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
 FAMILIES = {
     "llama-sharded": ("Llama", {"shard_size": "200KB"}),
     "llama-tied": ("Llama", {"tie_word_embeddings": True}),
@@ -24,6 +25,8 @@ FAMILIES = {
     "qwen2": ("Qwen2", {"tie_word_embeddings": True, "shard_size": "200KB"}),
     "qwen2-windows": ("Qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
     "qwen3": ("Qwen3", {"head_dim": 64}),
+    "mixtral": ("Mixtral", {"num_local_experts": 4, "shard_size": "200KB"}),
+    "qwen3-moe": ("Qwen3Moe", {"norm_topk_prob": True, "mlp_only_layers": [1], **EXPERTS}),
 }
 PROMPTS = checkpoints.prompts(1, 6, 21, 70)
 
@@ -49,6 +52,34 @@ def test_a_family_matches_transformers(name, load, tmp_path):
 
     assert_matches_transformers(engine, tmp_path)
     assert (engine.stats()["body"].traces, engine.stats()["body"].fallbacks) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("Mixtral", {"num_local_experts": 3, "sliding_window": 7, "stacked": True}),
+        ("Qwen3Moe", {"decoder_sparse_step": 2, "attention_bias": True, "stacked": True, **EXPERTS}),
+        (
+            "Qwen3Moe",
+            {"use_sliding_window": True, "sliding_window": 7, "tie_word_embeddings": True, **EXPERTS},
+        ),
+    ],
+)
+def test_a_mixture_s_other_settings_match_transformers(family, settings, load, tmp_path):
+    checkpoints.write(tmp_path, family, **settings)
+    names = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    assert ("model.layers.1.mlp.experts.gate_up_proj" in names) == ("stacked" in settings)
+
+    assert_matches_transformers(load(tmp_path), tmp_path, PROMPTS[1:3], count=3)
+
+
+def test_a_published_qwen3_moe_config_means_the_same(load, tmp_path):
+    checkpoints.write(tmp_path, "Qwen3Moe", **EXPERTS)
+    expected = load(tmp_path).score(PROMPTS[1])
+
+    checkpoints.edit_config(tmp_path, without=["num_local_experts", "mlp_only_layers"], num_experts=5)
+
+    assert load(tmp_path).score(PROMPTS[1]) == expected
 
 
 @pytest.mark.parametrize("mode", ["none", "piecewise", "full"])
