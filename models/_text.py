@@ -38,15 +38,22 @@ class Tokenizer:
         return self._loaded.encode(text, add_special_tokens=special_tokens, verbose=False)
 
     def encode_chat(self, messages: list[dict[str, str]]) -> list[int] | None:
+        text = self.chat(messages)
+        return None if text is None else self.encode(text, special_tokens=False)
+
+    def chat(self, messages: list[dict[str, str]]) -> str | None:
         """The prompt that asks for the next reply, or `None` if the model has no chat template."""
         if not self._loaded.chat_template:
             return None
         jinja = require("jinja2")
         try:
-            text = self._loaded.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            return self._loaded.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         except (jinja.TemplateError, ValueError) as error:
             raise GraphcompError(f"The chat template in {self._folder} failed: {error}") from None
-        return self.encode(text, special_tokens=False)
+
+    @property
+    def size(self) -> int:
+        return len(self._loaded)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return self._loaded.backend_tokenizer.decode(token_ids) if self.exists else ""

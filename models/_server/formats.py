@@ -1,0 +1,254 @@
+"""What each generating endpoint reads and writes.
+
+A field is honoured, or has a value that changes nothing, or is refused by name. `null` counts as absent.
+"""
+
+import abc
+import json
+import time
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+from graphcomp._errors import GraphcompError
+from graphcomp.models._prompts import PromptReader
+from graphcomp.models._request import Settings, flag, whole
+from graphcomp.models._server.link import Output, Refusal
+
+Json = dict[str, Any]
+
+# Clients send these by default. Each is accepted at the one value that asks for nothing.
+_IDLE: Json = {
+    **dict.fromkeys(["n", "best_of", "repetition_penalty"], 1),
+    **dict.fromkeys(["frequency_penalty", "presence_penalty", "min_p", "min_tokens"], 0),
+    **dict.fromkeys(["echo", "logprobs", "return_logprob", "store"], False),
+    "logit_bias": {},
+    "logprob_start_len": -1,
+    "response_format": {"type": "text"},
+    "skip_special_tokens": True,
+    "tool_choice": "none",
+    "tools": [],
+}
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+
+
+@dataclass(frozen=True)
+class Served:
+    name: str
+    reader: PromptReader
+    max_requests: int
+
+
+class Fields:
+    """A JSON object from a client. `finish` refuses whatever was not taken from it."""
+
+    def __init__(self, value: object, name: str) -> None:
+        if not isinstance(value, dict):
+            raise GraphcompError(f"{name} must be a JSON object, got {value!r:.60}.")
+        self._name = name
+        self._left = {key: item for key, item in value.items() if item is not None}
+
+    def take(self, key: str, default: Any = None) -> Any:
+        return self._left.pop(key, default)
+
+    def need(self, key: str) -> Any:
+        if key not in self._left:
+            raise GraphcompError(f"{self._name} needs the field {key!r}.")
+        return self.take(key)
+
+    def spelling(self, *keys: str) -> str:
+        """Which of several names for one field the client used."""
+        used = [key for key in keys if key in self._left] or keys[:1]
+        if len(used) > 1:
+            raise GraphcompError(f"{self._name} has both {' and '.join(used)}. Leave one out.")
+        return used[0]
+
+    def finish(self) -> None:
+        for key, value in self._left.items():
+            if key not in _IDLE:
+                raise GraphcompError(f"{self._name} has the unsupported field {key!r:.60}. Leave it out.")
+            idle = _IDLE[key]
+            if value != idle or isinstance(value, bool) != isinstance(idle, bool):  # `logprobs: 0` asks
+                raise GraphcompError(f"{key} is supported only as {json.dumps(idle)}, got {value!r:.60}.")
+
+
+class Call(abc.ABC):
+    """One request. Making it checks the body, and sets `prompts`, `settings` and `stream`."""
+
+    prompts: list[list[int]]
+    settings: Settings
+
+    def __init__(self, body: bytes, served: Served) -> None:
+        try:
+            fields = Fields(json.loads(body), "The request")
+        except (ValueError, RecursionError) as error:
+            raise GraphcompError(f"The request is not valid JSON: {error}") from None
+        self._served = served
+        self._id = uuid.uuid4().hex
+        self.stream = flag("stream", fields.take("stream", False))
+        self._parse(fields)
+
+    @abc.abstractmethod
+    def _parse(self, fields: Fields) -> None: ...
+
+    @abc.abstractmethod
+    def event(self, output: Output, text: str) -> Json | None:
+        """What a stream says when `output` has grown by `text`."""
+
+    @abc.abstractmethod
+    def reply(self, outputs: list[Output]) -> Json | list[Json]:
+        """The whole answer to a request that does not stream."""
+
+    def last_event(self, outputs: list[Output]) -> Json | None:
+        return None
+
+    def _read(
+        self, prompts: list, fields: Fields, limit: str, default: int, temperature: float, *, raw: bool = True
+    ) -> None:
+        """Take the sampling settings, which are all that `fields` has left, then tokenise the prompts."""
+        reader, asked = self._served.reader, fields.take(limit)
+        stop, stop_ids = fields.take("stop", []), fields.take("stop_token_ids", [])
+        top_k = fields.take("top_k")
+        self.settings = Settings.parse(
+            max_new_tokens=default if asked is None else whole(limit, asked, 1, reader.max_length - 1),
+            temperature=fields.take("temperature", temperature),
+            top_k=None if top_k in (-1, 0) else top_k,
+            top_p=fields.take("top_p", 1.0),
+            seed=fields.take("seed"),
+            stop=_listed("stop", stop, str) + _listed("stop_token_ids", stop_ids, int),
+            ignore_eos=fields.take("ignore_eos", False),
+        )
+        fields.finish()
+        if self.settings.stop_strings:
+            reader.tokenizer.load()
+        whole("The number of prompts in one request", len(prompts), 1, self._served.max_requests)
+        # A limit that the client set is met in full or refused. The default gives way to a long prompt.
+        beside = f", beside {limit} of {asked:,}," if asked else ""
+        self.prompts = [
+            reader.read(prompt, f"Prompt {index}{beside}", room=asked or 1, special_tokens=raw)
+            for index, prompt in enumerate(prompts)
+        ]
+
+
+class Generate(Call):
+    """`/generate`. Its events carry all the text so far."""
+
+    def _parse(self, fields: Fields) -> None:
+        text, input_ids = fields.take("text"), fields.take("input_ids")
+        if (text is None) == (input_ids is None):
+            raise GraphcompError("The request needs exactly one of the fields 'text' and 'input_ids'.")
+        sampling = Fields(fields.take("sampling_params", {}), "sampling_params")
+        fields.finish()
+        given = input_ids if text is None else text
+        self._batched = _is_batch(given)
+        self._read(given if self._batched else [given], sampling, "max_new_tokens", 128, 0.0)
+
+    def event(self, output: Output, text: str) -> Json:
+        info = {
+            "id": f"{self._id}-{output.index}",
+            "prompt_tokens": output.prompt_tokens,
+            "completion_tokens": output.count,
+            "finish_reason": {"type": output.finish_reason} if output.finish_reason else None,
+        }
+        event: Json = {"text": output.text, "meta_info": info}
+        if self._batched:
+            event["index"] = output.index
+        if output.finish_reason:
+            event["output_ids"] = output.token_ids[: output.count]
+        return event
+
+    def reply(self, outputs: list[Output]) -> Json | list[Json]:
+        results = [self.event(output, output.text) for output in outputs]
+        return results if self._batched else results[0]
+
+
+class Completions(Call):
+    """`/v1/completions`. Its events carry the new text."""
+
+    _prefix, _reply_object, _event_object = "cmpl", "text_completion", "text_completion"
+
+    def _parse(self, fields: Fields) -> None:
+        if (model := fields.take("model", self._served.name)) != self._served.name:
+            raise Refusal(404, f"There is no model {model!r:.200} here. Ask for {self._served.name!r}.")
+        fields.take("user")  # names the caller, and has no bearing on the answer
+        options = Fields(fields.take("stream_options", {}), "stream_options")
+        self._include_usage = flag("include_usage", options.take("include_usage", False))
+        options.finish()
+        self._head = {"id": f"{self._prefix}-{self._id}", "created": int(time.time()), "model": model}
+        self._parse_prompts(fields)
+
+    def _parse_prompts(self, fields: Fields) -> None:
+        prompt = fields.need("prompt")
+        self._read(prompt if _is_batch(prompt) else [prompt], fields, "max_tokens", 16, 1.0)
+
+    def event(self, output: Output, text: str) -> Json | None:
+        if not text and not output.finish_reason:
+            return None
+        return {**self._head, "object": self._event_object, "choices": [self._choice(output, text)]}
+
+    def last_event(self, outputs: list[Output]) -> Json | None:
+        event = {**self._head, "object": self._event_object, "choices": [], "usage": _usage(outputs)}
+        return event if self._include_usage else None
+
+    def reply(self, outputs: list[Output]) -> Json:
+        choices = [self._choice(output, output.text) for output in outputs]
+        return {**self._head, "object": self._reply_object, "choices": choices, "usage": _usage(outputs)}
+
+    def _choice(self, output: Output, text: str) -> Json:
+        ending = {"logprobs": None, "finish_reason": output.finish_reason}
+        return {"index": output.index, **self._content(text), **ending}
+
+    def _content(self, text: str) -> Json:
+        return {"text": text}
+
+
+class Chat(Completions):
+    """`/v1/chat/completions`."""
+
+    _prefix, _reply_object, _event_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    _begun = False
+
+    def _parse_prompts(self, fields: Fields) -> None:
+        messages = fields.need("messages")
+        if not isinstance(messages, list) or not messages:
+            raise GraphcompError(f"messages must be a list of at least one message, got {messages!r:.60}.")
+        plain = [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+        if (prompt := self._served.reader.tokenizer.chat(plain)) is None:
+            raise GraphcompError(f"{self._served.name} has no chat template. Use /v1/completions.")
+        limit = fields.spelling("max_completion_tokens", "max_tokens")
+        # A request holds pages for all that it may write, so the default is not the model's whole length.
+        self._read([prompt], fields, limit, 1024, 1.0, raw=False)
+
+    def _content(self, text: str) -> Json:
+        message = {"content": text} if self._begun else {"role": "assistant", "content": text}
+        self._begun = True
+        return {"delta" if self.stream else "message": message}
+
+
+def _message(value: object, name: str) -> dict[str, str]:
+    fields = Fields(value, name)
+    role, content = fields.need("role"), fields.need("content")
+    if not isinstance(role, str) or role not in _ROLES:
+        raise GraphcompError(f"{name}: role must be one of {', '.join(_ROLES)}, got {role!r:.60}.")
+    fields.finish()
+    parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+    for part in parts:
+        if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
+            raise GraphcompError(f"{name}: content must be a string or text parts, got {content!r:.60}.")
+    return {"role": _ROLES[role], "content": "\n".join(part["text"] for part in parts)}
+
+
+def _is_batch(prompt: object) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], str | list)
+
+
+def _listed(name: str, value: object, kind: type) -> list:
+    items = value if isinstance(value, list) else [value]
+    if not all(type(item) is kind for item in items):
+        raise GraphcompError(f"{name} must be a list of {kind.__name__}, got {value!r:.60}.")
+    return items
+
+
+def _usage(outputs: list[Output]) -> Json:
+    read, written = sum(each.prompt_tokens for each in outputs), sum(each.count for each in outputs)
+    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}

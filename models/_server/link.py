@@ -1,0 +1,177 @@
+"""The front end's view of the Engine: start jobs, collect their tokens, and spell them on demand.
+
+Tokens pile up until a job's reader comes back for them, so a reader that falls behind gets fewer, larger
+pieces and holds nobody up. Every job ends: with its last token, or with a `Refusal`.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import itertools
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from typing import cast
+
+from graphcomp._errors import GraphcompError
+from graphcomp.models._prompts import PromptReader
+from graphcomp.models._request import FinishReason, Settings
+from graphcomp.models._server import wire
+from graphcomp.models._text import Tokenizer, Transcript
+
+ENGINE_GONE = "The Engine's process has ended."
+
+
+class Refusal(GraphcompError):
+    """Why a request gets no answer, or not all of it, with the HTTP status that says so."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Output:
+    """The continuation of one prompt. `count`, `text` and `finish_reason` are as of the last `advance`."""
+
+    def __init__(self, key: int, index: int, prompt_tokens: int, tokenizer: Tokenizer, stop: tuple[str, ...]):
+        self.key, self.index, self.prompt_tokens = key, index, prompt_tokens
+        self.token_ids: list[int] = []
+        self.ending: FinishReason | None = None  # the Engine's, which knows nothing of stop strings
+        self.count = 0
+        self.finish_reason: FinishReason | None = None
+        self._transcript = Transcript(tokenizer, stop)
+        self._stop = stop
+
+    @property
+    def text(self) -> str:
+        return self._transcript.text
+
+    def advance(self) -> str:
+        """Read the tokens that have come, and return the text that they add."""
+        before, last = len(self.text), len(self.token_ids)
+        # Stop strings are sought token by token, so that `count` does not depend on timing.
+        for count in range(self.count + 1 if self._stop else last, last + 1):
+            self.count, self.finish_reason = count, self.ending if count == last else None
+            silent = self.finish_reason == "stop"
+            self._transcript.read(self.token_ids, count - silent, final=self.finish_reason is not None)
+            if self._transcript.stopped:
+                self.finish_reason = "stop"
+                break
+        return self.text[before:]
+
+
+class Job:
+    """The prompts of one HTTP request."""
+
+    def __init__(self, link: "Link", outputs: list[Output]) -> None:
+        self.outputs = outputs
+        self._link = link
+        self._changed: dict[Output, None] = {}
+        self._error: Refusal | None = None
+        self._news = asyncio.Event()
+
+    def receive(self, output: Output, token_ids: list[int], ending: FinishReason | None) -> None:
+        output.token_ids += token_ids
+        output.ending = ending
+        self._changed[output] = None
+        self._news.set()
+
+    def fail(self, error: Refusal) -> None:
+        self._error = self._error or error
+        self._news.set()
+
+    async def progress(self) -> AsyncIterator[list[tuple[Output, str]]]:
+        """Each time there is news: the outputs that have grown, each with its new text."""
+        unfinished = len(self.outputs)
+        while unfinished:
+            await self._news.wait()
+            self._news.clear()
+            if self._error:
+                raise self._error
+            grown = [(output, output.advance()) for output in self._changed]
+            self._changed.clear()
+            if finished := [output for output, _ in grown if output.finish_reason]:
+                self._link.cancel(finished)  # those that a stop string ended are still running
+                unfinished -= len(finished)
+            yield grown
+
+
+class Link(asyncio.Protocol):
+    def __init__(self, tokenizer: Tokenizer, max_requests: int) -> None:
+        loop = asyncio.get_running_loop()
+        self.ready: asyncio.Future[PromptReader] = loop.create_future()
+        self.closed: asyncio.Future[None] = loop.create_future()
+        self._tokenizer = tokenizer
+        self._max_requests = max_requests
+        self._received = bytearray()
+        self._keys = itertools.count()
+        self._live: dict[int, tuple[Job, Output]] = {}
+        self._asking: deque[asyncio.Future[dict[str, int]]] = deque()
+
+    @contextlib.contextmanager
+    def job(self, prompts: list[list[int]], settings: Settings) -> Iterator[Job]:
+        """Start the prompts, and cancel what is left of them on the way out."""
+        self.check()
+        if len(self._live) + len(prompts) > self._max_requests:
+            raise Refusal(
+                429,
+                f"The queue is full: {len(self._live):,} prompts are running or waiting, and "
+                f"--max-requests is {self._max_requests:,}. Try again later.",
+            )
+        keyed = {next(self._keys): prompt for prompt in prompts}
+        outputs = [
+            Output(key, index, len(prompt), self._tokenizer, settings.stop_strings)
+            for index, (key, prompt) in enumerate(keyed.items())
+        ]
+        job = Job(self, outputs)
+        self._live |= {output.key: (job, output) for output in outputs}
+        self._transport.write(wire.pack("submit", keyed, dataclasses.replace(settings, stop_strings=())))
+        try:
+            yield job
+        finally:
+            self.cancel(outputs)
+
+    def cancel(self, outputs: list[Output]) -> None:
+        if keys := [output.key for output in outputs if self._live.pop(output.key, None)]:
+            self._transport.write(wire.pack("cancel", keys))
+
+    async def stats(self) -> dict[str, int]:
+        self.check()
+        self._asking.append(answer := asyncio.get_running_loop().create_future())
+        self._transport.write(wire.pack("stats"))
+        return await asyncio.shield(answer)
+
+    def check(self) -> None:
+        if self.closed.done():
+            raise Refusal(503, ENGINE_GONE)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._received += data
+        for message in wire.unpack(self._received):
+            match message:
+                case "tokens", news:
+                    for key, token_ids, ending in news:
+                        if found := self._live.pop(key, None) if ending else self._live.get(key):
+                            found[0].receive(found[1], token_ids, ending)
+                case "failed", keys, status, why:
+                    self._fail(keys, status, why)
+                case "stats", values:
+                    self._asking.popleft().set_result(values)
+                case "ready", *limits if not self.ready.cancelled():
+                    self.ready.set_result(PromptReader(self._tokenizer, *limits))
+                case "unusable", why if not self.ready.cancelled():
+                    self.ready.set_exception(GraphcompError(why))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._fail(list(self._live), 503, ENGINE_GONE)
+        for answer in (self.ready, *self._asking):
+            if not answer.done():
+                answer.set_exception(Refusal(503, ENGINE_GONE))
+        self.closed.set_result(None)
+
+    def _fail(self, keys: list[int], status: int, why: str) -> None:
+        for key in keys:
+            if found := self._live.pop(key, None):
+                found[0].fail(Refusal(status, why))

@@ -1,0 +1,109 @@
+"""Start the Engine's process and the front end, and stop both, however the caller ends."""
+
+import asyncio
+import contextlib
+import multiprocessing
+import socket
+from collections.abc import AsyncIterator, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+
+from graphcomp._errors import GraphcompError
+from graphcomp.models._server import app, worker
+from graphcomp.models._server.formats import Served
+from graphcomp.models._server.link import Link
+from graphcomp.models._text import Tokenizer
+
+DRAIN_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Running:
+    url: str
+    engine_ended: asyncio.Future[None]
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Claim the address before the slow start. It refuses connections until the server is ready."""
+    listener = None
+    try:
+        # With the protocol given, asyncio sends small writes at once instead of waiting to merge them.
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        if listener:
+            listener.close()
+        raise _cannot_listen(host, port, error) from None
+    return listener
+
+
+@contextlib.contextmanager
+def engine_process(folder: Path, options: Mapping[str, Any]) -> Iterator[socket.socket]:
+    """A connection to an Engine that has begun to load. The options are `Engine.from_pretrained`'s."""
+    ours, theirs = socket.socketpair()
+    process = multiprocessing.get_context("spawn").Process(target=worker.main, args=(theirs, folder, options))
+    with theirs:
+        process.start()
+    try:
+        yield ours
+    finally:
+        ours.close()
+        process.kill()
+        process.join()
+
+
+@contextlib.asynccontextmanager
+async def front_end(
+    listener: socket.socket,
+    connection: socket.socket,
+    folder: Path,
+    *,
+    name: str,
+    max_requests: int,
+    api_key: str | None = None,
+) -> AsyncIterator[Running]:
+    """Serve from when the Engine is warm. Leaving the block waits for the requests in progress."""
+    tokenizer = Tokenizer(folder)
+    if tokenizer.exists:
+        tokenizer.encode("")  # the first use is slow, and is not safe in several threads
+    link = Link(tokenizer, max_requests)
+    transport, _ = await asyncio.get_running_loop().create_connection(lambda: link, sock=connection)
+    with contextlib.closing(transport):
+        served = Served(name, await link.ready, max_requests)
+        config = uvicorn.Config(
+            app.build(link, served, api_key),
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            timeout_graceful_shutdown=DRAIN_SECONDS,
+            timeout_keep_alive=75,  # longer than clients keep a connection, so none closes as it is reused
+        )
+        host, port = listener.getsockname()[:2]
+        try:
+            listener.listen(config.backlog)
+        except OSError as error:
+            raise _cannot_listen(host, port, error) from None
+        server = _Server(config)
+        serving = asyncio.create_task(server.serve([listener]))
+        try:
+            yield Running(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}", link.closed)
+        finally:
+            server.should_exit = True
+            await serving
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are left to the caller."""
+        yield
+
+
+def _cannot_listen(host: str, port: int, error: Exception) -> GraphcompError:
+    return GraphcompError(f"Cannot listen on {host!r}, port {port} ({error}). Change --host or --port.")

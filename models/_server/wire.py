@@ -1,0 +1,31 @@
+"""Messages between the front end and the Engine's process: pickled tuples, each after its length.
+
+To the Engine:    ("submit", {key: prompt ids}, settings), ("cancel", keys), ("stats",)
+To the front end: ("ready", max_length, vocab_size, max_positions), ("unusable", why), ("stats", values),
+                  ("tokens", [(key, new ids, finish reason)]), ("failed", keys, status, why)
+
+They travel on a socket pair that only those two processes hold.
+"""
+
+import pickle
+import struct
+from typing import Any
+
+_LENGTH = struct.Struct("<I")
+
+
+def pack(*message: object) -> bytes:
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return _LENGTH.pack(len(body)) + body
+
+
+def unpack(received: bytearray) -> list[tuple[Any, ...]]:
+    """Take the whole messages from the front of `received`."""
+    messages = []
+    while len(received) >= _LENGTH.size:
+        end = _LENGTH.size + _LENGTH.unpack_from(received)[0]
+        if len(received) < end:
+            break
+        messages.append(pickle.loads(received[_LENGTH.size : end]))
+        del received[:end]
+    return messages
