@@ -1,0 +1,195 @@
+"""What `graphcomp serve` costs beside the Engine alone, and whether it lasts under changing traffic.
+
+    python benchmarks/serving.py
+
+The shape has dummy weights and no tokenizer, so this writes one with a word for every id. Prompts are then
+really tokenised, and every token is really spelled. Clients stream from /v1/completions.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import itertools
+import json
+import random
+import shutil
+import statistics
+import string
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+import tokenizers
+
+from graphcomp._cli import bench_serving, clients, common, measure, workloads
+from graphcomp.models import Engine
+from graphcomp.models._text import Tokenizer
+
+PATH = "/v1/completions"
+SAMPLING = [{}, {"temperature": 0.8}, {"temperature": 1.0, "top_p": 0.9, "top_k": 50}, {"stop": "#"}]
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--shape", type=Path, default=Path(__file__).parent / "shapes/llama-3.2-1b")
+    parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--input-len", type=int, default=128)
+    parser.add_argument("--output-len", type=int, default=256)
+    parser.add_argument("--runs", type=int, default=4, help="requests that each client sends in turn")
+    parser.add_argument("--soak", type=int, default=2000, help="requests of random lengths")
+    parser.add_argument("--cache-tokens", type=int, default=32_768)
+    return parser.parse_args()
+
+
+def with_tokenizer(shape: Path, folder: Path) -> None:
+    size = json.loads(Path(shutil.copy(shape / "config.json", folder)).read_text())["vocab_size"]
+    words = ("Ġ" + "".join(letters) for letters in itertools.product(string.ascii_lowercase, repeat=4))
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(dict(zip(words, range(size), strict=False))))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.save(str(folder / "tokenizer.json"))
+
+
+class Bench:
+    """A server and an Engine of the same shape. One is idle while the other is timed."""
+
+    def __init__(self, args: argparse.Namespace, folder: Path, server: subprocess.Popen[str]) -> None:
+        self.args, self.model, self.server = args, str(folder), server
+        tokenizer, draw = Tokenizer(folder), random.Random(0)
+        lengths = args.input_len, args.output_len
+        self.even = workloads.random_samples(tokenizer, draw, args.clients * args.runs, *lengths, 1)
+        self.ragged = workloads.random_samples(tokenizer, draw, args.soak, 4 * lengths[0], lengths[1] // 2, 0)
+        self.engine = Engine.from_pretrained(folder, dummy_weights=True, cache_tokens=args.cache_tokens)
+        self.alone, self.together = (
+            measure.generator(self.engine, count, args.input_len) for count in (1, args.clients)
+        )
+        for generate in (self.alone, self.together):
+            measure.warm(generate, args.output_len)
+        if not (ready := server.stdout.readline()):
+            raise SystemExit("The server did not start.")
+        self.url = ready.split()[-1]
+
+    async def run(self) -> None:
+        print(f"{self.args.shape.name}, {', torch '.join(measure.machine(self.engine.device).values())}")
+        async with clients.connect(self.url) as client:
+            warm = await client.fetch("/stats")
+            await self.one_client(client)
+            await self.many_clients(client)
+            await self.soak(client, warm)
+
+    def body(self, sample: workloads.Sample) -> dict[str, Any]:
+        body = bench_serving.request_body(PATH, self.model, sample, stream=True, ignore_eos=True)
+        return body | {"stream_options": {"include_usage": True}}
+
+    async def send(self, client: clients.Client, count: int) -> tuple[list[clients.Exchange], float]:
+        bodies = [self.body(sample) for sample in self.even[: count * self.args.runs]]
+        exchanges, duration = await bench_serving.send_all(client, PATH, bodies, [0] * len(bodies), count)
+        if errors := [each.error for each in exchanges if each.error]:
+            raise SystemExit(errors[0])
+        return exchanges, duration
+
+    async def one_client(self, client: clients.Client) -> None:
+        step = measure.time_generate(self.alone, self.args.output_len, 3)["generate_step_latency"]
+        exchanges, _ = await self.send(client, 1)
+        gap = statistics.median(gap for each in exchanges for gap in each.gaps)
+        first = statistics.median(each.arrivals[0] for each in exchanges)
+        print(
+            f"1 client: {1e3 * gap:.3f} ms between events, the Engine's step {1e3 * step:.3f} ms: "
+            f"{gap / step:.2f}x (target 1.15x at most); {per_event(exchanges):.2f} tokens an event; "
+            f"first token after {1e3 * first:.1f} ms"
+        )
+
+    async def many_clients(self, client: clients.Client) -> None:
+        args = self.args
+        seconds = statistics.median(measure.seconds(self.together, args.output_len) for _ in range(3))
+        own = args.clients * args.output_len / seconds
+        exchanges, duration = await self.send(client, args.clients)
+        rate = sum(each.tokens for each in exchanges) / duration
+        print(
+            f"{args.clients} clients, {args.input_len} in, {args.output_len} out: {rate:,.0f} tokens/s, "
+            f"Engine.generate {own:,.0f}: {rate / own:.0%} (target 70% at least); "
+            f"{per_event(exchanges):.2f} tokens an event"
+        )
+
+    async def soak(self, client: clients.Client, warm: dict[str, int]) -> None:
+        draw, gate, errors = random.Random(0), asyncio.Semaphore(2 * self.args.clients), []
+
+        async def send(index: int, sample: workloads.Sample) -> None:
+            body = self.body(sample) | draw.choice(SAMPLING)
+            async with gate:
+                if index % 10 == 9:  # long enough that it is still running when its client leaves
+                    await abandon(client, body | {"max_tokens": 4 * self.args.output_len}, draw.randrange(4))
+                elif (exchange := await client.generate(PATH, body)).error:
+                    errors.append(exchange.error)
+                elif exchange.tokens != sample.output_len or len(exchange.text.split()) != sample.output_len:
+                    errors.append(f"asked for {sample.output_len} tokens, got {exchange}")
+
+        numbered, memory, start = list(enumerate(self.ragged)), [], time.perf_counter()
+        quarter = -(-len(numbered) // 4)
+        for first in range(0, len(numbered), quarter):
+            await asyncio.gather(*(send(*each) for each in numbered[first : first + quarter]))
+            await asyncio.sleep(0.05)  # for the server to see the last clients leave
+            stats, front = await client.fetch("/stats"), psutil.Process(self.server.pid)
+            engine = sum(child.memory_info().rss for child in front.children())
+            memory.append((stats["gpu_bytes"], engine, front.memory_info().rss))
+
+        print(
+            f"{len(numbered):,} requests, {len(numbered) // 10} cancelled, in "
+            f"{time.perf_counter() - start:.1f} s: {len(errors)} errors (target 0)",
+            *errors[:1],
+        )
+        counters = ("traces", "compiled", "graphs", "fallbacks")
+        print(
+            "  since the warm-up:",
+            *(f"{name} +{stats[name] - warm[name]}" for name in counters),
+            "(target +0)",
+        )
+        print(f"  free pages: {stats['free_pages']} of {stats['pages']} (target all)")
+        for name, sizes in zip(
+            ("GPU", "Engine's process", "front end"), zip(*memory, strict=True), strict=True
+        ):
+            print(
+                f"  {name}, MiB after each quarter:",
+                *(f"{size / 2**20:,.0f}" for size in sizes),
+                "(target flat)",
+            )
+
+
+async def abandon(client: clients.Client, body: dict[str, Any], events: int) -> None:
+    """Leave after so many events or, for 0, after 10 ms, when the request may not have started."""
+    with contextlib.suppress(TimeoutError):
+        async with (
+            asyncio.timeout(None if events else 0.01),
+            contextlib.aclosing(client.events(PATH, body)) as stream,
+        ):
+            async for _ in stream:
+                if (events := events - 1) == 0:
+                    return
+
+
+def per_event(exchanges: list[clients.Exchange]) -> float:
+    return sum(each.tokens for each in exchanges) / sum(len(each.arrivals) for each in exchanges)
+
+
+@contextlib.contextmanager
+def prepared(args: argparse.Namespace) -> Iterator[Bench]:
+    common.messages.quiet = True
+    with tempfile.TemporaryDirectory() as folder:
+        with_tokenizer(args.shape, Path(folder))
+        flags = ["--dummy-weights", "--port", "0", "--cache-tokens", str(args.cache_tokens)]
+        command = [sys.executable, "-m", "graphcomp", "serve", folder, *flags]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+            try:
+                yield Bench(args, Path(folder), server)
+            finally:
+                server.terminate()
+
+
+if __name__ == "__main__":
+    with prepared(arguments()) as bench:
+        asyncio.run(bench.run())

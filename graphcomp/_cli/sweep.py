@@ -1,0 +1,28 @@
+"""The flags with which the latency commands choose their cases, and name and store their results."""
+
+import itertools
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+Case = tuple[int, int, int]  # requests at once, and the tokens that each reads and writes
+
+
+def _sizes(help: str, default: int) -> Any:
+    return typer.Option(min=1, help=f"{help} One or more.", show_default=str(default))
+
+
+BatchSizes = Annotated[list[int] | None, _sizes("Requests at once.", 1)]
+InputLens = Annotated[list[int] | None, _sizes("Tokens in each prompt.", 1024)]
+OutputLens = Annotated[list[int] | None, _sizes("Tokens to generate.", 16)]
+RunName = Annotated[str, typer.Option(help="A label for the result lines.")]
+ResultFile = Annotated[Path, typer.Option(help="JSON lines are added to it.")]
+
+
+def cases(batch_size: BatchSizes, input_len: InputLens, output_len: OutputLens) -> list[Case]:
+    return list(itertools.product(batch_size or [1], input_len or [1024], output_len or [16]))
+
+
+def describe(batch_size: int, input_len: int, output_len: int) -> str:
+    return f"batch {batch_size}, {input_len} in, {output_len} out"

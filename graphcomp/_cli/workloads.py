@@ -1,0 +1,77 @@
+"""The prompts that `bench serving` sends. The same seed and tokenizer give the same ones."""
+
+import json
+import math
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+from graphcomp._errors import GraphcompError
+from graphcomp.models._text import Tokenizer
+
+# The customary cut of ShareGPT, in tokens, which keeps results comparable with published ones.
+_SHORTEST, _LONGEST_PROMPT, _LONGEST_EXCHANGE = 4, 1024, 2048
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt: str
+    input_len: int
+    output_len: int
+
+
+def random_samples(
+    tokenizer: Tokenizer, draw: random.Random, count: int, input_len: int, output_len: int, ratio: float
+) -> list[Sample]:
+    """Random text, with lengths drawn evenly from `ratio` times the given ones up to those."""
+    # Tokens that are parts of characters would come back from text as several others.
+    texts = (tokenizer.decode([token]) for token in range(tokenizer.size))
+    plain = [token for token, text in enumerate(texts) if text and text.isascii() and text.isprintable()]
+    added = len(tokenizer.encode(""))
+
+    def length(most: int) -> int:
+        return draw.randint(max(math.ceil(most * ratio), 1), most)
+
+    def sample() -> Sample:
+        wanted = max(length(input_len) - added, 1)
+        # Neighbours merge when the text is read again, so too many are drawn and the result is cut.
+        text = tokenizer.decode(draw.choices(plain, k=wanted + wanted // 2 + 8))
+        prompt = tokenizer.decode(tokenizer.encode(text, special_tokens=False)[:wanted]) or text[:1]
+        return Sample(prompt, len(tokenizer.encode(prompt)), length(output_len))
+
+    return [sample() for _ in range(count)]
+
+
+def sharegpt_samples(
+    tokenizer: Tokenizer, draw: random.Random, count: int, path: Path, output_len: int | None
+) -> list[Sample]:
+    """Up to `count` first turns. Each asks for as many tokens as its real reply has, or for `output_len`."""
+    pairs, samples = _first_turns(path), []
+    draw.shuffle(pairs)
+    for prompt, reply in pairs:
+        read = len(tokenizer.encode(prompt))
+        written = output_len or len(tokenizer.encode(reply, special_tokens=False))
+        usual_reply = _SHORTEST <= written <= _LONGEST_EXCHANGE - read
+        if _SHORTEST <= read <= _LONGEST_PROMPT and (output_len or usual_reply):
+            samples.append(Sample(prompt, read, written))
+        if len(samples) == count:
+            break
+    if not samples:
+        raise GraphcompError(
+            f"{path} has no prompt of {_SHORTEST} to {_LONGEST_PROMPT:,} tokens that has a reply."
+        )
+    return samples
+
+
+def _first_turns(path: Path) -> list[tuple[str, str]]:
+    try:
+        turns = [entry["conversations"] for entry in json.loads(path.read_bytes())]
+        pairs = [(each[0]["value"], each[1]["value"]) for each in turns if len(each) >= 2]
+    except OSError as error:
+        raise GraphcompError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise GraphcompError(
+            f"{path} is not in ShareGPT's format ({type(error).__name__}: {error}). It should be one JSON "
+            'list of {"conversations": [{"value": "a prompt"}, {"value": "its reply"}]}.'
+        ) from None
+    return [pair for pair in pairs if all(isinstance(text, str) for text in pair)]
