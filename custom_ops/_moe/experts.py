@@ -12,7 +12,7 @@ from graphcomp._errors import GraphcompError
 from graphcomp._split_op import split_op
 from graphcomp.custom_ops._checks import positive_number, whole_number
 from graphcomp.custom_ops._moe import padding
-from graphcomp.custom_ops._moe.layer import Layer, reference, shares_scale
+from graphcomp.custom_ops._moe.layer import Layer, reference, shares_scale, uses_kernels
 from graphcomp.custom_ops._quantized.schemes import Packed, check_device
 from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 
@@ -106,7 +106,14 @@ def _run(
 ) -> Tensor:
     layer = Layer(Packed._make(w13), Packed._make(w2), scheme, first_expert, factor)
     _check(x, weights, ids, layer)
-    return reference(x, weights, ids, layer, padding.real_rows(x))
+    real = padding.real_rows(x)
+    if not ids.numel():
+        return x.new_zeros(x.shape)
+    if not uses_kernels(x, weights, layer.w13.values, layer.w2.values):
+        return reference(x, weights, ids, layer, real)
+    from graphcomp.custom_ops._moe import run  # it loads Triton
+
+    return run.experts(x, weights, ids, layer, real)
 
 
 def _check(x: Tensor, weights: Tensor, ids: Tensor, layer: Layer) -> None:

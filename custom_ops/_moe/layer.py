@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from graphcomp.custom_ops._launch import has_kernels
 from graphcomp.custom_ops._quantized.schemes import FP8, LARGEST, TINY, Packed, linear_reference
 
 
@@ -23,6 +24,12 @@ class Layer(NamedTuple):
 def shares_scale(scheme: str | None, input_scale: Tensor | None) -> bool:
     """Whether one activation scale is worked out from all rows, so that each depends on the others."""
     return scheme == "w4a8" and input_scale is None
+
+
+def uses_kernels(*tensors: Tensor) -> bool:
+    """The kernels have no gradient, so autograd follows the references."""
+    needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    return has_kernels(tensors[0].device) and not needs_gradient
 
 
 def reference(x: Tensor, weights: Tensor, ids: Tensor, layer: Layer, real: Tensor | None = None) -> Tensor:

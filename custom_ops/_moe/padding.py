@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from graphcomp._context import get_forward_context
+from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops._backend import AttentionBackend
 from graphcomp.custom_ops._batch import Batch
 from graphcomp.custom_ops._launch import has_kernels
@@ -45,6 +46,11 @@ class Hooks:
         if (found := _batch_and_backend(context)) is None:
             return
         batch, backend = found
+        if self.mixes_rows and batch.tokens > padded_tokens:
+            raise GraphcompError(
+                f"The experts got {padded_tokens} rows, but the batch describes {batch.tokens} tokens, so "
+                "padding cannot be told from them. Call them inside `forward_context(batch=None)`."
+            )
         if (count := _counts.get(backend)) is None:
             with torch.inference_mode(False):
                 buffer = torch.zeros(1, dtype=torch.int32, device=backend.cache.device)

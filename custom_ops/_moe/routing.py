@@ -5,6 +5,7 @@ from torch import Tensor
 
 from graphcomp._errors import GraphcompError
 from graphcomp._split_op import split_op
+from graphcomp.custom_ops._moe.layer import uses_kernels
 
 
 def route(logits: Tensor, top_k: int, *, renormalize: bool = True) -> tuple[Tensor, Tensor]:
@@ -40,4 +41,10 @@ def _empty(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tenso
 
 @split_op("graphcomp::route", fake=_empty, capturable=True)
 def _route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-    return route_reference(logits, top_k, renormalize)
+    if not uses_kernels(logits):
+        return route_reference(logits, top_k, renormalize)
+    from graphcomp.custom_ops._moe import run  # it loads Triton
+
+    weights, ids = _empty(logits, top_k, renormalize)
+    run.route(logits, weights, ids, renormalize)
+    return weights, ids
