@@ -1,0 +1,85 @@
+"""`graphcomp calibrate`: measure a model on a text, for the int8 cache and for Double Sparsity.
+
+All that can be refused is refused before the weights are loaded.
+"""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from graphcomp._cli import common
+from graphcomp._errors import GraphcompError
+from graphcomp.models import Engine
+from graphcomp.models._calibration import LEAST_TOKENS, blocks_of, measure
+from graphcomp.models._calibration_files import digest, encode_channels, encode_scales
+from graphcomp.models._config import read_config
+from graphcomp.models._files import locate
+from graphcomp.models._request import whole
+from graphcomp.models._text import Tokenizer
+
+_MAX_TOKENS = 2**20
+_CHARACTERS_PER_TOKEN = 16  # several times what text has, and it spares reading all of a large file
+_WEIGHTS_ONLY: dict[str, Any] = {"cache_tokens": 2, "attention": "torch", "compiler": None, "mode": "none"}
+
+
+def calibrate(
+    model: common.Model,
+    textfile: Annotated[Path, typer.Argument(help="UTF-8 text like what the model will read.")],
+    scales: Annotated[Path, typer.Option(help="Where to write the int8 scales.")] = Path(
+        "kv-scales.safetensors"
+    ),
+    channels: Annotated[Path, typer.Option(help="Where to write the channel rankings.")] = Path(
+        "channels.json"
+    ),
+    tokens: Annotated[int, typer.Option(help="Read at most this many tokens of the text.")] = 32_768,
+    zero_points: Annotated[
+        bool, typer.Option("--zero-points", help="Give each channel a zero point.")
+    ] = False,
+    device: common.Device = None,
+    dtype: common.Dtype = None,
+    dummy_weights: common.DummyWeights = False,
+) -> None:
+    """Write the scales of an int8 KV cache, and the channel rankings of Double Sparsity."""
+    text = _read(textfile, whole("--tokens", tokens, LEAST_TOKENS, _MAX_TOKENS) * _CHARACTERS_PER_TOKEN)
+    if len({path.resolve() for path in (textfile, scales, channels)}) < 3:
+        raise GraphcompError(
+            f"The text, --scales and --channels must be three files, got {textfile}, {scales} and {channels}."
+        )
+    for path in (scales, channels):
+        if os.path.isdir(path) or not os.path.isdir(path.parent) or not os.access(path.parent, os.W_OK):
+            raise GraphcompError(f"Cannot write {path}. Name a file in a folder that exists and is writable.")
+    folder = locate(model, weights=False)
+    config = read_config(folder)
+    blocks = blocks_of(text, Tokenizer(folder), config, tokens)
+
+    folder = locate(model, weights=not dummy_weights)
+    with common.progress(f"Loading {model}"):
+        engine = Engine.from_pretrained(
+            folder, device=device, dtype=dtype, dummy_weights=dummy_weights, **_WEIGHTS_ONLY
+        )
+    with common.progress(f"Reading {sum(map(len, blocks)):,} tokens"):
+        statistics = measure(engine._scheduler.runner.model, blocks)
+
+    _write(scales, encode_scales(statistics, zero_points, model, digest(config, folder, dummy_weights)))
+    common.results.print(f"Wrote {scales}, for --kv-dtype int8 --kv-scales", soft_wrap=True)
+    _write(channels, encode_channels(statistics))
+    common.results.print(f"Wrote {channels}, for --attention double-sparsity", soft_wrap=True)
+
+
+def _read(path: Path, characters: int) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            return file.read(characters)
+    except OSError as error:
+        raise GraphcompError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise GraphcompError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
+
+
+def _write(path: Path, content: bytes) -> None:
+    try:
+        path.write_bytes(content)
+    except OSError as error:
+        raise GraphcompError(f"Cannot write {path}: {error.strerror}.") from None
