@@ -15,6 +15,7 @@ from torch import nn
 from tests.models import checkpoints
 
 FP8 = torch.float8_e4m3fn
+PROMPTS = checkpoints.prompts(*[4] * 9)
 SIZES = {"num_hidden_layers": 2, "intermediate_size": 256}
 FAMILIES = {
     "Llama": {"attention_bias": True, "num_attention_heads": 8, **SIZES},
@@ -204,6 +205,14 @@ def pairs(ours, theirs):
             yield w2, [expert.down_proj]
 
 
+def with_weights_of(engine, folder):
+    model = separated(folder)
+    for ours, theirs in pairs(engine.model, model):
+        for each, rows in zip(theirs, ours.cpu().split([len(each.weight) for each in theirs]), strict=True):
+            each.weight.data = rows
+    return model
+
+
 def assert_same_weights(engine, model):
     for ours, theirs in pairs(engine.model, model):
         assert torch.equal(ours.cpu(), torch.cat([each.weight for each in theirs]))
@@ -216,8 +225,11 @@ def scores(model, prompt):
 
 
 def assert_same_scores(score, model):
+    assert_mostly_close([score(each) for each in PROMPTS], [scores(model, each).tolist() for each in PROMPTS])
+
+
+def assert_mostly_close(ours, theirs):
     """Now and then an activation lies so near a tie that the last bit of a sum rounds it the other way,
     and all that follows differs. So the prompts are short, and a few of them may be off."""
-    prompts = checkpoints.prompts(*[4] * 9)
-    errors = torch.stack([(torch.tensor(score(each)) - scores(model, each)).abs().max() for each in prompts])
+    errors = (torch.tensor(ours) - torch.tensor(theirs)).abs().amax(1)
     assert (errors < 1e-3).sum() >= 6, errors

@@ -73,10 +73,9 @@ def test_quantize_rounds_the_layers_and_runs_them(family, scheme, error, sources
     for ours, theirs in quantised.pairs(engine.model, model):
         original = torch.cat([each.weight for each in theirs])
         assert 0 < (ours - original).norm() < error * original.norm()
-        for each, rows in zip(theirs, ours.split([len(each.weight) for each in theirs]), strict=True):
-            each.weight.data = rows
     assert set(held(engine).values()) == {scheme} and len(held(engine)) == 8
-    assert_same_scores(engine.score, quantised.round_activations(model, scheme))
+    rounded = quantised.with_weights_of(engine, sources[family])
+    assert_same_scores(engine.score, quantised.round_activations(rounded, scheme))
 
 
 @pytest.mark.parametrize("scheme", ["w8a8", "w8a16", "w4a8"])
@@ -170,6 +169,16 @@ def test_a_w4afp8_checkpoint(family, settings, sources, load, tmp_path):
     assert all(scheme == ("w4a8" if "experts" in path else "fp8") for path, scheme in held(engine).items())
     assert_same_weights(engine, model)
     assert_same_scores(engine.score, model)
+
+
+def test_w4afp8_may_leave_modules_floating(sources, load, tmp_path):
+    declared = {"quant_method": "w4afp8", "ignored_layers": ["*.self_attn", "model.layers.0.mlp.down_proj"]}
+    shutil.copy(sources["Qwen3Moe"] / "config.json", tmp_path)
+    checkpoints.edit_config(tmp_path, quantization_config=declared)
+
+    engine = load(tmp_path, dummy_weights=True)
+
+    assert held(engine) == {"0.gate_up": "fp8", "1.experts.w13": "w4a8", "1.experts.w2": "w4a8"}
 
 
 def test_fp8_blocks_may_be_ragged(tiny, load, tmp_path):

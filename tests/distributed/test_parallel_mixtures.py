@@ -1,0 +1,46 @@
+"""Two ranks that share a model's experts, or its quantised weights, give what one process does."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from graphcomp.models import Engine
+from tests.distributed.test_tensor_parallel import ENVIRONMENT
+from tests.models import checkpoints, quantised
+
+
+def test_two_ranks_give_one_process_s_scores(tmp_path):
+    qwen, mixtral = (
+        checkpoints.write(tmp_path / family, family, **quantised.FAMILIES[family])
+        for family in ("Qwen3Moe", "Mixtral")
+    )
+    # Each rank scales its own share of a linear's input, but experts are whole. So only they are quantised.
+    experts = quantised.group("W8A8", r"re:.*\.experts\.")
+    quantised.compress(quantised.separated(mixtral), tmp_path / "w8a8", experts)
+    cases = [
+        (str(qwen), {}),
+        (str(mixtral), {"dummy_weights": True}),
+        (str(qwen), {"quantize": "w8a16", "group_size": 64}),
+        (str(tmp_path / "w8a8"), {}),
+    ]
+    prompts, script = quantised.PROMPTS, Path(__file__).with_name("mixture_rank.py")
+    command = [sys.executable, script, json.dumps([prompts, cases]), tmp_path / "store"]
+    ranks = [
+        subprocess.Popen([*command, rank], env=os.environ | ENVIRONMENT, stdout=subprocess.PIPE, text=True)
+        for rank in "01"
+    ]
+    try:
+        first, second = (json.loads(rank.communicate(timeout=600)[0].splitlines()[-1]) for rank in ranks)
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+    assert first == second
+    for (folder, options), seen in zip(cases, first, strict=True):
+        alone = Engine.from_pretrained(folder, device="cpu", **options | checkpoints.EAGER)
+        quantised.assert_mostly_close(seen["scores"], [alone.score(each) for each in prompts])
+        if not folder.endswith("w8a8"):
+            tokens = alone.generate(prompts[:2], max_new_tokens=6, ignore_eos=True)
+            assert seen["tokens"] == checkpoints.token_ids(tokens)

@@ -1,0 +1,53 @@
+"""On a GPU, quantised checkpoints compile, replay, and give what transformers does."""
+
+import pytest
+import torch
+
+from graphcomp.models import _checkpoint
+from tests.models import checkpoints, quantised
+from tests.models.checkpoints import token_ids
+from tests.models.quantised import FAMILIES
+
+pytestmark = pytest.mark.gpu
+
+PROMPTS = checkpoints.prompts(1, 5, 40)
+PLAIN = {"max_new_tokens": 12, "ignore_eos": True}
+COMPILED = {"device": "cuda", "compiler": "inductor", "mode": "full", "strict": True, "cache_tokens": 1024}
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "w8a16", "w4a8", "w4afp8"])
+def test_a_quantised_mixture_decodes_as_its_numbers_do_in_transformers(scheme, load, tmp_path):
+    source = checkpoints.write(tmp_path / "source", "Qwen3Moe", **FAMILIES["Qwen3Moe"])
+    if scheme == "w4afp8":
+        model = quantised.write_w4afp8(source, tmp_path / "w4afp8")
+        engine = load(tmp_path / "w4afp8", **COMPILED)
+        quantised.assert_same_weights(engine, model)
+    else:
+        engine = load(source, quantize=scheme, **COMPILED)
+        model = quantised.round_activations(quantised.with_weights_of(engine, source), scheme)
+
+    quantised.assert_same_scores(engine.score, model)
+    first, *later = (token_ids(engine.generate(PROMPTS, **PLAIN)) for _ in range(3))
+    assert later == [first, first] and engine.stats()["decode"].replays
+
+
+@pytest.mark.parametrize("preset", ["W8A16", "W4A8"])
+def test_packed_words_unpack_on_the_device(preset, load, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    source = checkpoints.write(tmp_path / "source", **FAMILIES["Llama"])
+    group = quantised.group(preset, symmetric=preset == "W4A8")
+    model = quantised.compress(quantised.separated(source), tmp_path / "packed", group)
+
+    quantised.assert_same_weights(load(tmp_path / "packed", device="cuda", cache_tokens=1024), model)
+
+
+def test_the_floating_weights_are_never_all_held(load, copy):
+    checkpoints.edit_config(copy, hidden_size=1024, intermediate_size=2048, num_hidden_layers=48)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+
+    engine = load(copy, device="cuda", dtype="bfloat16", dummy_weights=True, quantize="w4a8", cache_tokens=64)
+
+    floating = 2 * 48 * 3 * 1024 * 2048
+    assert _checkpoint.weight_bytes(engine.model, engine.dtype) < 0.3 * floating
+    assert torch.cuda.max_memory_allocated() - before < 0.55 * floating
