@@ -7,6 +7,7 @@ The result depends on the model and the text alone, and covers the heads that th
 import contextlib
 import math
 import random
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from importlib import resources
@@ -15,7 +16,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from graphcomp._errors import GraphcompError
+from graphcomp._errors import GraphcompError, GraphcompWarning
 from graphcomp.custom_ops._torch_backend import attention_reference
 from graphcomp.models._config import ModelConfig
 from graphcomp.models._decoder import Decoder, rotary_table, rotate
@@ -56,9 +57,16 @@ class Statistics:
         }
 
 
-def measure_bundled(model: Decoder, tokenizer: Tokenizer) -> Statistics:
+def measure_bundled(model: Decoder, tokenizer: Tokenizer, dummy_weights: bool) -> Statistics:
     """Measure on the text that comes with graphcomp or, with no tokenizer, on seeded random tokens."""
     if not tokenizer.exists:
+        if not dummy_weights:
+            warnings.warn(
+                "The model has no tokenizer.json, so it is calibrated on random tokens, which may cost "
+                "accuracy. Add the tokenizer, or pass a file from `graphcomp calibrate`.",
+                GraphcompWarning,
+                stacklevel=4,
+            )
         ids = random.Random(0).choices(range(model.config.vocab_size), k=_BUNDLED_TOKENS)
         return measure(model, _cut(ids, [], model.config))
     text = resources.files("graphcomp.models").joinpath("_calibration.txt").read_text("utf-8")

@@ -1,6 +1,6 @@
 """The files that calibration gives: scales for an int8 cache, and channel rankings for Double Sparsity.
 
-A scales file names the model that it was made for, by a digest that no dtype, device or sharding changes.
+Each names the model that it was made for, by a digest that no dtype, device or sharding changes.
 """
 
 import hashlib
@@ -44,14 +44,16 @@ def encode_scales(statistics: Statistics, zero_points: bool, model: str, model_d
     return require("safetensors.torch").save(statistics.scales(zero_points), metadata)
 
 
-def encode_channels(statistics: Statistics) -> bytes:
-    """SGLang's format, which has no place for a version."""
+def encode_channels(statistics: Statistics, model: str, model_digest: str) -> bytes:
+    """SGLang's format, with one more key, which SGLang does not look at."""
     channels = {
         f"model.layers.{layer}.self_attn.{kind}_proj": rows
         for kind in typing.get_args(Ranking)
         for layer, rows in enumerate(statistics.rankings(kind).tolist())
     }
-    return json.dumps(channels).encode()
+    return json.dumps(
+        {"graphcomp": {"version": 1, "model": model, "digest": model_digest}, **channels}
+    ).encode()
 
 
 def read_scales(path: Path, config: ModelConfig, model_digest: str) -> dict[str, Tensor]:

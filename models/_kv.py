@@ -4,14 +4,13 @@ The scales of an int8 cache are fixed at load. No request has a say in them, so 
 """
 
 import os
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 import torch
 
-from graphcomp._errors import GraphcompError, GraphcompWarning
+from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops import KVCache
 from graphcomp.models._calibration import measure_bundled
 from graphcomp.models._calibration_files import digest, read_scales
@@ -72,15 +71,7 @@ class KVOptions:
         if self.kv_scales is not None:
             scales = read_scales(self._path, model.config, digest(model.config, folder, dummy_weights))
         else:
-            tokenizer = Tokenizer(folder)
-            if not tokenizer.exists and not dummy_weights:
-                warnings.warn(
-                    f"{folder} has no tokenizer.json, so the int8 cache is calibrated on random tokens, "
-                    "which may cost accuracy. Add the tokenizer, or pass kv_scales.",
-                    GraphcompWarning,
-                    stacklevel=3,
-                )
-            scales = measure_bundled(model, tokenizer).scales(self.kv_zero_points)
+            scales = measure_bundled(model, Tokenizer(folder), dummy_weights).scales(self.kv_zero_points)
         for layer in range(model.config.layers):
             cache.set_scales(layer, **{name: rows[layer] for name, rows in scales.items()})
 

@@ -62,9 +62,10 @@ def calibrate(
     with common.progress(f"Reading {sum(map(len, blocks)):,} tokens"):
         statistics = measure(engine._scheduler.runner.model, blocks)
 
-    _write(scales, encode_scales(statistics, zero_points, model, digest(config, folder, dummy_weights)))
+    model_digest = digest(config, folder, dummy_weights)
+    _write(scales, encode_scales(statistics, zero_points, model, model_digest))
     common.results.print(f"Wrote {scales}, for --kv-dtype int8 --kv-scales", soft_wrap=True)
-    _write(channels, encode_channels(statistics))
+    _write(channels, encode_channels(statistics, model, model_digest))
     common.results.print(f"Wrote {channels}, for --attention double-sparsity", soft_wrap=True)
 
 
