@@ -6,6 +6,7 @@ Importing this loads neither Triton nor Dynamo, and starts no CUDA context.
 from graphcomp.custom_ops._attention import Attention
 from graphcomp.custom_ops._backend import AttentionBackend
 from graphcomp.custom_ops._batch import Batch
+from graphcomp.custom_ops._block import block_attention
 from graphcomp.custom_ops._cache import KVCache
 from graphcomp.custom_ops._moe.experts import Experts
 from graphcomp.custom_ops._moe.routing import route
@@ -21,6 +22,7 @@ __all__ = [
     "KVCache",
     "TorchBackend",
     "TritonBackend",
+    "block_attention",
     "default_backend",
     "route",
     "sample",
