@@ -1,6 +1,5 @@
 """With no GPU, Triton kernels run in the interpreter and tests marked `gpu` are skipped."""
 
-import gc
 import importlib.util
 import os
 
@@ -46,12 +45,6 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GRAPHCOMP_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
-
-
-@pytest.fixture(autouse=HAS_GPU)
-def no_old_graphs():
-    """An earlier test's graphs, collected in the middle of a `torch.cuda.graph` block, would end it."""
-    gc.collect()
 
 
 @pytest.fixture

@@ -39,6 +39,24 @@ class Recorder(Protocol):
 
 _idle_streams: dict[torch.device, list[torch.cuda.Stream]] = {}
 _capturing = threading.Lock()  # torch's random state follows one capture at a time
+_dropped: list[torch.cuda.CUDAGraph] = []
+
+
+class _Graph:
+    """A step of a replay. Freeing a graph ends any capture in progress, so then it is put off."""
+
+    def __init__(self) -> None:
+        self.cuda = torch.cuda.CUDAGraph()
+        weakref.finalize(self, _drop, self.cuda).atexit = False
+
+    def __call__(self, tokens: int) -> None:
+        self.cuda.replay()
+
+
+def _drop(graph: torch.cuda.CUDAGraph) -> None:
+    _dropped.append(graph)
+    if not torch.cuda.is_current_stream_capturing():
+        _dropped.clear()
 
 
 class Pool:
@@ -51,9 +69,7 @@ class Pool:
         self.stream = idle.pop() if idle else torch.cuda.Stream(device)
         weakref.finalize(self, idle.append, self.stream)
         self.handle = torch.cuda.graph_pool_handle()
-        self.first: torch.cuda.CUDAGraph | None = (
-            None  # a pool cannot be used again once all its graphs are gone
-        )
+        self.first: _Graph | None = None  # a pool cannot be used again once all its graphs are gone
         self._threads: set[int] = set()
 
     def ready_thread(self) -> None:
@@ -70,7 +86,7 @@ class CudaRecorder:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._steps: list[Callable[[int], Any]] = []
-        self._graph: torch.cuda.CUDAGraph | None = None
+        self._graph: _Graph | None = None
         self._is_idle = True
 
     @contextlib.contextmanager
@@ -105,20 +121,20 @@ class CudaRecorder:
         return self._steps, list(map(self._unowned, outputs))
 
     def _begin(self) -> None:
-        self._graph, self._is_idle = torch.cuda.CUDAGraph(), True
+        self._graph, self._is_idle = _Graph(), True
         # The random state's buffers are made here, and must stay writable outside inference mode.
         with torch.inference_mode(False):
-            self._graph.capture_begin(self._pool.handle, capture_error_mode="thread_local")
+            self._graph.cuda.capture_begin(self._pool.handle, capture_error_mode="thread_local")
 
     def _end(self) -> None:
         if (graph := self._graph) is None:
             return
         if self._is_idle:
             torch.zeros(1, device=self._pool.device)  # torch warns of an empty graph
-        graph.capture_end()
+        graph.cuda.capture_end()
         self._graph, self._pool.first = None, self._pool.first or graph
         if not self._is_idle:
-            self._steps.append(lambda tokens: graph.replay())
+            self._steps.append(graph)
 
     def _abandon(self) -> None:
         """Leave the stream, the allocator and the random state as they were before the capture."""
@@ -127,7 +143,7 @@ class CudaRecorder:
         with contextlib.suppress(RuntimeError):  # CUDA refuses all work in a capture that it has given up
             torch.zeros(1, device=self._pool.device)
         try:
-            self._graph.capture_end()
+            self._graph.cuda.capture_end()
             self._pool.first = self._pool.first or self._graph
         except RuntimeError:
             core.leave_pool(self._pool.device.index, self._pool.handle)

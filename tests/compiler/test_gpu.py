@@ -89,6 +89,19 @@ def test_someone_elses_capture_can_hold_our_call():
     torch.testing.assert_close(result, eager(x), rtol=1e-4, atol=1e-4)
 
 
+def test_a_model_that_is_collected_during_someone_elses_capture_does_not_end_it():
+    models, x, graph = list(twins(mode="auto")), ids(3), torch.cuda.CUDAGraph()
+    for _ in range(3):
+        assert_same(*models, x)
+    assert graphcomp.stats(models[0]).graphs
+    with torch.cuda.graph(graph):
+        models.clear()
+        gc.collect()
+        doubled = x * 2
+    graph.replay()
+    assert torch.equal(doubled, x * 2)
+
+
 def test_memory_that_a_captured_op_reads_is_not_read_after_it_is_freed():
     class Tables:
         current = rows(1)
