@@ -50,16 +50,29 @@ def run(
     if getattr(_ahead, "is_on", False):
         _binary(kernel, device, tuple(_kind(arg, 0) for arg in args), constants)
         return
-    values = [arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args]
-    kinds = tuple(map(_kind, args, values))
-    key = (id(kernel), device, kinds, *constants.items())
-    if (launcher := _launchers.get(key)) is None:
+    # Between graphs this runs for every layer of every step, so one pass gives both the values and the key.
+    values: list[Any] = []
+    key: list[Any] = [id(kernel), device, *constants, *constants.values()]
+    for arg in args:
+        if arg is None:
+            key.append(None)
+        elif type(arg) is int:
+            values.append(arg)
+            key.append(arg % 16 == 0 if -(2**31) <= arg < 2**31 else _kind(arg, arg))
+        elif isinstance(arg, Tensor):
+            values.append(address := arg.data_ptr())
+            key.append(_kind(arg, address) if address % 16 else arg.dtype)
+        else:
+            values.append(arg)
+            key.append(_kind(arg, arg))
+    if (launcher := _launchers.get(tuple(key))) is None:
+        kinds = tuple(_kind(arg, arg.data_ptr() if isinstance(arg, Tensor) else arg) for arg in args)
         with _clock.phase("wait for our kernels"):
-            launcher = _launchers[key] = Launcher(_binary(kernel, device, kinds, constants).result(), device)
+            launcher = Launcher(_binary(kernel, device, kinds, constants).result(), device)
+        _launchers[tuple(key)] = launcher
     if launcher.binary.tilings:
         tilings = iter(launcher.binary.tilings)
         values = [item for value in values for item in _described(value, tilings)]
-    values = [value for value in values if value is not None]
     launcher(grid, core.raw_stream(device), values, constants.get("PDL", False))
 
 
@@ -87,7 +100,7 @@ _POINTERS = {dtype: f"*{name}" for dtype, name in _TYPES.items()}
 
 
 def _described(value: Any, tilings: Iterator[dict[str, Any]]) -> list[Any]:
-    if value is None or isinstance(value, int | float):
+    if isinstance(value, int | float):
         return [value]
     return tiles_of(value.base.data_ptr(), value.shape, value.strides, next(tilings))
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from graphcomp._torch import core
 from graphcomp.custom_ops import _binaries
 
 
@@ -19,7 +20,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
     index = args[0].get_device()
     if interpreted():
         kernel[grid](*args, **constants)
-    elif index == torch.cuda.current_device():
+    elif index == core.current_gpu():
         _binaries.run(kernel, grid, index, args, constants)
     else:
         with torch.cuda.device(index):  # a launch goes to the current device, wherever the data is

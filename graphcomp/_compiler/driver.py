@@ -112,6 +112,8 @@ class Launcher:
             *(ctypes.addressof(self._values) + at for at in starts)
         )
         self._config = ctypes.create_string_buffer(_CONFIG.size)
+        self._settings: tuple[Any, ...] = ()  # what the config holds
+        self._launch = _cuda().cuLaunchKernelEx
         self._lock = threading.Lock()  # the buffers above serve every thread
 
     def __call__(
@@ -120,19 +122,20 @@ class Launcher:
         """Launch on the current device. `values` has an address for each tensor."""
         if 0 in grid:
             return
-        binary, launch = self.binary, _cuda().cuLaunchKernelEx
+        launch = self._launch
         with self._lock:
             self._pack(self._values, 0, *values, 0, 0)
-            block = (32 * binary.warps, 1, 1, binary.shared)
-            _CONFIG.pack_into(
-                self._config, 0, *(*grid, 1, 1)[:3], *block, stream, ctypes.addressof(_DEPENDENT), dependent
-            )
+            if (settings := (grid, stream, dependent)) != self._settings:
+                block, attributes = (32 * self.binary.warps, 1, 1), ctypes.addressof(_DEPENDENT)
+                shape = (*(*grid, 1, 1)[:3], *block, self.binary.shared)
+                _CONFIG.pack_into(self._config, 0, *shape, stream, attributes, dependent)
+                self._settings = settings
             result = launch(self._config, self._function, self._pointers, None)
             if result == _INVALID_CONTEXT:  # a new thread
                 _check(_cuda().cuCtxSetCurrent(_context(self._device)), "Choosing the device")
                 result = launch(self._config, self._function, self._pointers, None)
         if result:
-            _check(result, f"Launching {binary.name}")
+            _check(result, f"Launching {self.binary.name}")
 
 
 @functools.cache

@@ -161,6 +161,11 @@ def raw_stream(device_index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
+def current_gpu() -> int:
+    """`torch.cuda.current_device`, for callers that know CUDA to be initialised."""
+    return torch._C._cuda_getDevice()
+
+
 def leave_pool(device_index: int, pool: Any) -> None:
     """Stop allocating from `pool`. A capture that fails does not, and later frees would then be held back."""
     with contextlib.suppress(RuntimeError):  # it had got that far after all

@@ -1,14 +1,13 @@
 """Notice, in microseconds, that anything behind a set of guards may have changed.
 
 Following thousands of paths on every call is too slow. But if each link of each path still leads to the
-very same object, the guards still hold, and links can be checked in bulk, in C. A change in any link
+very same object, the guards still hold, and links can be checked in a few flat loops. A change in any link
 sends the caller back to the guards themselves.
 """
 
 import sys
 import types
 from collections.abc import Callable, Iterable
-from operator import contains, getitem, is_
 from typing import Any
 
 from torch import Tensor
@@ -27,12 +26,12 @@ class Watch:
     def __init__(self, guards: Iterable[Guard], values: Values) -> None:
         self._seen: set[tuple[int, Any]] = set()
         self._solid: dict[Path, bool] = {}
-        self._items: tuple[list[Any], list[Any], list[Any]] = ([], [], [])  # container[key] is value
-        self._empty: tuple[list[Any], list[Any]] = ([], [])  # not container[key]
-        self._absent: tuple[list[Any], list[Any]] = ([], [])  # key not in container
-        self._classes: tuple[list[Any], list[type]] = ([], [])
-        self._orders: tuple[list[Any], list[tuple[Any, ...]]] = ([], [])  # the keys of a dict
-        self._lengths: tuple[list[Any], list[int]] = ([], [])
+        self._items: list[tuple[Any, Any, Any]] = []  # container[key] is value
+        self._empty: list[tuple[Any, Any]] = []  # not container[key]
+        self._absent: list[tuple[Any, Any]] = []  # key not in container
+        self._classes: list[tuple[Any, type]] = []
+        self._orders: list[tuple[Any, tuple[Any, ...]]] = []  # the keys of a dict
+        self._lengths: list[tuple[Any, int]] = []
         self._tensors: list[Tensor] = []
         self._others: list[Callable[[], Any]] = []
         for guard in guards:
@@ -43,16 +42,26 @@ class Watch:
         del self._seen, self._solid
 
     def holds(self) -> bool:
-        containers, keys, values = self._items
+        # Plain loops are the quickest: the interpreter specialises their lookups, and makes no calls.
         try:
+            for container, key, value in self._items:
+                if container[key] is not value:
+                    return False
+            for container, key in self._empty:
+                if container[key]:
+                    return False
+            for container, key in self._absent:
+                if key in container:
+                    return False
+            for value, kind in self._classes:
+                if type(value) is not kind:
+                    return False
+            for container, length in self._lengths:
+                if len(container) != length:
+                    return False
             return (
-                all(map(is_, map(getitem, containers, keys), values))
-                and not any(map(getitem, *self._empty))
-                and not any(map(contains, *self._absent))
-                and list(map(type, self._classes[0])) == self._classes[1]
-                and list(map(len, self._lengths[0])) == self._lengths[1]
-                and list(map(tuple, self._orders[0])) == self._orders[1]
-                and list(map(Tensor.data_ptr, self._tensors)) == self.addresses
+                all(tuple(container) == keys for container, keys in self._orders)
+                and [tensor.data_ptr() for tensor in self._tensors] == self.addresses
                 and all(check() for check in self._others)
             )
         except Exception:  # a link is gone, and its owner can fail in any way
@@ -65,7 +74,7 @@ class Watch:
             test == LENGTH and guard.expected == 0 and len(path) > 1 and self._follow(path[:-1], values)
         )
         if is_empty and (slot := _slot(values[path[:-1]], path[-1], values[path])):
-            self._once(*slot, "empty", self._empty, *slot)
+            self._once(*slot, "empty", self._empty, slot)
             return
         if test[0] in ("is", "distinct"):
             if all(
@@ -94,11 +103,11 @@ class Watch:
         if step == TYPE:
             self._test(owner, KIND, None)
         elif slot := _slot(owner, step, value):
-            self._once(*slot, "is", self._items, *slot, value)
+            self._once(*slot, "is", self._items, (*slot, value))
         elif (follow := stepper(*step))(owner) is value:
-            self._once(owner, step, "is", (self._others,), lambda: follow(owner) is value)
+            self._once(owner, step, "is", self._others, lambda: follow(owner) is value)
         elif describe.is_constant(value) or isinstance(value, types.MethodType):
-            self._once(owner, step, "is", (self._others,), lambda: follow(owner) == value)
+            self._once(owner, step, "is", self._others, lambda: follow(owner) == value)
         else:
             return False
         return True
@@ -108,13 +117,13 @@ class Watch:
             return  # the link says it all
         if test == KIND:
             if type(value).__flags__ & _HEAP_TYPE and not isinstance(value, Tensor):
-                self._once(value, test, "", self._classes, value, type(value))
+                self._once(value, test, "", self._classes, (value, type(value)))
         elif test == SHADOWS:  # an attribute that is added changes the length
-            self._once(value, test, "", self._lengths, vars(value), len(vars(value)))
+            self._once(value, test, "", self._lengths, (vars(value), len(vars(value))))
         elif test == KEYS:
-            self._once(value, test, "", self._orders, value, tuple(value))
+            self._once(value, test, "", self._orders, (value, tuple(value)))
         elif test == VALUE and isinstance(value, Tensor):
-            self._once(value, test, "", (self._tensors,), value)
+            self._once(value, test, "", self._tensors, value)
         elif test == VALUE and (function := describe.function_in(value)):
             self._link(function, ("attr", "__code__"), function.__code__)
         elif (test == VALUE and not isinstance(value, list | set | tuple)) or _is_frozen(value):
@@ -124,16 +133,15 @@ class Watch:
             and (name := _absent_name(test))
             and type(getattr(value, "__dict__", None)) is dict
         ):
-            self._once(value, test, "", self._absent, value.__dict__, sys.intern(name))
+            self._once(value, test, "", self._absent, (value.__dict__, sys.intern(name)))
         else:
             follow = stepper(*test)
-            self._once(value, test, "", (self._others,), lambda: follow(value) == expected)
+            self._once(value, test, "", self._others, lambda: follow(value) == expected)
 
-    def _once(self, owner: Any, step: Any, tag: str, columns: tuple[list[Any], ...], *row: Any) -> None:
+    def _once(self, owner: Any, step: Any, tag: str, checks: list[Any], check: Any) -> None:
         if (key := (id(owner), (step, tag))) not in self._seen:
             self._seen.add(key)
-            for column, cell in zip(columns, row, strict=True):
-                column.append(cell)
+            checks.append(check)
 
 
 def _slot(owner: Any, step: Step, value: Any) -> tuple[Any, Any] | None:
