@@ -6,7 +6,7 @@ A call checks all its prompts before it submits any, and cancels its requests ho
 import os
 import random
 import zlib
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable
 from typing import Any, Literal, Self
 
 import torch
@@ -20,16 +20,13 @@ from graphcomp.models import _checkpoint, _memory, _shard
 from graphcomp.models._config import DTYPES, read_config
 from graphcomp.models._features import Features
 from graphcomp.models._files import locate
+from graphcomp.models._prompts import Prompt, PromptReader
 from graphcomp.models._request import Completion, Request, Settings, Stop, Token, flag, whole
 from graphcomp.models._runner import Runner
 from graphcomp.models._scheduler import Scheduler
 from graphcomp.models._text import Tokenizer
 
-Prompt = str | Sequence[int]
-
 _BACKENDS = {None: "default_backend", "triton": "TritonBackend", "torch": "TorchBackend"}
-# Tokenising is slow, so text is refused unread if even tokens of this many characters would not fit.
-_LONGEST_TOKEN = 128
 
 
 class Engine:
@@ -40,6 +37,9 @@ class Engine:
         self._tokenizer = tokenizer
         self._max_length = max_length
         self._config = scheduler.runner.model.config
+        self._reader = PromptReader(
+            tokenizer, max_length, self._config.vocab_size, self._config.max_positions
+        )
 
     @classmethod
     def from_pretrained(
@@ -89,6 +89,7 @@ class Engine:
             config = config.sharded(_shard.Shard.of_this_process())
         config = features.weights.applied(config, None if dummy_weights else folder, device)
         dtype = dtype or (config.dtype if device.type == "cuda" else torch.float32)
+        kv_dtype = features.kv.stored(dtype)
         # Weights made in inference mode could never be updated outside it.
         with torch.inference_mode(False), torch.no_grad(), _memory.explaining_shortage():
             model = _checkpoint.build(config)
@@ -97,6 +98,7 @@ class Engine:
                     model,
                     device,
                     dtype,
+                    kv_dtype,
                     max_length=max_length,
                     cache_tokens=cache_tokens,
                     max_batch=max_batch,
@@ -109,8 +111,9 @@ class Engine:
                 else:
                     _checkpoint.load(model, folder)
             cache = custom_ops.KVCache(
-                model, blocks, block_size=_memory.BLOCK_SIZE, dtype=dtype, device=device
+                model, blocks, block_size=_memory.BLOCK_SIZE, dtype=dtype, kv_dtype=kv_dtype, device=device
             )
+            features.kv.apply(model, cache, folder, dummy_weights)
             backend = getattr(custom_ops, _BACKENDS[attention])(cache)
         runner = Runner(model, backend, max_batch=max_batch, options=options)
         pages = features.prefixes.pages(cache, model)
@@ -265,34 +268,9 @@ class Engine:
                 request.seed = seed + index
 
     def _request(self, prompt: Prompt, settings: Settings, name: str) -> Request:
-        most = self._max_length - (settings.max_new_tokens > 0)
-        if isinstance(prompt, str):
-            if len(prompt) > most * _LONGEST_TOKEN:
-                raise self._too_long(name, f"{len(prompt):,} characters", most)
-            ids = self._tokenizer.encode(prompt) if prompt else []
-        else:
-            ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt  # type: ignore[assignment]
-        if not isinstance(ids, list | tuple | range):
-            raise GraphcompError(
-                f"{name} must be a string or a list of token ids, got {prompt!r:.60}. "
-                "One prompt of ids looks like [[1, 2, 3]]."
-            )
-        if not ids:
-            raise GraphcompError(f"{name} is empty. It needs at least one token.")
-        if len(ids) > most:
-            raise self._too_long(name, f"{len(ids):,} tokens", most)
-
-        last = self._config.vocab_size - 1
-        if set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) > last:
-            ids = [whole(f"{name}: a token id in this model's vocabulary", each, 0, last) for each in ids]
+        ids = self._reader.read(prompt, name, room=settings.max_new_tokens > 0)
         eos = self._config.eos_token_ids
-        return Request(list(ids), settings, max_length=self._max_length, eos=eos, tokenizer=self._tokenizer)
-
-    def _too_long(self, name: str, size: str, most: int) -> GraphcompError:
-        return GraphcompError(
-            f"{name} is too long: it has {size}, and the limit is {most:,} tokens. Shorten it, or raise "
-            f"max_length (now {self._max_length:,}; the model allows {self._config.max_positions:,})."
-        )
+        return Request(ids, settings, max_length=self._max_length, eos=eos, tokenizer=self._tokenizer)
 
 
 def _device(given: str | torch.device | None) -> torch.device:

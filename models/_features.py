@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
+from graphcomp.models._kv import KVOptions
 from graphcomp.models._prefixes import PrefixOptions
 from graphcomp.models._quantization import WeightOptions
 
 
 @dataclass(frozen=True, kw_only=True)
 class Features:
+    kv: KVOptions
     prefixes: PrefixOptions
     weights: WeightOptions
 

@@ -22,6 +22,7 @@ def plan(
     model: Decoder,
     device: torch.device,
     dtype: torch.dtype,
+    kv_dtype: torch.dtype,
     *,
     max_length: int | None,
     cache_tokens: int | None,
@@ -37,12 +38,12 @@ def plan(
 
     if cache_tokens is None:
         # Half of what the weights leave stays free, for activations, graphs and other models.
-        affordable = (free - weights) // 2 // config.kv_bytes(dtype)
+        affordable = (free - weights) // 2 // config.kv_bytes(kv_dtype)
         useful = max_batch * _blocks(length) * BLOCK_SIZE
         cache_tokens = max(min(_DEFAULT_CACHE_TOKENS, useful, affordable), least)
     blocks = _blocks(whole("cache_tokens", cache_tokens, least, 2**40))
 
-    cache = blocks * BLOCK_SIZE * config.kv_bytes(dtype)
+    cache = blocks * BLOCK_SIZE * config.kv_bytes(kv_dtype)
     if weights + cache > free:
         raise GraphcompError(
             f"Too little memory on {device}: {_gib(free)} is free, but the weights take {_gib(weights)} "

@@ -3,7 +3,17 @@
 import typer
 from rich.text import Text
 
-from graphcomp._cli import bench_latency, bench_startup, cache, explain, generate
+from graphcomp._cli import (
+    bench_latency,
+    bench_server_latency,
+    bench_serving,
+    bench_startup,
+    cache,
+    calibrate,
+    explain,
+    generate,
+    serve,
+)
 from graphcomp._cli.common import ListCommand, messages
 from graphcomp._errors import GraphcompError
 
@@ -17,9 +27,13 @@ app = typer.Typer(
 bench = typer.Typer(help="Measure speed on this machine.", no_args_is_help=True)
 
 app.command()(generate.generate)
+app.command()(serve.serve)
 app.command(context_settings={"allow_interspersed_args": False})(explain.explain)
+app.command()(calibrate.calibrate)
 app.add_typer(bench, name="bench")
 bench.command(cls=ListCommand)(bench_latency.latency)
+bench.command()(bench_serving.serving)
+bench.command(cls=ListCommand)(bench_server_latency.server_latency)
 bench.command()(bench_startup.startup)
 app.add_typer(cache.app, name="cache")
 

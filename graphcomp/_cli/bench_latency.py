@@ -2,7 +2,6 @@
 
 import enum
 import gc
-import itertools
 import statistics
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,7 +11,7 @@ import typer
 from rich import box
 from rich.table import Table
 
-from graphcomp._cli import common, measure, plot
+from graphcomp._cli import common, measure, plot, sweep
 from graphcomp._cli.other_models import OtherModel
 from graphcomp._errors import GraphcompError
 from graphcomp.models import Engine
@@ -32,22 +31,18 @@ _DEFAULT_MODES = ("eager", "piecewise", "unfused", "auto")
 _TEST_PROMPTS = ["The first four planets from the Sun are", "To make a cup of tea, start by"]
 
 
-def _sizes(help: str, default: int) -> Any:
-    return typer.Option(min=1, help=f"{help} One or more.", show_default=str(default))
-
-
 @common.engine_flags(without=["max_batch", "compiler", "mode", "fusion"])
 def latency(
     model: common.Model,
-    batch_size: Annotated[list[int] | None, _sizes("Requests at once.", 1)] = None,
-    input_len: Annotated[list[int] | None, _sizes("Tokens in each prompt.", 1024)] = None,
-    output_len: Annotated[list[int] | None, _sizes("Tokens to generate.", 16)] = None,
+    batch_size: sweep.BatchSizes = None,
+    input_len: sweep.InputLens = None,
+    output_len: sweep.OutputLens = None,
     mode: Annotated[
         list[Mode] | None, typer.Option(help="What to compare.", show_default=" ".join(_DEFAULT_MODES))
     ] = None,
     runs: Annotated[int, typer.Option(min=1, help="Timed calls of generate, per figure.")] = 3,
-    run_name: Annotated[str, typer.Option(help="A label for the result lines.")] = "default",
-    result_filename: Annotated[Path, typer.Option(help="JSON lines are added to it.")] = Path("result.jsonl"),
+    run_name: sweep.RunName = "default",
+    result_filename: sweep.ResultFile = Path("result.jsonl"),
     plot_file: Annotated[Path | None, typer.Option("--plot", help="Draw the decode steps here.")] = None,
     correctness_test: Annotated[
         bool, typer.Option("--correctness-test", help="Print logits and text in place of timing.")
@@ -56,7 +51,7 @@ def latency(
     **options: Any,
 ) -> None:
     """Time prefill and decode steps, and compare them with the memory-bandwidth floor."""
-    cases = list(itertools.product(batch_size or [1], input_len or [1024], output_len or [16]))
+    cases = sweep.cases(batch_size, input_len, output_len)
     if options.get("prefix_cache"):
         raise GraphcompError("This repeats its prompts, so --prefix-cache would leave no prefill to time.")
     if plot_file:
@@ -80,7 +75,7 @@ def latency(
         else:
             bandwidth = bandwidth or measure.read_bandwidth(engine.device)
             for case in _fitting(engine, cases):
-                with common.progress(f"{name}: compiling and timing {_describe(*case)}"):
+                with common.progress(f"{name}: compiling and timing {sweep.describe(*case)}"):
                     row = {"run_name": run_name, "model": model, "mode": name}
                     rows.append(row | _measure(engine, *case, runs, bandwidth))
                 measure.append(result_filename, rows[-1])
@@ -99,10 +94,10 @@ def _fitting(engine: Engine | OtherModel, cases: list[tuple[int, int, int]]) -> 
     for case in cases:
         batch_size, length = case[0], case[1] + case[2]
         if length > engine.max_length:
-            common.messages.print(f"Skipping {_describe(*case)}: --max-length is {engine.max_length}.")
+            common.messages.print(f"Skipping {sweep.describe(*case)}: --max-length is {engine.max_length}.")
         elif cache and batch_size * -(-length // cache.block_size) > cache.blocks:
             size = cache.blocks * cache.block_size
-            common.messages.print(f"Skipping {_describe(*case)}: --cache-tokens is {size}.")
+            common.messages.print(f"Skipping {sweep.describe(*case)}: --cache-tokens is {size}.")
         else:
             fitting.append(case)
     if not fitting:
@@ -190,10 +185,6 @@ def _largest(logits: torch.Tensor) -> str:
     )
 
 
-def _describe(batch_size: int, input_len: int, output_len: int) -> str:
-    return f"batch {batch_size}, {input_len} in, {output_len} out"
-
-
 def _by_case(rows: list[dict[str, Any]]) -> dict[tuple[int, int, int], list[dict[str, Any]]]:
     cases: dict[tuple[int, int, int], list[dict[str, Any]]] = {}
     for row in rows:
@@ -228,7 +219,7 @@ def _table(title: str, rows: list[dict[str, Any]], bandwidth: float) -> Table:
 def _panels(rows: list[dict[str, Any]]) -> list[plot.Panel]:
     return [
         plot.Panel(
-            _describe(*case),
+            sweep.describe(*case),
             {row["mode"]: row["generate_step_latency"] for row in results},
             results[0]["floor_latency"],
         )
