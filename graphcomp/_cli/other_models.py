@@ -9,10 +9,11 @@ import torch
 
 import graphcomp
 from graphcomp._errors import GraphcompError
-from graphcomp.models._config import DTYPES, Fields
+from graphcomp.models._config import DTYPES, MIXTURES, read_config
 from graphcomp.models._engine import _device
 from graphcomp.models._extras import require
 from graphcomp.models._features import Features
+from graphcomp.models._fields import Fields
 from graphcomp.models._request import Settings, whole
 from graphcomp.models._text import Tokenizer, Transcript
 
@@ -46,6 +47,8 @@ class OtherModel:
         family = Fields.read(folder / "config.json").get("model_type")
         for option in _ENGINE_ONLY:
             if option in options:
+                if family in MIXTURES:
+                    read_config(folder)  # names the setting for which the Engine refuses this one
                 raise GraphcompError(f"{option} needs the Engine, which lacks {family!r}. Run without it.")
         self.device = _device(device)
         self.model = _load(name, family, self.device, dtype, dummy_weights)

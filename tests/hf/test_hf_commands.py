@@ -31,6 +31,22 @@ def test_generate_prints_the_stock_text_up_to_a_stop(run, folder):  # noqa: F811
     assert samples[0] == samples[1] != samples[2]
 
 
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_a_mixture_falls_back_only_for_what_the_engine_lacks(activation, run, tmp_path):  # noqa: F811
+    settings = {"vocab_size": 94, "eos_token_id": None, "num_local_experts": 3, "hidden_act": activation}
+    folder = checkpoints.write_tokenizer(checkpoints.write(tmp_path / "model", "Mixtral", **settings))
+    tokenizer = Tokenizer(folder)
+    tokens, _ = checkpoints.greedy(checkpoints.reference(folder), tokenizer.encode("hi"), 12)
+
+    result, quantised = (
+        run("generate", folder, "hi", *FLAGS, *more) for more in ([], ["--quantize", "w8a8"])
+    )
+
+    assert result.out == tokenizer.decode(tokens) + "\n"
+    assert ("with transformers" in result.err) == ("'gelu' is not" in quantised.err) == (activation == "gelu")
+    assert bool(quantised.status) == (activation == "gelu")
+
+
 def test_bench_latency_times_generate(run, folder, tmp_path):  # noqa: F811
     sizes = ["--input-len", 4, "--output-len", 3, "--runs", 1]
 
