@@ -4,6 +4,8 @@ Sampling is an argmax over `logit + temperature * noise`, with Gumbel noise that
 (seed, position, token id). So a sample depends on nothing else in the batch, and on no random state.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -17,6 +19,16 @@ SECOND_MULTIPLIER = 0x94D049BB133111EB - 2**64
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _INTEGERS = (torch.int64, torch.int32)
+
+
+class Sampling(NamedTuple):
+    """The arguments of `sample` that follow the logits."""
+
+    temperature: Tensor
+    top_k: Tensor | None
+    top_p: Tensor | None
+    seed: Tensor
+    position: Tensor
 
 
 def sample(
@@ -101,11 +113,15 @@ def cutoff_reference(scores: Tensor, heat: Tensor, top_k: Tensor | None, top_p: 
 
 def gumbel_reference(seed: Tensor, position: Tensor, vocabulary: int) -> Tensor:
     # seed, position: [rows] -> [rows, vocabulary]
-    stream = _mix(_mix(seed.long() + STEP) + position.long() * STEP)
-    bits = _mix(stream[:, None] + torch.arange(1, vocabulary + 1, device=seed.device) * STEP)
+    places = torch.arange(1, vocabulary + 1, device=seed.device)
     # Large noise comes from a small uniform, where floats are dense, so rare tokens keep their odds.
-    uniform = ((_shift(bits, 1) | 1).float() * 2.0**-63).clamp(max=1 - 2.0**-24)
-    return -torch.log(-torch.log1p(-uniform))
+    return -torch.log(-torch.log1p(-uniform_reference(seed[:, None], position[:, None], places)))
+
+
+def uniform_reference(seed: Tensor, position: Tensor, place: Tensor | int = 0) -> Tensor:
+    """A number in (0, 1). A token's noise is made from place `id + 1`, which leaves place 0 free."""
+    bits = _mix(_mix(_mix(seed.long() + STEP) + position.long() * STEP) + place * STEP)
+    return ((_shift(bits, 1) | 1).float() * 2.0**-63).clamp(max=1 - 2.0**-24)
 
 
 def _mix(bits: Tensor) -> Tensor:

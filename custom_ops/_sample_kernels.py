@@ -9,13 +9,18 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from graphcomp.custom_ops import _sample
 from graphcomp.custom_ops._launch import dependent_launch, interpreted, launch
+from graphcomp.custom_ops._sample_bits import (
+    LEAST_KEY,
+    from_rank,
+    gumbel,
+    key_index,
+    random_stream,
+    sort_key,
+    to_rank,
+)
 from graphcomp.custom_ops._tiles import LOG2_E
 
-STEP = tl.constexpr(_sample.STEP)
-FIRST_MULTIPLIER = tl.constexpr(_sample.FIRST_MULTIPLIER)
-SECOND_MULTIPLIER = tl.constexpr(_sample.SECOND_MULTIPLIER)
 SEAL = tl.constexpr(0x5A17C3E91B6D2F48)  # no candidate equals this: its low half would be a negative id
 UNSEALED = tl.constexpr(2**63 - 1)  # above every candidate, since no score is NaN
 INTERPRETED = tl.constexpr(interpreted())
@@ -42,11 +47,7 @@ def sample_with_kernels(
         logits = logits.contiguous()
     constants = {"VOCABULARY": vocabulary, "PDL": dependent_launch(logits.device)}
     shared = (logits, logits.stride(0), *_column(temperature))
-    cutoffs = None
-    if top_k is not None or top_p is not None:
-        cutoffs = logits.new_empty(rows, dtype=torch.float32)
-        filters = (*shared, *_column(top_k), *_column(top_p), logits.new_empty(logits.shape), cutoffs)
-        launch(_cutoff_kernel, (rows,), *filters, **constants, TILE=_CUTOFF_TILE, num_warps=_CUTOFF_WARPS)
+    cutoffs = find_cutoffs(logits, temperature, top_k, top_p)
     parts = max(1, min(_MAX_PARTS, _PICK_PROGRAMS // rows, triton.cdiv(vocabulary, _PICK_TILE)))
     board = logits.new_empty((rows, 2, _MAX_PARTS), dtype=torch.int64)
     args = (*shared, *_column(seed), *_column(position), *_column(out), cutoffs, board)
@@ -59,6 +60,26 @@ def sample_with_kernels(
         PARTS=_MAX_PARTS,
         num_warps=_PICK_WARPS,
     )
+
+
+def find_cutoffs(
+    logits: Tensor, temperature: Tensor, top_k: Tensor | None, top_p: Tensor | None
+) -> Tensor | None:
+    """The smallest score that each row keeps, if there is a filter."""
+    if top_k is None and top_p is None:
+        return None
+    cutoffs = logits.new_empty(len(logits), dtype=torch.float32)
+    launch(
+        _cutoff_kernel,
+        (len(logits),),
+        *(logits, logits.stride(0), *_column(temperature), *_column(top_k), *_column(top_p)),
+        *(logits.new_empty(logits.shape), cutoffs),
+        VOCABULARY=logits.shape[1],
+        TILE=_CUTOFF_TILE,
+        PDL=dependent_launch(logits.device),
+        num_warps=_CUTOFF_WARPS,
+    )
+    return cutoffs
 
 
 def _column(tensor: Tensor | None) -> tuple[Tensor | None, int]:
@@ -94,21 +115,18 @@ def _pick_kernel(
         gdc_wait()
     row, part, parts = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     heat = tl.load(temperature + row * temperature_stride).to(tl.float32)
-    stream = _mix(tl.load(seed + row * seed_stride).to(tl.int64) + STEP)
-    stream = _mix(stream + tl.load(position + row * position_stride).to(tl.int64) * STEP)
+    stream = random_stream(tl.load(seed + row * seed_stride), tl.load(position + row * position_stride))
 
-    # A candidate is its score above its inverted id, so one maximum finds the best and breaks ties.
-    best = tl.full([TILE], -(2**63), tl.int64)
+    best = tl.full([TILE], LEAST_KEY, tl.int64)
     for at in range(part * TILE, VOCABULARY, parts * TILE):
         token = at + tl.arange(0, TILE)
         scores = _load_scores(logits + row * logits_stride + token, token < VOCABULARY)
         if heat > 0:
             if cutoffs is not None:
                 scores = tl.where(scores < tl.load(cutoffs + row), float("-inf"), scores)
-            scores += heat * _gumbel(stream, token)
+            scores += heat * gumbel(stream, token)
             scores = tl.where(scores != scores, float("-inf"), scores)  # from an infinite temperature
-        candidate = (_rank(scores).to(tl.int64) << 32) + (~token).to(tl.uint32).to(tl.int64)
-        best = tl.maximum(best, tl.where(token < VOCABULARY, candidate, best))
+        best = tl.maximum(best, tl.where(token < VOCABULARY, sort_key(scores, token), best))
     winner = tl.max(best)
 
     # Each part posts its winner with a seal, then reads the board. The last to post sees every seal, and
@@ -124,7 +142,7 @@ def _pick_kernel(
     winners, seals = tl.load(posts + other, volatile=True), tl.load(posts + PARTS + other, volatile=True)
     winner = tl.max(tl.where((winners ^ seals) == SEAL, winners, UNSEALED))
     if winner != UNSEALED:
-        tl.store(out + row * out_stride, ~winner.to(tl.int32))
+        tl.store(out + row * out_stride, key_index(winner))
         tl.store(posts + tl.arange(0, 2 * PARTS), 0)
 
 
@@ -200,12 +218,12 @@ def _bisect(
     """The highest cutoff from `floor` to `top` whose weight reaches `wanted`; else `floor`."""
     # Scores that came from 16 bits differ only in their high bits, which saves steps.
     SHIFT: tl.constexpr = 0 if shortlist[1].dtype.element_ty.primitive_bitwidth > 16 else 13
-    low, high = _rank(floor).to(tl.int64) >> SHIFT, _rank(top).to(tl.int64) >> SHIFT
+    low, high = to_rank(floor).to(tl.int64) >> SHIFT, to_rank(top).to(tl.int64) >> SHIFT
     while low < high:
         middle = (low + high + 1) >> 1
-        enough = _weigh(shortlist, _score((middle << SHIFT).to(tl.int32)), top, sharpness) >= wanted
+        enough = _weigh(shortlist, from_rank((middle << SHIFT).to(tl.int32)), top, sharpness) >= wanted
         low, high = tl.where(enough, middle, low), tl.where(enough, high, middle - 1)
-    return _score((low << SHIFT).to(tl.int32))
+    return from_rank((low << SHIFT).to(tl.int32))
 
 
 @triton.jit
@@ -224,37 +242,3 @@ def _weigh(shortlist: tl.tuple, cutoff: tl.tensor, top: tl.tensor, sharpness: tl
 def _load_scores(pointers: tl.tensor, live: tl.tensor) -> tl.tensor:
     scores = tl.load(pointers, live, float("-inf")).to(tl.float32)
     return tl.where(scores != scores, float("inf"), scores)
-
-
-@triton.jit
-def _rank(scores: tl.tensor) -> tl.tensor:
-    """Integers in the order of the floats, with both zeros equal."""
-    bits = scores.to(tl.int32, bitcast=True)
-    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
-
-
-@triton.jit
-def _score(rank: tl.tensor) -> tl.tensor:
-    magnitude = tl.abs(rank).to(tl.float32, bitcast=True)
-    return tl.where(rank < 0, -magnitude, magnitude)
-
-
-@triton.jit
-def _gumbel(stream: tl.tensor, token: tl.tensor) -> tl.tensor:
-    bits = _mix(stream + (token + 1).to(tl.int64) * STEP)
-    uniform = tl.minimum((_shift(bits, 1) | 1).to(tl.float32) * 2.0**-63, 1 - 2.0**-24)
-    # -log(1 - u), by its series where 1 - u would round away the digits that matter
-    series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform / 4)))
-    return -tl.log(tl.where(uniform < 1 / 32, series, -tl.log(1 - uniform)))
-
-
-@triton.jit
-def _mix(bits: tl.tensor) -> tl.tensor:
-    bits = (bits ^ _shift(bits, 30)) * FIRST_MULTIPLIER
-    bits = (bits ^ _shift(bits, 27)) * SECOND_MULTIPLIER
-    return bits ^ _shift(bits, 31)
-
-
-@triton.jit
-def _shift(bits: tl.tensor, BY: tl.constexpr) -> tl.tensor:
-    return (bits.to(tl.uint64, bitcast=True) >> BY).to(tl.int64, bitcast=True)
