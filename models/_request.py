@@ -111,6 +111,7 @@ class Request:
         self.limit = min(settings.max_new_tokens, max_length - len(prompt))
         # The last token is never fed back, so it takes no place in the cache.
         self.capacity = len(prompt) + self.limit - 1
+        self.spare = 0  # further slots that its pages must have
         self.cached = 0  # tokens that launched steps write to the cache
         self.pages: tuple[int, ...] = ()
         self.prefix: Any = None  # with the prefix cache, the first of them that others may share
@@ -125,7 +126,9 @@ class Request:
         self._tokenizer = tokenizer
         self._transcript = self.transcript()
 
-    def accept(self, token: int) -> None:
+    def accept(self, token: int, logprob: float | None = None) -> None:
+        if self.settings.logprobs and logprob is not None:
+            self.logprobs.append(logprob)
         self.token_ids.append(token)
         if token in self._stop_ids or (self.settings.stop_strings and self._spells_a_stop()):
             self.finish_reason, self.done = "stop", True

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 import graphcomp
-from graphcomp._compile.api import check_again
+from graphcomp._compile.api import check_again, compile_for
 from graphcomp._options import Options
 from graphcomp.custom_ops import AttentionBackend, Batch
 from graphcomp.models._decoder import Decoder
@@ -24,7 +24,7 @@ from graphcomp.models._transfer import Method, Results, Rows, log_probabilities,
 
 @dataclass(slots=True)
 class Launch:
-    """A step in flight. It gives one token to each of `requests`."""
+    """A step in flight. It gives each of `requests` a token, or with a drafter several."""
 
     requests: list[Request]
     tokens: Tensor  # on the device, and valid only until the next step
@@ -35,6 +35,9 @@ class Launch:
 class Runner:
     """Call it in inference mode, with its device current, and with at most one earlier step unread."""
 
+    mixes = True  # whether `extend` takes decoding requests too
+    spare = 0  # the slots that steps can write past a request's last token
+
     def __init__(
         self, model: Decoder, attention: AttentionBackend, *, max_batch: int, options: Mapping[str, Any]
     ) -> None:
@@ -42,33 +45,35 @@ class Runner:
         self.attention = attention
         self.cache = attention.cache
         self.device = self.cache.device
+        self._is_cold = True
 
         # No row of the decoder sees another outside attention, and each result is used at once.
         # Checking every layer for changes would take the host longer than a small model's whole step.
-        options = {"padding": "assume", "copy_outputs": False, "frozen": True, **options}
-        parsed = Options.parse(options)
-        by_requests = _covering(parsed.capture_sizes, max_batch)
+        self._options = options = {"padding": "assume", "copy_outputs": False, "frozen": True, **options}
+        self._by_requests = by_requests = _covering(Options.parse(options).capture_sizes, max_batch)
         self._size = max((max_batch, *by_requests))
         with torch.inference_mode():
             self._rows = Rows(self._size, self.device)
         self._results = itertools.cycle([Results(self._size, self.device) for _ in range(2)])
 
-        graphcomp.compile(model.body, **options)
-        graphcomp.compile(model.head, **{**options, "capture_sizes": by_requests})
-        self.decode_step = graphcomp.compile(
-            _decode_step(model, self._rows),
-            compiler=None,
-            mode=parsed.mode,
-            capture_sizes=by_requests,
-            padding="never" if parsed.padding == "never" else "assume",
-            copy_outputs=False,
-            frozen=parsed.frozen,
-            strict=parsed.strict,
-        )
+        self.parts: dict[str, Any] = {
+            "body": graphcomp.compile(model.body, **options),
+            "head": graphcomp.compile(model.head, **{**options, "capture_sizes": by_requests}),
+            "decode": self._recorded(_decode_step(model, self._rows), by_requests),
+        }
+
+    @property
+    def decode_step(self) -> Any:
+        return self.parts["decode"]
+
+    @property
+    def tokens_per_round(self) -> float | None:
+        """What a request has gained from a step on average, where that can be more than one."""
+        return None
 
     def check_model(self) -> None:
         """A step has no time to look for changes to the model, so that is done when requests arrive."""
-        for part in (self.model.body, self.model.head, self.decode_step):
+        for part in self.parts.values():
             check_again(part)
 
     def decode(self, requests: list[Request], previous: Launch | None) -> Launch:
@@ -86,6 +91,8 @@ class Runner:
 
     def extend(self, requests: list[Request], new: list[int], previous: Launch | None) -> Launch:
         """Read `new` tokens of each request. Those that get past their prompt's end gain a token."""
+        if self._is_cold:
+            self._compile_decoding(sum(request.limit > 1 for request in requests))
         hidden = self.hidden(requests, new, previous)
         ready, last_rows = [], []
         for request, count, end in zip(requests, new, itertools.accumulate(new), strict=True):
@@ -102,11 +109,21 @@ class Runner:
         logits = self.model.head(hidden.index_select(0, upload(last_rows, self.device)))
         return self._launch(ready, rows.choose(logits, rows.method, rows.logprobs), decoded=False)
 
+    def deliver(self, launch: Launch) -> list[Request]:
+        """Wait for a step, and hand out its tokens. Returns the requests that got any."""
+        tokens, *logprobs = launch.results.read()
+        served = []
+        for row, request in enumerate(launch.requests):
+            if not request.done:  # one that stopped a step ago was given a token too many
+                request.accept(tokens[row], logprobs[0][row] if logprobs else None)
+                served.append(request)
+        return served
+
     def hidden(self, requests: list[Request], new: list[int], previous: Launch | None) -> Tensor:
         """Run the body on the next `new` tokens of each request."""
         input_ids, positions = self._inputs(requests, new, previous)
         with self._context(requests, [request.cached for request in requests], new):
-            hidden = self.model.body(input_ids, positions)
+            hidden = self._body(input_ids, positions)
         for request, count in zip(requests, new, strict=True):
             request.cached += count
         # The head's graphs may share memory with the body's, and scoring calls the head many times.
@@ -116,13 +133,41 @@ class Runner:
         """Compile and capture every size. It leaves the cache as it is."""
         model, weight = self.model, self.model.head.output.weight
         self._rows.fill([], [])
-        one, two = upload([0], self.device), upload([0, 0], self.device)
+        two = upload([0, 0], self.device)
         with graphcomp.forward_context(batch=Batch([[0]], [0], [2]), attention=self.attention):
             graphcomp.warmup(model.body, (two, two.clone()))
         graphcomp.warmup(model.head, (weight.new_zeros((1, weight.shape[1])),))
+        self._warm_up_decoding()
+
+    def _warm_up_decoding(self) -> None:
         with graphcomp.forward_context(batch=Batch([[0]], [1], [1]), attention=self.attention):
             for method in self._rows.methods:
-                graphcomp.warmup(self.decode_step, (one, method, False))
+                graphcomp.warmup(self.decode_step, (upload([0], self.device), method, False))
+
+    def _compile_decoding(self, rows: int) -> None:
+        """Before the first prefill, so that its fused kernels build while Inductor works on that."""
+        self._is_cold = False
+        if rows and self.device.type == "cuda":
+            two, weight = upload([0, 0], self.device), self.model.head.output.weight
+            compile_for(self.model.body, (two, two.clone()), rows)
+            compile_for(self.model.head, (weight.new_zeros((1, weight.shape[1])),), rows)
+
+    def _recorded(self, step: Callable[..., Any], sizes: tuple[int, ...]) -> Any:
+        """`step` as one graph for each size, which spans the compiled modules that it calls."""
+        options = Options.parse(self._options)
+        return graphcomp.compile(
+            step,
+            compiler=None,
+            mode=options.mode,
+            capture_sizes=sizes,
+            padding="never" if options.padding == "never" else "assume",
+            copy_outputs=False,
+            frozen=options.frozen,
+            strict=options.strict,
+        )
+
+    def _body(self, input_ids: Tensor, positions: Tensor) -> Tensor:
+        return self.model.body(input_ids, positions)
 
     def _context(
         self, requests: list[Request], cached: list[int], new: list[int]
@@ -144,12 +189,15 @@ class Runner:
                 ids += request.prompt[start : start + count]
             else:
                 ids.append(~in_flight[request] if request in in_flight else request.token_ids[-1])
+        return self._tokens(ids, previous), upload(positions, self.device)
 
-        input_ids = upload(ids, self.device)
+    def _tokens(self, ids: list[int], previous: Launch | None) -> Tensor:
+        """`ids` on the device, where `~row` stands for the token that `previous` gives that row."""
+        tokens = upload(ids, self.device)
         if previous and min(ids) < 0:
-            fed = previous.tokens.index_select(0, (~input_ids).clamp_(min=0))
-            input_ids = torch.where(input_ids < 0, fed, input_ids)
-        return input_ids, upload(positions, self.device)
+            fed = previous.tokens.index_select(0, (~tokens).clamp_(min=0))
+            tokens = torch.where(tokens < 0, fed, tokens)
+        return tokens
 
     def _score(self, request: Request, hidden: Tensor) -> list[Tensor]:
         """The log-probability of the token that follows each of the rows just read."""

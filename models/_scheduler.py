@@ -39,6 +39,8 @@ class Scheduler:
 
     def submit(self, *requests: Request) -> None:
         self.runner.check_model()
+        for request in requests:
+            request.spare = self.runner.spare
         self.pages.arrive(*requests)
         self._waiting.extend(requests)
 
@@ -54,7 +56,7 @@ class Scheduler:
                 self.lock.release()
 
     def step(self, *, mix: bool = True) -> list[Request]:
-        """Launch a step, then wait for the one before. Returns the requests that this gave a token.
+        """Launch a step, then wait for the one before. Returns the requests that this gave tokens.
 
         With `mix`, running requests keep decoding while new prompts are read. Without, prompts go first,
         which finishes the whole batch sooner. A step that fails ends the running requests, with `error` set.
@@ -77,7 +79,7 @@ class Scheduler:
         previous = self._in_flight
         try:
             self._in_flight = self._launch(previous, mix) if launch else None
-            served = self._deliver(previous) if previous else []
+            served = self.runner.deliver(previous) if previous and previous.requests else []
             self._retire()
             return served
         except BaseException as error:
@@ -90,6 +92,11 @@ class Scheduler:
         decoding = [request for request in self._running if request.cached >= len(request.prompt)]
         if len(decoding) == len(self._running):
             return self.runner.decode(decoding, previous) if decoding else None
+
+        if mix and not self.runner.mixes:  # decoding then takes turns with reading
+            if decoding and not (previous and previous.decoded):
+                return self.runner.decode(decoding, previous)
+            mix = False
 
         requests = decoding if mix else []
         new = [1] * len(requests)
@@ -115,22 +122,9 @@ class Scheduler:
                 self._running.append(request)
             self._waiting.popleft()
 
-    def _deliver(self, launch: Launch) -> list[Request]:
-        if not launch.requests:
-            return []
-        tokens, *logprobs = launch.results.read()
-        served = []
-        for row, request in enumerate(launch.requests):
-            if not request.done:  # one that stopped a step ago was given a token too many
-                if request.settings.logprobs:
-                    request.logprobs.append(logprobs[0][row])
-                request.accept(tokens[row])
-                served.append(request)
-        return served
-
     def _retire(self) -> None:
         """Let go of the requests that need no further step. Their last token may still be in flight."""
-        for request in [each for each in self._running if each.done or each.cached == each.capacity]:
+        for request in [each for each in self._running if each.done or each.cached >= each.capacity]:
             self.pages.release(request)
             request.done |= request.scoring
             self._running.remove(request)

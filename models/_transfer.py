@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from graphcomp.custom_ops import sample
+from graphcomp.custom_ops._sample import Sampling
 from graphcomp.models._request import Request
 
 # How tokens are chosen. Each can do all that those before it can, at a higher cost.
@@ -42,7 +43,8 @@ class Rows:
         self.methods: tuple[Method, ...] = get_args(Method)[device.type == "cuda" :]
         self.method, self.logprobs = self.methods[0], False
 
-    def fill(self, requests: Sequence[Request], positions: Sequence[int]) -> None:
+    def fill(self, requests: Sequence[Request], positions: Sequence[int], copies: int = 1) -> None:
+        """Give each request `copies` equal rows."""
         count, settings = len(requests), [request.settings for request in requests]
         block = np.zeros(self._block.shape, dtype=np.int64)
         floats = block[4].view(np.float32).reshape(2, -1)
@@ -53,6 +55,9 @@ class Rows:
         floats[0, :count] = [each.temperature for each in settings]
         floats[1] = 1
         floats[1, :count] = [each.top_p for each in settings]
+        if copies > 1:
+            for rows in (block[:4], floats):
+                rows[:, : count * copies] = rows[:, :count].repeat(copies, axis=1)
         self._block.copy_(staged(block, self._block.device), non_blocking=True)
         self.logprobs = any(each.logprobs for each in settings)
         if any(each.filtered for each in settings):
@@ -62,15 +67,14 @@ class Rows:
 
     def choose(self, logits: Tensor, method: Method, logprobs: bool) -> tuple[Tensor, ...]:
         """Each row's next token and, if asked, its log-probability."""
-        count = logits.shape[0]
-        if method == "argmax":
-            tokens = logits.argmax(-1)
-        else:
-            top_k, top_p = (self._top_k[:count], self._top_p[:count]) if method == "filter" else (None, None)
-            tokens = sample(
-                logits, self._temperature[:count], top_k, top_p, self._seed[:count], self.position[:count]
-            )
+        tokens = (
+            logits.argmax(-1) if method == "argmax" else sample(logits, *self.sampling(len(logits), method))
+        )
         return (tokens, log_probabilities(logits, tokens)) if logprobs else (tokens,)
+
+    def sampling(self, count: int, method: Method) -> Sampling:
+        top_k, top_p = (self._top_k[:count], self._top_p[:count]) if method == "filter" else (None, None)
+        return Sampling(self._temperature[:count], top_k, top_p, self._seed[:count], self.position[:count])
 
 
 def log_probabilities(logits: Tensor, tokens: Tensor) -> Tensor:

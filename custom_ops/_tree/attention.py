@@ -14,13 +14,11 @@ from torch import Tensor
 
 from graphcomp._context import get_forward_context
 from graphcomp._split_op import split_op
-from graphcomp.custom_ops._attention import Attention, _BackendHooks
+from graphcomp.custom_ops._attention import HOOKS, Attention
 from graphcomp.custom_ops._backend import AttentionBackend
 from graphcomp.custom_ops._batch import Batch
 from graphcomp.custom_ops._cache import KVCache
 from graphcomp.custom_ops._torch_backend import attention_reference
-
-_HOOKS = _BackendHooks()
 
 
 class Pass(NamedTuple):
@@ -29,14 +27,14 @@ class Pass(NamedTuple):
     visible: Tensor  # [requests, nodes, held + nodes]
 
 
-@split_op("graphcomp::begin_tree_pass", capturable=_HOOKS)
+@split_op("graphcomp::begin_tree_pass", capturable=HOOKS)
 def begin_pass(lengths: Tensor, positions: Tensor, visible: Tensor) -> None:
     """Tell the `TreeBackend` of the forward context what its next layers attend to."""
     context = get_forward_context()
     context.attention.begin(context.batch, Pass(lengths, positions, visible))
 
 
-@split_op("graphcomp::compact_tree", capturable=_HOOKS)
+@split_op("graphcomp::compact_tree", capturable=HOOKS)
 def compact(lengths: Tensor, rows: Tensor, counts: Tensor) -> None:
     """End a round: move the accepted nodes' keys and values to their positions. See `Accepted`."""
     context = get_forward_context()

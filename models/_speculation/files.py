@@ -1,0 +1,157 @@
+"""Find a drafter, tell what kind it is, and refuse one that does not fit the target.
+
+A head's config.json often calls it a plain Llama, so its tensors decide: only a head has `fc.weight`.
+"""
+
+import dataclasses
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+from graphcomp._errors import GraphcompError
+from graphcomp.models import _files
+from graphcomp.models._config import ModelConfig, read_config
+from graphcomp.models._fields import Fields
+from graphcomp.models._quantization import WeightOptions
+from graphcomp.models._speculation.drafters import Drafter, SmallModel
+from graphcomp.models._speculation.eagle import Eagle, Eagle3
+from graphcomp.models._speculation.options import SpeculationOptions
+from graphcomp.models._tensors import Tensors, _Entry
+
+_PICKLE = "pytorch_model.bin"
+# Variants of EAGLE-3 whose tensors look the same, but which compute something else.
+_VARIANTS = ("norm_before_residual", "norm_before_fc", "norm_output", "fc_norm", "return_hidden_post_norm")
+_TAPS = "eagle_aux_hidden_state_layer_ids"
+
+
+def build_drafter(
+    options: SpeculationOptions,
+    target: ModelConfig,
+    target_folder: Path,
+    device: torch.device,
+    *,
+    weights: bool,
+) -> Drafter | None:
+    """The drafter that `options` name, with shapes but no storage."""
+    if options.draft is None:
+        return None
+    if target.shard:
+        raise GraphcompError("draft cannot be combined with tensor_parallel. Leave out one of them.")
+    folder = _locate(options.draft, weights)
+    fields = Fields.read(folder / "config.json")
+    is_pickled = (folder / _PICKLE).exists() and not _files._has_weights(folder)
+    tensors = (Pickled if is_pickled else Tensors)(folder) if weights else None
+    is_named_a_head = "eagle" in str(fields.get("architectures")).lower() or fields.get("draft_vocab_size")
+
+    drafter: Drafter
+    if is_named_a_head or (tensors is not None and "fc.weight" in tensors):
+        with torch.device("meta"):
+            drafter = _head(options.draft, folder, fields, tensors, target)
+    else:
+        config = read_config(folder)
+        _check_tokens(options.draft, folder, config, target_folder, target)
+        source = folder if weights else None
+        drafter = SmallModel(WeightOptions().applied(config, source, device), source, target)
+
+    for window in filter(None, (*target.windows, *drafter.config.windows)):
+        if window <= options.draft_steps:
+            raise GraphcompError(f"draft_steps must be less than the sliding window, which is {window}.")
+    size = min(fields.count("draft_vocab_size", drafter.config.vocab_size), target.vocab_size)
+    if options.draft_width > size:
+        raise GraphcompError(
+            f"draft_width is {options.draft_width}, but {options.draft} has only {size} tokens."
+        )
+    return drafter.eval().requires_grad_(False)
+
+
+class Pickled(Tensors):
+    """The older format, in which most heads are published. Nothing but tensors is unpickled."""
+
+    def __init__(self, folder: Path) -> None:
+        path = folder / _PICKLE
+        try:
+            stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            is_floating = {key: torch.is_floating_point(tensor) for key, tensor in stored.items()}
+        except Exception as error:  # unpickling can fail in any way
+            raise GraphcompError(
+                f"{path} is damaged, or holds more than named tensors ({type(error).__name__}). "
+                "Fetch it again, or save it as model.safetensors."
+            ) from None
+        self._folder, self._open = folder, lambda _: SimpleNamespace(get_tensor=stored.get)  # type: ignore[assignment]
+        keys = (key for key in stored if not key.endswith("rotary_emb.inv_freq"))
+        self._entries = {key: _Entry(path, key, order, is_floating[key]) for order, key in enumerate(keys)}
+
+
+def _locate(name: str, weights: bool) -> Path:
+    folder = _files.locate(name, weights=False)
+    if weights and not os.path.isdir(os.path.expanduser(name)):
+        for files in (_files._WEIGHTS, [_PICKLE]):
+            if not _files._has_weights(folder) and not (folder / _PICKLE).exists():
+                folder = _files._download(name, ["config.json", *files], quiet=False)
+    return folder
+
+
+def _head(name: str, folder: Path, fields: Fields, tensors: Tensors | None, target: ModelConfig) -> Drafter:
+    extra = fields.section("eagle_config")
+    for variant in _VARIANTS:
+        if fields.flag(variant) or extra.flag(variant):
+            raise GraphcompError(f"{fields.source}: {variant} is not supported. Use a head without it.")
+    fields.choice(_TAPS, ())
+    if tensors is None:
+        is_third = "eagle3" in str(fields.get("architectures")).lower() or fields.get("draft_vocab_size")
+        layer, has_biases = "", fields.flag("qkv_bias")
+    else:
+        layer = "midlayer" if "midlayer.self_attn.q_proj.weight" in tensors else "layers.0"
+        is_third, has_biases = (
+            f"{layer}.hidden_norm.weight" in tensors,
+            f"{layer}.self_attn.q_proj.bias" in tensors,
+        )
+    # A head's layers are Llama's, whatever the family of its target.
+    config = read_config(folder, model_type="llama", architectures=None)
+    config = dataclasses.replace(config, qkv_bias=config.qkv_bias or has_biases)
+
+    hidden = fields.count("target_hidden_size", config.hidden_size) if is_third else config.hidden_size
+    sizes = (
+        ("hidden_size", hidden, target.hidden_size),
+        ("vocab_size", config.vocab_size, target.vocab_size),
+    )
+    for setting, expected, found in sizes:
+        if expected != found:
+            raise GraphcompError(
+                f"The draft head {name} is for a model whose {setting} is {expected:,}, and this model's is "
+                f"{found:,}. Use a head that was trained for this model."
+            )
+    if not is_third:
+        return Eagle(config, tensors, target)
+
+    if config.layers != 1:
+        raise fields.wrong("num_hidden_layers", "1 in an EAGLE-3 head")
+    # The setting names layers by their outputs.
+    taps = sorted([index + 1 for index in extra.ids(_TAPS)] or (2, target.layers // 2, target.layers - 3))
+    if taps[0] < 0 or taps[-1] >= target.layers:
+        raise GraphcompError(
+            f"The draft head {name} reads the inputs of layers {taps}, and this model has {target.layers} "
+            "layers. Use a head that was trained for this model."
+        )
+    size = fields.count("draft_vocab_size", config.vocab_size, most=config.vocab_size)
+    return Eagle3(config, tensors, target, tuple(taps), size)
+
+
+def _check_tokens(
+    name: str, folder: Path, config: ModelConfig, target_folder: Path, target: ModelConfig
+) -> None:
+    """A family may pad one tokenizer to different sizes, so the tokenizers decide if there are any."""
+    paths = [each / "tokenizer.json" for each in (folder, target_folder)]
+    if all(map(Path.exists, paths)):
+        ours, theirs = (Fields.read(path).section("model").get("vocab") for path in paths)
+        problem = ours != theirs and "its tokenizer.json gives tokens other ids"
+    else:
+        sizes = f"its vocab_size is {config.vocab_size:,}, and this model's is {target.vocab_size:,}"
+        problem = config.vocab_size != target.vocab_size and sizes
+    if problem:
+        raise GraphcompError(
+            f"The draft model {name} does not share this model's vocabulary: {problem}. "
+            "Use a smaller model of the same family."
+        )
