@@ -5,6 +5,7 @@ A declaration gives each of the checkpoint's modules an encoding. What we cannot
 
 import fnmatch
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -52,15 +53,18 @@ class Encoding(NamedTuple):
 
 @dataclass(frozen=True)
 class Declaration:
-    targets: tuple[tuple[re.Pattern[str], Encoding | None], ...]  # the first that matches a module decides
     ignored: tuple[re.Pattern[str], ...]
+    named: Mapping[str, Encoding | None]  # by a module's whole name; there can be one for each expert
+    patterns: tuple[tuple[re.Pattern[str], Encoding | None], ...]  # the first that matches decides
     static_experts: bool = False  # whether the experts' input scales are used, where the files have them
 
     def encoding(self, module: str, spelled: str) -> Encoding | None:
         """That of a module, which the files may spell otherwise than we do."""
         if any(pattern.match(spelled) for pattern in self.ignored):
             return None
-        found = (each for pattern, each in self.targets if pattern.match(spelled) or pattern.match(module))
+        if (name := spelled if spelled in self.named else module) in self.named:
+            return self.named[name]
+        found = (each for pattern, each in self.patterns if pattern.match(spelled) or pattern.match(module))
         return next(found, None)
 
 
@@ -87,11 +91,12 @@ def read_declaration(config: Fields, folder: Path) -> Declaration | None:
 def _read_w4afp8(fields: Fields) -> Declaration:
     fields.choice("weight_block_size", ([FP8_BLOCK, FP8_BLOCK],))
     fields.choice("linear_activation_scheme", ("dynamic",))
-    group_size = fields.choice("group_size", SCHEMES["w4a8"].group_sizes, 128)
+    group_size = _group_size(fields, "w4a8", 128)
     lists = ("ignored_layers", "modules_to_not_convert", "exclude_modules")
     ignored = [name + inside for key in lists for name in fields.strings(key) for inside in ("", ".*")]
     return Declaration(
-        targets=(
+        named={},
+        patterns=(
             (re.compile(r".*\.experts\."), Encoding("w4a8", group_size, "nibbles")),
             (re.compile(""), Encoding("fp8", FP8_BLOCK, "blocks")),
         ),
@@ -112,13 +117,13 @@ def _read_compressed_tensors(fields: Fields) -> Declaration:
         group = groups.section(name)
         encodings |= dict.fromkeys(group.strings("targets"), _read_group(group, fields))
 
-    # As in the library, a name wins over a regular expression, and that over a class.
-    def rank(target: str) -> tuple[bool, bool, str]:
-        return target in _CLASSES, target.startswith("re:"), target
-
+    # As in the library, `ignore` wins over a name, a name over a regular expression, and that over a class.
+    ignore = fields.strings("ignore")
+    general = sorted(filter(_is_general, encodings), key=lambda target: (target in _CLASSES, target))
     return Declaration(
-        targets=tuple((_pattern(each, groups), encodings[each]) for each in sorted(encodings, key=rank)),
-        ignored=tuple(_pattern(each, fields) for each in fields.strings("ignore")),
+        ignored=tuple(_pattern(each, fields) for each in filter(_is_general, ignore)),
+        named=encodings | dict.fromkeys(ignore),
+        patterns=tuple((_pattern(each, groups), encodings[each]) for each in general),
     )
 
 
@@ -145,26 +150,29 @@ def _read_group(group: Fields, whole: Fields) -> Encoding | None:
         raise GraphcompError(
             f"{group.source}: {found} is not supported. graphcomp runs W8A8, W8A16 and W4A8."
         )
-    sizes = SCHEMES[scheme].group_sizes
-    strategies = tuple(dict.fromkeys("group" if size else "channel" for size in sizes))
+    strategies = tuple(dict.fromkeys("group" if size else "channel" for size in SCHEMES[scheme].group_sizes))
     is_grouped = weights.one_of("strategy", strategies) == "group"
-    if is_grouped:
-        weights.count("group_size")
-        weights.choice("group_size", tuple(filter(None, sizes)))
     layout = (group if group.get("format") else whole).one_of("format", _FORMATS)
     return Encoding(
         scheme,
-        weights.get("group_size") if is_grouped else None,
+        _group_size(weights, scheme) if is_grouped else None,
         "words" if layout == "pack-quantized" else "plain",
         zero_points=not weights.flag("symmetric", True),
     )
 
 
+def _group_size(fields: Fields, scheme: str, default: int | None = None) -> int:
+    fields.choice("group_size", tuple(size for size in SCHEMES[scheme].group_sizes if size))
+    return fields.count("group_size", default)
+
+
+def _is_general(target: str) -> bool:
+    """A regular expression or a class. Any other target is a module's whole name."""
+    return target.startswith("re:") or target in _CLASSES
+
+
 def _pattern(target: str, fields: Fields) -> re.Pattern[str]:
-    """A target is a regular expression, a class, or a module's whole name."""
-    if not target.startswith("re:"):
-        return re.compile(_CLASSES.get(target) or re.escape(target) + "$")
     try:
-        return re.compile(target.removeprefix("re:"))
+        return re.compile(_CLASSES.get(target) or target.removeprefix("re:"))
     except re.error as error:
         raise GraphcompError(f"{fields.source}: {target!r:.80} is no regular expression: {error}.") from None

@@ -60,16 +60,16 @@ class WeightOptions:
         return dataclasses.replace(config, storage=tuple(fitted))
 
     def _check_agreement(self, stored: set[Storage]) -> None:
-        if self.quantize and not any(
+        fits = (
             self.quantize == each.scheme and self.group_size in (None, each.group_size) for each in stored
-        ):
-            names = {
-                each.scheme + (f" in groups of {each.group_size}" if each.group_size else "")
-                for each in stored
-            }
+        )
+        if self.quantize and not any(fits):
+            names = sorted(
+                {f"{scheme} in groups of {size}" if size else scheme for scheme, size, _ in stored}
+            )
             raise GraphcompError(
-                f"This checkpoint is quantised already ({', '.join(sorted(names)) or 'in part'}), and "
-                f"rounding it again to {self.quantize} would add error. Leave out quantize and group_size."
+                f"This checkpoint is quantised already ({', '.join(names) or 'in part'}), and rounding it "
+                f"again to {self.quantize} would add to its error. Leave out quantize and group_size."
             )
 
 
@@ -80,9 +80,8 @@ def encoding_of(config: ModelConfig, tensors: Tensors | None, place: Place) -> E
     """
     if config.declaration is None or len(place.shape) != 2 or (tensors and tensors.is_floating(place.name)):
         return None
-    return config.declaration.encoding(
-        place.module, tensors.spelling(place.module) if tensors else place.module
-    )
+    spelled = tensors.spelling(place.module) if tensors else place.module
+    return config.declaration.encoding(place.module, spelled)
 
 
 def _modules(config: ModelConfig) -> list[str]:
@@ -102,13 +101,12 @@ def _as_declared(config: ModelConfig, tensors: Tensors | None) -> dict[str, Stor
     storage, mixed = {}, []
     for module in _modules(config):
         parts = _places_of(config, module)
-        found = {(each := encoding_of(config, tensors, part)) and each[:2]: part.module for part in parts}
+        encodings = {part.module: encoding_of(config, tensors, part) for part in parts}
+        found = {each and Storage(each.scheme, each.group_size): name for name, each in encodings.items()}
         if len(found) > 1:
             mixed.append(" and ".join(found.values()))
-        elif each:
-            scaled = (tensors and f"{part.module}.input_scale" in tensors for part in parts)
-            is_static = config.declaration and config.declaration.static_experts and each.layout == "nibbles"
-            storage[module] = Storage(each.scheme, each.group_size, bool(is_static and any(scaled)))
+        elif only := next(iter(found)):
+            storage[module] = only._replace(static_input=_is_static(config, tensors, parts))
     if mixed:
         warnings.warn(
             f"{mixed[0]} are quantised differently, but run as one product, so they are held floating "
@@ -117,6 +115,13 @@ def _as_declared(config: ModelConfig, tensors: Tensors | None) -> dict[str, Stor
             stacklevel=4,
         )
     return storage
+
+
+def _is_static(config: ModelConfig, tensors: Tensors | None, parts: list[Place]) -> bool:
+    """Whether these are experts whose input scales the files hold. Loading then requires all of them."""
+    if not (tensors and config.declaration and config.declaration.static_experts):
+        return False
+    return any(part.expert is not None and f"{part.module}.input_scale" in tensors for part in parts)
 
 
 def _fitted(config: ModelConfig, module: str, storage: Storage) -> Storage:
@@ -137,16 +142,12 @@ def _fitted(config: ModelConfig, module: str, storage: Storage) -> Storage:
 
 def _misfit(config: ModelConfig, storage: Storage, part: Place, share: int) -> GraphcompError:
     width, is_divided = part.shape[1], part.shape[1] % (storage.group_size or 1) == 0
-    if is_divided:
-        fix = "Use fewer ranks, or a scheme without groups"
-    else:
-        fix = (
-            "Quantise the model with other groups"
-            if config.declaration
-            else "Use w8a8, or w8a16 without groups"
-        )
     if not config.declaration and share % _LEAST_GROUP == 0:
         fix = f"Pass group_size={_LEAST_GROUP} (--group-size {_LEAST_GROUP})"
+    elif is_divided:
+        fix = "Use fewer ranks, or a scheme without groups"
+    else:
+        fix = "Quantise the model as w8a8, or as w8a16 without groups"
     channels = f"a rank's {share} of the {width}" if is_divided else f"the {width}"
     return GraphcompError(
         f"The group size of {storage.scheme}, {storage.group_size}, does not divide {channels} input "

@@ -1,8 +1,10 @@
 """Quantised weights, from `quantize=` and from checkpoints, give what their numbers stand for."""
 
+import fnmatch
 import json
 import shutil
 
+import huggingface_hub
 import pytest
 import safetensors.torch
 import torch
@@ -179,6 +181,32 @@ def test_w4afp8_may_leave_modules_floating(sources, load, tmp_path):
     engine = load(tmp_path, dummy_weights=True)
 
     assert held(engine) == {"0.gate_up": "fp8", "1.experts.w13": "w4a8", "1.experts.w2": "w4a8"}
+
+
+def test_the_hub_supplies_the_declaration_and_a_file_of_scales(sources, load, tmp_path, monkeypatch):
+    remote, local = tmp_path / "remote", tmp_path / "local"
+    model = quantised.write_w4afp8(sources["Mixtral"], remote, beside=True)
+    tensors = safetensors.torch.load((remote / "model.safetensors").read_bytes())
+    (remote / "model.safetensors").unlink()
+    files = {
+        name: "scales.safetensors" if "input_scale" in name else "model-1.safetensors" for name in tensors
+    }
+    for file in set(files.values()):
+        safetensors.torch.save_file(
+            {name: tensors[name] for name in files if files[name] == file}, remote / file
+        )
+    (remote / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+
+    def download(name, allow_patterns, tqdm_class):
+        local.mkdir(exist_ok=True)
+        for path in remote.iterdir():
+            if any(fnmatch.fnmatch(path.name, pattern) for pattern in allow_patterns):
+                shutil.copy(path, local)
+        return local
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+
+    assert_same_scores(load("someone/model").score, model)
 
 
 def test_fp8_blocks_may_be_ragged(tiny, load, tmp_path):
