@@ -13,7 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from graphcomp.custom_ops import Attention, Batch, KVCache, TritonBackend, sample
+import graphcomp
+from graphcomp.custom_ops import Attention, Batch, KVCache, TritonBackend, block_attention, sample
 
 Heads = tuple[int, int, int]  # query heads, KV heads, head size
 
@@ -35,20 +36,28 @@ def microseconds(function: Callable[[], object]) -> float:
     return 1e3 * statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))
 
 
-def build(heads: Heads, requests: list[tuple[int, int]], layers: int) -> tuple[TritonBackend, Batch]:
+def build(
+    heads: Heads, requests: list[tuple[int, int]], layers: int, kv_dtype: torch.dtype | None = None
+) -> tuple[TritonBackend, Batch]:
     """A backend over a random cache, and a batch of (cached, new) requests in scattered blocks."""
     counts = [-(-sum(request) // 64) for request in requests]
-    cache = KVCache([Attention(index, *heads) for index in range(layers)], sum(counts), **ON_GPU)
+    model = [Attention(index, *heads) for index in range(layers)]
+    cache = KVCache(model, sum(counts), kv_dtype=kv_dtype, **ON_GPU)
+    scale, zero = torch.full((heads[1] * heads[2],), 40.0), torch.ones(heads[1] * heads[2])
     for index in range(layers):
         for tensor in cache.tensors(index):
-            tensor.normal_()
+            tensor.random_(-128, 128) if kv_dtype else tensor.normal_()
+        if kv_dtype:
+            cache.set_scales(index, scale, scale, zero, zero)
     tables = [table.tolist() for table in torch.randperm(sum(counts)).split(counts)]
     return TritonBackend(cache), Batch(tables, *zip(*requests, strict=True))
 
 
-def attention(heads: Heads, requests: list[tuple[int, int]], layers: int = LAYERS) -> float:
+def attention(
+    heads: Heads, requests: list[tuple[int, int]], layers: int = LAYERS, kv_dtype: torch.dtype | None = None
+) -> float:
     """Microseconds a layer, with the grids that a replayed model launches."""
-    backend, batch = build(heads, requests, layers)
+    backend, batch = build(heads, requests, layers, kv_dtype)
     widths = [heads[0] * heads[2], heads[1] * heads[2], heads[1] * heads[2]]
     q, k, v = torch.randn(batch.tokens, sum(widths), **ON_GPU).split(widths, 1)
     output = torch.empty_like(q)
@@ -59,6 +68,36 @@ def attention(heads: Heads, requests: list[tuple[int, int]], layers: int = LAYER
             backend.forward(q, k, v, output, layer, batch, save_kv_cache=True)
 
     return microseconds(run) / layers
+
+
+def block(requests: list[tuple[int, int]], fused: bool) -> float:
+    """Microseconds a layer for block attention. Spliced, its torch ops are not compiled."""
+    backend, batch = build(HEADS_8B, requests, LAYERS)
+    qkv = torch.randn(batch.tokens, 48 * 128, **ON_GPU)
+    positions = torch.cat([torch.arange(cached, cached + new) for cached, new in requests]).cuda()
+    rotary = torch.rand(2, 1, 8192, 1, 128, device="cuda")
+
+    def run() -> None:
+        for layer in backend.cache.layers.values():
+            block_attention(layer, qkv, positions, rotary, fused=fused)
+
+    with graphcomp.forward_context(batch=batch, attention=backend):
+        return microseconds(run) / LAYERS
+
+
+def compare_int8_and_block() -> None:
+    for name, requests, target in [
+        ("decode 32 x 8192 cached", [(8192, 1)] * 32, " (target 1.5)"),
+        ("decode 1 x 32768 cached", [(32_768, 1)], ""),
+        ("decode 1 x 192 cached", [(192, 1)], ""),
+        ("extend 1024", [(0, 1024)], ""),
+        ("extend 1024 over 3072 cached", [(3072, 1024)], ""),
+    ]:
+        bf16, int8 = (attention(HEADS_8B, requests, 4, kv_dtype) for kv_dtype in (None, torch.int8))
+        print(f"{name}: bf16 {bf16:.1f} us, int8 {int8:.1f} us, {bf16 / int8:.2f} x as fast{target}")
+    for name, requests in [("decode 8 x 192 cached", [(192, 1)] * 8), ("extend 1024", [(0, 1024)])]:
+        fused, spliced, alone = block(requests, True), block(requests, False), attention(HEADS_8B, requests)
+        print(f"block {name}: fused {fused:.1f} us, spliced {spliced:.1f} us, attention alone {alone:.1f} us")
 
 
 def fastest_sdpa(tokens: int) -> tuple[float, str]:
@@ -113,6 +152,7 @@ def main() -> None:
         print(f"extend {tokens:4}: {took:6.1f} us, {took / best:.2f} x {name} ({best:.1f} us)")
     print(f"extend 1024 over 3072 cached: {attention(HEADS_8B, [(3072, 1024)]):.1f} us")
     print(f"extend 128 beside a decode of 32768: {attention(HEADS_8B, [(0, 128), (32_768, 1)]):.1f} us")
+    compare_int8_and_block()
 
     for settings in [(0.0, None, None), (1.0, None, None), (1.0, 50, 0.9), (1.0, 0, 0.9)]:
         times = " / ".join(f"{sampler(rows, *settings):.1f}" for rows in (1, 64))

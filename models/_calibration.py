@@ -27,7 +27,7 @@ Ranking = Literal["q", "k", "qk"]
 LEAST_TOKENS = 1024  # on fewer, many channels never show their range
 _BUNDLED_TOKENS = 2048
 _BLOCK_TOKENS = 512
-_HEADROOM = 1.125  # other text goes a little further, and clipping costs more than a coarser step
+_HEADROOM = 1.25  # other text goes a little further, and clipping costs more than a coarser step
 _CHAT = [{"role": "user", "content": "How do I repot a fern?"}]
 
 
