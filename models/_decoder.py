@@ -5,6 +5,7 @@ separate because it runs on one row per request, where the body runs on every to
 """
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 import graphcomp
 from graphcomp._torch.collectives import summed
 from graphcomp.custom_ops import Attention
+from graphcomp.custom_ops._block import block_attention
 from graphcomp.custom_ops._moe.experts import Experts
 from graphcomp.custom_ops._moe.routing import route
 from graphcomp.models._config import ModelConfig
@@ -50,6 +52,7 @@ class Layer(nn.Module):
         self.q_norm = nn.RMSNorm(size, eps) if config.qk_norm else None
         self.k_norm = nn.RMSNorm(size, eps) if config.qk_norm else None
         self.attention = Attention(index, heads, kv_heads, size, window=config.windows[index])
+        self.block: str | None = None  # "fused" or "spliced" hands the packed qkv to block attention
         self.output = nn.Linear(heads * size, hidden, bias=config.output_bias)
         self.mlp_norm = nn.RMSNorm(hidden, eps)
         self.mixture = mixture = config.mixture_of(index)
@@ -61,8 +64,16 @@ class Layer(nn.Module):
             self.router = nn.Linear(hidden, mixture.experts, bias=False)
             self.experts = Experts(held, hidden, mixture.intermediate_size, first_expert=first)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        return self.finish(x, self.attention(*self.project(x, cos, sin)))
+    def forward(self, x: Tensor, *angles: Tensor) -> Tensor:
+        # angles: the cosines and sines; for block attention, the positions and its rotary table
+        if self.block is None:
+            return self.finish(x, self.attention(*self.project(x, *angles)))
+        norms: dict[str, Any] = {}
+        if self.q_norm is not None and self.k_norm is not None:
+            norms = {"q_norm": self.q_norm.weight, "k_norm": self.k_norm.weight, "eps": self.q_norm.eps}
+        qkv, fused = self.qkv(self.attention_norm(x)), self.block == "fused"
+        attended = block_attention(self.attention, qkv, *angles, **norms, norm_first=True, fused=fused)
+        return self.finish(x, attended)
 
     def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         qkv = self.qkv(self.attention_norm(x))
@@ -88,6 +99,7 @@ class Layer(nn.Module):
 @graphcomp.compile(dynamic={"input_ids": 0, "positions": 0})
 class Body(nn.Module):
     rotary: Tensor
+    block_rotary: Tensor | None  # set when the layers use block attention
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -97,15 +109,17 @@ class Body(nn.Module):
         self.group, self.first_token = config.group, (config.shard or WHOLE).span(config.vocab_size).start
         self.layers = nn.ModuleList(Layer(config, index) for index in range(config.layers))
         self.register_buffer("rotary", torch.empty(0, 1, config.head_size), persistent=False)
+        self.register_buffer("block_rotary", None, persistent=False)
         self.taps: tuple[int, ...] = ()  # layers whose inputs a draft head reads
 
     def forward(self, input_ids: Tensor, positions: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         # [tokens], [tokens] -> [tokens, hidden_size], before the final norm; and any taps, side by side
         x, tapped = self.embed(input_ids), []
-        cos, sin = self.rotary[positions].chunk(2, dim=-1)
+        table = self.block_rotary
+        angles = self.rotary[positions].chunk(2, dim=-1) if table is None else (positions, table)
         for index, layer in enumerate(self.layers):
             tapped += [x] * self.taps.count(index)
-            x = layer(x, cos, sin)
+            x = layer(x, *angles)
         return (x, torch.cat(tapped, -1)) if tapped else x
 
     def embed(self, input_ids: Tensor) -> Tensor:
