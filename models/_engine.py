@@ -24,6 +24,8 @@ from graphcomp.models._prompts import Prompt, PromptReader
 from graphcomp.models._request import Completion, Request, Settings, Stop, Token, flag, whole
 from graphcomp.models._runner import Runner
 from graphcomp.models._scheduler import Scheduler
+from graphcomp.models._speculation.files import build_drafter
+from graphcomp.models._speculation.runner import SpeculativeRunner
 from graphcomp.models._text import Tokenizer
 
 _BACKENDS = {None: "default_backend", "triton": "TritonBackend", "torch": "TorchBackend"}
@@ -92,7 +94,8 @@ class Engine:
         kv_dtype = features.kv.stored(dtype)
         # Weights made in inference mode could never be updated outside it.
         with torch.inference_mode(False), torch.no_grad(), _memory.explaining_shortage():
-            model = _checkpoint.build(config)
+            model, speculation = _checkpoint.build(config), features.speculation
+            drafter = build_drafter(speculation, config, folder, device, weights=not dummy_weights)
             with importing_dynamo(model.body, compiling):
                 max_length, blocks = _memory.plan(
                     model,
@@ -102,20 +105,29 @@ class Engine:
                     max_length=max_length,
                     cache_tokens=cache_tokens,
                     max_batch=max_batch,
+                    drafter=drafter,
+                    spare=speculation.spare,
                 )
                 if config.shard:  # ranks have different room, but must admit the same requests
                     max_length, blocks = _shard.least([max_length, blocks], device)
-                _checkpoint.materialise(model, device, dtype, max_length)
+                _checkpoint.materialise(model, device, dtype, max_length + speculation.spare)
                 if dummy_weights:
                     _checkpoint.randomise(model)
                 else:
                     _checkpoint.load(model, folder)
+                if drafter:
+                    drafter.load(model)
+            both = torch.nn.ModuleList([model, drafter] if drafter else [model])
             cache = custom_ops.KVCache(
-                model, blocks, block_size=_memory.BLOCK_SIZE, dtype=dtype, kv_dtype=kv_dtype, device=device
+                both, blocks, block_size=_memory.BLOCK_SIZE, dtype=dtype, kv_dtype=kv_dtype, device=device
             )
             features.kv.apply(model, cache, folder, dummy_weights)
             backend = getattr(custom_ops, _BACKENDS[attention])(cache)
-        runner = Runner(model, backend, max_batch=max_batch, options=options)
+        runner = (
+            SpeculativeRunner(model, drafter, backend, speculation, max_batch=max_batch, options=options)
+            if drafter
+            else Runner(model, backend, max_batch=max_batch, options=options)
+        )
         pages = features.prefixes.pages(cache, model)
         scheduler = Scheduler(runner, pages, max_batch=max_batch, prefill_chunk=prefill_chunk)
         return cls(scheduler, Tokenizer(folder), max_length)
@@ -136,6 +148,11 @@ class Engine:
     @property
     def max_length(self) -> int:
         return self._max_length
+
+    @property
+    def tokens_per_round(self) -> float | None:
+        """With a `draft`, the tokens that a request has gained from a round, on average since loading."""
+        return self._scheduler.runner.tokens_per_round
 
     def generate(
         self,
@@ -206,9 +223,7 @@ class Engine:
 
     def stats(self) -> dict[str, Any]:
         """`graphcomp.stats` of the model's `"body"` and `"head"`, and of the `"decode"` step around them."""
-        runner = self._scheduler.runner
-        parts = {"body": runner.model.body, "head": runner.model.head, "decode": runner.decode_step}
-        return {name: graphcomp.stats(part) for name, part in parts.items()}
+        return {name: graphcomp.stats(part) for name, part in self._scheduler.runner.parts.items()}
 
     def _complete(self, requests: list[Request]) -> None:
         scheduler = self._scheduler

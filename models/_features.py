@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
+from graphcomp._errors import GraphcompError
 from graphcomp.models._kv import KVOptions
 from graphcomp.models._prefixes import PrefixOptions
 from graphcomp.models._quantization import WeightOptions
+from graphcomp.models._speculation.options import SpeculationOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +18,12 @@ class Features:
     kv: KVOptions
     prefixes: PrefixOptions
     weights: WeightOptions
+    speculation: SpeculationOptions
+
+    def __post_init__(self) -> None:
+        for name in ("kv_dtype", "block_attention"):
+            if self.speculation.draft and getattr(self.kv, name):
+                raise GraphcompError(f"draft cannot be combined with {name}. Leave out one of them.")
 
     @classmethod
     def take(cls, keywords: dict[str, Any]) -> Self:

@@ -12,6 +12,7 @@ from graphcomp._errors import GraphcompError
 from graphcomp.models._checkpoint import weight_bytes
 from graphcomp.models._decoder import Decoder
 from graphcomp.models._request import whole
+from graphcomp.models._speculation.drafters import Drafter
 
 BLOCK_SIZE = 64
 _DEFAULT_LENGTH = 32_768
@@ -27,30 +28,34 @@ def plan(
     max_length: int | None,
     cache_tokens: int | None,
     max_batch: int,
+    drafter: Drafter | None = None,
+    spare: int = 0,
 ) -> tuple[int, int]:
-    """The longest request in tokens, and the size of the cache in blocks."""
+    """The longest request in tokens, and the size of the cache in blocks. Each needs `spare` more slots."""
     config, free = model.config, available(device)
     if max_length is not None:
         max_length = whole("For this model, max_length", max_length, 2, config.max_positions)
-    least = max_length or 2
+    least = (max_length or 2) + spare
     length = max_length or min(config.max_positions, _DEFAULT_LENGTH)
-    weights = weight_bytes(model, dtype)
+    models = [model, drafter] if drafter else [model]
+    weights = sum(weight_bytes(each, dtype) for each in models)
+    token_bytes = sum(each.config.kv_bytes(kv_dtype) for each in models)  # type: ignore[attr-defined]
 
     if cache_tokens is None:
         # Half of what the weights leave stays free, for activations, graphs and other models.
-        affordable = (free - weights) // 2 // config.kv_bytes(kv_dtype)
-        useful = max_batch * _blocks(length) * BLOCK_SIZE
+        affordable = (free - weights) // 2 // token_bytes
+        useful = max_batch * _blocks(length + spare) * BLOCK_SIZE
         cache_tokens = max(min(_DEFAULT_CACHE_TOKENS, useful, affordable), least)
     blocks = _blocks(whole("cache_tokens", cache_tokens, least, 2**40))
 
-    cache = blocks * BLOCK_SIZE * config.kv_bytes(kv_dtype)
+    cache = blocks * BLOCK_SIZE * token_bytes
     if weights + cache > free:
         raise GraphcompError(
             f"Too little memory on {device}: {_gib(free)} is free, but the weights take {_gib(weights)} "
             f"and a KV cache of {blocks * BLOCK_SIZE:,} tokens {_gib(cache)}. "
             "Lower cache_tokens and max_length, quantize the weights, or choose a smaller dtype or model."
         )
-    return min(length, blocks * BLOCK_SIZE), blocks
+    return min(length, blocks * BLOCK_SIZE - spare), blocks
 
 
 def available(device: torch.device) -> int:

@@ -39,7 +39,7 @@ class Pages:
 
     def take(self, request: Request) -> bool:
         """Give a request all the pages that it can need, or none."""
-        needed = -(-request.capacity // self._cache.block_size) - len(request.pages)
+        needed = -(-(request.capacity + request.spare) // self._cache.block_size) - len(request.pages)
         if needed > self.free_blocks:
             return False
         request.pages += tuple(self._allocate(needed))

@@ -120,6 +120,8 @@ def _measure(
     }
     if not isinstance(engine, Engine):  # `generate` is all that can be timed from outside
         return row
+    if engine.tokens_per_round:  # with a drafter, a step is no fixed number of tokens
+        return row | {"tokens_per_round": engine.tokens_per_round}
     prefill, decodes = _time_steps(engine, batch_size, input_len, output_len)
     row["prefill_latency"], row["total_latency"] = prefill, prefill + sum(decodes)
     row["prefill_throughput"] = batch_size * input_len / prefill

@@ -79,6 +79,15 @@ def _summary(engine: Engine | OtherModel, start: float, arrivals: list[float]) -
         f"compiled pieces: {compiled}, graphs: {graphs}\n"
         f"first token after {arrivals[0] - start:.1f} s; tokens: {len(arrivals)}"
     )
+    if isinstance(engine, Engine) and (gain := engine.tokens_per_round):
+        summary += f"; {gain:.2f} a round"
+        # A round's tokens arrive together, and the first rounds compile, so the speed is of the later half.
+        later = arrivals[len(arrivals) // 2 :]
+        return (
+            f"{summary}; {(len(later) - 1) / (later[-1] - later[0]):.1f} tokens/s"
+            if len(later) > 8 * gain
+            else summary
+        )
     # The Engine works a step ahead, so the last token follows the one before at once.
     gaps = [later - earlier for earlier, later in itertools.pairwise(arrivals[:-1])]
     return f"{summary}; {1 / statistics.median(gaps):.1f} tokens/s" if gaps else summary
