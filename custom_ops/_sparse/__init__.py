@@ -1,0 +1,1 @@
+"""Double Sparsity, and a hot buffer on the device for a KV cache in host memory."""

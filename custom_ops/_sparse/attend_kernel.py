@@ -1,0 +1,86 @@
+"""Exact attention over each lane's chosen rows. Its reference is `attend` in `reference.py`.
+
+Rows are summed in the order of their positions and splits in their own, wherever the rows are stored. So a
+hot buffer changes no bit of the result.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from graphcomp.custom_ops._decode_kernel import _merge
+from graphcomp.custom_ops._sparse.select_kernels import NEWEST
+from graphcomp.custom_ops._tiles import attend_tile, empty_state, load_rows, padded, store_rows
+
+
+@triton.jit
+def attend_kernel(
+    q: tl.tensor,  # [rows, KV_HEADS * GROUP * QK]
+    k: tl.tensor,  # [rows, KV_HEADS * QK]
+    v: tl.tensor,  # [rows, KV_HEADS * V]
+    out: tl.tensor,  # [rows, KV_HEADS * GROUP * V]
+    plan: tl.tensor,
+    chosen: tl.tensor,  # [rows * KV_HEADS, COUNT]
+    keys: tl.tensor,
+    values: tl.tensor,
+    hot_chosen: tl.tensor,  # these four may be None
+    hot_keys: tl.tensor,
+    hot_values: tl.tensor,
+    buffers: tl.tensor,  # [rows * KV_HEADS]
+    partials: tl.tensor,  # [rows * KV_HEADS, splits, GROUP, V], float32
+    log_totals: tl.tensor,  # [rows * KV_HEADS, splits, GROUP], float32
+    arrivals: tl.tensor,  # [rows * KV_HEADS], zero between launches. Unused with one split.
+    q_stride: tl.tensor,
+    k_stride: tl.tensor,
+    v_stride: tl.tensor,
+    out_stride: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    QK: tl.constexpr,
+    V: tl.constexpr,
+    SCALE: tl.constexpr,
+    CAP: tl.constexpr,
+    COUNT: tl.constexpr,
+    TILE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    if PDL:
+        gdc_launch_dependents()
+    lane, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    request, head = lane // KV_HEADS, lane % KV_HEADS
+    tokens = tl.load(plan)
+    if PDL:
+        gdc_wait()
+    if request >= tokens:
+        return
+    if buffers is not None:
+        is_hot = tl.load(buffers + lane) >= 0
+        chosen = tl.where(is_hot, hot_chosen, chosen)
+        keys, values = tl.where(is_hot, hot_keys, keys), tl.where(is_hot, hot_values, values)
+
+    member = tl.arange(0, padded(GROUP))
+    is_member = member < GROUP
+    query = load_rows(q + request * q_stride + (head * GROUP + member) * QK, is_member, QK)
+    new_key, new_value = k + request * k_stride + head * QK, v + request * v_stride + head * V
+    share = tl.cdiv(tl.cdiv(COUNT, TILE), splits) * TILE
+    state = empty_state(padded(GROUP), V)
+    for at in range(split * share, tl.minimum((split + 1) * share, COUNT), TILE):
+        live = at + tl.arange(0, TILE) < COUNT
+        row = tl.load(chosen + lane * COUNT + at + tl.arange(0, TILE), live, 0).to(tl.int64)
+        tile_keys = load_rows(tl.where(row == NEWEST, new_key, keys + row * QK), live, QK)
+        tile_values = load_rows(tl.where(row == NEWEST, new_value, values + row * V), live, V)
+        state = attend_tile(state, query, tile_keys, tile_values, live[None, :], SCALE, CAP)
+    top, total, weighted = state
+    result = weighted / total[:, None]
+
+    out += request * out_stride + head * GROUP * V
+    if splits == 1:
+        store_rows(out + member * V, result, is_member, V)
+    else:
+        first = lane * splits * GROUP
+        store_rows(partials + (first + split * GROUP + member) * V, result, is_member, V)
+        tl.store(log_totals + first + split * GROUP + member, top + tl.log2(total), is_member)
+        tl.debug_barrier()  # every thread's stores come before the one thread's release
+        if tl.atomic_add(arrivals + lane, 1, sem="acq_rel") == splits - 1:
+            tl.store(arrivals + lane, 0)
+            _merge(out, partials + first * V, log_totals + first, splits, GROUP, GROUP, V)

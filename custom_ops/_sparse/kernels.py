@@ -1,0 +1,113 @@
+"""Launch the Double Sparsity kernels. Each function does what its namesake in `reference.py` does.
+
+Grids and scratch sizes follow from the padded row count and `step.room`, so a graph serves any lengths.
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from graphcomp.custom_ops._attention import Attention
+from graphcomp.custom_ops._fusion import arrivals
+from graphcomp.custom_ops._launch import dependent_launch, launch
+from graphcomp.custom_ops._sparse.attend_kernel import attend_kernel
+from graphcomp.custom_ops._sparse.select_kernels import score_kernel, select_kernel, write_kernel
+from graphcomp.custom_ops._sparse.step import Step
+from graphcomp.custom_ops._triton_backend import _dense_rows
+from graphcomp.custom_ops._tuning import Chip
+
+SCORE = {"TILE": 128, "num_warps": 4, "num_stages": 5}
+SELECT = {"TILE": 8192, "num_warps": 32}
+ATTEND = {"TILE": 64, "num_warps": 4, "num_stages": 3}
+WAVES = {"score": 8, "attend": 4}
+
+_chip = functools.cache(Chip.of)
+
+
+def write(
+    step: Step,
+    plan: Tensor,
+    k: Tensor,
+    v: Tensor,
+    channels: Tensor,
+    labels: Tensor,
+    pages: tuple[Tensor, ...],
+) -> None:
+    k, v, (heads, width) = _dense_rows(k), _dense_rows(v), channels.shape
+    launch(
+        write_kernel,
+        (len(k),),
+        *(k, v, plan, channels, labels, *(pages or (None, None)), k.stride(0), v.stride(0)),
+        KV_HEADS=heads,
+        QK=k.shape[1:].numel() // heads,
+        V=v.shape[1:].numel() // heads,
+        C=width,
+        BLOCK=step.block_size,
+        PDL=dependent_launch(k.device),
+    )
+
+
+def select(
+    step: Step,
+    plan: Tensor,
+    q: Tensor,
+    k: Tensor,
+    layer: Attention,
+    channels: Tensor,
+    labels: Tensor,
+    count: int,
+) -> Tensor:
+    q, k, lanes = _dense_rows(q), _dense_rows(k), len(q) * layer.kv_heads
+    ranks = q.new_empty(step.room * layer.kv_heads * step.block_size + 16, dtype=torch.int32)
+    chosen = q.new_empty((lanes, count), dtype=torch.int32)
+    shared = {"KV_HEADS": layer.kv_heads, "BLOCK": step.block_size, "PDL": dependent_launch(q.device)}
+    launch(
+        score_kernel,
+        (lanes, max(1, WAVES["score"] * _chip(q.device).multiprocessors // lanes)),
+        *(q, k, plan, channels, labels, ranks, q.stride(0), k.stride(0)),
+        GROUP=layer.heads // layer.kv_heads,
+        QK=layer.head_size,
+        C=channels.shape[1],
+        **shared,
+        **SCORE,
+    )
+    launch(select_kernel, (lanes,), ranks, plan, chosen, COUNT=count, **shared, **SELECT)
+    return chosen
+
+
+def attend(
+    step: Step,
+    plan: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    layer: Attention,
+    chosen: tuple[Tensor, ...],
+    hot: tuple[Tensor, ...] | None,
+) -> None:
+    q, k, v, result = map(_dense_rows, (q, k, v, out))
+    (lanes, count), group = chosen[0].shape, layer.heads // layer.kv_heads
+    tiles = -(-count // ATTEND["TILE"])
+    wanted = max(1, min(WAVES["attend"] * _chip(q.device).multiprocessors // lanes, 16))
+    splits = -(-tiles // -(-tiles // wanted))  # none is empty
+    log_totals = q.new_empty((lanes, splits, group), dtype=torch.float32)
+    partials = log_totals.new_empty((lanes, splits, group, layer.value_size))
+    launch(
+        attend_kernel,
+        (lanes, splits),
+        *(q, k, v, result, plan, *chosen, *(hot or [None] * 4), partials, log_totals, arrivals.counters(q)),
+        *(q.stride(0), k.stride(0), v.stride(0), result.stride(0)),
+        KV_HEADS=layer.kv_heads,
+        GROUP=group,
+        QK=layer.head_size,
+        V=layer.value_size,
+        SCALE=layer.scale,
+        CAP=layer.logit_cap,
+        COUNT=count,
+        PDL=dependent_launch(q.device),
+        **ATTEND,
+    )
+    if result is not out:
+        out.copy_(result)

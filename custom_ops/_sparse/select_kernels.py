@@ -1,0 +1,209 @@
+"""Store labels, score every token by its label, and pick each lane's best.
+
+Their references are `write` and `select` in `reference.py`. The selection is exact, and uses no atomics. The
+plan was final before its copy to the device ended, so it is read ahead of the wait.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from graphcomp.custom_ops._sample_kernels import _rank, _score
+from graphcomp.custom_ops._sparse import step
+from graphcomp.custom_ops._tiles import load_rows, padded, slots, store_rows, tile_slots
+
+NEWEST = tl.constexpr(step.NEWEST)
+NO_RANK = tl.constexpr(-(2**31))  # below that of every float
+GUESSES = tl.constexpr(20)  # passes that interpolate. Halving, which ends within 32 more, then takes over.
+
+
+@triton.jit
+def write_kernel(
+    k: tl.tensor,  # [rows, KV_HEADS * QK]
+    v: tl.tensor,  # [rows, KV_HEADS * V]
+    plan: tl.tensor,
+    channels: tl.tensor,  # [KV_HEADS, C]
+    labels: tl.tensor,  # [blocks, KV_HEADS, BLOCK, C]
+    keys: tl.tensor,  # [blocks, KV_HEADS, BLOCK, QK], or None
+    values: tl.tensor,
+    k_stride: tl.tensor,
+    v_stride: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    QK: tl.constexpr,
+    V: tl.constexpr,
+    C: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    real = token < tl.load(plan)
+    place = tl.load(plan + 1 + token, real, 0).to(tl.int64)
+    head = tl.arange(0, padded(KV_HEADS))
+    live = head < tl.where(real, KV_HEADS, 0)
+    row = (place // BLOCK * KV_HEADS + head) * BLOCK + place % BLOCK
+    channel = load_rows(channels + head * C, live, C)
+    if PDL:
+        gdc_wait()
+        # Only now: dense decode follows, and reads ahead of its own wait what the kernel before may stage.
+        gdc_launch_dependents()
+    key = k + token * k_stride + head * QK
+    store_rows(labels + row * C, tl.load(key[:, None] + channel, live[:, None]), live, C)
+    if keys is not None:
+        store_rows(keys + row * QK, load_rows(key, live, QK), live, QK)
+        store_rows(values + row * V, load_rows(v + token * v_stride + head * V, live, V), live, V)
+
+
+@triton.jit
+def _read_lane(plan: tl.tensor, KV_HEADS: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's request and head, its cached length (-1 for padding), table, and first score."""
+    request, head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    tokens = tl.load(plan)
+    entry = plan + 1 + tokens + 2 * request
+    cached, start = tl.load(entry, request < tokens, -1), tl.load(entry + 1, request < tokens, 0)
+    first = (start.to(tl.int64) * KV_HEADS + head * (cached // BLOCK + 1)) * BLOCK
+    return request.to(tl.int64), head, cached, plan + 1 + 3 * tokens + start, first
+
+
+@triton.jit
+def score_kernel(
+    q: tl.tensor,  # [rows, KV_HEADS * GROUP * QK]
+    k: tl.tensor,  # [rows, KV_HEADS * QK]
+    plan: tl.tensor,
+    channels: tl.tensor,
+    labels: tl.tensor,
+    ranks: tl.tensor,  # every lane's scores, as integers in the same order
+    q_stride: tl.tensor,
+    k_stride: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    QK: tl.constexpr,
+    C: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    if PDL:
+        gdc_launch_dependents()
+    request, head, cached, table, first = _read_lane(plan, KV_HEADS, BLOCK)
+    column = tl.arange(0, padded(C))
+    channel = tl.load(channels + head * C + column, column < C, 0)
+    if PDL:
+        gdc_wait()
+    share = tl.cdiv(tl.cdiv(cached + 1, TILE), tl.num_programs(1)) * TILE
+    start = tl.program_id(1) * share
+    if start > cached or cached < 0:
+        return
+
+    # The group's heads repeat to fill the tile, which leaves their maximum as it is.
+    member = head * GROUP + tl.arange(0, padded(GROUP)) % GROUP
+    query = tl.load(
+        q + request * q_stride + member[None, :] * QK + channel[:, None], column[:, None] < C, 0.0
+    )
+    end = tl.minimum(start + share, cached)
+    for at in range(start, end, TILE):
+        position = at + tl.arange(0, TILE)
+        row = tile_slots(table, at, end, head, KV_HEADS, BLOCK, TILE)
+        tile = load_rows(labels + row * C, position < end, C)
+        tl.store(ranks + first + position, _best(tile, query), position < end)
+    if start + share > cached:
+        newest = tl.load(k + request * k_stride + head * QK + channel, column < C, 0.0)
+        same = tl.broadcast_to(newest[None, :], [16, padded(C)])
+        tl.store(ranks + first + cached, tl.max(_best(same, query)))
+
+
+@triton.jit
+def _best(labels: tl.tensor, query: tl.tensor) -> tl.tensor:
+    # labels: [tokens, channels], query: [channels, heads] -> [tokens]
+    scores = tl.max(tl.dot(labels, query, input_precision="ieee"), 1)
+    return _rank(tl.where(scores != scores, float("inf"), scores))
+
+
+@triton.jit
+def select_kernel(
+    ranks: tl.tensor,
+    plan: tl.tensor,
+    chosen: tl.tensor,  # [rows * KV_HEADS, COUNT]
+    KV_HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    COUNT: tl.constexpr,
+    TILE: tl.constexpr,  # below 2**15, so that two counts share an integer
+    PDL: tl.constexpr,
+) -> None:
+    if PDL:
+        gdc_launch_dependents()
+    _, head, cached, table, first = _read_lane(plan, KV_HEADS, BLOCK)
+    if PDL:
+        gdc_wait()
+    if cached < 0:
+        return
+    ranks += first
+    chosen += tl.program_id(0).to(tl.int64) * COUNT
+    length = cached + 1
+    low, high, surely = _bracket(ranks, length, COUNT, TILE)
+
+    # All from `high` up are taken, and the first of those from `low` up fill the places that remain.
+    above, tied = 0, 0
+    for at in range(0, length, TILE):
+        rank = _load_ranks(ranks, at, length, TILE)
+        flags = tl.where(rank >= high, 1, tl.where(rank >= low, 1 << 16, 0))
+        before = tl.cumsum(flags, 0) - flags
+        tied_before = tied + (before >> 16)
+        place = above + (before & 0xFFFF) + tl.minimum(tied_before, COUNT - surely)
+        taken = (rank >= high) | ((rank >= low) & (tied_before < COUNT - surely))
+        tl.store(chosen + place, at + tl.arange(0, TILE), taken)
+        total = tl.sum(flags)
+        above, tied = above + (total & 0xFFFF), tied + (total >> 16)
+    tl.debug_barrier()
+
+    for at in range(0, COUNT, TILE):
+        place = at + tl.arange(0, min(TILE, padded(COUNT)))
+        position = tl.load(chosen + place, place < COUNT, 0)
+        row = slots(table, position, place < COUNT, head, KV_HEADS, BLOCK).to(tl.int32)
+        tl.debug_barrier()  # threads may hold copies of one entry, and all must read it before it changes
+        tl.store(chosen + place, tl.where(position == cached, NEWEST, row), place < COUNT)
+
+
+@triton.jit
+def _bracket(
+    ranks: tl.tensor, length: tl.tensor, COUNT: tl.constexpr, TILE: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Bounds between which the cut falls, and how many reach the higher: fewer than `COUNT`.
+
+    Either exactly `COUNT` reach the lower, or all between the two are equal.
+    """
+    lowest, highest = tl.full([TILE], 2**31 - 1, tl.int32), tl.full([TILE], NO_RANK, tl.int32)
+    for at in range(0, length, TILE):
+        rank = _load_ranks(ranks, at, length, TILE)
+        lowest, highest = (
+            tl.minimum(lowest, tl.where(rank == NO_RANK, lowest, rank)),
+            tl.maximum(highest, rank),
+        )
+    low, high = tl.min(lowest), tl.max(highest) + 1
+    reach_low, reach_high, passes = length, 0, 0
+    while (reach_low > COUNT) & (low + 1 < high):
+        # Counts fall off about exponentially with the score, so the guess interpolates their logarithms.
+        top = tl.log2(reach_low + 0.5)
+        share = (top - tl.log2(COUNT + 0.5)) / (top - tl.log2(reach_high + 0.5))
+        share = tl.minimum(tl.maximum(share, 0.1), 0.9)
+        guess = _rank(_score(low) * (1 - share) + _score(high) * share)
+        pivot = tl.where(
+            (passes < GUESSES) & (guess > low) & (guess < high), guess, (low & high) + ((low ^ high) >> 1)
+        )
+        counts = tl.zeros([TILE], tl.int32)
+        for at in range(0, length, TILE):
+            counts += (_load_ranks(ranks, at, length, TILE) >= pivot).to(tl.int32)
+        reach = tl.sum(counts)
+        if reach >= COUNT:
+            low, reach_low = pivot, reach
+        else:
+            high, reach_high = pivot, reach
+        passes += 1
+    return low, high, reach_high
+
+
+@triton.jit
+def _load_ranks(ranks: tl.tensor, at: tl.tensor, length: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    position = at + tl.arange(0, TILE)
+    # A mask that is constant over 16 entries lets a thread load several at once. The buffer has the slack.
+    rank = tl.load(ranks + position, position < tl.cdiv(length, 16) * 16)
+    return tl.where(position < length, rank, NO_RANK)
