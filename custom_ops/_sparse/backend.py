@@ -15,17 +15,16 @@ from graphcomp.custom_ops._attention import Attention
 from graphcomp.custom_ops._backend import AttentionBackend
 from graphcomp.custom_ops._batch import Batch
 from graphcomp.custom_ops._cache import KVCache
-from graphcomp.custom_ops._checks import whole_number
+from graphcomp.custom_ops._checks import positive_number, whole_number
 from graphcomp.custom_ops._fusion import arrivals
 from graphcomp.custom_ops._sparse import reference, swap_ops
 from graphcomp.custom_ops._sparse.offload import HostKVCache, Pool
 from graphcomp.custom_ops._sparse.step import Step, Words
-from graphcomp.custom_ops._torch_backend import TorchBackend
 from graphcomp.custom_ops._triton_backend import TritonBackend, default_backend
 
 Channels = Tensor | Sequence[Sequence[int]]
 
-_POOL_SHARE = 5  # a fifth, which with its indices stays below a quarter
+DEVICE_SHARE = 0.2  # which, with the indices, stays below a quarter
 
 
 class DoubleSparsityBackend(AttentionBackend):
@@ -37,7 +36,7 @@ class DoubleSparsityBackend(AttentionBackend):
         heavy_tokens: How many tokens each KV head of a request attends to.
         threshold: A batch is dense unless it only decodes, its shortest request has `heavy_tokens` tokens
             and its longest has this many.
-        device_tokens: How many tokens of a `HostKVCache` the device has room for. By default a fifth.
+        device_share: How much of a `HostKVCache` the device has room for. It takes at least `heavy_tokens`.
         dense: Makes the backend of dense batches. With a `TritonBackend`, sparse ones run in Triton too.
     """
 
@@ -48,12 +47,13 @@ class DoubleSparsityBackend(AttentionBackend):
         *,
         heavy_tokens: int = 256,
         threshold: int = 4096,
-        device_tokens: int | None = None,
+        device_share: float = DEVICE_SHARE,
         dense: Callable[[KVCache], AttentionBackend] = default_backend,
     ) -> None:
         super().__init__(cache)
         self._heavy_tokens = whole_number("heavy_tokens", heavy_tokens)
         self._threshold = whole_number("threshold", threshold, least=0)
+        check_share("device_share", device_share)
         _check_cache(cache)
         with torch.inference_mode(False):  # an inference tensor could not be written outside that mode
             self._channels = {
@@ -65,12 +65,7 @@ class DoubleSparsityBackend(AttentionBackend):
                 )
                 for key, each in self._channels.items()
             }
-        self._pool = None
-        if isinstance(cache, HostKVCache):
-            blocks = pool_blocks(cache.blocks, cache.block_size, heavy_tokens, device_tokens)
-            self._pool = Pool(cache, blocks, heavy_tokens)
-        elif device_tokens is not None:
-            raise GraphcompError("device_tokens is for a HostKVCache. A KVCache is all on the device.")
+        self._pool = Pool(cache, device_share, heavy_tokens) if isinstance(cache, HostKVCache) else None
         self._dense = dense(self._pool.dense_view if self._pool else cache)
         self._ops: Any = reference
         if isinstance(self._dense, TritonBackend):
@@ -160,25 +155,23 @@ class DoubleSparsityBackend(AttentionBackend):
         return self._planned
 
 
-def pool_blocks(blocks: int, block_size: int, heavy_tokens: int, device_tokens: int | None) -> int:
-    """How many blocks of each layer the device holds, for a `HostKVCache` of `blocks`."""
-    if device_tokens is None:
-        return min(blocks, max(blocks // _POOL_SHARE, -(-heavy_tokens // block_size)))
-    return min(blocks, -(-whole_number("device_tokens", device_tokens) // block_size))
+def check_share(name: str, share: float) -> None:
+    if positive_number(name, share) > 1:
+        raise GraphcompError(f"{name} is a share of the cache, above 0 and at most 1, got {share}.")
 
 
 def _check_cache(cache: KVCache) -> None:
+    if cache.kv_dtype != cache.dtype:
+        raise GraphcompError("Double Sparsity does not take an int8 KV cache. Leave out kv_dtype.")
     for layer_id, layer in cache.layers.items():
         if layer.window is not None:
             raise GraphcompError(
                 f"Double Sparsity does not take a sliding window, and layer {layer_id} has one of "
                 f"{layer.window} tokens. Use a dense backend."
             )
-        if not cache.tensors(layer_id)[0].is_floating_point():
-            raise GraphcompError("Double Sparsity does not take an int8 KV cache. Leave out kv_dtype.")
         if (rows := cache.blocks * layer.kv_heads * cache.block_size) >= 2**31:
             raise GraphcompError(
-                f"Double Sparsity takes fewer than 2**31 tokens times KV heads, got {rows:,}. Use fewer blocks."
+                f"Double Sparsity takes under 2**31 tokens times KV heads, got {rows:,}. Use fewer blocks."
             )
 
 
@@ -196,6 +189,6 @@ def _checked(channels: Mapping[int, Channels], layer: Attention) -> Tensor:
                 return given.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
             got = f"the row {wrong[0]}"
     raise GraphcompError(
-        f"channels[{layer.layer_id}] must have {layer.kv_heads} equally long rows of distinct integers from 0 to "
-        f"{layer.head_size - 1}, one for each KV head; got {got}."
+        f"channels[{layer.layer_id}] must have {layer.kv_heads} equally long rows of distinct integers "
+        f"from 0 to {layer.head_size - 1}, one for each KV head; got {got}."
     )

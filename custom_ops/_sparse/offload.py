@@ -1,6 +1,6 @@
 """A KV cache in host memory, and the pool of device memory through which attention reads it.
 
-The host always has every token, so the pool can be forgotten at any time. A batch uses it in one of four ways:
+The host always has every token, so the pool can be forgotten at any time. A batch uses it in one of 4 ways:
 
     hot        sparse decode. A request keeps the rows that it selected last, in a hot buffer per KV head.
     resident   dense, and its blocks fit each layer's share. They stay there, and writes go to both places.
@@ -60,7 +60,7 @@ class HostKVCache(_Borrowed):
         shapes = {(each.kv_heads, each.head_size, each.value_size) for each in self.layers.values()}
         if len(shapes) > 1:
             raise GraphcompError(
-                f"A HostKVCache needs layers with equal KV heads and sizes, got {sorted(shapes)}. Use a KVCache."
+                f"A HostKVCache needs equal KV heads and sizes in all layers, got {sorted(shapes)}."
             )
         heads, *sizes = shapes.pop()
         shape, pinned = (len(self.layers), blocks, heads, block_size), self.device.type == "cuda"
@@ -82,9 +82,10 @@ class HostKVCache(_Borrowed):
 class Pool:
     """Takes each batch once through `plan`, in the order in which they run."""
 
-    def __init__(self, cache: HostKVCache, blocks: int, heavy_tokens: int) -> None:
-        self._cache, self._blocks, self.ops = cache, blocks, ops_for(cache.device)
+    def __init__(self, cache: HostKVCache, share: float, heavy_tokens: int) -> None:
         layers, _, self._heads, size, _ = cache._stacks[0].shape
+        blocks = min(cache.blocks, max(int(cache.blocks * share), -(-heavy_tokens // size)))  # of each layer
+        self._cache, self._blocks, self.ops = cache, blocks, ops_for(cache.device)
         hot = min(_HOT_SELECTIONS * heavy_tokens, blocks * size)
         self._slots = blocks * size // hot if hot >= heavy_tokens else 0
         lanes = self._slots * self._heads
@@ -163,7 +164,7 @@ class Pool:
             self._way = way
 
     def _assign(self, step: Step) -> None:
-        """Give requests their slots. One that gets none, or shares blocks with one that has, reads the host."""
+        """Hand out slots. A request that gets none, or shares blocks with an owner, reads the host."""
         requests = list(zip(step.cached, step.tables, strict=True))
         size, before = step.block_size, self._owners
         kept = [before.pop((cached, *table[: -(-cached // size)]), -1) for cached, table in requests]

@@ -116,8 +116,8 @@ class HotBuffers:
         buffers = swap_ops.Buffers(held, locs, self.scratch_locs, self.page_size, self.host_cache_locs)
         if not 0 < steps * top_k <= buffers.hot + buffers.spare:
             raise SwapError(
-                f"A swap of {steps} x {top_k} tokens needs at least one, and a hot buffer and scratch that hold "
-                f"them all, got {buffers.hot} + {buffers.spare} rows. Select fewer, or add scratch rows."
+                f"A swap of {steps} x {top_k} tokens needs at least one, and a hot buffer and scratch that "
+                f"hold them all, got {buffers.hot} + {buffers.spare} rows. Select fewer, or add scratch rows."
             )
         given = [each for each in plan if each is not None]
         if not given:
@@ -135,7 +135,7 @@ class HotBuffers:
 def copy_misses(
     host_cache: Tensor, device_cache: Tensor, miss_src: Tensor, miss_dst: Tensor, miss_count: Tensor
 ) -> None:
-    """Repeat a swap's copies for another layer that shares its selection. The swap's rows then serve it too."""
+    """Repeat a swap's copies for a layer that shares its selection. The swap's rows then serve it too."""
     device = _check_caches(host_cache, device_cache)
     misses = _check_plan(swap_ops.Misses(miss_src, miss_dst, miss_count), device, "B", 1)
     swap_ops.ops_for(device).copy(host_cache, device_cache, misses)
@@ -170,7 +170,8 @@ def _check_plan(
     _check("miss_count", misses.count, (requests,), device)
     if min(sources, targets) < entries:
         raise SwapError(
-            f"miss_src and miss_dst need steps * top_k = {entries} entries a request, got {sources} and {targets}."
+            f"miss_src and miss_dst need steps * top_k = {entries} entries a request, "
+            f"got {sources} and {targets}."
         )
     return misses
 
@@ -183,7 +184,8 @@ def _check_caches(host: Tensor, device: Tensor) -> torch.device:
             )
     if (host.shape[1:], host.dtype) != (device.shape[1:], device.dtype):
         raise SwapError(
-            f"host_cache and device_cache need equal rows and dtypes, got {_describe(host)} and {_describe(device)}."
+            f"host_cache and device_cache need equal rows and dtypes, "
+            f"got {_describe(host)} and {_describe(device)}."
         )
     if not host.is_cpu or (device.is_cuda and not host.is_pinned()):
         raise SwapError(

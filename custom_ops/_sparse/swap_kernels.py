@@ -18,7 +18,7 @@ def resolve_kernel(
     held: tl.tensor,  # [buffers, HOT + PAGE]: tokens, the least recently used first
     locs: tl.tensor,  # [buffers, HOT + PAGE]: their device rows
     scratch: tl.tensor,  # [buffers, SCRATCH]
-    host_locs: tl.tensor,  # [buffers, tokens_known], or None if tokens are host rows that no two requests share
+    host_locs: tl.tensor,  # [buffers, tokens_known], or None: tokens are host rows, shared by no two
     rows: tl.tensor,  # [requests, ENTRIES]
     miss_src: tl.tensor,  # [requests, ENTRIES or more]
     miss_dst: tl.tensor,

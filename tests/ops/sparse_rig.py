@@ -1,4 +1,4 @@
-"""Runs requests through Double Sparsity, and checks each output against float64 attention over their history."""
+"""Runs requests through Double Sparsity, and checks each output against float64 attention."""
 
 import random
 
@@ -60,7 +60,7 @@ class SparseRig:
         self.tables, self.history = {}, {}
 
     def inputs(self, rows):
-        """Multiples of 1/16, whose scores are exact in every dtype. So selections are equal, ties included."""
+        """Multiples of 1/16, whose scores are exact. So selections are equal, ties included."""
         values = torch.randn(rows, sum(self.widths), generator=self.random, device=DEVICE)
         return ((values * 16).round() / 16).to(self.cache.dtype)
 

@@ -117,7 +117,7 @@ def test_the_kernels_give_the_same_bits_from_a_host_cache():
     shape = {"heads": (2, 1, 16), "layers": 2, "heavy_tokens": 4, "threshold": 10}
     plain, host = (
         SparseRig(TritonBackend, **shape),
-        SparseRig(TritonBackend, offload=True, device_tokens=16, **shape),
+        SparseRig(TritonBackend, offload=True, device_share=1 / 16, **shape),
     )
     ways = []
     for new in [{"a": 8}, {"a": 1}, {"a": 1}, {"a": 1}, {"b": 20}, {"a": 1, "b": 1}, {"a": 1, "b": 2}]:
@@ -134,9 +134,9 @@ ACTIONS = st.one_of(
 )
 
 
-@given(st.lists(ACTIONS, min_size=8, max_size=20), st.sampled_from([1, 16, 48, 200]))
-def test_a_host_cache_never_serves_a_stale_row(actions, device_tokens):
-    rig = SparseRig(OFFLOADING, layers=2, blocks=128, offload=True, device_tokens=device_tokens, threshold=0)
+@given(st.lists(ACTIONS, min_size=8, max_size=20), st.sampled_from([0.001, 0.02, 0.05, 0.2]))
+def test_a_host_cache_never_serves_a_stale_row(actions, share):
+    rig = SparseRig(OFFLOADING, layers=2, blocks=128, offload=True, device_share=share, threshold=0)
     rig.step(dict.fromkeys("abc", 9))
     for action in actions:
         match action:
@@ -156,7 +156,7 @@ def test_a_host_cache_never_serves_a_stale_row(actions, device_tokens):
 
 @pytest.mark.parametrize("offload", [False, True])
 def test_requests_may_share_blocks(offload):
-    rig = SparseRig(OFFLOADING, blocks=9, offload=offload, device_tokens=72 if offload else None)
+    rig = SparseRig(OFFLOADING, blocks=9, offload=offload, device_share=1)
     rig.step({"a": 48})
     for name in "bc":
         rig.tables[name], rig.history[name] = rig.tables["a"][:], rig.history["a"]
@@ -165,7 +165,7 @@ def test_requests_may_share_blocks(offload):
 
 
 def test_rows_that_were_selected_before_come_from_the_device():
-    rig = SparseRig(OFFLOADING, offload=True, heavy_tokens=8, threshold=0, device_tokens=24)
+    rig = SparseRig(OFFLOADING, offload=True, heavy_tokens=8, threshold=0)
     rig.step({"a": 7})
     rig.step({"a": 1})  # selects all 8
     for pages in rig.cache.tensors(0):
@@ -192,8 +192,10 @@ def test_wrong_channels_are_refused(channels, got):
 def test_what_is_not_supported_is_refused_by_name():
     with pytest.raises(GraphcompError, match="sliding window"):
         DoubleSparsityBackend(KVCache([Attention(0, 1, 1, 16, window=8)], 4), {0: [[0]]})
-    with pytest.raises(GraphcompError, match="device_tokens is for a HostKVCache"):
-        DoubleSparsityBackend(KVCache([Attention(0, 1, 1, 16)], 4), {0: [[0]]}, device_tokens=64)
+    with pytest.raises(GraphcompError, match="device_share .* at most 1, got 20"):
+        DoubleSparsityBackend(KVCache([Attention(0, 1, 1, 16)], 4), {0: [[0]]}, device_share=20)
+    with pytest.raises(GraphcompError, match="int8"):
+        DoubleSparsityBackend(KVCache([Attention(0, 1, 1, 16)], 4, kv_dtype=torch.int8), {0: [[0]]})
     with pytest.raises(GraphcompError, match="equal KV heads"):
         HostKVCache([Attention(0, 1, 1, 16), Attention(1, 2, 2, 16)], 4)
 
