@@ -192,7 +192,7 @@ def test_wrong_channels_are_refused(channels, got):
 def test_what_is_not_supported_is_refused_by_name():
     with pytest.raises(GraphcompError, match="sliding window"):
         DoubleSparsityBackend(KVCache([Attention(0, 1, 1, 16, window=8)], 4), {0: [[0]]})
-    with pytest.raises(GraphcompError, match="device_share .* at most 1, got 20"):
+    with pytest.raises(GraphcompError, match=r"device_share .* at most 1, got 20"):
         DoubleSparsityBackend(KVCache([Attention(0, 1, 1, 16)], 4), {0: [[0]]}, device_share=20)
     with pytest.raises(GraphcompError, match="int8"):
         DoubleSparsityBackend(KVCache([Attention(0, 1, 1, 16)], 4, kv_dtype=torch.int8), {0: [[0]]})
