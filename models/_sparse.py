@@ -99,10 +99,11 @@ class Sparsity:
     folder: Path
     dummy_weights: bool
 
-    def token_bytes(self, dtype: torch.dtype) -> int:
-        """What one token of the cache takes on the device, its labels included."""
-        share = self.options.kv_device_share if self.options.kv_offload else 1
-        return max(1, round(self.config.kv_bytes(dtype) * (share + self.width / (2 * self.config.head_size))))
+    @property
+    def kv_share(self) -> float:
+        """What the cache and its labels take on the device, as a share of a plain cache."""
+        labels = self.width / (2 * self.config.head_size)
+        return labels + (self.options.kv_device_share if self.options.kv_offload else 1)
 
     def cache(self, model: Decoder, blocks: int, dtype: torch.dtype, device: torch.device) -> KVCache:
         if self.options.kv_offload:
