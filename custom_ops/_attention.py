@@ -102,7 +102,12 @@ def unified_attention_with_output(
     q: Tensor, k: Tensor, v: Tensor, output: Tensor, save_kv_cache: bool, layer_id: int
 ) -> None:
     """Attend to the cached tokens and the new ones, and store the new keys and values if asked."""
-    without_gradient(functools.partial(_attend, q, k, v, output, save_kv_cache, layer_id), output, q, k, v)
+    if torch.is_grad_enabled():
+        without_gradient(
+            functools.partial(_attend, q, k, v, output, save_kv_cache, layer_id), output, q, k, v
+        )
+    else:
+        _attend(q, k, v, output, save_kv_cache, layer_id)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, output: Tensor, save_kv_cache: bool, layer_id: int) -> None:
@@ -113,15 +118,11 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, output: Tensor, save_kv_cache: bool
 
 def context_for(layer_id: int) -> tuple[Batch, AttentionBackend, Attention]:
     batch, backend = _batch_and_backend(get_forward_context(required=False))
-    cache = backend.cache
-    layer = cache.layers.get(layer_id)
+    cache = backend._cache
+    layer = cache._layers.get(layer_id)
     if layer is None:
         raise GraphcompError(
             f"The KV cache has no layer {layer_id}, only {list(cache.layers)}. Build it from this model."
-        )
-    if layer_id in cache._unscaled:
-        raise GraphcompError(
-            f"Layer {layer_id} of the int8 KV cache has no scales yet. Call set_scales first."
         )
     return batch, backend, layer
 
@@ -130,7 +131,30 @@ def get_ready(
     q: Tensor, k: Tensor, v: Tensor, output: Tensor, layer: Attention, batch: Batch, backend: AttentionBackend
 ) -> bool:
     """Check the tensors and see that the backend is prepared. False if there is nothing to compute."""
+    # Between graphs this runs for every layer of every step, mostly on tensors just like the last.
+    form: tuple[Any, ...] = (q.shape, k.shape, v.shape, output.shape, q.dtype, k.dtype, v.dtype, output.dtype)
+    form += (q.device, k.device, v.device, output.device)
+    if backend._checked.get(layer) != form:
+        _check(q, k, v, output, layer, backend)
+        backend._checked[layer] = form
+    rows = form[0][0]
+    if backend._prepared != (batch, rows):
+        if rows != batch.tokens:
+            raise _wrong_token_count(rows, batch)
+        backend._prepared = None
+        backend.prepare(batch)
+        backend._prepared = (batch, rows)
+    return rows > 0
+
+
+def _check(
+    q: Tensor, k: Tensor, v: Tensor, output: Tensor, layer: Attention, backend: AttentionBackend
+) -> None:
     cache, layer_id = backend.cache, layer.layer_id
+    if layer_id in cache._unscaled:
+        raise GraphcompError(
+            f"Layer {layer_id} of the int8 KV cache has no scales yet. Call set_scales first."
+        )
     rows = q.shape[0] if q.dim() else 0
     for name, tensor, heads, size in (
         ("q", q, layer.heads, layer.head_size),
@@ -148,14 +172,6 @@ def get_ready(
                 f"Attention layer {layer_id} got {name} as {tensor.dtype} on {tensor.device}, but the KV "
                 f"cache is {cache.dtype} on {cache.device}. Give the cache the model's dtype and device."
             )
-
-    if backend._prepared != (batch, rows):
-        if rows != batch.tokens:
-            raise _wrong_token_count(rows, batch)
-        backend._prepared = None
-        backend.prepare(batch)
-        backend._prepared = (batch, rows)
-    return rows > 0
 
 
 def without_gradient(fill: Callable[[], None], output: Tensor, *inputs: Tensor | None) -> None:

@@ -33,6 +33,7 @@ class AttentionBackend:
         self._cache = cache
         self._identity = object()  # graph keys keep it alive, so unlike an id() it is never reused
         self._prepared: tuple[Batch, int] | None = None  # the batch, and its rows with any padding
+        self._checked: dict[Attention, Hashable] = {}  # the form of the tensors that each layer last took
 
     @property
     def cache(self) -> "KVCache":

@@ -24,7 +24,6 @@ from graphcomp.custom_ops._torch_backend import TorchBackend
 from graphcomp.custom_ops._tuning import HEAD_STEP, MAX_HEAD_SIZE, Chip, tune
 
 _MAX_SPLITS = 64
-_NO_WINDOW = 2**30
 # CUDA takes its own copy of up to 64 KiB of pageable memory, and returns without waiting for the device.
 _STAGED_WORDS = 2**14
 
@@ -49,11 +48,12 @@ class TritonBackend(AttentionBackend):
         self._decode_kernel, self._extend_kernel = _decode_kernel.decode_kernel, _extend_kernel.extend_kernel
         self._write_kernel, self._describe = _write_kernel.write_kernel, _extend_kernel.describe
         self._int8 = cache.kv_dtype == torch.int8
-        self._pdl = dependent_launch(cache.device)
+        pdl = dependent_launch(cache.device)
         self._chip = chip = Chip.of(cache.device)
         layers = cache.layers.values()
         self._tunings = {
-            each.layer_id: tune(each, cache.block_size, cache.dtype, chip, self._int8) for each in layers
+            each.layer_id: tune(each, cache.block_size, cache.dtype, chip, int8=self._int8, pdl=pdl)
+            for each in layers
         }
         self._tile_tokens = min(tuning.tile_tokens for tuning in self._tunings.values())
         packs = max(tuning.packs for tuning in self._tunings.values())
@@ -108,7 +108,6 @@ class TritonBackend(AttentionBackend):
         batch: Batch,
         save_kv_cache: bool,
     ) -> None:
-        q, k, v = _dense_rows(q), _dense_rows(k), _dense_rows(v)
         if self._int8 and self._tiles:  # a new token is rounded once here, not by every tile that sees it
             self._attend(*self._write(q, k, v, None, layer, save_kv_cache), output, layer, save=False)
         else:
@@ -120,15 +119,15 @@ class TritonBackend(AttentionBackend):
         if type(self).forward is not TritonBackend.forward:  # the kernel would bypass a subclass's work
             super().forward_block(q, k, v, rope, output, layer, batch)
         else:
-            q, k, v = self._write(_dense_rows(q), _dense_rows(k), _dense_rows(v), rope, layer, save=True)
-            self._attend(q, k, v, output, layer, save=False)
+            self._attend(*self._write(q, k, v, rope, layer, save=True), output, layer, save=False)
 
     def _write(
         self, q: Tensor, k: Tensor, v: Tensor, rope: Rope | None, layer: Attention, save: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Write the cache in a kernel of its own, and return q, k and v as attention is to see them."""
+        q, k, v = _dense_rows(q), _dense_rows(k), _dense_rows(v)
         ready = q.new_empty(q.shape) if rope else q, k.new_empty(k.shape), v.new_empty(v.shape)
-        constants = self._tunings[layer.layer_id].write | {"SAVE": save, "PDL": self._pdl}
+        constants = self._tunings[layer.layer_id].write | {"SAVE": save}
         rope_args: tuple[Tensor | int | None, ...] = (None,) * 5
         if rope:
             *_, length, _, columns = rope.rotary.shape
@@ -146,25 +145,23 @@ class TritonBackend(AttentionBackend):
         return ready
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, output: Tensor, layer: Attention, save: bool) -> None:
-        out = _dense_rows(output)
-        tuning = self._tunings[layer.layer_id]
+        (q, q_stride), (k, k_stride), (v, v_stride), (out, out_stride) = map(_with_stride, (q, k, v, output))
+        layer_id, cache = layer.layer_id, self._cache
+        tuning = self._tunings[layer_id]
         args = (
-            *(q, k, v, out, *self.cache.tensors(layer.layer_id), self._buffer.words),
-            *(q.stride(0), k.stride(0), v.stride(0), out.stride(0)),
-            min(layer.window or _NO_WINDOW, _NO_WINDOW),
-            *self.cache.scales(layer.layer_id),
-        )
-        switches = {"SAVE": save, "PDL": self._pdl}
+            q, k, v, out, *cache.tensors(layer_id), self._buffer.words,
+            q_stride, k_stride, v_stride, out_stride, tuning.window, *cache.scales(layer_id),
+        )  # fmt: skip
         if self._items:
             few = not self._decode_only or q.shape[0] * tuning.packs <= 2 * self._chip.multiprocessors
             constants = tuning.few_rows if few else tuning.many_rows
             grid = (self._items * tuning.packs,)
-            launch(self._decode_kernel, grid, *args, *self._scratch, **constants, **switches)
+            launch(self._decode_kernel, grid, *args, *self._scratch, **constants, SAVE=save)
         if self._tiles:
             tile = tuning.copied_tile
             described = self._describe(k, v, layer.kv_heads, tile) if tile else (None, None)
             grid = (self._tiles * tuning.packs,)
-            launch(self._extend_kernel, grid, *args, *described, **tuning.extend, **switches)
+            launch(self._extend_kernel, grid, *args, *described, **tuning.extend, SAVE=save)
         if out is not output:
             output.copy_(out)
 
@@ -220,10 +217,16 @@ def _zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def _dense_rows(tensor: Tensor) -> Tensor:
+    return _with_stride(tensor)[0]
+
+
+def _with_stride(tensor: Tensor) -> tuple[Tensor, int]:
     """The kernels take any stride between rows, and none within one."""
     strides = tensor.stride()
-    dense = strides[-1] == 1 and (len(strides) == 2 or strides[1] == tensor.shape[2])
-    return tensor if dense else tensor.contiguous()
+    if strides[-1] == 1 and (len(strides) == 2 or strides[1] == tensor.shape[2]):
+        return tensor, strides[0]
+    tensor = tensor.contiguous()
+    return tensor, tensor.stride(0)
 
 
 def _widest_head(cache: KVCache) -> int:

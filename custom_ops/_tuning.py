@@ -12,6 +12,7 @@ from graphcomp.custom_ops._attention import Attention
 
 MAX_HEAD_SIZE = 256
 HEAD_STEP = 16  # heads that one program of the write kernel takes
+_NO_WINDOW = 2**30
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Tuning:
 
     packs: int  # programs per decode item or extend tile
     tile_tokens: int  # the most tokens that an extend tile holds
+    window: int
     few_rows: dict[str, Any]  # decode with at most two programs a multiprocessor, where latency decides
     many_rows: dict[str, Any]  # decode where bandwidth decides
     extend: dict[str, Any]
@@ -40,7 +42,9 @@ class Tuning:
     copied_tile: tuple[int, int] | None  # the shape that extend fetches by Hopper's copy engine
 
 
-def tune(layer: Attention, block_size: int, dtype: torch.dtype, chip: Chip, int8: bool = False) -> Tuning:
+def tune(
+    layer: Attention, block_size: int, dtype: torch.dtype, chip: Chip, *, int8: bool, pdl: bool
+) -> Tuning:
     group = layer.heads // layer.kv_heads
     pack = max(count for count in range(1, 17) if group % count == 0)
     sizes = {
@@ -49,6 +53,7 @@ def tune(layer: Attention, block_size: int, dtype: torch.dtype, chip: Chip, int8
         "QK": layer.head_size,
         "V": layer.value_size,
         "BLOCK": block_size,
+        "PDL": pdl,
     }
     shape = sizes | {"PACK": pack, "SCALE": layer.scale, "CAP": layer.logit_cap}
     width = max(64, 1 << (max(layer.head_size, layer.value_size) - 1).bit_length())
@@ -75,6 +80,7 @@ def tune(layer: Attention, block_size: int, dtype: torch.dtype, chip: Chip, int8
     return Tuning(
         packs=layer.heads // pack,
         tile_tokens=extend["ROWS"] // pack,
+        window=min(layer.window or _NO_WINDOW, _NO_WINDOW),
         few_rows=shape | few,
         many_rows=shape | many,
         extend=shape | extend | {"WINDOWED": windowed},
