@@ -39,10 +39,11 @@ def server_latency(
         flags = ", ".join(f"--{name.replace('_', '-')}" for name in options)
         raise GraphcompError(f"{flags} cannot change the server at --base-url. Pass them to that server.")
     measure.append(result_filename)
+    launch = serve.launched(serve.fetch(model, options), model, options) if model else None
 
     async def time_cases() -> list[dict[str, Any]]:
         async with contextlib.AsyncExitStack() as stack:
-            url = (await stack.enter_async_context(serve.launched(model, options))).url if model else base_url
+            url = (await stack.enter_async_context(launch)).url if launch else base_url
             client = await stack.enter_async_context(clients.connect(str(url)))
             if not skip_warmup:
                 await _time(client, "Warming up with", _WARM_UP)

@@ -115,7 +115,7 @@ def serving(
         common.messages.print(f"{count:,} failed: {error}", soft_wrap=True)
     if all(each.error for each in exchanges):
         raise GraphcompError("Every request failed, so there is nothing to report.")
-    row = {"backend": backend, "dataset_name": dataset, "max_concurrency": max_concurrency}
+    row: dict[str, Any] = {"backend": backend, "dataset_name": dataset, "max_concurrency": max_concurrency}
     row |= {"request_rate": request_rate if math.isfinite(request_rate) else None}
     row |= summarise(samples, exchanges, duration, speller)
     measure.append(output_file, row)

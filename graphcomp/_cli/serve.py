@@ -6,6 +6,7 @@ import gc
 import os
 import signal
 from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -40,33 +41,39 @@ def serve(
     api_key = os.environ.get("GRAPHCOMP_API_KEY") if api_key is None else api_key
     if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
         raise GraphcompError("The API key must be printable ASCII without spaces, and not empty.")
-    server = launched(model, options, host, port, served_model_name, max_requests, api_key)
+    server = launched(
+        fetch(model, options), served_model_name or model, options, host, port, max_requests, api_key
+    )
     asyncio.run(_until_stopped(server))
+
+
+def fetch(model: str, options: dict[str, Any]) -> Path:
+    """Call it outside an event loop, where Ctrl-C could not interrupt a download."""
+    for module in ("fastapi", "uvicorn"):
+        require(module, "serve")
+    return locate(model, weights=not options.get("dummy_weights"))
 
 
 @contextlib.asynccontextmanager
 async def launched(
-    model: str,
+    folder: Path,
+    name: str,
     options: dict[str, Any],
     host: str = "127.0.0.1",
     port: int = 0,
-    name: str | None = None,
     max_requests: int = MAX_REQUESTS,
     api_key: str | None = None,
 ) -> AsyncIterator["Running"]:
     """A warm server, whose front end runs in this event loop."""
-    for module in ("fastapi", "uvicorn"):
-        require(module, "serve")
     from graphcomp.models._server import run
 
     allow_many_connections()
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(run.bind(host, port))
-        folder = locate(model, weights=not options.get("dummy_weights"))
-        with common.progress(f"Loading {model} and warming up"):
+        with common.progress(f"Loading {name} and warming up"):
             connection = stack.enter_context(run.engine_process(folder, options))
             front_end = run.front_end(
-                listener, connection, folder, name=name or model, max_requests=max_requests, api_key=api_key
+                listener, connection, folder, name=name, max_requests=max_requests, api_key=api_key
             )
             server = await stack.enter_async_context(front_end)
         yield server

@@ -10,7 +10,7 @@ import dataclasses
 import itertools
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
-from typing import cast
+from typing import Any, cast
 
 from graphcomp._errors import GraphcompError
 from graphcomp.models._prompts import PromptReader
@@ -166,7 +166,8 @@ class Link(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._fail(list(self._live), 503, ENGINE_GONE)
-        for answer in (self.ready, *self._asking):
+        awaited: list[asyncio.Future[Any]] = [self.ready, *self._asking]
+        for answer in awaited:
             if not answer.done():
                 answer.set_exception(Refusal(503, ENGINE_GONE))
         self.closed.set_result(None)
