@@ -108,7 +108,7 @@ def load(model: Decoder, folder: Path) -> None:
         elif place.is_held:
             unpacked = unpack(tensors, place, encoding, model.body.rotary.device)
             if isinstance(weight, QuantizedWeight):
-                weight.fill_(*unpacked.part(*place.cut, weight.group_size), place.start, place.expert)
+                weight.fill_(*unpacked.part(place.cut, weight.group_size), place.start, place.expert)
             else:
                 _fill(weight, place, unpacked.floats())
 

@@ -110,9 +110,10 @@ def _read_compressed_tensors(fields: Fields) -> Declaration:
         if fields.get(name):
             fields.choice(name, ())
     fields.section("sparsity_config").choice("format", ("dense",))
-    groups, encodings = fields.section("config_groups"), {}
+    groups = fields.section("config_groups")
     if not groups.values:
         raise fields.wrong("config_groups", "an object with a group of modules")
+    encodings: dict[str, Encoding | None] = {}
     for name in groups.values:
         group = groups.section(name)
         encodings |= dict.fromkeys(group.strings("targets"), _read_group(group, fields))

@@ -28,7 +28,7 @@ class _Entry(NamedTuple):
     key: str
     order: int
     is_floating: bool
-    index: tuple[int | slice, ...] = ()  # picks one matrix from a stack
+    within: tuple[int | slice, ...] = ()  # picks one matrix from a stack
 
 
 class Tensors:
@@ -73,7 +73,7 @@ class Tensors:
 
     def read(self, name: str, shape: tuple[int, ...], dtypes: Collection[torch.dtype] = FLOATS) -> Tensor:
         entry = self._entries[name]
-        tensor = self._open(entry.path).get_tensor(entry.key)[entry.index]
+        tensor = self._open(entry.path).get_tensor(entry.key)[entry.within]
         if tensor.shape != shape and (shape or tensor.numel() != 1):  # a lone number comes in any shape
             raise GraphcompError(
                 f"{self.source(name)} has shape {list(tensor.shape)}, but config.json implies {list(shape)}. "
@@ -101,7 +101,7 @@ class Tensors:
         for expert in range(shape[0]):
             for part, rows in parts.items():
                 self._entries[f"{stack[1]}.{expert}.{part}_proj.weight"] = entry._replace(
-                    index=(expert, rows)
+                    within=(expert, rows)
                 )
 
 

@@ -28,8 +28,9 @@ class Unpacked(NamedTuple):
             group *= self.scales[:, at, None]
         return weight
 
-    def part(self, rows: slice, columns: slice, group_size: int) -> tuple[Tensor, Tensor, Tensor | None]:
+    def part(self, cut: tuple[slice, ...], group_size: int) -> tuple[Tensor, Tensor, Tensor | None]:
         """Some numbers, with a scale and an offset for every `group_size` of their columns."""
+        rows, columns = cut
         groups = [column // self.group_size for column in range(columns.start, columns.stop, group_size)]
         offsets = None if self.offsets is None else self.offsets[rows, groups]
         return self.numbers[rows, columns], self.scales[rows, groups], offsets

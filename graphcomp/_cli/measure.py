@@ -12,6 +12,7 @@ import torch
 
 from graphcomp._cli.other_models import OtherModel
 from graphcomp._errors import GraphcompError
+from graphcomp.custom_ops._moe.experts import Experts
 from graphcomp.models import Engine
 from graphcomp.models._checkpoint import build, weight_bytes
 from graphcomp.models._config import ModelConfig
@@ -84,7 +85,7 @@ def step_bytes(config: ModelConfig, dtype: torch.dtype, batch_size: int, cached:
     model = build(config)
     weights = weight_bytes(model.body.layers, dtype) + weight_bytes(model.head, dtype)
     if mixture := config.mixture:
-        experts = sum(weight_bytes(model.body.layers[index].experts, dtype) for index in mixture.layers)
+        experts = sum(weight_bytes(each, dtype) for each in model.modules() if isinstance(each, Experts))
         weights -= round(experts * (1 - mixture.top_k / mixture.experts) ** batch_size)
     visible = sum(min(cached, window or cached) for window in config.windows)
     return weights + batch_size * visible * config.kv_bytes(dtype) // config.layers
