@@ -12,7 +12,6 @@ import contextlib
 import itertools
 import json
 import random
-import shutil
 import statistics
 import string
 import subprocess
@@ -47,7 +46,10 @@ def arguments() -> argparse.Namespace:
 
 
 def with_tokenizer(shape: Path, folder: Path) -> None:
-    size = json.loads(Path(shutil.copy(shape / "config.json", folder)).read_text())["vocab_size"]
+    config = json.loads((shape / "config.json").read_text())
+    # Without a version, transformers takes a large vocabulary for an old Mistral one, and warns.
+    (folder / "config.json").write_text(json.dumps(config | {"transformers_version": "5.17.0"}))
+    size = config["vocab_size"]
     words = ("Ġ" + "".join(letters) for letters in itertools.product(string.ascii_lowercase, repeat=4))
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(dict(zip(words, range(size), strict=False))))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -143,12 +145,8 @@ class Bench:
             f"{time.perf_counter() - start:.1f} s: {len(errors)} errors (target 0)",
             *errors[:1],
         )
-        counters = ("traces", "compiled", "graphs", "fallbacks")
-        print(
-            "  since the warm-up:",
-            *(f"{name} +{stats[name] - warm[name]}" for name in counters),
-            "(target +0)",
-        )
+        added = {name: stats[name] - warm[name] for name in ("traces", "compiled", "graphs", "fallbacks")}
+        print(f"  added since the warm-up: {added} (target 0 traces)")
         print(f"  free pages: {stats['free_pages']} of {stats['pages']} (target all)")
         for name, sizes in zip(
             ("GPU", "Engine's process", "front end"), zip(*memory, strict=True), strict=True
