@@ -11,6 +11,9 @@ from graphcomp.custom_ops._cache import KVCache
 from graphcomp.custom_ops._moe.experts import Experts
 from graphcomp.custom_ops._moe.routing import route
 from graphcomp.custom_ops._sample import sample
+from graphcomp.custom_ops._sparse.backend import DoubleSparsityBackend
+from graphcomp.custom_ops._sparse.offload import HostKVCache
+from graphcomp.custom_ops._sparse.swap import HotBuffers, copy_misses
 from graphcomp.custom_ops._torch_backend import TorchBackend
 from graphcomp.custom_ops._triton_backend import TritonBackend, default_backend
 
@@ -18,11 +21,15 @@ __all__ = [
     "Attention",
     "AttentionBackend",
     "Batch",
+    "DoubleSparsityBackend",
     "Experts",
+    "HostKVCache",
+    "HotBuffers",
     "KVCache",
     "TorchBackend",
     "TritonBackend",
     "block_attention",
+    "copy_misses",
     "default_backend",
     "route",
     "sample",

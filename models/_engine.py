@@ -55,7 +55,7 @@ class Engine:
         cache_tokens: int | None = None,
         max_batch: int = 256,
         prefill_chunk: int = 1024,
-        attention: Literal["triton", "torch"] | None = None,
+        attention: Literal["triton", "torch", "double-sparsity"] | None = None,
         tensor_parallel: bool = False,
         **options: Any,
     ) -> Self:
@@ -79,8 +79,11 @@ class Engine:
         features = Features.take(options)
         if (compiling := Options.parse(options)).dynamic is not None:
             raise GraphcompError("The Engine's model declares its own dynamic sizes. Leave out dynamic.")
-        if attention not in tuple(_BACKENDS):
-            raise GraphcompError(f"attention must be 'triton' or 'torch', got {attention!r}.")
+        if attention not in (*_BACKENDS, "double-sparsity"):
+            raise GraphcompError(
+                f"attention must be 'triton' or 'torch', or 'double-sparsity', got {attention!r}."
+            )
+        features.check(attention)
         max_batch = whole("max_batch", max_batch, 1, 2**14)
         prefill_chunk = whole("prefill_chunk", prefill_chunk, 1, 2**20)
         device, dtype = _device(device), _dtype(dtype)
@@ -92,6 +95,7 @@ class Engine:
         config = features.weights.applied(config, None if dummy_weights else folder, device)
         dtype = dtype or (config.dtype if device.type == "cuda" else torch.float32)
         kv_dtype = features.kv.stored(dtype)
+        sparsity = features.sparse.applied(attention, config, folder, dummy_weights)
         # Weights made in inference mode could never be updated outside it.
         with torch.inference_mode(False), torch.no_grad(), _memory.explaining_shortage():
             model, speculation = _checkpoint.build(config), features.speculation
@@ -107,6 +111,7 @@ class Engine:
                     max_batch=max_batch,
                     drafter=drafter,
                     spare=speculation.spare,
+                    kv_share=sparsity.kv_share if sparsity else 1,
                 )
                 if config.shard:  # ranks have different room, but must admit the same requests
                     max_length, blocks = _shard.least([max_length, blocks], device)
@@ -118,11 +123,17 @@ class Engine:
                 if drafter:
                     drafter.load(model)
             both = torch.nn.ModuleList([model, drafter] if drafter else [model])
-            cache = custom_ops.KVCache(
-                both, blocks, block_size=_memory.BLOCK_SIZE, dtype=dtype, kv_dtype=kv_dtype, device=device
-            )
+            if sparsity:
+                cache = sparsity.cache(model, blocks, dtype, device)
+            else:
+                cache = custom_ops.KVCache(
+                    both, blocks, block_size=_memory.BLOCK_SIZE, dtype=dtype, kv_dtype=kv_dtype, device=device
+                )
             features.kv.apply(model, cache, folder, dummy_weights)
-            backend = getattr(custom_ops, _BACKENDS[attention])(cache)
+            if sparsity:
+                backend: custom_ops.AttentionBackend = sparsity.backend(model, cache)
+            else:
+                backend = getattr(custom_ops, _BACKENDS[attention])(cache)
         runner = (
             SpeculativeRunner(model, drafter, backend, speculation, max_batch=max_batch, options=options)
             if drafter

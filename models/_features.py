@@ -10,6 +10,7 @@ from graphcomp._errors import GraphcompError
 from graphcomp.models._kv import KVOptions
 from graphcomp.models._prefixes import PrefixOptions
 from graphcomp.models._quantization import WeightOptions
+from graphcomp.models._sparse import SparseOptions
 from graphcomp.models._speculation.options import SpeculationOptions
 
 
@@ -17,6 +18,7 @@ from graphcomp.models._speculation.options import SpeculationOptions
 class Features:
     kv: KVOptions
     prefixes: PrefixOptions
+    sparse: SparseOptions
     weights: WeightOptions
     speculation: SpeculationOptions
 
@@ -24,6 +26,11 @@ class Features:
         for name in ("kv_dtype", "block_attention"):
             if self.speculation.draft and getattr(self.kv, name):
                 raise GraphcompError(f"draft cannot be combined with {name}. Leave out one of them.")
+
+    def check(self, attention: str | None) -> None:
+        for name, given in (("kv_dtype='int8'", self.kv.kv_dtype), ("draft", self.speculation.draft)):
+            if attention == "double-sparsity" and given:
+                raise GraphcompError(f"{name} cannot be combined with {attention}. Leave out one of them.")
 
     @classmethod
     def take(cls, keywords: dict[str, Any]) -> Self:

@@ -1,6 +1,7 @@
 """Decide how long requests and how large the KV cache may be, before anything is allocated."""
 
 import contextlib
+import math
 import re
 import sys
 from collections.abc import Iterator
@@ -30,6 +31,7 @@ def plan(
     max_batch: int,
     drafter: Drafter | None = None,
     spare: int = 0,
+    kv_share: float = 1,
 ) -> tuple[int, int]:
     """The longest request in tokens, and the size of the cache in blocks. Each needs `spare` more slots."""
     config, free = model.config, available(device)
@@ -40,6 +42,7 @@ def plan(
     models = [model, drafter] if drafter else [model]
     weights = sum(weight_bytes(each, dtype) for each in models)
     token_bytes = sum(each.config.kv_bytes(kv_dtype) for each in models)  # type: ignore[attr-defined]
+    token_bytes = math.ceil(token_bytes * kv_share)
 
     if cache_tokens is None:
         # Half of what the weights leave stays free, for activations, graphs and other models.

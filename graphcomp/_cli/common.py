@@ -35,7 +35,7 @@ DummyWeights = Annotated[bool, model_option("--dummy-weights", help="Random weig
 MaxLength = Annotated[int | None, model_option(help="The most tokens in one request, its prompt included.")]
 CacheTokens = Annotated[int | None, model_option(help="The size of the KV cache, in tokens.")]
 Attention = Annotated[
-    Literal["triton", "torch"] | None,
+    Literal["triton", "torch", "double-sparsity"] | None,
     model_option(help="The attention backend. Default: triton on a GPU, torch on a CPU."),
 ]
 
