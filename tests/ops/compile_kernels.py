@@ -14,7 +14,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import graphcomp
-from graphcomp.custom_ops import Attention, Batch, KVCache, TritonBackend, _sample_kernels, _triton_backend
+from graphcomp.custom_ops import (
+    Attention,
+    Batch,
+    KVCache,
+    TritonBackend,
+    _sample_kernels,
+    _triton_backend,
+    block_attention,
+)
 from graphcomp.custom_ops._tuning import Chip
 
 
@@ -52,11 +60,21 @@ def attend(layer, dtype, block_size=64):
             layer(q, k, k)
 
 
+def decode_int8_block(layer, dtype):
+    cache = KVCache([layer], 1, dtype=dtype, kv_dtype=torch.int8)
+    scale = torch.ones(layer.kv_heads * layer.head_size)
+    cache.set_scales(0, scale, scale)
+    qkv = torch.empty(1, (layer.heads + 2 * layer.kv_heads) * layer.head_size, dtype=dtype)
+    with graphcomp.forward_context(batch=Batch([[0]], [0], [1]), attention=TritonBackend(cache)):
+        block_attention(layer, qkv, torch.tensor([0]), torch.empty(2, 1, 1, 1, layer.head_size))
+
+
 if __name__ == "__main__":
     with pretend(int(sys.argv[1]), compile_and_report):
         attend(Attention(0, 32, 8, 128), torch.bfloat16)
         attend(Attention(0, 6, 2, 256, window=100, logit_cap=30.0), torch.float16, block_size=1)
         attend(Attention(0, 16, 1, 256), torch.float32)
+        decode_int8_block(Attention(0, 32, 8, 128), torch.bfloat16)
         floats, integers = torch.ones(1), torch.ones(1, dtype=torch.int64)
         logits = torch.empty(1, 128_256, dtype=torch.bfloat16)
         _sample_kernels.sample_with_kernels(logits, floats, integers, floats, integers, integers, integers)

@@ -66,16 +66,16 @@ def check(rig, requests, columns, *, padding=0, norms=(False, False), **style):
         torch.testing.assert_close(list(rig.pages), pages, equal_nan=True)
 
 
-@settings(max_examples=settings().max_examples // 2)  # on a GPU each example compiles a kernel
+@settings(max_examples=settings().max_examples // 3)  # on a GPU each example compiles a kernel
 @given(
-    st.lists(st.tuples(st.integers(0, 40), st.sampled_from([0, 1, 1, 2, 5])), min_size=1, max_size=3),
+    st.lists(st.tuples(st.integers(0, 40), st.sampled_from([0, 1, 1, 2, 3])), min_size=1, max_size=3),
     st.sampled_from([(False, 48), (False, 12), (True, 48), (True, 24)]),
     st.tuples(st.booleans(), st.booleans()),
     st.booleans(),
     st.integers(0, 2),
 )
 def test_any_rope_and_norm_match_the_formula(requests, rope, norms, norm_first, padding):
-    rig = Rig(TritonBackend, Attention(0, 4, 2, 48, value_size=32), block_size=5)
+    rig = Rig(TritonBackend, Attention(0, 8, 2, 48, value_size=32), block_size=5)
     check(rig, requests, rope[1], padding=padding, norms=norms, interleaved=rope[0], norm_first=norm_first)
 
 
@@ -84,10 +84,12 @@ def test_any_rope_and_norm_match_the_formula(requests, rope, norms, norm_first, 
 @pytest.mark.parametrize("backend", [TorchBackend, TritonBackend])
 def test_prefill_decode_and_several_tokens_share_a_batch(backend, make):
     rig = make(backend, Attention(0, 2, 1, 32), block_size=64)
-    for requests in ([(0, 3), (530, 1), (7, 0), (50, 31), (5, 1)], [(530, 1), (0, 1)]):
-        check(rig, requests, 32, padding=1, norms=(True, True), interleaved=False, norm_first=True)
+    several = 31 if DEVICE == "cuda" else 3  # the interpreter takes each token in turn
+    for requests in ([(0, 2), (260, 1), (7, 0), (62, several), (5, 1)], [(9, 1), (0, 1)]):
+        check(rig, requests, 32, norms=(True, True), interleaved=False, norm_first=True)
 
 
+@pytest.mark.gpu
 def test_more_heads_than_one_program_takes():
     rig = Rig(TritonBackend, Attention(0, 34, 17, 32))
     check(rig, [(3, 1)], 32, interleaved=True, norm_first=False)

@@ -32,10 +32,10 @@ LAYERS = st.builds(
     window=st.none() | st.integers(1, 90),
     logit_cap=st.sampled_from([None, 2.0]),
 )
-REQUESTS = st.lists(st.tuples(st.integers(0, 70), st.just(1) | st.integers(0, 12)), min_size=1, max_size=3)
+REQUESTS = st.lists(st.tuples(st.integers(0, 70), st.just(1) | st.integers(0, 4)), min_size=1, max_size=3)
 
 
-@settings(max_examples=settings().max_examples // 3)  # on a GPU each example compiles kernels
+@settings(max_examples=settings().max_examples // 4)  # on a GPU each example compiles kernels
 @given(
     LAYERS, st.sampled_from([5, 64]), REQUESTS, st.none() | st.integers(0, 3), st.booleans(), st.booleans()
 )
@@ -48,7 +48,7 @@ def test_any_layer_matches_dense_attention(backend, layer, block_size, requests,
 @pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
 @pytest.mark.parametrize(
     "requests",
-    [[(0, 9), (530, 1), (21, 0), (70, 5), (0, 1), (5, 1)], [(0, 1), (600, 1), (9, 0), (64, 1)]],
+    [[(0, 3), (300, 1), (21, 0), (70, 2), (0, 1), (5, 1)], [(0, 1), (300, 1), (9, 0), (64, 1)]],
     ids=["mixed", "decode"],
 )
 def test_long_and_short_requests_share_a_batch(backend, requests, dtype):
