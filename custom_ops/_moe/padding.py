@@ -17,6 +17,7 @@ from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops._backend import AttentionBackend
 from graphcomp.custom_ops._batch import Batch
 from graphcomp.custom_ops._launch import has_kernels
+from graphcomp.custom_ops._tree.attention import TreeBackend
 
 
 @dataclass
@@ -65,7 +66,8 @@ def real_rows(x: Tensor) -> Tensor | None:
     if (found := _batch_and_backend(get_forward_context(required=False))) is None:
         return None
     batch, backend = found
-    count = _counts.get(backend)
+    # The batch of a speculative round does not count the nodes of its trees.
+    count = None if isinstance(backend, TreeBackend) else _counts.get(backend)
     if count is None or count.prepared != (batch, x.shape[0]) or count.buffer.device != x.device:
         return None
     return count.buffer
