@@ -7,28 +7,22 @@ import os
 import random
 import zlib
 from collections.abc import Generator, Iterable
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import torch
 
 import graphcomp
-from graphcomp import custom_ops
-from graphcomp._compile.ahead import importing_dynamo
 from graphcomp._errors import GraphcompError
 from graphcomp._options import Options
-from graphcomp.models import _checkpoint, _memory, _shard
+from graphcomp.models import _shard
 from graphcomp.models._config import DTYPES, read_config
-from graphcomp.models._features import Features
+from graphcomp.models._features import AttentionName, Features
 from graphcomp.models._files import locate
+from graphcomp.models._loading import Loader
 from graphcomp.models._prompts import Prompt, PromptReader
 from graphcomp.models._request import Completion, Request, Settings, Stop, Token, flag, whole
-from graphcomp.models._runner import Runner
 from graphcomp.models._scheduler import Scheduler
-from graphcomp.models._speculation.files import build_drafter
-from graphcomp.models._speculation.runner import SpeculativeRunner
 from graphcomp.models._text import Tokenizer
-
-_BACKENDS = {None: "default_backend", "triton": "TritonBackend", "torch": "TorchBackend"}
 
 
 class Engine:
@@ -55,7 +49,7 @@ class Engine:
         cache_tokens: int | None = None,
         max_batch: int = 256,
         prefill_chunk: int = 1024,
-        attention: Literal["triton", "torch", "double-sparsity"] | None = None,
+        attention: AttentionName | None = None,
         tensor_parallel: bool = False,
         **options: Any,
     ) -> Self:
@@ -76,14 +70,9 @@ class Engine:
             options: Those of the features in docs/engine.md, such as `prefix_cache`, and those of
                 `graphcomp.compile`, except `dynamic`.
         """
-        features = Features.take(options)
-        if (compiling := Options.parse(options)).dynamic is not None:
+        features = Features.take(attention, options)
+        if Options.parse(options).dynamic is not None:
             raise GraphcompError("The Engine's model declares its own dynamic sizes. Leave out dynamic.")
-        if attention not in (*_BACKENDS, "double-sparsity"):
-            raise GraphcompError(
-                f"attention must be 'triton' or 'torch', or 'double-sparsity', got {attention!r}."
-            )
-        features.check(attention)
         max_batch = whole("max_batch", max_batch, 1, 2**14)
         prefill_chunk = whole("prefill_chunk", prefill_chunk, 1, 2**20)
         device, dtype = _device(device), _dtype(dtype)
@@ -92,54 +81,14 @@ class Engine:
         config = read_config(folder)
         if flag("tensor_parallel", tensor_parallel):
             config = config.sharded(_shard.Shard.of_this_process())
-        config = features.weights.applied(config, None if dummy_weights else folder, device)
         dtype = dtype or (config.dtype if device.type == "cuda" else torch.float32)
-        kv_dtype = features.kv.stored(dtype)
-        sparsity = features.sparse.applied(attention, config, folder, dummy_weights)
         # Weights made in inference mode could never be updated outside it.
-        with torch.inference_mode(False), torch.no_grad(), _memory.explaining_shortage():
-            model, speculation = _checkpoint.build(config), features.speculation
-            drafter = build_drafter(speculation, config, folder, device, weights=not dummy_weights)
-            with importing_dynamo(model.body, compiling):
-                max_length, blocks = _memory.plan(
-                    model,
-                    device,
-                    dtype,
-                    kv_dtype,
-                    max_length=max_length,
-                    cache_tokens=cache_tokens,
-                    max_batch=max_batch,
-                    drafter=drafter,
-                    spare=speculation.spare,
-                    kv_share=sparsity.kv_share if sparsity else 1,
-                )
-                if config.shard:  # ranks have different room, but must admit the same requests
-                    max_length, blocks = _shard.least([max_length, blocks], device)
-                _checkpoint.materialise(model, device, dtype, max_length + speculation.spare)
-                if dummy_weights:
-                    _checkpoint.randomise(model)
-                else:
-                    _checkpoint.load(model, folder)
-                if drafter:
-                    drafter.load(model)
-            both = torch.nn.ModuleList([model, drafter] if drafter else [model])
-            if sparsity:
-                cache = sparsity.cache(model, blocks, dtype, device)
-            else:
-                cache = custom_ops.KVCache(
-                    both, blocks, block_size=_memory.BLOCK_SIZE, dtype=dtype, kv_dtype=kv_dtype, device=device
-                )
-            features.kv.apply(model, cache, folder, dummy_weights)
-            if sparsity:
-                backend: custom_ops.AttentionBackend = sparsity.backend(model, cache)
-            else:
-                backend = getattr(custom_ops, _BACKENDS[attention])(cache)
-        runner = (
-            SpeculativeRunner(model, drafter, backend, speculation, max_batch=max_batch, options=options)
-            if drafter
-            else Runner(model, backend, max_batch=max_batch, options=options)
-        )
-        pages = features.prefixes.pages(cache, model)
+        with torch.inference_mode(False), torch.no_grad():
+            loader = Loader(folder, config, features, device=device, dtype=dtype, dummy_weights=dummy_weights)
+            runner, max_length = loader.load(
+                max_length=max_length, cache_tokens=cache_tokens, max_batch=max_batch, options=options
+            )
+        pages = features.prefixes.pages(runner.cache, runner.model)
         scheduler = Scheduler(runner, pages, max_batch=max_batch, prefill_chunk=prefill_chunk)
         return cls(scheduler, Tokenizer(folder), max_length)
 

@@ -1,48 +1,43 @@
 """Decide how long requests and how large the KV cache may be, before anything is allocated."""
 
 import contextlib
-import math
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from graphcomp._errors import GraphcompError
-from graphcomp.models._checkpoint import weight_bytes
-from graphcomp.models._decoder import Decoder
+from graphcomp.models._config import ModelConfig
 from graphcomp.models._request import whole
-from graphcomp.models._speculation.drafters import Drafter
 
 BLOCK_SIZE = 64
 _DEFAULT_LENGTH = 32_768
 _DEFAULT_CACHE_TOKENS = 65_536
 
 
+class Needs(NamedTuple):
+    weights: int  # bytes
+    token: int  # bytes of KV cache on the device
+    spare: int  # slots that a request holds past its last token
+
+
 def plan(
-    model: Decoder,
+    config: ModelConfig,
+    needs: Needs,
     device: torch.device,
-    dtype: torch.dtype,
-    kv_dtype: torch.dtype,
-    *,
     max_length: int | None,
     cache_tokens: int | None,
     max_batch: int,
-    drafter: Drafter | None = None,
-    spare: int = 0,
-    kv_share: float = 1,
 ) -> tuple[int, int]:
-    """The longest request in tokens, and the size of the cache in blocks. Each needs `spare` more slots."""
-    config, free = model.config, available(device)
+    """The longest request in tokens, and the size of the cache in blocks."""
+    (weights, token_bytes, spare), free = needs, available(device)
     if max_length is not None:
         max_length = whole("For this model, max_length", max_length, 2, config.max_positions)
     least = (max_length or 2) + spare
     length = max_length or min(config.max_positions, _DEFAULT_LENGTH)
-    models = [model, drafter] if drafter else [model]
-    weights = sum(weight_bytes(each, dtype) for each in models)
-    token_bytes = sum(each.config.kv_bytes(kv_dtype) for each in models)  # type: ignore[attr-defined]
-    token_bytes = math.ceil(token_bytes * kv_share)
 
     if cache_tokens is None:
         # Half of what the weights leave stays free, for activations, graphs and other models.

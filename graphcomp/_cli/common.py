@@ -13,7 +13,7 @@ from typer.core import TyperCommand
 from graphcomp._cli.other_models import OtherModel
 from graphcomp.models import Engine
 from graphcomp.models._config import is_known_family
-from graphcomp.models._features import Features
+from graphcomp.models._features import AttentionName, Features
 from graphcomp.models._files import locate
 
 # Names and generated text pass through these, so they interpret nothing.
@@ -35,7 +35,7 @@ DummyWeights = Annotated[bool, model_option("--dummy-weights", help="Random weig
 MaxLength = Annotated[int | None, model_option(help="The most tokens in one request, its prompt included.")]
 CacheTokens = Annotated[int | None, model_option(help="The size of the KV cache, in tokens.")]
 Attention = Annotated[
-    Literal["triton", "torch", "double-sparsity"] | None,
+    AttentionName | None,
     model_option(help="The attention backend. Default: triton on a GPU, torch on a CPU."),
 ]
 
