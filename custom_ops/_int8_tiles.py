@@ -68,9 +68,9 @@ def fold(q: tl.tensor, key_scales: tl.tuple, V: tl.constexpr) -> tuple[tl.tuple,
     The latter is a query, a gain and a bias: `query @ stored * gain + bias` is `q @ (stored - zero) / scale`.
     """
     scale, zero = key_scales
-    folded = q.to(tl.float32) / scale
+    folded = q.to(tl.float32) * (1 / scale)
     gain = tl.maximum(tl.max(tl.abs(folded), 1, keep_dims=True), 1e-30)  # brings a row into float16's range
-    query = (folded / gain).to(tl.float32 if q.dtype == tl.float32 else tl.float16)
+    query = (folded * (1 / gain)).to(tl.float32 if q.dtype == tl.float32 else tl.float16)
     bias = -gain * tl.sum(query.to(tl.float32) * zero, 1, keep_dims=True)
     top, total, half = empty_state(q.shape[0], V // 2)
     return (top, total, half, half), (query, gain, bias)
@@ -122,4 +122,4 @@ def unfold(state: tl.tuple, value_scales: tl.tuple) -> tuple[tl.tensor, ...]:
     """The state that `attend_tile` would have reached on the dequantised tiles."""
     top, total, even, odd = state
     scale, zero = value_scales
-    return top, total, (tl.interleave(even, odd) - total[:, None] * zero) / scale
+    return top, total, (tl.interleave(even, odd) - total[:, None] * zero) * (1 / scale)
