@@ -13,8 +13,7 @@ from graphcomp.models._text import Tokenizer
 
 Prompt = str | Sequence[int]
 
-# Tokenising is slow, so text is refused unread if even tokens of this many characters would not fit.
-_LONGEST_TOKEN = 128
+_LONGEST_TOKEN = 128  # characters
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class PromptReader:
         most = self.max_length - room
         ids: Any
         if isinstance(prompt, str):
-            if len(prompt) > most * _LONGEST_TOKEN:
+            if self._is_far_too_long(prompt, most):
                 raise self._too_long(name, f"{len(prompt):,} characters", most)
             ids = self.tokenizer.encode(prompt, special_tokens=special_tokens) if prompt else []
         else:
@@ -48,6 +47,13 @@ class PromptReader:
         if set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) > last:
             ids = [whole(f"{name}: a token id in this model's vocabulary", each, 0, last) for each in ids]
         return list(ids)
+
+    def _is_far_too_long(self, text: str, most: int) -> bool:
+        """Tokenising is slow, so long text is judged by its size, and then by its beginning."""
+        if len(text) > most * _LONGEST_TOKEN:
+            return True
+        beginning = text[: 16 * most + 4096]
+        return len(beginning) < len(text) and len(self.tokenizer.encode(beginning)) > 2 * most
 
     def _too_long(self, name: str, size: str, most: int) -> GraphcompError:
         return GraphcompError(

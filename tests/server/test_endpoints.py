@@ -116,6 +116,7 @@ def test_the_default_length_gives_way_to_a_long_prompt(server):
         (COMPLETIONS, {"prompt": [264]}, 400, "vocabulary"),
         (COMPLETIONS, {"prompt": "a\ud800"}, 400, "not valid Unicode"),
         (COMPLETIONS, {"prompt": "x" * 512}, 400, "too long: it has 512 tokens"),
+        (COMPLETIONS, {"prompt": "x" * 50_000}, 400, "too long: it has 50,000 characters"),
         (COMPLETIONS, {"prompt": "x" * 10**6}, 400, "too long: it has 1,000,000 characters"),
         (COMPLETIONS, {"prompt": "x" * 500, "max_tokens": 13}, 400, "beside max_tokens of 13, is too long"),
         (COMPLETIONS, {"prompt": ["a"] * 17}, 400, "The number of prompts"),

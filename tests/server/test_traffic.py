@@ -76,6 +76,16 @@ def test_a_failed_step_fails_its_requests_and_the_server_goes_on(server, engine,
     assert server.ask("/v1/completions", {"prompt": "a", "max_tokens": 1})[0] == 200
 
 
+def test_a_step_may_give_a_request_several_tokens(server, engine, solo, monkeypatch):
+    step = engine._scheduler.step
+    monkeypatch.setattr(engine._scheduler, "step", lambda: list({*step(), *step(), *step()}))
+    [expected] = solo.generate(["a"], max_new_tokens=10)
+
+    last = server.stream("/generate", {"text": "a", "sampling_params": {"max_new_tokens": 10}})[-1]
+
+    assert (last["text"], last["output_ids"]) == (expected.text, expected.token_ids)
+
+
 def test_the_engine_does_not_wait_for_a_front_end_that_reads_nothing(solo):
     [expected] = solo.generate([[1]], max_new_tokens=100, ignore_eos=True)
     ours, theirs = socket.socketpair()
