@@ -31,6 +31,7 @@ class Recording:
     is_sound: bool = True  # until memory that it reads is freed
     watched: list[Any] = field(default_factory=list)
     replays: int = 0
+    real_outputs: dict[int, list[Tensor]] = field(default_factory=dict)  # without padding, by token count
 
 
 class Job(abc.ABC):

@@ -194,7 +194,7 @@ class Replayer:
             job.rehearsed[padded, (*key[:2], job.probes.key(_context.current.get()))] = _hooks_of(run, key)
             if len(job.rehearsed) > MAX_REHEARSED:
                 del job.rehearsed[next(iter(job.rehearsed))]
-            return self._deliver(plan, tensors, buffers, outputs, job.output_dims(outputs, run))
+            return self._deliver(plan, tensors, buffers, _real(plan, outputs, job.output_dims(outputs, run)))
         try:
             recording, has_run = self._record(plan, tensors, key, hooks)
         except CaptureError as error:
@@ -205,7 +205,9 @@ class Replayer:
             self._counters.fall_back(f"It runs without CUDA graphs. {error}")
             return outputs
         if has_run:
-            return self._deliver(plan, tensors, recording.staging, recording.outputs, recording.dims)
+            return self._deliver(
+                plan, tensors, recording.staging, _real(plan, recording.outputs, recording.dims)
+            )
         return self._replay(plan, recording, tensors)
 
     def _has_room(self, plan: Plan) -> bool:
@@ -304,23 +306,17 @@ class Replayer:
             step(tokens)
         recording.replays += 1
         self._counters.replays += 1
-        return self._deliver(plan, tensors, recording.staging, recording.outputs, recording.dims)
+        if (outputs := recording.real_outputs.get(tokens)) is None:
+            outputs = recording.real_outputs[tokens] = _real(plan, recording.outputs, recording.dims)
+        return self._deliver(plan, tensors, recording.staging, outputs)
 
     def _deliver(
-        self,
-        plan: Plan,
-        tensors: Sequence[Tensor],
-        buffers: list[Tensor],
-        outputs: list[Tensor],
-        dims: Sequence[int | None],
+        self, plan: Plan, tensors: Sequence[Tensor], buffers: list[Tensor], outputs: list[Tensor]
     ) -> list[Tensor]:
-        tokens, padded = plan.sizes[0], (plan.padded or plan.sizes)[0]
         if plan.writes:
-            self._staging.write_back(buffers, plan.staged, tensors, tokens, padded)
-        if tokens != padded:
-            outputs = [
-                real_rows(output, dim, tokens, padded) for output, dim in zip(outputs, dims, strict=True)
-            ]
+            self._staging.write_back(
+                buffers, plan.staged, tensors, plan.sizes[0], (plan.padded or plan.sizes)[0]
+            )
         if self._options.copy_outputs:
             return list(map(Tensor.clone, outputs))
         # A view of a staging buffer could not be fed back in.
@@ -337,6 +333,11 @@ class Replayer:
             if last is not None:
                 stream.wait_stream(last[1])
             self._streams[device] = (stream.cuda_stream, stream)
+
+
+def _real(plan: Plan, outputs: list[Tensor], dims: Sequence[int | None]) -> list[Tensor]:
+    tokens, padded = plan.sizes[0], (plan.padded or plan.sizes)[0]
+    return [real_rows(output, dim, tokens, padded) for output, dim in zip(outputs, dims, strict=True)]
 
 
 def _hooks_of(run: Run, key: tuple[Any, ...]) -> list[Any]:
