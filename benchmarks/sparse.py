@@ -10,10 +10,17 @@ import sys
 import torch
 from attention import HEADS_8B, ON_GPU, microseconds
 
-from graphcomp.custom_ops import Attention, AttentionBackend, Batch, KVCache, TritonBackend
-from graphcomp.custom_ops._sparse.backend import DoubleSparsityBackend
-from graphcomp.custom_ops._sparse.offload import HostKVCache
-from graphcomp.custom_ops._sparse.swap import HotBuffers, copy_misses
+from graphcomp.custom_ops import (
+    Attention,
+    AttentionBackend,
+    Batch,
+    DoubleSparsityBackend,
+    HostKVCache,
+    HotBuffers,
+    KVCache,
+    TritonBackend,
+    copy_misses,
+)
 
 LENGTH, HEAVY_TOKENS = 32_768, 2048
 

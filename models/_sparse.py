@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 from graphcomp._errors import GraphcompError
-from graphcomp.custom_ops import KVCache
-from graphcomp.custom_ops._sparse.backend import DEVICE_SHARE, DoubleSparsityBackend, check_share
-from graphcomp.custom_ops._sparse.offload import HostKVCache
+from graphcomp.custom_ops import DoubleSparsityBackend, HostKVCache, KVCache
+from graphcomp.custom_ops._sparse.backend import DEVICE_SHARE, check_share
 from graphcomp.models._calibration import Ranking, measure_bundled
 from graphcomp.models._calibration_files import digest
 from graphcomp.models._config import ModelConfig

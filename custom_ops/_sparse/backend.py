@@ -14,9 +14,11 @@ from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops._attention import Attention
 from graphcomp.custom_ops._backend import AttentionBackend
 from graphcomp.custom_ops._batch import Batch
+from graphcomp.custom_ops._binaries import compiling_ahead
 from graphcomp.custom_ops._cache import KVCache
 from graphcomp.custom_ops._checks import positive_number, whole_number
 from graphcomp.custom_ops._fusion import arrivals
+from graphcomp.custom_ops._launch import interpreted
 from graphcomp.custom_ops._sparse import reference, swap_ops
 from graphcomp.custom_ops._sparse.offload import HostKVCache, Pool
 from graphcomp.custom_ops._sparse.step import Step, Words
@@ -67,20 +69,15 @@ class DoubleSparsityBackend(AttentionBackend):
             }
         self._pool = Pool(cache, device_share, heavy_tokens) if isinstance(cache, HostKVCache) else None
         self._dense = dense(self._pool.dense_view if self._pool else cache)
+        self._words = Words(cache.device)
+        self._planned: tuple[Step, Batch] | None = None  # and the batch as the dense backend sees it
         self._ops: Any = reference
         if isinstance(self._dense, TritonBackend):
-            from graphcomp.custom_ops._sparse import kernels  # which imports Triton
-
-            self._ops = kernels
-            arrivals.set_up(cache.device)
+            self._use_kernels()
         elif self._pool and cache.device.type != "cpu":
             raise GraphcompError(
                 f"On a GPU only TritonBackend can read a HostKVCache, got {type(self._dense).__name__}."
             )
-        if self._pool:
-            self._pool.ops = swap_ops.REFERENCE if self._ops is reference else swap_ops.KERNELS
-        self._words = Words(cache.device)
-        self._planned: tuple[Step, Batch] | None = None  # and the batch as the dense backend sees it
 
     def refresh(self) -> None:
         """Call this after writing to the cache's tensors yourself. It rebuilds the labels."""
@@ -116,12 +113,8 @@ class DoubleSparsityBackend(AttentionBackend):
         save_kv_cache: bool,
     ) -> None:
         (step, dense_batch), ops, pool, key = self._plan(batch), self._ops, self._pool, layer.layer_id
-        plan, pages, channels, labels = (
-            self._words.tensor,
-            self.cache.tensors(key),
-            self._channels[key],
-            self._labels[key],
-        )
+        plan, pages = self._words.tensor, self.cache.tensors(key)
+        channels, labels = self._channels[key], self._labels[key]
         if pool:
             pool.stage(key)
         if save_kv_cache:  # the dense backend writes the pages that it sees
@@ -131,6 +124,25 @@ class DoubleSparsityBackend(AttentionBackend):
             ops.attend(step, plan, q, k, v, output, layer, (chosen, *pages), pool and pool.swap(key, chosen))
         else:
             self._dense.forward(q, k, v, output, layer, dense_batch, save_kv_cache)
+
+    def _use_kernels(self) -> None:
+        """Also start compiling them, so that the first long request does not wait for that."""
+        from graphcomp.custom_ops._sparse import kernels  # which imports Triton
+
+        self._ops, cache = kernels, self.cache
+        if self._pool:
+            self._pool.ops = swap_ops.KERNELS
+        if not interpreted():
+            arrivals.set_up(cache.device)
+            layer, batch = next(iter(cache.layers.values())), Batch([[0]], [0], [1])
+            q, k, output, v = (
+                torch.empty((1, heads * size), dtype=cache.dtype, device=cache.device)
+                for size in (layer.head_size, layer.value_size)
+                for heads in (layer.heads, layer.kv_heads)
+            )
+            self._planned = Step.of(batch, cache, heavy_tokens=1, threshold=0), batch
+            with compiling_ahead():
+                self.forward(q, k, v, output, layer, batch, True)
 
     def _prepare(self, batch: Batch, rows: int, prepare_dense: Callable[[Batch], None]) -> None:
         if self.cache.device.type == "cuda" and torch.cuda.is_current_stream_capturing():

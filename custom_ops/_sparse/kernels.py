@@ -14,13 +14,13 @@ from graphcomp.custom_ops._launch import dependent_launch, launch
 from graphcomp.custom_ops._sparse.attend_kernel import attend_kernel
 from graphcomp.custom_ops._sparse.select_kernels import score_kernel, select_kernel, write_kernel
 from graphcomp.custom_ops._sparse.step import Step
+from graphcomp.custom_ops._tiles import padded
 from graphcomp.custom_ops._triton_backend import _dense_rows
 from graphcomp.custom_ops._tuning import Chip
 
-SCORE = {"TILE": 128, "num_warps": 4, "num_stages": 5}
-SELECT = {"TILE": 8192, "num_warps": 32}
-ATTEND = {"TILE": 64, "num_warps": 4, "num_stages": 3}
-WAVES = {"score": 8, "attend": 4}
+SCORE = {"TILE": 256, "num_warps": 4, "num_stages": 1}
+SELECT = {"TILE": 4096, "UNROLL": 4, "num_warps": 8}
+WAVES = {"score": 16, "select": 1, "attend": 4}
 
 _chip = functools.cache(Chip.of)
 
@@ -62,17 +62,19 @@ def select(
     ranks = q.new_empty(step.room * layer.kv_heads * step.block_size + 16, dtype=torch.int32)
     chosen = q.new_empty((lanes, count), dtype=torch.int32)
     shared = {"KV_HEADS": layer.kv_heads, "BLOCK": step.block_size, "PDL": dependent_launch(q.device)}
+    tokens, tile = step.room * step.block_size, min(SCORE["TILE"], _rows_in(2**15, channels.shape[1], q))
     launch(
         score_kernel,
-        (lanes, max(1, WAVES["score"] * _chip(q.device).multiprocessors // lanes)),
+        _grid(q, lanes, WAVES["score"], -(-tokens // tile)),
         *(q, k, plan, channels, labels, ranks, q.stride(0), k.stride(0)),
         GROUP=layer.heads // layer.kv_heads,
         QK=layer.head_size,
         C=channels.shape[1],
         **shared,
-        **SCORE,
+        **SCORE | {"TILE": tile},
     )
-    launch(select_kernel, (lanes,), ranks, plan, chosen, COUNT=count, **shared, **SELECT)
+    grid = _grid(q, lanes, WAVES["select"], -(-tokens // SELECT["TILE"]))
+    launch(select_kernel, grid, ranks, plan, chosen, COUNT=count, **shared, **SELECT)
     return chosen
 
 
@@ -89,8 +91,9 @@ def attend(
 ) -> None:
     q, k, v, result = map(_dense_rows, (q, k, v, out))
     (lanes, count), group = chosen[0].shape, layer.heads // layer.kv_heads
-    tiles = -(-count // ATTEND["TILE"])
-    wanted = max(1, min(WAVES["attend"] * _chip(q.device).multiprocessors // lanes, 16))
+    tile = min(64, _rows_in(2**14, max(layer.head_size, layer.value_size), q))  # so under 48 KiB in all
+    tiles = -(-count // tile)
+    _, wanted = _grid(q, lanes, WAVES["attend"], 16)
     splits = -(-tiles // -(-tiles // wanted))  # none is empty
     log_totals = q.new_empty((lanes, splits, group), dtype=torch.float32)
     partials = log_totals.new_empty((lanes, splits, group, layer.value_size))
@@ -107,7 +110,17 @@ def attend(
         CAP=layer.logit_cap,
         COUNT=count,
         PDL=dependent_launch(q.device),
-        **ATTEND,
+        TILE=tile,
     )
     if result is not out:
         out.copy_(result)
+
+
+def _grid(like: Tensor, lanes: int, waves: int, most: int) -> tuple[int, int]:
+    """Up to `most` programs a lane, for `waves` of them a multiprocessor."""
+    return lanes, max(1, min(waves * _chip(like.device).multiprocessors // lanes, most))
+
+
+def _rows_in(size: int, width: int, like: Tensor) -> int:
+    """The rows of a tile of `size` bytes. Float32 uses no tensor cores, and large tiles compile slowly."""
+    return max(16, size // (padded(width) * (8 if like.dtype == torch.float32 else 2)))

@@ -22,7 +22,7 @@ from graphcomp.custom_ops._attention import Attention
 from graphcomp.custom_ops._batch import Batch
 from graphcomp.custom_ops._cache import KVCache
 from graphcomp.custom_ops._sparse.step import Step, Words
-from graphcomp.custom_ops._sparse.swap_ops import Buffers, Misses, ops_for
+from graphcomp.custom_ops._sparse.swap_ops import REFERENCE, Buffers, Misses, ops_for
 
 _HOT_SELECTIONS = 3  # a hot buffer holds this many times the rows that a step selects
 
@@ -56,7 +56,7 @@ class HostKVCache(_Borrowed):
         device: torch.device | str = "cpu",
     ) -> None:
         super().__init__(layers, blocks, block_size=block_size, dtype=dtype, device=device)
-        ops_for(self.device)
+        ops_for(self.device)  # which refuses a device that cannot read the host
         shapes = {(each.kv_heads, each.head_size, each.value_size) for each in self.layers.values()}
         if len(shapes) > 1:
             raise GraphcompError(
@@ -85,7 +85,7 @@ class Pool:
     def __init__(self, cache: HostKVCache, share: float, heavy_tokens: int) -> None:
         layers, _, self._heads, size, _ = cache._stacks[0].shape
         blocks = min(cache.blocks, max(int(cache.blocks * share), -(-heavy_tokens // size)))  # of each layer
-        self._cache, self._blocks, self.ops = cache, blocks, ops_for(cache.device)
+        self._cache, self._blocks, self.ops = cache, blocks, REFERENCE
         hot = min(_HOT_SELECTIONS * heavy_tokens, blocks * size)
         self._slots = blocks * size // hot if hot >= heavy_tokens else 0
         lanes = self._slots * self._heads

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from graphcomp.custom_ops._sample_kernels import _rank, _score
+from graphcomp.custom_ops._sample_bits import from_rank, to_rank
 from graphcomp.custom_ops._sparse import step
 from graphcomp.custom_ops._tiles import load_rows, padded, slots, store_rows, tile_slots
 
@@ -89,9 +89,8 @@ def score_kernel(
     channel = tl.load(channels + head * C + column, column < C, 0)
     if PDL:
         gdc_wait()
-    share = tl.cdiv(tl.cdiv(cached + 1, TILE), tl.num_programs(1)) * TILE
-    start = tl.program_id(1) * share
-    if start > cached or cached < 0:
+    start, end = _share(cached + 1, TILE)
+    if start >= end:
         return
 
     # The group's heads repeat to fill the tile, which leaves their maximum as it is.
@@ -99,13 +98,12 @@ def score_kernel(
     query = tl.load(
         q + request * q_stride + member[None, :] * QK + channel[:, None], column[:, None] < C, 0.0
     )
-    end = tl.minimum(start + share, cached)
     for at in range(start, end, TILE):
         position = at + tl.arange(0, TILE)
-        row = tile_slots(table, at, end, head, KV_HEADS, BLOCK, TILE)
-        tile = load_rows(labels + row * C, position < end, C)
-        tl.store(ranks + first + position, _best(tile, query), position < end)
-    if start + share > cached:
+        row = tile_slots(table, at, cached, head, KV_HEADS, BLOCK, TILE)
+        tile = load_rows(labels + row * C, position < cached, C)
+        tl.store(ranks + first + position, _best(tile, query), position < cached)
+    if end > cached:
         newest = tl.load(k + request * k_stride + head * QK + channel, column < C, 0.0)
         same = tl.broadcast_to(newest[None, :], [16, padded(C)])
         tl.store(ranks + first + cached, tl.max(_best(same, query)))
@@ -115,7 +113,7 @@ def score_kernel(
 def _best(labels: tl.tensor, query: tl.tensor) -> tl.tensor:
     # labels: [tokens, channels], query: [channels, heads] -> [tokens]
     scores = tl.max(tl.dot(labels, query, input_precision="ieee"), 1)
-    return _rank(tl.where(scores != scores, float("inf"), scores))
+    return to_rank(tl.where(scores != scores, float("inf"), scores))
 
 
 @triton.jit
@@ -127,57 +125,63 @@ def select_kernel(
     BLOCK: tl.constexpr,
     COUNT: tl.constexpr,
     TILE: tl.constexpr,  # below 2**15, so that two counts share an integer
+    UNROLL: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """A lane's programs all find the same cut, which spares them a meeting. Each lists a share."""
     if PDL:
         gdc_launch_dependents()
     _, head, cached, table, first = _read_lane(plan, KV_HEADS, BLOCK)
     if PDL:
         gdc_wait()
-    if cached < 0:
+    start, end = _share(cached + 1, TILE)
+    if start >= end:
         return
     ranks += first
     chosen += tl.program_id(0).to(tl.int64) * COUNT
-    length = cached + 1
-    low, high, surely = _bracket(ranks, length, COUNT, TILE)
+    low, high, surely = _bracket(ranks, cached + 1, COUNT, TILE, UNROLL)
 
     # All from `high` up are taken, and the first of those from `low` up fill the places that remain.
-    above, tied = 0, 0
-    for at in range(0, length, TILE):
-        rank = _load_ranks(ranks, at, length, TILE)
+    spare, none = COUNT - surely, tl.zeros([TILE], tl.int32)
+    above = _count(ranks, start, high, none, TILE, UNROLL)
+    tied = _count(ranks, start, low, none, TILE, UNROLL) - above
+    first_place = above + tl.minimum(tied, spare)
+    for at in range(start, end, TILE):
+        rank = _load_ranks(ranks, at, end, TILE)
         flags = tl.where(rank >= high, 1, tl.where(rank >= low, 1 << 16, 0))
         before = tl.cumsum(flags, 0) - flags
         tied_before = tied + (before >> 16)
-        place = above + (before & 0xFFFF) + tl.minimum(tied_before, COUNT - surely)
-        taken = (rank >= high) | ((rank >= low) & (tied_before < COUNT - surely))
+        place = above + (before & 0xFFFF) + tl.minimum(tied_before, spare)
+        taken = (rank >= high) | ((rank >= low) & (tied_before < spare))
         tl.store(chosen + place, at + tl.arange(0, TILE), taken)
         total = tl.sum(flags)
         above, tied = above + (total & 0xFFFF), tied + (total >> 16)
     tl.debug_barrier()
 
-    for at in range(0, COUNT, TILE):
-        place = at + tl.arange(0, min(TILE, padded(COUNT)))
-        position = tl.load(chosen + place, place < COUNT, 0)
-        row = slots(table, position, place < COUNT, head, KV_HEADS, BLOCK).to(tl.int32)
+    end_place = above + tl.minimum(tied, spare)
+    for at in range(first_place, end_place, TILE // 4):
+        place = at + tl.arange(0, TILE // 4)
+        position = tl.load(chosen + place, place < end_place, 0)
+        row = slots(table, position, place < end_place, head, KV_HEADS, BLOCK).to(tl.int32)
         tl.debug_barrier()  # threads may hold copies of one entry, and all must read it before it changes
-        tl.store(chosen + place, tl.where(position == cached, NEWEST, row), place < COUNT)
+        tl.store(chosen + place, tl.where(position == cached, NEWEST, row), place < end_place)
 
 
 @triton.jit
 def _bracket(
-    ranks: tl.tensor, length: tl.tensor, COUNT: tl.constexpr, TILE: tl.constexpr
+    ranks: tl.tensor, length: tl.tensor, COUNT: tl.constexpr, TILE: tl.constexpr, UNROLL: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """Bounds between which the cut falls, and how many reach the higher: fewer than `COUNT`.
 
     Either exactly `COUNT` reach the lower, or all between the two are equal.
     """
-    lowest, highest = tl.full([TILE], 2**31 - 1, tl.int32), tl.full([TILE], NO_RANK, tl.int32)
-    for at in range(0, length, TILE):
-        rank = _load_ranks(ranks, at, length, TILE)
-        lowest, highest = (
-            tl.minimum(lowest, tl.where(rank == NO_RANK, lowest, rank)),
-            tl.maximum(highest, rank),
-        )
+    # Arithmetic bounds a pass, so the part-filled tile stays in registers and the others need no mask.
+    whole = length // TILE * TILE
+    last = _load_ranks(ranks, whole, length, TILE)
+    lowest, highest = tl.where(last == NO_RANK, 2**31 - 1, last), last
+    for at in tl.range(0, whole, TILE, loop_unroll_factor=UNROLL):
+        rank = tl.load(ranks + at + tl.arange(0, TILE))
+        lowest, highest = tl.minimum(lowest, rank), tl.maximum(highest, rank)
     low, high = tl.min(lowest), tl.max(highest) + 1
     reach_low, reach_high, passes = length, 0, 0
     while (reach_low > COUNT) & (low + 1 < high):
@@ -185,20 +189,38 @@ def _bracket(
         top = tl.log2(reach_low + 0.5)
         share = (top - tl.log2(COUNT + 0.5)) / (top - tl.log2(reach_high + 0.5))
         share = tl.minimum(tl.maximum(share, 0.1), 0.9)
-        guess = _rank(_score(low) * (1 - share) + _score(high) * share)
-        pivot = tl.where(
-            (passes < GUESSES) & (guess > low) & (guess < high), guess, (low & high) + ((low ^ high) >> 1)
-        )
-        counts = tl.zeros([TILE], tl.int32)
-        for at in range(0, length, TILE):
-            counts += (_load_ranks(ranks, at, length, TILE) >= pivot).to(tl.int32)
-        reach = tl.sum(counts)
+        guess = to_rank(from_rank(low) * (1 - share) + from_rank(high) * share)
+        middle = (low & high) + ((low ^ high) >> 1)  # which cannot overflow
+        pivot = tl.where((passes < GUESSES) & (guess > low) & (guess < high), guess, middle)
+        reach = _count(ranks, whole, pivot, (last >= pivot).to(tl.int32), TILE, UNROLL)
         if reach >= COUNT:
             low, reach_low = pivot, reach
         else:
             high, reach_high = pivot, reach
         passes += 1
     return low, high, reach_high
+
+
+@triton.jit
+def _count(
+    ranks: tl.tensor,
+    end: tl.tensor,
+    pivot: tl.tensor,
+    counts: tl.tensor,
+    TILE: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> tl.tensor:
+    """The sum of `counts`, and how many reach `pivot` in the whole tiles before `end`."""
+    for at in tl.range(0, end, TILE, loop_unroll_factor=UNROLL):
+        counts += (tl.load(ranks + at + tl.arange(0, TILE)) >= pivot).to(tl.int32)
+    return tl.sum(counts)
+
+
+@triton.jit
+def _share(length: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's positions of its lane. They start at a multiple of `TILE`, and may be none."""
+    share = tl.cdiv(tl.cdiv(length, TILE), tl.num_programs(1)) * TILE
+    return tl.program_id(1) * share, tl.minimum((tl.program_id(1) + 1) * share, length)
 
 
 @triton.jit

@@ -13,8 +13,10 @@ from torch import Tensor
 from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops._launch import dependent_launch, has_kernels, launch
 
-RESOLVE = {"TILE": 2048, "num_warps": 32}
-COPY = {"bytes": 8192, "programs": 512}
+# Measured on an H100.
+_RESOLVE_TILE = 2048
+_COPY_BYTES = 8192  # that a program has in flight
+_COPY_PROGRAMS = 512
 
 
 class Buffers(NamedTuple):
@@ -111,6 +113,7 @@ def resolve_with_kernel(
         host_rows if buffers.host_locs is None else (requests, buffers.host_locs.shape[1])
     )
     work = selected.new_empty((requests, 3 * buffers.hot + steps * top_k))
+    tile = min(_RESOLVE_TILE, 1 << (max(buffers.hot, steps * top_k, 16) - 1).bit_length())
     launch(
         resolve_kernel,
         (requests,),
@@ -123,7 +126,8 @@ def resolve_with_kernel(
         PAGE=buffers.page,
         SCRATCH=buffers.spare,
         PDL=dependent_launch(selected.device),
-        **RESOLVE,
+        TILE=tile,
+        num_warps=max(4, tile // 64),
     )
     return rows
 
@@ -141,11 +145,11 @@ def copy_with_kernel(host: Tensor, device: Tensor, misses: Misses) -> None:
 
     width, requests = host.nbytes // len(host), len(misses.count)
     entries = min(misses.src.shape[1], misses.dst.shape[1])
-    columns = min(1 << (width - 1).bit_length(), COPY["bytes"])
-    rows = min(COPY["bytes"] // columns, 256)
+    columns = min(1 << (width - 1).bit_length(), _COPY_BYTES)
+    rows = min(_COPY_BYTES // columns, 256)
     launch(
         copy_kernel,
-        (requests, min(-(-entries // rows), -(-COPY["programs"] // max(requests, 1)))),
+        (requests, min(-(-entries // rows), -(-_COPY_PROGRAMS // max(requests, 1)))),
         *(
             misses.count,
             misses.src,

@@ -6,9 +6,7 @@ import torch
 from attention_rig import DEVICE, HOOKS, TOLERANCE, dense_attention
 
 import graphcomp
-from graphcomp.custom_ops import Attention, Batch, KVCache
-from graphcomp.custom_ops._sparse.backend import DoubleSparsityBackend
-from graphcomp.custom_ops._sparse.offload import HostKVCache
+from graphcomp.custom_ops import Attention, Batch, DoubleSparsityBackend, HostKVCache, KVCache
 
 
 def sparse_attention(layer, channels, count, q, k, v):

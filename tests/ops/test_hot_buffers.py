@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphcomp import GraphcompError
+from graphcomp.custom_ops import HotBuffers, copy_misses
 from graphcomp.custom_ops._sparse import swap_ops
-from graphcomp.custom_ops._sparse.swap import HotBuffers, copy_misses
 
 STATE = ("device_cache", "device_buffer_tokens", "device_buffer_locs", "scratch_locs")
 
@@ -200,7 +200,7 @@ def test_the_kernels_leave_what_the_reference_leaves(sizes, words, real, seed):
             misses = [each.to(device) for each in plan(3, steps * top_k + 1).values()]
             with (
                 patch.object(swap_ops, "ops_for", lambda _, ops=ops: ops),
-                patch.dict(swap_ops.RESOLVE, TILE=16),
+                patch.object(swap_ops, "_RESOLVE_TILE", 16),
             ):
                 rows, _ = buffers._swap(*(each.to(device) for each in args), misses)
             results.append(

@@ -8,9 +8,15 @@ from hypothesis import strategies as st
 from sparse_rig import SparseRig
 
 from graphcomp import GraphcompError
-from graphcomp.custom_ops import Attention, Batch, KVCache, TorchBackend, TritonBackend
-from graphcomp.custom_ops._sparse.backend import DoubleSparsityBackend
-from graphcomp.custom_ops._sparse.offload import HostKVCache
+from graphcomp.custom_ops import (
+    Attention,
+    Batch,
+    DoubleSparsityBackend,
+    HostKVCache,
+    KVCache,
+    TorchBackend,
+    TritonBackend,
+)
 from graphcomp.custom_ops._sparse.step import Step
 
 both = pytest.mark.parametrize("dense", [TorchBackend, TritonBackend])
@@ -89,7 +95,7 @@ def test_the_selection_is_exact_whatever_the_scores(kind):
     from graphcomp.custom_ops._sparse import kernels, reference
 
     torch.manual_seed(0)
-    length, count = (70_000, 9000) if DEVICE == "cuda" else (9000, 100)
+    length, count = (70_000, 9000) if DEVICE == "cuda" else (4400, 100)
     layer, channels = Attention(0, 1, 1, 16), torch.zeros((1, 1), dtype=torch.int64, device=DEVICE)
     cache = KVCache([layer], 2, block_size=length // 2, device=DEVICE)
     step = Step.of(Batch([[1, 0]], [length - 1], [1]), cache, count, 0)
