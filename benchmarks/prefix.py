@@ -1,4 +1,4 @@
-"""The time to the first token of a new prompt and of a repeated one, with the prefix cache, on random weights.
+"""The first token of a new prompt and of a repeated one, with the prefix cache, on random weights.
 
 python benchmarks/prefix.py benchmarks/shapes/llama-3.1-8b
 """
