@@ -41,7 +41,7 @@ class Group:
         """Whether nothing would still need the linear layers' own results, the kernel's operands included."""
         first = self.parts[0].linear
         operands = [self.residual, *(table.node for rope in self.ropes for table in rope.tables)]
-        operands += [node for linear in self.linears for node in (linear.x, linear.transposed, linear.bias)]
+        operands += [node for linear in self.linears for node in (linear.x, linear.bias, *linear.stored)]
         ends = [node for node in first.result.graph.nodes if not node.users and node.is_impure()]
         needed = ancestors(ends, stop=(node for output in self.outputs for node in output.replaces))
         needed |= ancestors(node for node in operands if node is not None)
@@ -67,7 +67,7 @@ def next_group(linears: dict[fx.Node, Linear], views: Views) -> Group:
 
 
 def _input_of(linear: Linear, views: Views) -> object:
-    return views.see(linear.x).key
+    return views.see(linear.x).key, linear.format
 
 
 def _epilogues(node: fx.Node, linear: Linear, siblings: list[Linear], views: Views) -> Iterator[Group]:

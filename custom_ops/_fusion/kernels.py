@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from graphcomp.custom_ops._launch import interpreted
-
-INTERPRETED = tl.constexpr(interpreted())
+from graphcomp.custom_ops._fusion.products import load_weights, with_few_rows, with_one_row
+from graphcomp.custom_ops._quantized import one_row
+from graphcomp.custom_ops._quantized.kernels import product
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -23,6 +23,12 @@ def linear_kernel(
     w0: tl.tensor,  # [N0, K]; with GATED, w0 is the gate and w1 the value, and there is one part
     w1: tl.tensor,
     w2: tl.tensor,
+    s0: tl.tensor,  # [N0, K / GROUP], the scales of a quantised weight, or None
+    s1: tl.tensor,
+    s2: tl.tensor,
+    z0: tl.tensor,  # its offsets, or None
+    z1: tl.tensor,
+    z2: tl.tensor,
     b0: tl.tensor,  # [N0], or None
     b1: tl.tensor,
     b2: tl.tensor,
@@ -30,6 +36,8 @@ def linear_kernel(
     out1: tl.tensor,
     out2: tl.tensor,
     gain: tl.tensor,  # [K], or None
+    input_scale: tl.tensor,  # [1], or None
+    summary: tl.tensor,  # what `input_kernel` found of the rows that it quantised, or None
     residual: tl.tensor,  # [rows, N0], or None
     cos0: tl.tensor,  # [rows, HEAD / 2]: first = a * cos0 - b * sin0, second = b * cos1 + a * sin1
     sin0: tl.tensor,
@@ -48,7 +56,9 @@ def linear_kernel(
     X_STRIDE: tl.constexpr,
     RESIDUAL_STRIDE: tl.constexpr,
     TABLE_STRIDES: tl.constexpr,
-    RMS: tl.constexpr,  # with one row only; more rows are normalised by `norm_kernel`
+    SCHEME: tl.constexpr,  # of quantisation, or ""
+    GROUP: tl.constexpr,
+    RMS: tl.constexpr,  # with one row only; more rows are normalised by `input_kernel`
     EPS: tl.constexpr,
     GAIN_OFFSET: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -61,6 +71,9 @@ def linear_kernel(
     BK: tl.constexpr,
     LANES: tl.constexpr,  # slices of K that one program's warps take side by side
     SPLITS: tl.constexpr,  # slices of K that different programs take
+    BURST: tl.constexpr,  # rows of a quantised weight that are fetched together for one row of x
+    WARPS: tl.constexpr,
+    STAGES: tl.constexpr,
     AHEAD: tl.constexpr,  # columns of its weights that a program asks the L2 cache for before it waits
     TRIGGER: tl.constexpr,  # the next kernel may start: 0 before the wait, 1 after it, 2 after the product
     EARLY: tl.constexpr,
@@ -71,7 +84,11 @@ def linear_kernel(
     if PDL and not EARLY:
         gdc_wait()
 
-    tile, weight, bias, out, stride, part = tl.program_id(0), w0, b0, out0, STRIDE0, 0
+    tile, top = tl.program_id(0), 0
+    if BM > 64:  # Neighbouring programs share weights, and a band of rows stays in the cache.
+        band = tl.num_programs(0) // ((N0 + N1 + N2) // TILE)
+        tile, top = tile // band, (tl.program_id(2) * band + tile % band).to(tl.int64) * BM
+    weight, bias, out, stride, part = w0, b0, out0, STRIDE0, 0
     if N1 > 0:
         if tile >= (N0 + N1) // TILE:
             tile, weight, out, stride, part = tile - (N0 + N1) // TILE, w2, out2, STRIDE2, 2
@@ -82,26 +99,37 @@ def linear_kernel(
             if b0 is not None:
                 bias = b1
     n = tile * BN + tl.arange(0, BN)
-    first, second = n, n
-    if ROTATED > 0:
-        if INTERLEAVED:
-            first, second = 2 * n, 2 * n + 1
-        else:
-            first = n // (HEAD // 2) * HEAD + n % (HEAD // 2)
-            second = first + HEAD // 2
+    first, second = _pair(n, ROTATED, HEAD, INTERLEAVED)
     start = tl.program_id(1) * (K // SPLITS)
-    first_rows = weight + first.to(tl.int64) * K + start  # [BN]
-    second_rows = (w1 if GATED else weight) + second.to(tl.int64) * K + start
+    PACKING: tl.constexpr = 2 if SCHEME == "w4a8" else 1
+    first_rows = weight + first.to(tl.int64) * (K // PACKING)  # [BN]
+    second_rows = (w1 if GATED else weight) + second.to(tl.int64) * (K // PACKING)
+    if SCHEME != "":
+        one = weight, _of_part(part, s0, s1, s2), _of_part(part, z0, z1, z2) if z0 is not None else s0
+        other = (w1, s1, z1 if z0 is not None else s1) if GATED else one
+        first_weights = first_rows, one[1] + first * (K // GROUP), one[2] + first * (K // GROUP)
+        second_weights = second_rows, other[1] + second * (K // GROUP), other[2] + second * (K // GROUP)
+    first_rows, second_rows = first_rows + start // PACKING, second_rows + start // PACKING
 
+    if BM == 1 and SCHEME != "":
+        ROW_STEP: tl.constexpr = 2 if ROTATED > 0 and INTERLEAVED else 1
+        i, j = _pair(tile * BN, ROTATED, HEAD, INTERLEAVED)  # a tile never spans two heads
+        u = one_row.fetch(one, i, True, SCHEME, K, GROUP, LANES, BURST, ROW_STEP)
+        v = one_row.fetch(other, j, True, SCHEME, K, GROUP, LANES, BURST, ROW_STEP) if PAIRED else u
+        g = one_row.in_lanes(gain, SCHEME, K, GROUP, LANES) if gain is not None else 1.0
     if PDL and EARLY and AHEAD > 0:
-        _prefetch(first_rows, AHEAD, K // SPLITS)
+        _prefetch(first_rows, AHEAD, K // PACKING // SPLITS)
         if PAIRED:
-            _prefetch(second_rows, AHEAD, K // SPLITS)
+            _prefetch(second_rows, AHEAD, K // PACKING // SPLITS)
+        if SCHEME != "":
+            _prefetch(first_weights[1], 128, K // GROUP)
+            if PAIRED:
+                _prefetch(second_weights[1], 128, K // GROUP)
 
-    if BM == 1:  # the first tile waits in registers
+    if BM == 1 and SCHEME == "":  # the first tile waits in registers
         k = tl.arange(0, BK)
-        u = _weights(first_rows, k, K)
-        v = _weights(second_rows, k, K) if PAIRED else u
+        u = load_weights(first_rows, k, K)
+        v = load_weights(second_rows, k, K) if PAIRED else u
         g = tl.load(gain + k, k < K, 0.0) if gain is not None else 0.0
     if PDL:
         if TRIGGER == 0:
@@ -110,20 +138,29 @@ def linear_kernel(
         if TRIGGER == 1:
             gdc_launch_dependents()
 
-    # The epilogue's operands are asked for first, so that their latency passes during the product.
-    m = tl.arange(0, BM)[None, :]
+    m = top + tl.arange(0, BM)[None, :]
     live = m < rows
-    if residual is not None:
-        added = tl.load(residual + m * RESIDUAL_STRIDE + first[:, None], live, 0.0)
-    if ROTATED > 0:
-        at = m * TABLE_STRIDES[0] + (n % (HEAD // 2))[:, None] * TABLE_STRIDES[1]
-        c0, s0 = tl.load(cos0 + at, live, 0.0), tl.load(sin0 + at, live, 0.0)
-        c1, s1 = tl.load(cos1 + at, live, 0.0), tl.load(sin1 + at, live, 0.0)
+    tables = cos0, sin0, cos1, sin1
+    if (
+        BM <= 64
+    ):  # The epilogue's operands are asked for first, so that their latency passes during the product.
+        extras = _extras(residual, tables, m, n, live, RESIDUAL_STRIDE, TABLE_STRIDES, ROTATED, HEAD)
 
-    if BM == 1:
-        a, b, squares = _one_row(x, u, v, g, first_rows, second_rows, gain, K, GAIN_OFFSET, PAIRED, BK)
+    if BM == 1 and SCHEME != "":
+        if gain is not None:
+            g = g.to(tl.float32) + GAIN_OFFSET if GAIN_OFFSET != 0 else g.to(tl.float32)
+        held = one_row.prepare(x, g, input_scale, SCHEME, K, GROUP, LANES, RMS, EPS)
+        a, b = one_row.product(held, one, other, i, j, u, v, SCHEME, K, GROUP, PAIRED, BN, ROW_STEP, WARPS)
+    elif SCHEME != "":
+        row = top + tl.arange(0, BM)
+        a, b = product(
+            x + row * X_STRIDE, summary + row, row < rows, first_weights, second_weights, start, rows,
+            SCHEME, K, K // SPLITS, GROUP, PAIRED, BK, STAGES,
+        )  # fmt: skip
+    elif BM == 1:
+        a, b, squares = with_one_row(x, u, v, g, first_rows, second_rows, gain, K, GAIN_OFFSET, PAIRED, BK)
     else:
-        a, b = _few_rows(
+        a, b = with_few_rows(
             x + start, first_rows, second_rows, rows, K // SPLITS, X_STRIDE, PAIRED, BM, BN, BK, LANES
         )
     if PDL and TRIGGER == 2:
@@ -133,7 +170,9 @@ def linear_kernel(
     if SPLITS > 1:
         is_last, a, b = _merge(a, b, partials, arrivals, PAIRED, SPLITS, BM, BN)
     if is_last:
-        if RMS:
+        if BM > 64:
+            extras = _extras(residual, tables, m, n, live, RESIDUAL_STRIDE, TABLE_STRIDES, ROTATED, HEAD)
+        if RMS and SCHEME == "":
             scale = tl.rsqrt(squares / K + EPS)[None, :]
             a, b = a * scale, b * scale
         if b0 is not None:
@@ -144,104 +183,55 @@ def linear_kernel(
         if GATED:
             a *= b
         if residual is not None:
-            a += added.to(tl.float32)
+            a += extras[0].to(tl.float32)
         if ROTATED > 0:
             if part < ROTATED:
-                a, b = a * c0 - b * s0, b * c1 + a * s1
+                a, b = a * extras[0] - b * extras[1], b * extras[2] + a * extras[3]
             tl.store(out + m * stride + second[:, None], b, live)
         tl.store(out + m * stride + first[:, None], a, live)
 
 
 @triton.jit
-def _one_row(
-    x: tl.tensor,
-    u: tl.tensor,  # the first tile of each weight, and of the gain
-    v: tl.tensor,
-    g: tl.tensor,
-    first_rows: tl.tensor,
-    second_rows: tl.tensor,
-    gain: tl.tensor,
-    K: tl.constexpr,
-    GAIN_OFFSET: tl.constexpr,
-    PAIRED: tl.constexpr,
-    BK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Products of one row, `[BN, 1]` each, and its sum of squares."""
-    k = tl.arange(0, BK)
-    value = tl.load(x + k, k < K, 0.0).to(tl.float32)
-    squares = value * value
-    if gain is not None:
-        value *= g.to(tl.float32) + GAIN_OFFSET
-    a, b = _products(u, value), _products(v, value)
-    for at in range(BK, K, BK):
-        value = tl.load(x + at + k, at + k < K, 0.0).to(tl.float32)
-        squares += value * value
-        if gain is not None:
-            value *= tl.load(gain + at + k, at + k < K, 0.0).to(tl.float32) + GAIN_OFFSET
-        a += _products(_weights(first_rows, at + k, K), value)
-        if PAIRED:
-            b += _products(_weights(second_rows, at + k, K), value)
-    return tl.sum(a, 1, keep_dims=True), tl.sum(b, 1, keep_dims=True), tl.sum(squares, 0, keep_dims=True)
-
-
-@triton.jit
-def _products(weights: tl.tensor, value: tl.tensor) -> tl.tensor:
-    """Adding up the eight neighbours that a thread holds leaves its registers free for more weights."""
-    products = weights.to(tl.float32) * value[None, :]
-    return tl.sum(tl.reshape(products, (weights.shape[0], weights.shape[1] // 8, 8)), 2)
-
-
-@triton.jit
-def _weights(starts: tl.tensor, k: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    # Each weight is read once a step, and should not push activations out of the cache.
-    return tl.load(starts[:, None] + k[None, :], (k < K)[None, :], 0.0, eviction_policy="evict_first")
-
-
-@triton.jit
-def _few_rows(
-    x: tl.tensor,
-    first_rows: tl.tensor,
-    second_rows: tl.tensor,
-    rows: tl.tensor,
-    K: tl.constexpr,
-    X_STRIDE: tl.constexpr,
-    PAIRED: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-    LANES: tl.constexpr,
+def _pair(
+    n: tl.tensor, ROTATED: tl.constexpr, HEAD: tl.constexpr, INTERLEAVED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Products on tensor cores, `[BN, BM]` each."""
-    m, k = tl.arange(0, BM), tl.arange(0, BK)
-    if LANES > 1:
-        # A result this small gives only one warp work, unless each takes its own slice of K.
-        lane = tl.arange(0, LANES)[:, None, None] * BK
-        across, down = lane + k[None, None, :], lane + k[None, :, None]
-        first, second = first_rows[None, :, None] + across, second_rows[None, :, None] + across
-        m = m[None, None, :]
-        a = tl.zeros((LANES, BN, BM), tl.float32)
-    else:
-        across, down = k[None, :], k[:, None]
-        first, second = first_rows[:, None] + across, second_rows[:, None] + across
-        m = m[None, :]
-        a = tl.zeros((BN, BM), tl.float32)
-    b = a
-    for at in range(0, K, LANES * BK):
-        left = LANES * BK if K % (LANES * BK) == 0 else K - at
-        values = tl.load(x + m * X_STRIDE + at + down, (m < rows) & (down < left), 0.0)
-        a = _dot(tl.load(first + at, across < left, 0.0, eviction_policy="evict_first"), values, a)
-        if PAIRED:
-            b = _dot(tl.load(second + at, across < left, 0.0, eviction_policy="evict_first"), values, b)
-    if LANES > 1:
-        a, b = tl.sum(a, 0), tl.sum(b, 0)
-    return a, b
+    """The two rows of weights that meet in the epilogue."""
+    first, second = n, n
+    if ROTATED > 0:
+        if INTERLEAVED:
+            first, second = 2 * n, 2 * n + 1
+        else:
+            first = n // (HEAD // 2) * HEAD + n % (HEAD // 2)
+            second = first + HEAD // 2
+    return first, second
 
 
 @triton.jit
-def _dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
-    if INTERPRETED:  # which multiplies bfloat16 wrongly
-        left, right = left.to(tl.float32), right.to(tl.float32)
-    return tl.dot(left, right, total, input_precision="ieee")
+def _of_part(part: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor) -> tl.tensor:
+    return tl.where(part == 0, first, tl.where(part == 1, second, third))
+
+
+@triton.jit
+def _extras(
+    residual: tl.tensor,
+    tables: tl.tuple,
+    m: tl.tensor,
+    n: tl.tensor,
+    live: tl.tensor,
+    RESIDUAL_STRIDE: tl.constexpr,
+    TABLE_STRIDES: tl.constexpr,
+    ROTATED: tl.constexpr,
+    HEAD: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """A tile of the residual, or of each of RoPE's tables."""
+    if ROTATED > 0:
+        at = m * TABLE_STRIDES[0] + (n % (HEAD // 2))[:, None] * TABLE_STRIDES[1]
+        extras = [tl.load(table + at, live, 0.0) for table in tables]
+    elif residual is not None:
+        extras = (tl.load(residual + m * RESIDUAL_STRIDE + n[:, None], live, 0.0),)
+    else:
+        extras = (live,)
+    return extras
 
 
 @triton.jit
@@ -290,36 +280,6 @@ def _activate(value: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 def _prefetch(starts: tl.tensor, COUNT: tl.constexpr, K: tl.constexpr) -> None:
     """Ask the L2 cache for `COUNT` columns of each row, a 128-byte line at a time."""
     LINE: tl.constexpr = 1024 // starts.dtype.element_ty.primitive_bitwidth
-    k = tl.minimum(tl.arange(0, COUNT // LINE) * LINE, K - LINE)
+    k = tl.minimum(tl.arange(0, max(COUNT // LINE, 1)) * LINE, max(K - LINE, 0))
     lines = starts[:, None] + k[None, :]
     tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
-
-
-@triton.jit
-def norm_kernel(
-    x: tl.tensor,  # [rows, K]
-    gain: tl.tensor,  # [K], or None
-    shift: tl.tensor,  # [K], or None
-    out: tl.tensor,  # [rows, K]
-    K: tl.constexpr,
-    X_STRIDE: tl.constexpr,
-    CENTRED: tl.constexpr,
-    EPS: tl.constexpr,
-    GAIN_OFFSET: tl.constexpr,
-    BK: tl.constexpr,  # at least K
-    EARLY: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """The norm as a kernel of its own. The linear layer after it fetches its weights meanwhile."""
-    if PDL and not EARLY:
-        gdc_wait()
-    row, k = tl.program_id(0), tl.arange(0, BK)
-    scale = tl.load(gain + k, k < K, 0.0).to(tl.float32) + GAIN_OFFSET if gain is not None else 1.0
-    offset = tl.load(shift + k, k < K, 0.0).to(tl.float32) if shift is not None else 0.0
-    if PDL:
-        gdc_launch_dependents()
-        gdc_wait()
-    value = tl.load(x + row * X_STRIDE + k, k < K, 0.0).to(tl.float32)
-    if CENTRED:
-        value = tl.where(k < K, value - tl.sum(value) / K, 0.0)
-    tl.store(out + row * K + k, value * tl.rsqrt(tl.sum(value * value) / K + EPS) * scale + offset, k < K)

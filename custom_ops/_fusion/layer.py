@@ -1,15 +1,17 @@
 """What one fused kernel computes, and the same in plain torch.
 
-norm -> up to three linear layers on the one input -> activation, gate, residual or RoPE
+norm -> quantisation -> up to three linear layers on the one input -> activation, gate, residual or RoPE
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from graphcomp.custom_ops._quantized.schemes import Packed, linear_reference
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -24,6 +26,7 @@ class Form:
     """All that is known of a fused layer when it is compiled."""
 
     strides: tuple[int, ...]  # between the rows of each output
+    scheme: str = ""  # how the weights, and with them the input, are quantised
     norm: str = ""  # "rms" or "layer"
     eps: float = 0.0
     gain_offset: float = 0.0  # 1 where the norm multiplies by `1 + gain`
@@ -37,12 +40,15 @@ class Form:
 
 class Operands(NamedTuple):
     x: Tensor  # [rows, K]
-    weights: list[Tensor]  # [N, K] each
+    weights: list[Tensor]  # [N, K] each, or the values of quantised weights
     biases: list[Tensor]  # [N] each, or none at all
     gain: Tensor | None  # [K]
     shift: Tensor | None  # [K]
     residual: Tensor | None  # [rows, N]
     tables: list[Tensor]  # [rows, head / 2] each: cosine and sine for a pair's first channel, then its second
+    scales: Sequence[Tensor] = ()  # these three complete quantised weights, as in `Packed`
+    offsets: Sequence[Tensor] = ()
+    input_scale: Tensor | None = None
 
 
 def empty_outputs(operands: Operands, form: Form) -> list[Tensor]:
@@ -65,13 +71,18 @@ def normalise(
 
 def reference(operands: Operands, form: Form) -> list[Tensor]:
     """The outputs, computed in float32."""
-    x, weights, biases, gain, shift, residual, tables = operands
+    x, weights, biases, gain, shift, residual, tables, scales, offsets, input_scale = operands
     wide = x.float()
     if form.norm:
         wide = normalise(wide, gain, shift, form.norm, form.eps, form.gain_offset)
-    results = [
-        F.linear(wide, w.float(), biases[i].float() if biases else None) for i, w in enumerate(weights)
-    ]
+    results = []
+    for i, weight in enumerate(weights):
+        if form.scheme:
+            packed = Packed(weight, scales[i], offsets[i] if offsets else None, input_scale)
+            result = linear_reference(wide.to(x.dtype), packed, form.scheme)
+        else:
+            result = F.linear(wide, weight.float())
+        results.append(result + biases[i] if biases else result)
     if form.activation:
         results[0] = ACTIVATIONS[form.activation](results[0])
     if form.gated:

@@ -1,5 +1,6 @@
 """Find the linear layers of a graph that our kernels can take, and the columns of them that others read."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -11,23 +12,39 @@ from graphcomp._compiler.effects import name_of, value_of
 from graphcomp.custom_ops._fusion import tiles
 from graphcomp.custom_ops._fusion.views import Seen, Views, is_view
 
+QUANTIZED = "graphcomp::_quantized_linear"
+
 
 @dataclass(frozen=True)
 class Linear:
-    """`result = x @ transposed + bias`, where `result` has `[rows, width]` elements in order."""
+    """`result = x @ weight + bias`, where `result` has `[rows, width]` elements in order."""
 
     result: fx.Node
     x: fx.Node
-    transposed: fx.Node
+    weight: fx.Node  # [K, N]; with a scheme, the values of a `Packed` [N, K]
     bias: fx.Node | None
+    scheme: str = ""
+    scales: fx.Node | None = None
+    offsets: fx.Node | None = None
+    input_scale: fx.Node | None = None
 
     @property
     def width(self) -> int:
-        return value_of(self.transposed).shape[1]
+        return value_of(self.weight).shape[0 if self.scheme else 1]
 
     @property
     def dtype(self) -> torch.dtype:
-        return value_of(self.transposed).dtype
+        return value_of(self.x).dtype
+
+    @property
+    def stored(self) -> list[fx.Node]:
+        """The tensors that make up the weight."""
+        return [node for node in (self.weight, self.scales, self.offsets) if node is not None]
+
+    @property
+    def format(self) -> object:
+        """Layers can share a launch only if this is equal."""
+        return self.scheme, self.input_scale, self.scales and value_of(self.scales).shape[1]
 
 
 @dataclass(frozen=True)
@@ -42,26 +59,38 @@ class Columns:
 def find_linears(graph: fx.Graph, views: Views) -> dict[fx.Node, Linear]:
     linears = {}
     for node in graph.nodes:
-        if name_of(node) in ("mm", "addmm") and node.op == "call_function" and not node.kwargs:
-            operands: list[Any] = [None, *node.args]
-            bias, x, transposed = operands[-3:]
-            linear = Linear(node, x, transposed, bias)
-            if _is_regular(linear, views):
-                linear = linear if bias else _with_added_bias(linear)
-                linears[linear.result] = linear
+        if (linear := _as_linear(node)) and _is_regular(linear, views):
+            linear = linear if linear.bias else _with_added_bias(linear)
+            linears[linear.result] = linear
     return linears
 
 
+def _as_linear(node: fx.Node) -> Linear | None:
+    operands: list[Any] = [None, *node.args]
+    if node.op != "call_function" or node.kwargs:
+        return None
+    if name_of(node) in ("mm", "addmm"):
+        bias, x, weight = operands[-3:]
+        return Linear(node, x, weight, bias)
+    if name_of(node) == QUANTIZED:
+        x, values, scales, offsets, input_scale, bias, scheme = operands[1:]
+        return Linear(node, x, values, bias, scheme, scales, offsets, input_scale)
+    return None
+
+
 def _is_regular(linear: Linear, views: Views) -> bool:
-    x, weight = value_of(linear.x), value_of(linear.transposed)
-    numbers = (*weight.shape, *weight.stride(), *x.stride())
+    x, stored = value_of(linear.x), [value_of(node) for node in linear.stored]
+    numbers = (*(number for tensor in stored for number in (*tensor.shape, *tensor.stride())), *x.stride())
     if not all(isinstance(views.text(number), int) for number in numbers):
         return False
     # A weight that is computed in each call is read from the cache, not from memory, so little is to be won.
-    is_stored = views.see(linear.transposed).root.op == "placeholder"
-    is_dense = weight.stride() == (1, weight.shape[0]) and x.stride(1) == 1
+    is_stored = views.see(linear.weight).root.op == "placeholder"
     has_plain_bias = linear.bias is None or _is_bias(linear.bias, linear)
-    return is_stored and is_dense and has_plain_bias and tiles.fits(weight)
+    if linear.scheme:
+        fits = tiles.fits_quantized(stored, linear.scheme)
+    else:
+        fits = stored[0].stride() == (1, stored[0].shape[0]) and tiles.fits(stored[0])
+    return is_stored and x.stride(1) == 1 and has_plain_bias and fits
 
 
 def _with_added_bias(linear: Linear) -> Linear:
@@ -78,7 +107,7 @@ def _with_added_bias(linear: Linear) -> Linear:
         whole, result = value_of(node), value_of(user)
         is_dense = _is_bias(bias, linear) and whole.dim() and whole.is_contiguous() and result.is_contiguous()
         if is_dense and whole.shape[-1] == linear.width and result.numel() == value_of(linear.result).numel():
-            return Linear(user, linear.x, linear.transposed, bias)  # type: ignore[arg-type]
+            return dataclasses.replace(linear, result=user, bias=bias)  # type: ignore[arg-type]
     return linear
 
 

@@ -24,6 +24,8 @@ class Fusion:
         return has_kernels(device) or (device.type == "cpu" and interpreted())
 
     def rules_out(self, piece: Piece, sizes: tuple[int, ...]) -> str | None:
+        if "_quantized_linear.default(" in piece.code.source:
+            return None
         if "mm.default(" not in piece.code.source:
             return "True"
         is_gpu = any(spec.device.type == "cuda" for spec in piece.inputs)
@@ -47,10 +49,9 @@ def _decode(text: str) -> Form:
     return Form(**fields | {"strides": tuple(fields["strides"])})
 
 
-def _run(*args: Any) -> list[Tensor]:
+def compute(operands: Operands, form: Form) -> list[Tensor]:
     from graphcomp.custom_ops._fusion import run, tuning  # these load Triton
 
-    operands, form = Operands(*args[:-1]), _decode(args[-1])
     return run.run(operands, form, tuning.tiles_for(operands, form))
 
 
@@ -68,8 +69,13 @@ def compile_ahead(*args: Any) -> None:
 _library = torch.library.Library("graphcomp", "FRAGMENT")
 _library.define(
     "_fused_linear(Tensor x, Tensor[] weights, Tensor[] biases, Tensor? gain, Tensor? shift, "
-    "Tensor? residual, Tensor[] tables, str form) -> Tensor[]"
+    "Tensor? residual, Tensor[] tables, Tensor[] scales, Tensor[] offsets, Tensor? input_scale, "
+    "str form) -> Tensor[]"
 )
-_library.impl("_fused_linear", _run, "CompositeExplicitAutograd")
+_library.impl(
+    "_fused_linear",
+    lambda *args: compute(Operands(*args[:-1]), _decode(args[-1])),
+    "CompositeExplicitAutograd",
+)
 _library.impl("_fused_linear", lambda *args: empty_outputs(Operands(*args[:-1]), _decode(args[-1])), "Meta")
 fused_linear = torch.ops.graphcomp._fused_linear.default

@@ -17,7 +17,7 @@ from graphcomp.custom_ops._fusion import op, tiles
 from graphcomp.custom_ops._fusion.formulas import Norm, find_norm
 from graphcomp.custom_ops._fusion.groups import Group, next_group
 from graphcomp.custom_ops._fusion.layer import Form, Operands
-from graphcomp.custom_ops._fusion.linears import Linear, find_linears
+from graphcomp.custom_ops._fusion.linears import Columns, Linear, find_linears
 from graphcomp.custom_ops._fusion.rope import Table
 from graphcomp.custom_ops._fusion.views import Views, ancestors
 
@@ -32,7 +32,8 @@ def rewrite(module: fx.GraphModule, piece: Piece, symbols: symbolic.Symbols, siz
 
     def wins(linear: Linear) -> bool:
         x = value_of(linear.x)
-        return symbols.decide(x.shape[0] <= tiles.most_rows(x.device, x.dtype), sizes)
+        # cuBLAS has nothing to offer a quantised layer, however many its rows.
+        return bool(linear.scheme) or symbols.decide(x.shape[0] <= tiles.most_rows(x.device, x.dtype), sizes)
 
     while linears := {node: linear for node, linear in find_linears(graph, views).items() if wins(linear)}:
         group = next_group(linears, views)
@@ -45,9 +46,8 @@ def rewrite(module: fx.GraphModule, piece: Piece, symbols: symbolic.Symbols, siz
     settled = {graph.find_nodes(op="placeholder")[len(symbols.values) + index] for index in piece.settled}
     for node, form in forms.items():
         operands = Operands(*node.args[:-1])  # type: ignore[arg-type]
-        sources = [
-            source for source in (*operands.weights, operands.gain, operands.shift) if source is not None
-        ]
+        stored = (*operands.weights, *operands.scales, *operands.offsets, operands.gain, operands.shift)
+        sources = [source for source in stored if source is not None]
         # A program's first kernel cannot know what the caller has just launched, so it waits first.
         earlier = (other for other in ancestors(node.all_input_nodes) if other in set(effects.ops_in(module)))
         is_covered = not piece.is_first or any(map(effects.launches, earlier))
@@ -63,9 +63,10 @@ def rewrite(module: fx.GraphModule, piece: Piece, symbols: symbolic.Symbols, siz
 
 def _name(group: Group, norm: Norm | None) -> str:
     gated = len(group.parts) > len(group.outputs)
+    kind = f"{group.linears[0].scheme} ".lstrip()
     steps = (
         norm and f"{norm.kind} norm",
-        "linear" if len(group.linears) == 1 else f"{len(group.linears)} linears",
+        f"{kind}linear" if len(group.linears) == 1 else f"{len(group.linears)} {kind}linears",
         group.activation and f"{'gated ' * gated}{group.activation}",
         group.residual is not None and "residual",
         group.ropes and "rope",
@@ -82,6 +83,7 @@ class _Editor:
         rope = group.ropes[0] if group.ropes else None
         form = Form(
             strides=tuple(output.stride for output in group.outputs),
+            scheme=group.linears[0].scheme,
             norm=norm.kind if norm else "",
             eps=norm.eps if norm else 0.0,
             gain_offset=norm.gain_offset if norm else 0.0,
@@ -96,15 +98,15 @@ class _Editor:
             fused = self._emit(
                 op.fused_linear,
                 self._rows(norm.x) if norm else parts[0].linear.x,
-                [
-                    self._slice(self._emit(aten.t.default, p.linear.transposed), 0, p.start, p.stop)
-                    for p in parts
-                ],
-                [self._slice(p.linear.bias, 0, p.start, p.stop) for p in parts if p.linear.bias is not None],
+                [self._slice(self._by_output(p.linear), 0, p.start, p.stop) for p in parts],
+                self._slices(parts, "bias"),
                 norm and norm.gain,
                 norm and norm.shift,
                 group.residual and self._rows(group.residual),
                 [self._table(table) for table in rope.tables] if rope else [],
+                self._slices(parts, "scales"),
+                self._slices(parts, "offsets"),
+                parts[0].linear.input_scale,
                 op.encode(form),
             )
             fused.meta["fused"] = True
@@ -131,6 +133,14 @@ class _Editor:
     def _slice(self, node: fx.Node, dim: int, start: int, stop: int) -> fx.Node:
         is_whole = (start, stop) == (0, value_of(node).shape[dim])
         return node if is_whole else self._emit(aten.slice.Tensor, node, dim, start, stop)
+
+    def _by_output(self, linear: Linear) -> fx.Node:
+        return linear.weight if linear.scheme else self._emit(aten.t.default, linear.weight)
+
+    def _slices(self, parts: list[Columns], name: str) -> list[fx.Node]:
+        """Each part's rows of a tensor that its layer may lack."""
+        found = [(getattr(part.linear, name), part) for part in parts]
+        return [self._slice(node, 0, part.start, part.stop) for node, part in found if node is not None]
 
     def _table(self, table: Table) -> fx.Node:
         node, half = table.node, value_of(table.node).shape[-1] // 2

@@ -1,66 +1,75 @@
 """Launch a fused layer's kernels with given tiles."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 from torch import Tensor
 
 from graphcomp.custom_ops._fusion import arrivals
-from graphcomp.custom_ops._fusion.kernels import linear_kernel, norm_kernel
+from graphcomp.custom_ops._fusion.input_kernel import input_kernel
+from graphcomp.custom_ops._fusion.kernels import linear_kernel
 from graphcomp.custom_ops._fusion.layer import Form, Operands, empty_outputs
 from graphcomp.custom_ops._fusion.tiles import Tiles
 from graphcomp.custom_ops._launch import dependent_launch, launch
 
+_BAND = 16  # blocks of rows that pass over the weights together
+
 
 def run(operands: Operands, form: Form, tiles: Tiles, outputs: list[Tensor] | None = None) -> list[Tensor]:
-    x, weights, biases, gain, shift, residual, tables = operands
+    x, weights, biases, gain, shift, residual, tables, scales, offsets, input_scale = operands
     (rows, depth), outputs = x.shape, outputs or empty_outputs(operands, form)
-    switches = {"EARLY": form.early, "PDL": dependent_launch(x.device)}
-    norm = {"EPS": form.eps, "GAIN_OFFSET": form.gain_offset}
+    groups = scales[0].shape[1] if scales else 1
+    shared = {
+        "K": depth,
+        "SCHEME": form.scheme,
+        "GROUP": depth // groups,
+        "EPS": form.eps,
+        "GAIN_OFFSET": form.gain_offset,
+        "EARLY": form.early,
+        "PDL": dependent_launch(x.device),
+    }
     inner_norm = form.norm == "rms" and shift is None and tiles.rows == 1
-    if form.norm and not inner_norm:
-        raw, x = x, x.new_empty((rows, depth))
+    summary = None
+    if (form.norm and not inner_norm) or (form.scheme and tiles.rows > 1):
+        scheme = form.scheme if tiles.rows > 1 else ""  # one row is quantised where it is multiplied
+        raw, x = x, x.new_empty((rows, depth), dtype=x.dtype if scheme in ("", "w8a16") else torch.int8)
+        summary = x.new_empty((1 + groups, rows), dtype=torch.float32) if scheme else None
         width = triton.next_power_of_2(depth)
-        shape = {
-            "K": depth,
-            "X_STRIDE": raw.stride(0),
-            "BK": width,
-            "num_warps": min(16, max(1, width // 256)),
-        }
         launch(
-            norm_kernel,
+            input_kernel,
             (rows,),
-            raw,
-            gain,
-            shift,
-            x,
-            CENTRED=form.norm == "layer",
-            **shape,
-            **norm,
-            **switches,
+            *(raw, gain, shift, input_scale, x, summary, rows),
+            X_STRIDE=raw.stride(0),
+            NORM=form.norm,
+            BK=width,
+            num_warps=min(16, max(1, width // 256)),
+            **shared | {"SCHEME": scheme},
         )
 
     widths = [output.shape[1] for output in outputs]
-    count = sum(widths) // (tiles.columns * (2 if form.rotated else 1))
+    blocks = triton.cdiv(rows, tiles.rows)
+    bands = triton.cdiv(blocks, _BAND) or 1
+    count = sum(widths) // (tiles.columns * (2 if form.rotated else 1)) * triton.cdiv(blocks, bands)
     partials = counters = None
     if tiles.splits > 1:
         partials = x.new_empty(tiles.splits * count * 2 * tiles.columns * tiles.rows, dtype=torch.float32)
         counters = arrivals.counters(x)
     launch(
         linear_kernel,
-        (count, tiles.splits),
+        (count, tiles.splits, bands),
         x,
-        *_three(weights),
-        *(_three(biases) if biases else [None] * 3),
-        *_three(outputs),
+        *(item for items in (weights, scales, offsets, biases, outputs) for item in _three(items)),
         gain if inner_norm else None,
+        input_scale,
+        summary,
         residual,
         *(tables if tables else (None,) * 4),
         partials,
         counters,
         rows,
-        K=depth,
         **dict(zip(("N0", "N1", "N2"), [*widths, 0, 0], strict=False)),
-        **dict(zip(("STRIDE0", "STRIDE1", "STRIDE2"), _three(list(form.strides)), strict=True)),
+        **dict(zip(("STRIDE0", "STRIDE1", "STRIDE2"), _three(form.strides), strict=True)),
         X_STRIDE=x.stride(0) if rows > 1 else 0,
         RESIDUAL_STRIDE=residual.stride(0) if residual is not None and rows > 1 else 0,
         TABLE_STRIDES=tables[0].stride() if tables else None,
@@ -75,16 +84,18 @@ def run(operands: Operands, form: Form, tiles: Tiles, outputs: list[Tensor] | No
         BK=tiles.depth,
         LANES=tiles.lanes,
         SPLITS=tiles.splits,
+        BURST=tiles.burst,
+        WARPS=tiles.warps,
+        STAGES=tiles.stages,
         AHEAD=tiles.ahead,
         TRIGGER=tiles.trigger,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
-        **norm,
-        **switches,
+        **shared,
     )
     return outputs
 
 
-def _three(items: list) -> list:
+def _three(items: Sequence) -> list:
     """The kernel always takes three parts, and never touches those of no width."""
-    return [*items, items[0], items[0]][:3]
+    return [*items, items[0], items[0]][:3] if items else [None] * 3

@@ -12,13 +12,16 @@ import torch
 from torch import Tensor
 
 from graphcomp.custom_ops._fusion.layer import Form, Operands
+from graphcomp.custom_ops._quantized.schemes import SCHEMES, check_device
 
 COLUMN_STEP = 32  # every part's width is a multiple of this
 DEPTH_STEP = 64
 MAX_NORM_DEPTH = 16384  # a norm holds its whole row in registers
+MAX_QUANTIZED_DEPTH = 65536  # so does quantising, but there the alternative is far slower than spilling
 MAX_INTERPRETED = 1 << 16  # elements of a weight: the interpreter takes minutes on real ones
 
 _WIDE = 16384  # columns from which a layer, such as the head, fills the GPU many times over
+_MANY = 1024  # rows from which a quantised layer's tiles stay the same
 
 
 class Tiles(NamedTuple):
@@ -33,6 +36,7 @@ class Tiles(NamedTuple):
     trigger: int = 0
     splits: int = 1
     rows: int = 1
+    burst: int = 1
 
 
 class Shape(NamedTuple):
@@ -44,6 +48,9 @@ class Shape(NamedTuple):
     role: str  # "rope", "gated", "wide" or "plain"
     dtype: torch.dtype
     device: torch.device
+    scheme: str = ""
+    group: int = 0  # columns of a quantised weight that share a scale
+    half_head: int = 0
 
     @classmethod
     def of(cls, operands: Operands, form: Form) -> "Shape":
@@ -53,7 +60,16 @@ class Shape(NamedTuple):
         role = (
             "rope" if form.rotated else "gated" if form.gated else "wide" if sum(widths) >= _WIDE else "plain"
         )
-        return cls(1 if rows == 1 else max(8, _power_of_two(rows)), widths, depth, role, x.dtype, x.device)
+        if not form.scheme:
+            return cls(
+                1 if rows == 1 else max(8, _power_of_two(rows)), widths, depth, role, x.dtype, x.device
+            )
+        # One row is held in registers as int16, which suits neither e4m3 weights nor unrounded float32.
+        is_held = rows == 1 and depth <= MAX_NORM_DEPTH * 2 and form.scheme != "fp8"
+        is_held = is_held and (form.scheme, x.dtype) != ("w8a16", torch.float32)
+        rows = 1 if is_held else min(max(16, _power_of_two(rows)), _MANY)
+        group = depth // operands.scales[0].shape[1]
+        return cls(rows, widths, depth, role, x.dtype, x.device, form.scheme, group, form.head // 2)
 
 
 # By the most rows, then by role, then by the greatest depth.
@@ -109,13 +125,65 @@ _TABLE: dict[int, dict[str, dict[float, Tiles]]] = {
 MAX_ROWS = max(_TABLE)
 
 
+def _roles(rope: Tiles, gated: Tiles, plain: Tiles, deep: Tiles) -> dict[str, dict[float, Tiles]]:
+    by_depth = {8192: plain, math.inf: deep}
+    return {"rope": {math.inf: rope}, "gated": {math.inf: gated}, "wide": by_depth, "plain": by_depth}
+
+
+def _few(depth: int, splits: int = 1) -> Tiles:
+    return Tiles(64, depth, 4, stages=4, ahead=512, trigger=2, splits=splits)
+
+
+def _many(columns: int, depth: int, warps: int = 4) -> Tiles:
+    return Tiles(columns, depth, warps, stages=3, trigger=1)
+
+
+def _one(columns: int, burst: int, depth: int = 1024) -> Tiles:
+    """`depth` is the columns that each warp holds."""
+    return Tiles(columns, depth, 0, ahead=512, burst=burst)
+
+
+_ONE_ROW_OF_BYTES = _roles(_one(8, 2), _one(16, 2), _one(16, 8, 512), _one(32, 4))
+# By scheme, then likewise.
+_QUANTIZED: dict[str, dict[int, dict[str, dict[float, Tiles]]]] = {
+    "w8a8": {
+        1: _ONE_ROW_OF_BYTES,
+        128: _roles(_few(256), _few(256), _few(256), _few(256)),
+        _MANY: _roles(_many(64, 128), _many(64, 128), _many(128, 128), _many(128, 128)),
+    },
+    "w8a16": {
+        1: _ONE_ROW_OF_BYTES,
+        128: _roles(_few(128), _few(128), _few(128), _few(128)),
+        _MANY: _roles(_many(64, 64), _many(64, 64), _many(128, 64), _many(128, 64)),
+    },
+    "w4a8": {
+        1: _roles(_one(8, 4), _one(32, 4), _one(8, 8), _one(32, 4)),
+        128: _roles(_few(256), _few(256), _few(256), _few(256)),
+        _MANY: _roles(_many(64, 128), _many(128, 128, 8), _many(64, 128), _many(64, 128)),
+    },
+}
+
+
 def fits(weight: Tensor) -> bool:
     """Whether the kernels take a weight, given as `[K, N]`."""
-    depth, width = weight.shape
-    if weight.device.type == "cpu" and depth * width > MAX_INTERPRETED:
+    return _fits(*weight.shape, weight.device) and weight.dtype in (
+        torch.bfloat16,
+        torch.float16,
+        torch.float32,
+    )
+
+
+def fits_quantized(stored: list[Tensor], scheme: str) -> bool:
+    """Whether the kernels take a weight, given as the values, scales and any offsets of `Packed`."""
+    width, depth = stored[0].shape[0], stored[0].shape[1] * 8 // SCHEMES[scheme].bits
+    is_dense = all(tensor.is_contiguous() for tensor in stored)
+    return is_dense and depth <= MAX_QUANTIZED_DEPTH and _fits(depth, width, stored[0].device)
+
+
+def _fits(depth: int, width: int, device: torch.device) -> bool:
+    if device.type == "cpu" and depth * width > MAX_INTERPRETED:
         return False
-    is_even = depth % DEPTH_STEP == 0 and width % COLUMN_STEP == 0 and min(depth, width) > 0
-    return is_even and weight.dtype in (torch.bfloat16, torch.float16, torch.float32)
+    return depth % DEPTH_STEP == 0 and width % COLUMN_STEP == 0 and min(depth, width) > 0
 
 
 def can_normalise(x: Tensor) -> bool:
@@ -131,7 +199,13 @@ def most_rows(device: torch.device, dtype: torch.dtype) -> int:
 
 @functools.cache
 def choose(shape: Shape) -> Tiles:
-    if shape.device.type == "cpu":  # the interpreter's time goes by the number of programs
+    if shape.scheme:
+        check_device(shape.scheme, shape.device)
+    if (
+        shape.device.type == "cpu"
+    ):  # the interpreter's time goes by the number of programs, and of their steps
+        if shape.scheme:
+            return _fitted(Tiles(128, 1024, 4), shape)
         return Tiles(math.gcd(64, *shape.widths), DEPTH_STEP, 4, rows=shape.rows)
     by_depth = _regime(shape)[shape.role]
     return _fitted(next(tiles for depth, tiles in by_depth.items() if shape.depth <= depth), shape)
@@ -144,25 +218,63 @@ def candidates(shape: Shape) -> list[Tiles]:
 
 
 def _regime(shape: Shape) -> dict[str, dict[float, Tiles]]:
-    return next(roles for rows, roles in _TABLE.items() if shape.rows <= rows)
+    # Groups need a second accumulator, as those of 4-bit weights do.
+    is_grouped = shape.rows > 1 and (shape.scheme == "fp8" or 0 < shape.group < shape.depth)
+    table = _QUANTIZED["w4a8" if is_grouped else shape.scheme] if shape.scheme else _TABLE
+    return next(roles for rows, roles in table.items() if shape.rows <= rows)
 
 
 def _fitted(tiles: Tiles, shape: Shape) -> Tiles:
     """Shrink tiles to a small layer. Split K where wide tiles would leave most of the GPU idle."""
-    columns, splits = math.gcd(tiles.columns, *shape.widths), 1
+    columns, splits, rows = math.gcd(tiles.columns, *shape.widths), 1, min(shape.rows, 128)
     is_gpu = shape.device.type == "cuda"
     room = torch.cuda.get_device_properties(shape.device).multi_processor_count if is_gpu else 16
-    if tiles.columns == 64:
-        programs = sum(shape.widths) // columns
-        splits = next((n for n in (4, 2) if n * programs <= room and shape.depth % (n * DEPTH_STEP) == 0), 1)
+    step = shape.group if 0 < shape.group < shape.depth or shape.scheme in ("w4a8", "fp8") else DEPTH_STEP
+    if tiles.columns == 64 and rows > 1:
+        programs = sum(shape.widths) // columns * (shape.rows // rows)
+        splits = next((n for n in (4, 2) if n * programs <= room and shape.depth % (n * step) == 0), 1)
+        splits = splits if shape.rows < _MANY else 1
     depth = _power_of_two(shape.depth // splits)
-    return tiles._replace(
+    tiles = tiles._replace(
         columns=columns,
         depth=min(tiles.depth, depth),
         ahead=min(tiles.ahead, depth) if is_gpu else 0,
         splits=splits,
-        rows=shape.rows,
+        rows=rows,
     )
+    if not shape.scheme:
+        return tiles
+    return _in_lanes(tiles, shape, room if is_gpu else 0) if rows == 1 else _in_steps(tiles, shape, step)
+
+
+def _in_lanes(tiles: Tiles, shape: Shape, room: int) -> Tiles:
+    """A program holds the whole of its one row, so its warps follow from the depth."""
+    lanes = max(32, _power_of_two(shape.depth) * SCHEMES[shape.scheme].bits // 128)
+    warps = min(_power_of_two(shape.depth) // tiles.depth, lanes // 32, 16) or 1
+    columns = math.gcd(tiles.columns, shape.half_head)
+    while columns > 4 and sum(shape.widths) // columns < 0.9 * room:
+        columns //= 2
+    held = lanes // (32 * warps) * (2 if shape.role in ("rope", "gated") else 1)  # lanes of a thread, a row
+    return tiles._replace(
+        columns=columns,
+        lanes=lanes,
+        warps=warps,
+        burst=min(tiles.burst, columns, max(1, 8 // held)) if room else columns,
+    )
+
+
+def _in_steps(tiles: Tiles, shape: Shape, step: int) -> Tiles:
+    """Take whole steps of K, and no more of them at once than shared memory holds."""
+    is_gpu, scheme = shape.device.type == "cuda", SCHEMES[shape.scheme]
+    room = torch.cuda.get_device_properties(shape.device).shared_memory_per_block_optin if is_gpu else 1 << 16
+    if (shape.scheme, shape.dtype) == ("w8a16", torch.float32):  # which tensor cores would round
+        tiles = tiles._replace(columns=min(tiles.columns, 32), depth=step, stages=2, rows=16, splits=1)
+    weights = tiles.columns * (2 if shape.role in ("rope", "gated") else 1) * scheme.bits // 8
+    each_column = weights + tiles.rows * (scheme.activations or shape.dtype).itemsize
+    depth, stages = max(step, math.gcd(tiles.depth, shape.depth // tiles.splits)), tiles.stages
+    while stages > 1 and stages * depth * each_column > 0.85 * room:  # the scales take some too
+        depth, stages = (depth // 2, stages) if depth > step else (depth, stages - 1)
+    return tiles._replace(depth=depth, stages=stages)
 
 
 def _power_of_two(number: int) -> int:

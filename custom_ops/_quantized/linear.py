@@ -6,6 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from graphcomp._errors import GraphcompError
+from graphcomp.custom_ops._fusion import arrivals, op, tiles
+from graphcomp.custom_ops._fusion.layer import Form, Operands
+from graphcomp.custom_ops._launch import has_kernels
 from graphcomp.custom_ops._quantized.schemes import Packed, linear_reference
 from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 
@@ -73,8 +76,27 @@ class QuantizedLinear(nn.Module):
 
 
 def _run(x: Tensor, *args: Any) -> Tensor:
+    """The layer by itself, where no compiler has fused it."""
     *tensors, bias, scheme = args
-    result = linear_reference(x, Packed(*tensors), scheme)
+    weight = Packed(*tensors)
+    stored = [tensor for tensor in weight[:3] if tensor is not None]
+    if has_kernels(x.device) and tiles.fits_quantized(stored, scheme):
+        biases = [] if bias is None else [bias.contiguous()]
+        operands = Operands(
+            x.contiguous(),
+            stored[:1],
+            biases,
+            None,
+            None,
+            None,
+            [],
+            stored[1:2],
+            stored[2:],
+            weight.input_scale,
+        )
+        arrivals.set_up(x.device)
+        return op.compute(operands, Form(strides=(len(weight.values),), scheme=scheme))[0]
+    result = linear_reference(x, weight, scheme)
     return (result if bias is None else result + bias).to(x.dtype)
 
 

@@ -1,6 +1,6 @@
 """The storage of a quantised weight. Its layout is private: numbers go in and come out plain."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -68,6 +68,15 @@ class QuantizedWeight(nn.Module):
     def packed(self) -> Packed:
         return Packed(self.values, self.scales, self.offsets, self.input_scale)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedWeight":
+        """Follow a model to another device, but not to another dtype, which would round the scales."""
+
+        def moved(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            return result if result.dtype == tensor.dtype else tensor.to(result.device)
+
+        return super()._apply(moved, recurse)
+
     def extra_repr(self) -> str:
         return f"{list(self.shape)}, {self.scheme}"
 
@@ -79,6 +88,10 @@ class QuantizedWeight(nn.Module):
         for at in range(0, len(weight), step):
             groups = weight[at : at + step].to(self.values.device).float().unflatten(1, (-1, self.group_size))
             low, high = groups.aminmax(dim=2, keepdim=True)
+            if not (high - low).isfinite().all():
+                raise GraphcompError(
+                    "This weight holds numbers that are not finite, so it has no scale. Mend them first."
+                )
             offsets = None
             if kind.activations is None:
                 # The range takes in zero, so that an offset is a small whole number.
@@ -115,6 +128,13 @@ class QuantizedWeight(nn.Module):
             raise GraphcompError(f"{self.scheme} weights must be {kind.weights}, got {numbers.dtype}.")
         if offsets is not None and self.offsets is None:
             raise GraphcompError(f"{self.scheme} weights are symmetric. Only w8a16 takes offsets.")
+        wanted = self.scales[rows].shape
+        for given in (scales, offsets) if offsets is not None else (scales,):
+            pairs = zip(given.shape[::-1], wanted[::-1], strict=False)
+            if given.dim() > 2 or any(size not in (1, full) for size, full in pairs):
+                raise GraphcompError(
+                    f"Scales and offsets must broadcast to {list(wanted)}, got {list(given.shape)}."
+                )
         numbers = numbers.to(self.values.device)
         if kind.bits == 4:
             if ((numbers < -8) | (numbers > 7)).any():

@@ -1,0 +1,228 @@
+"""Triton parts of a quantised product on tensor cores. Their references are in `schemes.py`.
+
+Every scheme is the same sum over groups of columns: `(numbers . x + offset * sum(x)) * scale`. The weights
+are the left operand, which tensor cores take from registers, so they are unpacked on the way.
+"""
+
+import triton
+import triton.language as tl
+
+from graphcomp.custom_ops._launch import interpreted
+from graphcomp.custom_ops._quantized import schemes
+
+INTERPRETED = tl.constexpr(interpreted())
+TINY = tl.constexpr(schemes.TINY)
+EXPONENT = tl.constexpr(0x7F800000)  # of a float32
+
+
+@triton.jit
+def magnitudes(value: tl.tensor) -> tl.tensor:
+    """As bits, which sort as the numbers do, but with NaN on top: a maximum of floats would lose it."""
+    return value.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def quantize(
+    value: tl.tensor, peak: tl.tensor, input_scale: tl.tensor, SCHEME: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A row as int8 or e4m3 numbers, held in float32, and their scale. `peak` is its largest magnitude."""
+    LARGEST: tl.constexpr = 127.0 if SCHEME == "w8a8" else 448.0
+    if input_scale is None:
+        scale = tl.div_rn(tl.where(peak < TINY, TINY, peak), LARGEST)
+    else:
+        scale = tl.where(peak == peak, tl.load(input_scale), peak)
+        value = tl.clamp(value, -LARGEST * scale, LARGEST * scale)
+    if INTERPRETED:  # whose fma rounds twice
+        value = value / scale
+    else:  # Ties are common among 16-bit values, so the quotient must be right to its last bit.
+        inverse = tl.div_rn(1.0, scale)
+        value = tl.fma(tl.fma(value * inverse, -scale, value), inverse, value * inverse)
+    if SCHEME == "w8a8":
+        whole = tl.floor(tl.abs(value) + 0.49999997)
+        numbers = tl.where(value < 0, -whole, whole)
+    else:  # Adding a number 2^20 times as large rounds away all but three bits of the fraction.
+        power = (value.to(tl.int32, bitcast=True) & EXPONENT).to(tl.float32, bitcast=True)
+        large = tl.maximum(power, 2.0**-6) * (1.5 * 2.0**20)
+        numbers = (value + large) - large
+    return numbers, scale
+
+
+@triton.jit
+def store_row(
+    value: tl.tensor,  # [at least K], float32, zero past K
+    out: tl.tensor,  # [K]: int8, which may hold e4m3 bits, or floating for "w8a16"
+    summary: tl.tensor,  # [1 + K / GROUP] with stride `rows`: the row's scale, then each group's sum
+    input_scale: tl.tensor,
+    rows: tl.tensor,
+    SCHEME: tl.constexpr,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    """Leave one row of activations as `product` reads it."""
+    k, scale = tl.arange(0, value.shape[0]), 1.0
+    if SCHEME == "w8a16":  # even columns first, then odd ones, as the weights are unpacked
+        pair = tl.arange(0, value.shape[0] // 2)
+        even, odd = tl.split(tl.reshape(value, (value.shape[0] // 2, 2)))
+        tl.store(out + pair, even, pair < K // 2)
+        tl.store(out + K // 2 + pair, odd, pair < K // 2)
+    else:
+        value, scale = quantize(
+            value, tl.max(magnitudes(value)).to(tl.float32, bitcast=True), input_scale, SCHEME
+        )
+        tl.store(out + k, value if SCHEME == "w8a8" else _e4m3_bits(value), k < K)
+    tl.store(summary, scale * 512 if SCHEME == "w4a8" else scale)  # see `_nibbles`
+    if SCHEME == "w8a16":
+        SIZE: tl.constexpr = GROUP if GROUP < K else value.shape[0]
+        group = tl.arange(0, value.shape[0] // SIZE)
+        sums = tl.sum(tl.reshape(value, (value.shape[0] // SIZE, SIZE)), 1)
+        tl.store(summary + (1 + group) * rows, sums, group < K // GROUP)
+
+
+@triton.jit
+def _e4m3_bits(numbers: tl.tensor) -> tl.tensor:
+    if INTERPRETED:  # which converts subnormal numbers wrongly
+        bits = (numbers * 2.0**-120).to(tl.int32, bitcast=True)
+        return ((bits >> 20 & 127) | (bits >> 24 & 128)).to(tl.int8)
+    return numbers.to(tl.float8e4nv).to(tl.int8, bitcast=True)
+
+
+@triton.jit
+def product(
+    x: tl.tensor,  # [BM] pointers to rows, and to their summaries, as `store_row` left them
+    summary: tl.tensor,
+    is_live: tl.tensor,  # [BM]
+    first: tl.tuple,  # the values, scales and offsets of BN rows of weights: [BN] pointers each
+    second: tl.tuple,  # read only if PAIRED
+    start: tl.tensor,  # the first of SPAN columns
+    rows: tl.tensor,  # the summaries' stride
+    SCHEME: tl.constexpr,
+    K: tl.constexpr,
+    SPAN: tl.constexpr,
+    GROUP: tl.constexpr,
+    PAIRED: tl.constexpr,
+    BK: tl.constexpr,  # divides SPAN, and holds whole groups
+    STAGES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Products on tensor cores, `[BN, BM]` each."""
+    GROUPED: tl.constexpr = GROUP < K or SCHEME == "w4a8" or SCHEME == "fp8"
+    STEP: tl.constexpr = GROUP if GROUPED else BK
+    HALVED: tl.constexpr = SCHEME == "w8a16"  # its weights are read in pairs
+    if (SCHEME == "w4a8" or SCHEME == "fp8") and not INTERPRETED:
+        x = x.to(tl.pointer_type(tl.float8e4nv))
+    x = x[None, :] + tl.arange(0, STEP // 2 if HALVED else STEP)[:, None]
+    row_scales = tl.load(summary, is_live, 0.0)
+    a = tl.zeros((first[0].shape[0], x.shape[1]), tl.int32 if SCHEME == "w8a8" else tl.float32)
+    b = a
+    for at in tl.range(0, SPAN // STEP, BK // STEP, num_stages=STAGES):
+        for part in tl.static_range(BK // STEP):
+            step = start // STEP + at + part
+            places = x + step * x.shape[0]
+            low = tl.load(places, is_live[None, :], 0.0)
+            high = tl.load(places + K // 2, is_live[None, :], 0.0) if HALVED else low
+            sums = (
+                tl.load(summary + (1 + step) * rows, is_live, 0.0) if GROUPED and SCHEME == "w8a16" else 0.0
+            )
+            a = _add_step(a, first, step, low, high, sums, SCHEME, GROUPED)
+            if PAIRED:
+                b = _add_step(b, second, step, low, high, sums, SCHEME, GROUPED)
+    if not GROUPED:
+        sums = tl.load(summary + rows, is_live & (start == 0), 0.0) if SCHEME == "w8a16" else 0.0
+        a = _scaled(a.to(tl.float32), first, 0, sums, SCHEME)
+        b = _scaled(b.to(tl.float32), second, 0, sums, SCHEME) if PAIRED else a
+    return a * row_scales[None, :], b * row_scales[None, :]
+
+
+@triton.jit
+def _add_step(
+    total: tl.tensor,
+    weight: tl.tuple,
+    step: tl.tensor,
+    low: tl.tensor,  # [columns, BM]: the activations that meet the weights, or for "w8a16" the even ones
+    high: tl.tensor,
+    sums: tl.tensor,
+    SCHEME: tl.constexpr,
+    GROUPED: tl.constexpr,
+) -> tl.tensor:
+    starts = weight[0]
+    if SCHEME == "w8a16":
+        starts = starts.to(tl.pointer_type(tl.int16))
+    elif SCHEME == "fp8" and not INTERPRETED:
+        starts = starts.to(tl.pointer_type(tl.float8e4nv))
+    COUNT: tl.constexpr = low.shape[0] // 2 if SCHEME == "w4a8" else low.shape[0]
+    places = starts[:, None] + step * COUNT + tl.arange(0, COUNT)[None, :]
+    numbers, result = tl.load(places), tl.zeros_like(total) if GROUPED else total
+    if SCHEME == "w8a8":
+        result = tl.dot(numbers, low, result, out_dtype=tl.int32)
+    elif SCHEME == "w8a16":
+        even, odd = _bytes(numbers, low.dtype)
+        result = tl.dot(even, low.to(even.dtype), result, input_precision="ieee")
+        result = tl.dot(odd, high.to(odd.dtype), result, input_precision="ieee")
+    elif SCHEME == "fp8":
+        result = tl.dot(_e4m3(numbers), _e4m3(low), result)
+    else:
+        result = tl.dot(_e4m3(beside(*_nibbles(numbers))), _e4m3(low), result)
+    return total + _scaled(result, weight, step, sums, SCHEME) if GROUPED else result
+
+
+@triton.jit
+def _scaled(
+    result: tl.tensor, weight: tl.tuple, group: tl.tensor, sums: tl.tensor, SCHEME: tl.constexpr
+) -> tl.tensor:
+    if SCHEME == "w8a16":
+        result += tl.load(weight[2] + group)[:, None] * sums[None, :]
+    return result * tl.load(weight[1] + group)[:, None]
+
+
+@triton.jit
+def beside(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """Two matrices side by side. Each thread keeps what it holds."""
+    return tl.reshape(tl.permute(tl.join(left, right), (0, 2, 1)), (left.shape[0], 2 * left.shape[1]))
+
+
+@triton.jit
+def _e4m3(bits: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        wide = bits.to(tl.int32)
+        return ((wide & 127) << 20 | (wide & 128) << 24).to(tl.float32, bitcast=True) * 2.0**120
+    return bits.to(tl.float8e4nv, bitcast=True)
+
+
+@triton.jit
+def _nibbles(packed: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Both numbers of each byte, over 512, as e4m3 bits: a nibble's distance from 8, and a sign."""
+    if INTERPRETED:
+        low, high = (packed & 15) - 8, (packed >> 4 & 15) - 8
+        return tl.abs(low) | low & -128, tl.abs(high) | high & -128
+    return tl.inline_asm_elementwise(
+        """{ .reg .b32 low, high, raised, eights, zero;
+        mov.b32 eights, 0x08080808; mov.b32 zero, 0; shl.b32 raised, $2, 4; shr.u32 high, $2, 4;
+        and.b32 low, $2, 0x0f0f0f0f; vabsdiff4.u32.u32.u32 low, low, eights, zero;
+        and.b32 high, high, 0x0f0f0f0f; vabsdiff4.u32.u32.u32 high, high, eights, zero;
+        lop3.b32 $1, high, $2, 0x80808080, 0xf2; lop3.b32 $0, low, raised, 0x80808080, 0xf2; }""",
+        "=r,=r,r", [packed], (tl.int8, tl.int8), True, 4,
+    )  # fmt: skip
+
+
+@triton.jit
+def _bytes(pairs: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Both bytes of each int16 as floats, made from their bits. Converting would be slower than memory."""
+    if INTERPRETED or dtype == tl.float32:
+        halves = (pairs << 8 >> 8).to(tl.float32), (pairs >> 8).to(tl.float32)
+    elif dtype == tl.float16:  # Under the byte 0x64, a number plus 128 reads as that number plus 1152.
+        halves = tl.inline_asm_elementwise(
+            """{ .reg .b32 biased, a, b, bias;
+            xor.b32 biased, $2, 0x80808080; mov.b32 bias, 0x64806480;
+            prmt.b32 a, biased, 0x64, 0x4240; prmt.b32 b, biased, 0x64, 0x4341;
+            sub.f16x2 $0, a, bias; sub.f16x2 $1, b, bias; }""",
+            "=r,=r,r", [pairs], (tl.float16, tl.float16), True, 2,
+        )  # fmt: skip
+    else:  # Under the byte 0x43, seven bits read as 128 more than themselves, and the sign bit as 128 or 256.
+        halves = tl.inline_asm_elementwise(
+            """{ .reg .b32 rest, sign, a, b, c, d, minus;
+            and.b32 rest, $2, 0x7f7f7f7f; and.b32 sign, $2, 0x80808080; mov.b32 minus, 0xbf80bf80;
+            prmt.b32 a, rest, 0x43, 0x4240; prmt.b32 b, sign, 0x43, 0x4240;
+            prmt.b32 c, rest, 0x43, 0x4341; prmt.b32 d, sign, 0x43, 0x4341;
+            fma.rn.bf16x2 $0, b, minus, a; fma.rn.bf16x2 $1, d, minus, c; }""",
+            "=r,=r,r", [pairs], (tl.bfloat16, tl.bfloat16), True, 2,
+        )  # fmt: skip
+    return halves

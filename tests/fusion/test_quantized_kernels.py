@@ -1,0 +1,135 @@
+"""The quantised kernels against their reference."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from graphcomp.custom_ops._fusion import layer, run, tiles
+from graphcomp.custom_ops._quantized.weight import QuantizedWeight
+from tests.fusion.decoders import DEVICE
+
+HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
+FORMATS = [("w8a8", None), ("w8a16", None), ("w8a16", 64), ("w4a8", 128), ("w4a8", 64), ("fp8", 128)]
+
+
+def make(scheme, group, rows, epilogue, depth=256, width=64, dtype=HALF, norm="", static=False, **form):
+    def random(*shape):
+        return torch.randn(shape).to(DEVICE, dtype)
+
+    weights = [QuantizedWeight((width, depth), scheme, group_size=group, device=DEVICE) for _ in range(3)]
+    weights = weights[: {"rope": 3, "gate": 2, "add": 1}[epilogue]]
+    for weight in weights:
+        weight.quantize_((random(width, depth) + 0.2) / math.sqrt(depth))
+    operands = layer.Operands(
+        x=(random(rows, depth + 8) ** 3)[:, :depth],  # with outliers, as real activations have
+        weights=[weight.values for weight in weights],
+        biases=[random(width) for _ in weights] if static else [],
+        gain=random(depth) if norm else None,
+        shift=random(depth) if norm == "layer" else None,
+        residual=random(rows, width) if epilogue == "add" else None,
+        tables=list(random(rows, 4, 16).unbind(1)) if epilogue == "rope" else [],
+        scales=[weight.scales for weight in weights],
+        offsets=[weight.offsets + 0.25 for weight in weights if weight.offsets is not None],
+        input_scale=torch.tensor([0.02], device=DEVICE) if static and scheme != "w8a16" else None,
+    )
+    return operands, layer.Form(
+        strides=(width, width, width + 32)[: 3 if epilogue == "rope" else 1],
+        scheme=scheme,
+        norm=norm,
+        eps=1e-5,
+        activation="silu" if epilogue == "gate" else "",
+        gated=epilogue == "gate",
+        rotated=2 if epilogue == "rope" else 0,
+        head=32 if epilogue == "rope" else 0,
+        **form,
+    )
+
+
+def compute(operands, form, pick=0):
+    candidates = tiles.candidates(tiles.Shape.of(operands, form))
+    return run.run(operands, form, candidates[pick % len(candidates)])
+
+
+def assert_matches_reference(operands, form, pick=0):
+    # FP8 tensor cores add with 14 bits. After a norm, a last bit can tip an activation to the next number.
+    tolerance = 1e-2 if operands.x.dtype == torch.bfloat16 or form.norm else 2e-3
+    for ours, theirs in zip(compute(operands, form, pick), layer.reference(operands, form), strict=True):
+        assert ours.stride() == theirs.stride()
+        assert (ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm()
+
+
+@pytest.mark.parametrize(("rows", "epilogue"), [(1, "rope"), (5, "add"), (130, "gate")])
+@pytest.mark.parametrize(("scheme", "group"), FORMATS)
+def test_every_format_matches_its_reference_in_every_regime(scheme, group, rows, epilogue):
+    assert_matches_reference(*make(scheme, group, rows, epilogue, norm="" if epilogue == "add" else "rms"))
+
+
+@settings(max_examples=8)
+@given(
+    st.sampled_from(FORMATS),
+    st.sampled_from([1, 1, 2, 40, 70]),
+    st.sampled_from(["rope", "gate", "add"]),
+    st.fixed_dictionaries(
+        {
+            "depth": st.sampled_from([128, 384]),
+            "width": st.sampled_from([32, 96]),
+            "dtype": st.sampled_from([HALF, torch.float16, torch.float32]),
+            "norm": st.sampled_from(["", "rms", "layer"]),
+            "static": st.booleans(),
+            "gain_offset": st.sampled_from([0.0, 1.0]),
+            "interleaved": st.booleans(),
+            "early": st.booleans(),
+        }
+    ),
+    st.integers(0, 99),
+)
+def test_any_layer_matches_its_reference_with_any_tiles(format, rows, epilogue, rest, pick):
+    torch.manual_seed(pick)
+    assert_matches_reference(*make(*format, rows, epilogue, **rest), pick)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize(("scheme", "peak"), [("w8a8", 127), ("w4a8", 448)])
+def test_activations_round_exactly_as_the_reference_does(scheme, peak, rows):
+    """Through an identity weight: ties, subnormal numbers and their neighbours."""
+    weight = QuantizedWeight((128, 128), scheme, device=DEVICE)
+    weight.fill_(torch.eye(128, dtype=torch.int8), torch.ones(1))
+    halves = torch.arange(-16, 16) + 0.5
+    large = torch.cat((halves[:16], halves[:16].nextafter(torch.zeros(()))))
+    large[0] = peak
+    small = halves * 2.0**-9 if scheme == "w4a8" else halves
+    x = torch.stack((large, small, -large, small)).flatten().repeat(rows, 1)  # no lane holds both kinds
+    operands = layer.Operands(x.to(DEVICE), [weight.values], [], None, None, None, [], [weight.scales])
+    form = layer.Form(strides=(128,), scheme=scheme)
+    torch.testing.assert_close(compute(operands, form), layer.reference(operands, form), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value", "ignore:overflow")
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("scheme", ["w8a8", "w8a16", "w4a8"])
+def test_zeros_give_zeros_and_a_nan_spoils_its_own_row_alone(scheme, rows):
+    operands, form = make(scheme, None, rows, "add")
+    operands.x.zero_()
+    assert torch.equal(compute(operands, form)[0], operands.residual)
+    for value in (math.nan, math.inf):
+        operands.x[0, 7] = value
+        (result,) = compute(operands, form)
+        assert not result[0].isfinite().any() and torch.equal(result[1:], operands.residual[1:])
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitize
+@pytest.mark.parametrize("rows", [1, 5, 130])
+@pytest.mark.parametrize("scheme", ["w8a16", "w4a8"])
+def test_a_depth_that_fills_no_tile_touches_only_its_own_memory(scheme, rows):
+    assert_matches_reference(*make(scheme, 64, rows, "rope", depth=576, width=96, norm="rms", early=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "depth"), [(1, 28672), (1, 53248), (3, 28672), (2200, 1024)])
+@pytest.mark.parametrize("scheme", ["w8a8", "w4a8"])
+def test_the_deepest_layers_and_several_bands_of_rows(scheme, rows, depth):
+    assert_matches_reference(*make(scheme, None, rows, "add", depth=depth, width=256))
