@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from graphcomp.custom_ops._fusion.kernels import INTERPRETED, _dot
+from graphcomp.custom_ops._fusion.products import INTERPRETED, dot
 from graphcomp.custom_ops._moe.kernels import follow
 
 
@@ -101,9 +101,9 @@ def _whole_rows(x, is_live, values, offset, K: tl.constexpr, SCHEME: tl.constexp
         if SCHEME == "w8a8":
             total = tl.dot(w, v, total, out_dtype=tl.int32)
         elif SCHEME == "w8a16":
-            total = _dot(_shifted(w, offset, v.dtype), v, total)
+            total = dot(_shifted(w, offset, v.dtype), v, total)
         else:
-            total = _dot(w, v, total)
+            total = dot(w, v, total)
     return total.to(tl.float32)
 
 
@@ -152,7 +152,7 @@ def _groups(
             elif SCHEME == "fp8":
                 part = _dot8(w, v, zeros)
             else:
-                part = _dot(_shifted(w, tl.load(offsets + row * GROUPS + g)[:, None], v.dtype), v, zeros)
+                part = dot(_shifted(w, tl.load(offsets + row * GROUPS + g)[:, None], v.dtype), v, zeros)
             total += part * scale
     return total * 512 if SCHEME == "w4a8" else total
 
