@@ -66,6 +66,12 @@ class Experts(nn.Module):
         if scheme is None and (group_size is not None or static_input):
             raise GraphcompError("group_size and static_input describe quantised weights. Pass a scheme too.")
 
+        if scheme is not None and (hidden_size % 64 or intermediate_size % 64):
+            raise GraphcompError(
+                f"Quantised experts need sizes that are multiples of 64, got {hidden_size} and "
+                f"{intermediate_size} channels. Leave these weights floating."
+            )
+
         def weight(*shape: int) -> nn.Parameter | QuantizedWeight:
             if scheme is None:
                 return nn.Parameter(torch.empty(shape, device=device, dtype=dtype), requires_grad=False)
@@ -138,6 +144,11 @@ def _check(x: Tensor, weights: Tensor, ids: Tensor, layer: Layer) -> None:
         raise GraphcompError(
             f"The experts are on {w13.device}, but got x on {x.device}, topk_weights on {weights.device} "
             f"and topk_ids on {ids.device}. Move them to one device."
+        )
+    if not w13.is_contiguous() or not w2.is_contiguous():
+        raise GraphcompError(
+            f"The experts' weights must be contiguous, got strides {w13.stride()} and {w2.stride()}. "
+            "Fill them with copy_."
         )
     if layer.scheme is not None:
         check_device(layer.scheme, x.device)

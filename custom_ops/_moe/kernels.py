@@ -45,14 +45,16 @@ def route_kernel(
     tl.store(ids + token * TOP_K + rank, expert, is_kept)
 
 
-@triton.jit(do_not_specialize=["pairs", "tiles", "first"])
+@triton.jit(do_not_specialize=["span", "pairs", "tiles", "first"])
 def sort_kernel(
     ids: tl.tensor,  # [pairs]
-    real: tl.tensor,  # [1]: the tokens that are not padding, or None
-    live: tl.tensor,  # [pairs]: whether the pair is real, and its expert is here
+    real: tl.tensor,  # [1], or None: with `span`, see `Real`
+    live_tokens: tl.tensor,  # [pairs / TOP_K]: whether the token is real
+    live_pairs: tl.tensor,  # [pairs]: whether the pair's token is real, and its expert is held
     order: tl.tensor,  # [tiles, BM]: each tile's pairs, then -1
     owners: tl.tensor,  # [tiles]: each tile's expert, or -1
-    peaks: tl.tensor,  # [8], to be cleared, or None
+    scales: tl.tensor,  # [2], cleared for `scale_kernel`
+    span: tl.tensor,
     pairs: tl.tensor,
     tiles: tl.tensor,
     first: tl.tensor,
@@ -66,12 +68,15 @@ def sort_kernel(
     """One program for each expert. Each counts all pairs itself, which spares a second launch."""
     follow(PDL)
     expert, step, m = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, BM)
-    end = pairs if real is None else tl.minimum(pairs, tl.load(real) * TOP_K)
+    end = pairs if real is None else tl.minimum(pairs, tl.load(real) * span * TOP_K)
     counts = tl.zeros((BE,), tl.int32)
     for at in range(0, pairs, BLOCK):
-        owner = _owner(ids, at + step, end, first, E)
+        pair = at + step
+        owner = _owner(ids, pair, end, first, E)
         counts += tl.histogram(tl.maximum(owner, 0), BE, owner >= 0)
-        tl.store(live + at + step, owner >= 0, (at + step < pairs) & (expert == 0))
+        if expert == 0:
+            tl.store(live_pairs + pair, owner >= 0, pair < pairs)
+            tl.store(live_tokens + pair // TOP_K, pair < end, (pair < pairs) & (pair % TOP_K == 0))
     needed = tl.cdiv(counts, BM)
     start = tl.sum(tl.where(tl.arange(0, BE) < expert, needed, 0))
 
@@ -86,8 +91,7 @@ def sort_kernel(
         is_used = at + step < mine
         is_spare = (expert == E - 1) & (start + at + step < tiles)
         tl.store(owners + start + at + step, tl.where(is_used, expert, -1), is_used | is_spare)
-    if peaks is not None:
-        tl.store(peaks + tl.arange(0, 8), 0.0, expert == 0)
+    tl.store(scales + tl.arange(0, 2), 0.0, expert == 0)
 
 
 @triton.jit

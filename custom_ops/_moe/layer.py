@@ -1,4 +1,4 @@
-"""What the experts compute, in plain torch. The kernels in `kernels.py` are held to this.
+"""What the experts compute, in plain torch. The kernels are held to this.
 
 A *pair* is one token's use of one expert: pair `t * k + j` is entry `[t, j]` of the ids.
 """
@@ -21,6 +21,13 @@ class Layer(NamedTuple):
     factor: float
 
 
+class Real(NamedTuple):
+    """The first `count * span` rows are real, and the rest are padding."""
+
+    count: Tensor  # int32 [1], on the device
+    span: int = 1
+
+
 def shares_scale(scheme: str | None, input_scale: Tensor | None) -> bool:
     """Whether one activation scale is worked out from all rows, so that each depends on the others."""
     return scheme == "w4a8" and input_scale is None
@@ -32,10 +39,10 @@ def uses_kernels(*tensors: Tensor) -> bool:
     return has_kernels(tensors[0].device) and not needs_gradient
 
 
-def reference(x: Tensor, weights: Tensor, ids: Tensor, layer: Layer, real: Tensor | None = None) -> Tensor:
-    """`[T, H]`, `[T, k]` twice -> `[T, H]`. Rows from `real` on are padding, and give zeros."""
+def reference(x: Tensor, weights: Tensor, ids: Tensor, layer: Layer, real: Real | None = None) -> Tensor:
+    """`[T, H]`, `[T, k]` twice -> `[T, H]`. Padded rows give zeros."""
     total = x.new_zeros(x.shape, dtype=torch.float32)
-    count = len(x) if real is None else int(real)
+    count = len(x) if real is None else int(real.count) * real.span
     ids = ids[:count] - layer.first_expert
     tokens, slots = torch.where((ids >= 0) & (ids < len(layer.w13.values)))
     if len(tokens):

@@ -17,6 +17,7 @@ from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops._backend import AttentionBackend
 from graphcomp.custom_ops._batch import Batch
 from graphcomp.custom_ops._launch import has_kernels
+from graphcomp.custom_ops._moe.layer import Real
 from graphcomp.custom_ops._tree.attention import TreeBackend
 
 
@@ -52,25 +53,31 @@ class Hooks:
                 f"The experts got {padded_tokens} rows, but the batch describes {batch.tokens} tokens, so "
                 "padding cannot be told from them. Call them inside `forward_context(batch=None)`."
             )
-        if (count := _counts.get(backend)) is None:
-            with torch.inference_mode(False):
-                buffer = torch.zeros(1, dtype=torch.int32, device=backend.cache.device)
-            count = _counts[backend] = _Count(buffer)
-        if count.value != batch.tokens:
-            count.buffer.fill_(batch.tokens)
-        count.value, count.prepared = batch.tokens, (batch, padded_tokens)
+        _written(batch, backend).prepared = (batch, padded_tokens)
 
 
-def real_rows(x: Tensor) -> Tensor | None:
-    """How many rows of `x` are real, on its device. None if all are, or if nobody can tell."""
+def real_rows(x: Tensor) -> Real | None:
+    """Which rows of `x` are real. None if all are, or if nobody can tell."""
     if (found := _batch_and_backend(get_forward_context(required=False))) is None:
         return None
     batch, backend = found
-    # The batch of a speculative round does not count the nodes of its trees.
-    count = None if isinstance(backend, TreeBackend) else _counts.get(backend)
-    if count is None or count.prepared != (batch, x.shape[0]) or count.buffer.device != x.device:
+    if backend.cache.device != x.device:
         return None
-    return count.buffer
+    if isinstance(backend, TreeBackend):  # each request has a row for each node of the pass
+        return backend._pass and Real(_written(batch, backend).buffer, backend._pass.positions.shape[1])
+    count = _counts.get(backend)
+    return Real(count.buffer) if count and count.prepared == (batch, len(x)) else None
+
+
+def _written(batch: Batch, backend: AttentionBackend) -> _Count:
+    if (count := _counts.get(backend)) is None:
+        with torch.inference_mode(False):
+            count = _counts[backend] = _Count(torch.zeros(1, dtype=torch.int32, device=backend.cache.device))
+    value = len(batch.block_tables) if isinstance(backend, TreeBackend) else batch.tokens
+    if count.value != value:
+        count.buffer.fill_(value)
+        count.value = value
+    return count
 
 
 def _batch_and_backend(context: Any) -> tuple[Batch, AttentionBackend] | None:

@@ -4,79 +4,78 @@ import math
 from typing import NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
 from graphcomp.custom_ops._binaries import compiling_ahead
 from graphcomp.custom_ops._launch import dependent_launch, interpreted, launch
 from graphcomp.custom_ops._moe.kernels import combine_kernel, route_kernel, sort_kernel
-from graphcomp.custom_ops._moe.layer import Layer, shares_scale
-from graphcomp.custom_ops._moe.products import peak_kernel, product_kernel, rows_kernel
-from graphcomp.custom_ops._moe.tiles import Tiles, Tiling, choose
-from graphcomp.custom_ops._quantized.schemes import Packed
+from graphcomp.custom_ops._moe.layer import Layer, Real, shares_scale
+from graphcomp.custom_ops._moe.products import product_kernel, rows_kernel, scale_kernel
+from graphcomp.custom_ops._moe.tiles import Tiles, choose, depth_for
+from graphcomp.custom_ops._quantized.schemes import SCHEMES, Packed
 
-_started: set[tuple[object, ...]] = set()
+_started: set[tuple[object, ...]] = set()  # kinds of call whose kernels have been asked for
 
 
 class _Sorted(NamedTuple):
-    live: Tensor
+    """See `sort_kernel`."""
+
+    live_tokens: Tensor
+    live_pairs: Tensor
     order: Tensor
     owners: Tensor
-    peaks: Tensor | None
+    scales: Tensor
 
 
 def route(logits: Tensor, weights: Tensor, ids: Tensor, renormalize: bool) -> None:
-    tokens, experts = logits.shape
-    width = triton.next_power_of_2(experts)
+    tokens, count = logits.shape
     launch(
         route_kernel,
         (tokens,),
         logits.contiguous(),
         weights,
         ids,
-        E=experts,
+        E=count,
         TOP_K=ids.shape[1],
         RENORMALIZE=renormalize,
-        BE=width,
+        BE=_power_of_two(count),
         PDL=dependent_launch(logits.device),
-        num_warps=min(8, max(1, width // 256)),
+        num_warps=_warps(count),
     )
 
 
-def experts(x: Tensor, weights: Tensor, ids: Tensor, layer: Layer, real: Tensor | None) -> Tensor:
-    tiling = choose(ids.numel(), len(layer.w13.values), layer.scheme, x.itemsize)
-    kind = (tiling, layer.scheme, layer.w2.values.shape, x.dtype, x.device, real is None)
+def experts(x: Tensor, weights: Tensor, ids: Tensor, layer: Layer, real: Real | None) -> Tensor:
+    tiles = choose(ids.numel(), layer, x.dtype)
+    kind = (tiles, layer.scheme, layer.w2.values.shape, x.dtype, x.device)
     if kind not in _started and not interpreted():  # so that its kernels compile side by side
         _started.add(kind)
         with compiling_ahead():
-            run(x, weights, ids, layer, real, tiling)
-    return run(x, weights, ids, layer, real, tiling)
+            run(x, weights, ids, layer, real, tiles)
+    return run(x, weights, ids, layer, real, tiles)
 
 
-def run(x: Tensor, weights: Tensor, ids: Tensor, layer: Layer, real: Tensor | None, tiling: Tiling) -> Tensor:
+def run(x: Tensor, weights: Tensor, ids: Tensor, layer: Layer, real: Real | None, tiles: Tiles) -> Tensor:
     x, weights, ids = x.contiguous(), weights.contiguous(), ids.contiguous()
-    (tokens, hidden), top_k = x.shape, ids.shape[1]
-    pairs = _sort(ids, layer, real, tiling.pairs)
-    is_rounded = layer.scheme not in (None, "w8a16")
-    inner = x.new_empty(
-        (ids.numel(), layer.w13.values.shape[1] // 2), dtype=torch.float32 if is_rounded else None
-    )
+    (tokens, hidden), top_k, scheme = x.shape, ids.shape[1], layer.scheme
+    pairs = _sort(ids, layer, real, tiles.pairs)
+    # What is about to be quantised is not rounded to 16 bits first.
+    dtype = torch.float32 if scheme and SCHEMES[scheme].activations else x.dtype
+    inner = x.new_empty((ids.numel(), layer.w13.values.shape[1] // 2), dtype=dtype)
     results, out = x.new_empty((ids.numel(), hidden)), x.new_empty(x.shape)
-    _product(x, layer.w13, inner, layer.scheme, pairs, real, tiling.gate_up, gated=True)
-    _product(inner, layer.w2, results, layer.scheme, pairs, real, tiling.down, gated=False)
-    slots = triton.next_power_of_2(top_k)
-    width = max(16, 4096 // slots)
+    _product(x, layer.w13, inner, scheme, pairs, tiles, gated=True)
+    _product(inner, layer.w2, results, scheme, pairs, tiles, gated=False)
+    width = max(16, 4096 // _power_of_two(top_k))
     launch(
         combine_kernel,
-        (tokens, triton.cdiv(hidden, width)),
+        (tokens, math.ceil(hidden / width)),
         results,
         weights,
-        pairs.live,
+        pairs.live_pairs,
         out,
         layer.factor,
         H=hidden,
         TOP_K=top_k,
-        BK=slots,
+        BK=_power_of_two(top_k),
         BH=width,
         PDL=dependent_launch(x.device),
         num_warps=2,
@@ -84,28 +83,29 @@ def run(x: Tensor, weights: Tensor, ids: Tensor, layer: Layer, real: Tensor | No
     return out
 
 
-def _sort(ids: Tensor, layer: Layer, real: Tensor | None, size: int) -> _Sorted:
-    count, experts = ids.numel(), len(layer.w13.values)
-    tiles = min(count, (count + experts * (size - 1)) // size)  # each expert may leave one nearly empty
-    has_peaks = any(shares_scale(layer.scheme, weight.input_scale) for weight in (layer.w13, layer.w2))
+def _sort(ids: Tensor, layer: Layer, real: Real | None, size: int) -> _Sorted:
+    count, held = ids.numel(), len(layer.w13.values)
+    tiles = min(count, (count + held * (size - 1)) // size)  # each expert may leave one nearly empty
     pairs = _Sorted(
+        ids.new_empty(len(ids), dtype=torch.int8),
         ids.new_empty(count, dtype=torch.int8),
         ids.new_empty((tiles, size), dtype=torch.int32),
         ids.new_empty(tiles, dtype=torch.int32),
-        ids.new_empty((2, 4), dtype=torch.float32) if has_peaks else None,
+        ids.new_empty(2, dtype=torch.float32),
     )
     launch(
         sort_kernel,
-        (experts,),
+        (held,),
         ids,
-        real,
+        real and real.count,
         *pairs,
+        real.span if real else 1,
         count,
         tiles,
         layer.first_expert,
-        E=experts,
+        E=held,
         TOP_K=ids.shape[1],
-        BE=max(32, triton.next_power_of_2(experts)),
+        BE=max(32, _power_of_two(held)),
         BM=size,
         BLOCK=128 if size <= 16 else 2048,
         PDL=dependent_launch(ids.device),
@@ -115,72 +115,80 @@ def _sort(ids: Tensor, layer: Layer, real: Tensor | None, size: int) -> _Sorted:
 
 
 def _product(
-    x: Tensor,
-    weight: Packed,
-    out: Tensor,
-    scheme: str | None,
-    pairs: _Sorted,
-    real: Tensor | None,
-    tiles: Tiles,
-    gated: bool,
+    x: Tensor, weight: Packed, out: Tensor, scheme: str | None, pairs: _Sorted, tiles: Tiles, gated: bool
 ) -> None:
-    (rows, depth), width, pdl = x.shape, out.shape[1], dependent_launch(x.device)
-    group = depth // weight.scales.shape[2] if scheme else depth
-    scales = sums = None
-    if scheme not in (None, "w8a16"):
-        size = triton.next_power_of_2(depth)
-        shape = {"K": depth, "BK": size, "PDL": pdl, "num_warps": min(16, max(1, size // 512))}
-        which, peak, numbers = (None, real) if gated else (pairs.live, None), None, None
-        if shares_scale(scheme, weight.input_scale):
-            peak = pairs.peaks[int(gated)]
-            launch(peak_kernel, (rows,), x, *which, peak, **shape)
-        if scheme != "w8a16":
-            numbers, scales = torch.empty_like(x, dtype=torch.int8), x.new_empty(rows, dtype=torch.float32)
-        if scheme == "w4a8" and tiles.unpack == "offset":
-            sums = x.new_empty((rows, depth // group), dtype=torch.float32)
-        launch(
-            rows_kernel,
-            (rows,),
-            x,
-            *which,
-            peak,
-            weight.input_scale,
-            numbers,
-            scales,
-            sums,
-            GROUP=group,
-            SCHEME=scheme,
-            **shape,
-        )
-        x = x if numbers is None else numbers
-    is_grouped = group < depth or scheme in ("w4a8", "fp8")
+    (rows, depth), width, count = x.shape, out.shape[1], len(pairs.owners)
+    summary, group = None, depth
+    if scheme is not None:
+        group = depth // weight.scales.shape[2]
+        x, summary = _quantize(x, weight, scheme, pairs, gated)
     launch(
         product_kernel,
-        (len(pairs.owners) * triton.cdiv(width, tiles.rows // 2 if gated else tiles.rows),),
+        (count * math.ceil(width / (tiles.rows // 2 if gated else tiles.rows)),),
         x,
-        scales,
-        sums,
+        summary,
         weight.values,
         weight.scales,
         weight.offsets,
         pairs.order,
         pairs.owners,
         out,
-        len(pairs.owners),
+        count,
+        rows,
         N=width,
         K=depth,
         FAN=len(out) // rows,
         GATED=gated,
         SCHEME=scheme,
         GROUP=group,
-        BM=pairs.order.shape[1],
+        BM=tiles.pairs,
         BN=tiles.rows,
-        BK=max(group, math.gcd(tiles.depth, depth)) if is_grouped else tiles.depth,
+        BK=depth_for(tiles, scheme, depth, group),
         BAND=tiles.band,
         STAGES=tiles.stages,
         TRIGGER=tiles.trigger,
-        UNPACK=tiles.unpack,
-        PDL=pdl,
+        AHEAD=tiles.ahead if scheme or not gated else -1,
+        PDL=dependent_launch(x.device),
         num_warps=tiles.warps,
         num_stages=tiles.stages,
     )
+
+
+def _quantize(x: Tensor, weight: Packed, scheme: str, pairs: _Sorted, gated: bool) -> tuple[Tensor, Tensor]:
+    (rows, depth), groups, scale = x.shape, weight.scales.shape[2], weight.input_scale
+    live = pairs.live_tokens if gated else pairs.live_pairs
+    shape = {
+        "K": depth,
+        "BK": _power_of_two(depth),
+        "PDL": dependent_launch(x.device),
+        "num_warps": _warps(depth),
+    }
+    if shares_scale(scheme, scale):
+        scale = pairs.scales[int(gated)]
+        launch(scale_kernel, (rows,), x, live, scale, **shape)
+    is_floating = SCHEMES[scheme].activations is None
+    numbers = x.new_empty(x.shape, dtype=x.dtype if is_floating else torch.int8)
+    summary = x.new_empty((1 + groups * is_floating, rows), dtype=torch.float32)
+    launch(
+        rows_kernel,
+        (rows,),
+        x,
+        live,
+        scale,
+        numbers,
+        summary,
+        rows,
+        SCHEME=scheme,
+        GROUP=depth // groups,
+        **shape,
+    )
+    return numbers, summary
+
+
+def _warps(width: int) -> int:
+    """For a kernel that holds a whole row in registers."""
+    return min(16, max(1, _power_of_two(width) // 256))
+
+
+def _power_of_two(number: int) -> int:
+    return 1 << (number - 1).bit_length()

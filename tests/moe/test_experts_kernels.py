@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphcomp.custom_ops._moe.experts import Experts
-from graphcomp.custom_ops._moe.layer import reference
+from graphcomp.custom_ops._moe.layer import Real, reference
 from graphcomp.custom_ops._moe.routing import route, route_reference
 from tests.moe.experts_rig import DEVICE, KINDS, assert_near, layer_of, make, routing, written_out
 
@@ -16,10 +16,9 @@ DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def agree(experts, kind, x, weights, ids, real=None):
-    count = None if real is None else torch.tensor([real], dtype=torch.int32, device=DEVICE)
     layer = layer_of(experts)
-    actual = run.experts(x, weights, ids, layer, count)
-    assert_near(actual, reference(x, weights, ids, layer, count), kind)
+    actual = run.experts(x, weights, ids, layer, real)
+    assert_near(actual, reference(x, weights, ids, layer, real), kind)
     return actual
 
 
@@ -32,7 +31,9 @@ def test_padding_that_holds_nan_reads_no_expert_and_changes_no_real_row(kind):
     x[3], x[4], weights[3:] = torch.nan, 6e4, torch.nan
     (experts.w13 if kind == "float" else experts.w13.scales)[2] = torch.nan
 
-    padded = agree(experts, kind, x, weights, ids, real=3)
+    padded = agree(
+        experts, kind, x, weights, ids, Real(torch.ones(1, dtype=torch.int32, device=DEVICE), span=3)
+    )
     assert torch.equal(padded[:3], agree(experts, kind, x[:3], weights[:3], ids[:3]))
     assert not padded[[1, 3, 4]].any()
 
@@ -41,7 +42,7 @@ def test_padding_that_holds_nan_reads_no_expert_and_changes_no_real_row(kind):
 @given(st.data())
 def test_any_routing_of_any_shape(data):
     kind, dtype = data.draw(st.sampled_from(list(KINDS))), data.draw(st.sampled_from(DTYPES))
-    sizes = (128, 384) if kind not in ("float", "w8a8", "w8a16") else (7, 48, 200)
+    sizes = (7, 48, 200) if kind == "float" else (128, 384) if kind in ("w4a8", "fp8") else (64, 192)
     hidden, inner = data.draw(st.sampled_from(sizes)), data.draw(st.sampled_from(sizes[:2]))
     count, first = data.draw(st.integers(1, 3)), data.draw(st.sampled_from((0, 2)))
     tokens, top_k = data.draw(st.integers(1, 9)), data.draw(st.integers(1, 3))
