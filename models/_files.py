@@ -12,10 +12,14 @@ from graphcomp.models._fields import Fields
 _SETTINGS = ["config.json", "generation_config.json", "hf_quant_config.json"]
 _TOKENIZER = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 _WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
+PICKLE = "pytorch_model.bin"
 
 
-def locate(name_or_dir: str | os.PathLike[str], *, weights: bool) -> Path:
-    """The folder of a model, downloaded if need be. Its weights are fetched only if `weights`."""
+def locate(name_or_dir: str | os.PathLike[str], *, weights: bool, is_draft: bool = False) -> Path:
+    """The folder of a model, downloaded if need be. Its weights are fetched only if `weights`.
+
+    A drafter may be a head, whose config.json describes no whole model, and whose weights may be pickled.
+    """
     if not isinstance(name_or_dir, str | os.PathLike) or not name_or_dir:
         raise GraphcompError(f"A model is a folder or a name on the Hugging Face hub, got {name_or_dir!r}.")
     name = os.path.expanduser(name_or_dir)
@@ -28,8 +32,11 @@ def locate(name_or_dir: str | os.PathLike[str], *, weights: bool) -> Path:
 
     folder = _download(name, _SETTINGS + _TOKENIZER, quiet=True)
     if weights and not _has_weights(folder):
-        read_config(folder)  # refuse an unsupported model before its weights are fetched
+        if not is_draft:
+            read_config(folder)  # refuse an unsupported model before its weights are fetched
         folder = _download(name, _SETTINGS + _TOKENIZER + _WEIGHTS, quiet=False)
+        if is_draft and not _has_safetensors(folder):
+            return _download(name, [PICKLE], quiet=False)
         if others := [path.name for path in shards(folder) if not path.exists()]:
             folder = _download(name, others, quiet=False)  # the index may name any file, such as of scales
     return folder
@@ -51,8 +58,16 @@ def shards(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(names))]
 
 
+def is_pickled(folder: Path) -> bool:
+    return (folder / PICKLE).exists() and not _has_safetensors(folder)
+
+
+def _has_safetensors(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _WEIGHTS[:2])
+
+
 def _has_weights(folder: Path) -> bool:
-    return any((folder / name).exists() for name in _WEIGHTS[:2]) and all(map(Path.exists, shards(folder)))
+    return _has_safetensors(folder) and all(map(Path.exists, shards(folder)))
 
 
 def _download(name: str, files: list[str], *, quiet: bool) -> Path:

@@ -7,6 +7,7 @@ import functools
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 from graphcomp._errors import GraphcompError
 from graphcomp.models._config import DTYPES
 from graphcomp.models._extras import require
-from graphcomp.models._files import shards
+from graphcomp.models._files import PICKLE, shards
 
 FLOATS = tuple(DTYPES.values())
 
@@ -103,6 +104,24 @@ class Tensors:
                 self._entries[f"{stack[1]}.{expert}.{part}_proj.weight"] = entry._replace(
                     within=(expert, rows)
                 )
+
+
+class Pickled(Tensors):
+    """The older format, in which most draft heads are published. Nothing but tensors is unpickled."""
+
+    def __init__(self, folder: Path) -> None:
+        path = folder / PICKLE
+        try:
+            stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            is_floating = {key: torch.is_floating_point(tensor) for key, tensor in stored.items()}
+        except Exception as error:  # unpickling can fail in any way
+            raise GraphcompError(
+                f"{path} is damaged, or holds more than named tensors ({type(error).__name__}). "
+                "Fetch it again, or save it as model.safetensors."
+            ) from None
+        self._folder, self._open = folder, lambda _: SimpleNamespace(get_tensor=stored.get)  # type: ignore[assignment]
+        keys = (key for key in stored if not key.endswith("rotary_emb.inv_freq"))
+        self._entries = {key: _Entry(path, key, order, is_floating[key]) for order, key in enumerate(keys)}
 
 
 def _open(path: Path) -> Any:
