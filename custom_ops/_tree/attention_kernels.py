@@ -53,7 +53,7 @@ class TritonTreeBackend(TreeBackend):
         assert self._pass is not None
         lengths, positions, visible = self._pass
         (requests, nodes, members), group = visible.shape, layer.heads // layer.kv_heads
-        tiles = self._tiles(layer, nodes * group)
+        tiles = self._tiles(layer, requests, nodes * group)
         q, k, v = (tensor.flatten(1) for tensor in (q, k, v))
         grid = (requests * layer.kv_heads * triton.cdiv(nodes * group, tiles["ROWS"]),)
         splits = max(1, min(_MAX_SPLITS, self._room // grid[0]))
@@ -90,11 +90,14 @@ class TritonTreeBackend(TreeBackend):
             **tiles,
         )
 
-    def _tiles(self, layer: Attention, rows: int) -> dict[str, Any]:
+    def _tiles(self, layer: Attention, requests: int, rows: int) -> dict[str, Any]:
         width = max(layer.head_size, layer.value_size)
         if self.cache.dtype == torch.float32 or width > 128:
             return {"ROWS": 16, "FIRST": 16, "TILE": 16, "num_warps": 4, "num_stages": 2}
-        return {"ROWS": 16, "FIRST": 128, "TILE": 32, "num_warps": 4, "num_stages": 5}
+        # Fewer rows make more programs, which is quicker until the GPU is full of reads of the same keys.
+        if rows > 32 and requests * layer.kv_heads * rows > 16 * self._room:
+            return {"ROWS": 64, "FIRST": 64, "TILE": 64, "num_warps": 4, "num_stages": 3}
+        return {"ROWS": 32 if rows > 32 else 16, "FIRST": 128, "TILE": 32, "num_warps": 4, "num_stages": 5}
 
     def _compact(self, lengths: Tensor, rows: Tensor, counts: Tensor) -> None:
         _, heads, block_size, size = self._moved[0].shape

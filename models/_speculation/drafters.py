@@ -1,7 +1,9 @@
 """What proposes tokens: a smaller model, or an EAGLE head that continues from the target's hidden states.
 
 Each turns tokens into states, and a state into the logits of the token after. Its attention layers are
-numbered after the target's, so both live in one cache, and a page holds the same positions of both.
+numbered after the target's, so both live in one cache, and a page holds the same positions of both. A
+drafter decides only how much a round gains, so it is no harm that a head's last slot in a shared page comes
+from whichever token followed in the request that filled it.
 """
 
 from collections.abc import Iterable

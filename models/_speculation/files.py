@@ -4,23 +4,20 @@ A head's config.json often calls it a plain Llama, so its tensors decide: only a
 """
 
 import dataclasses
-import os
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 
 from graphcomp._errors import GraphcompError
-from graphcomp.models import _files
 from graphcomp.models._config import ModelConfig, read_config
 from graphcomp.models._fields import Fields
+from graphcomp.models._files import is_pickled, locate
 from graphcomp.models._quantization import WeightOptions
 from graphcomp.models._speculation.drafters import Drafter, SmallModel
 from graphcomp.models._speculation.eagle import Eagle, Eagle3
 from graphcomp.models._speculation.options import SpeculationOptions
-from graphcomp.models._tensors import Tensors, _Entry
+from graphcomp.models._tensors import Pickled, Tensors
 
-_PICKLE = "pytorch_model.bin"
 # Variants of EAGLE-3 whose tensors look the same, but which compute something else.
 _VARIANTS = ("norm_before_residual", "norm_before_fc", "norm_output", "fc_norm", "return_hidden_post_norm")
 _TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -39,10 +36,9 @@ def build_drafter(
         return None
     if target.shard:
         raise GraphcompError("draft cannot be combined with tensor_parallel. Leave out one of them.")
-    folder = _locate(options.draft, weights)
+    folder = locate(options.draft, weights=weights, is_draft=True)
     fields = Fields.read(folder / "config.json")
-    is_pickled = (folder / _PICKLE).exists() and not _files._has_weights(folder)
-    tensors = (Pickled if is_pickled else Tensors)(folder) if weights else None
+    tensors = (Pickled if is_pickled(folder) else Tensors)(folder) if weights else None
     is_named_a_head = "eagle" in str(fields.get("architectures")).lower() or fields.get("draft_vocab_size")
 
     drafter: Drafter
@@ -66,39 +62,13 @@ def build_drafter(
     return drafter.eval().requires_grad_(False)
 
 
-class Pickled(Tensors):
-    """The older format, in which most heads are published. Nothing but tensors is unpickled."""
-
-    def __init__(self, folder: Path) -> None:
-        path = folder / _PICKLE
-        try:
-            stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-            is_floating = {key: torch.is_floating_point(tensor) for key, tensor in stored.items()}
-        except Exception as error:  # unpickling can fail in any way
-            raise GraphcompError(
-                f"{path} is damaged, or holds more than named tensors ({type(error).__name__}). "
-                "Fetch it again, or save it as model.safetensors."
-            ) from None
-        self._folder, self._open = folder, lambda _: SimpleNamespace(get_tensor=stored.get)  # type: ignore[assignment]
-        keys = (key for key in stored if not key.endswith("rotary_emb.inv_freq"))
-        self._entries = {key: _Entry(path, key, order, is_floating[key]) for order, key in enumerate(keys)}
-
-
-def _locate(name: str, weights: bool) -> Path:
-    folder = _files.locate(name, weights=False)
-    if weights and not os.path.isdir(os.path.expanduser(name)):
-        for files in (_files._WEIGHTS, [_PICKLE]):
-            if not _files._has_weights(folder) and not (folder / _PICKLE).exists():
-                folder = _files._download(name, ["config.json", *files], quiet=False)
-    return folder
-
-
 def _head(name: str, folder: Path, fields: Fields, tensors: Tensors | None, target: ModelConfig) -> Drafter:
+    fields.choice("speculators_model_type", ())
     extra = fields.section("eagle_config")
     for variant in _VARIANTS:
         if fields.flag(variant) or extra.flag(variant):
             raise GraphcompError(f"{fields.source}: {variant} is not supported. Use a head without it.")
-    fields.choice(_TAPS, ())
+    fields.choice(_TAPS, ())  # outside eagle_config, it numbers the layers in another way
     if tensors is None:
         is_third = "eagle3" in str(fields.get("architectures")).lower() or fields.get("draft_vocab_size")
         layer, has_biases = "", fields.flag("qkv_bias")

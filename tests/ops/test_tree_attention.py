@@ -107,6 +107,7 @@ def test_a_node_sees_the_cache_and_its_ancestors(backend, layer, lengths, passes
     [
         (Attention(0, 32, 8, 128), [9000], [16, 16]),
         (Attention(0, 15, 5, 64, window=300), [5, 513, 2000], [64]),
+        (Attention(0, 32, 8, 128), [600, 3, 64, 65, 200, 7, 8, 9, 300], [16]),
         (Attention(0, 28, 4, 128), [130, 1, 700], [4, 4, 4]),
     ],
 )

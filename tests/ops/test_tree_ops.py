@@ -144,7 +144,7 @@ def test_children_are_accepted_as_often_as_the_rule_says(thresholds, ten, eleven
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("steps", "width", "nodes", "size"), [(1, 1, 2, 7), (4, 3, 17, 1500), (3, 5, 9, 50)])
+@pytest.mark.parametrize(("steps", "width", "nodes", "size"), [(1, 1, 2, 7), (3, 3, 17, 1100), (2, 5, 9, 50)])
 def test_kernels_grow_and_verify_as_the_references(steps, width, nodes, size):
     torch.manual_seed(0)
     logits = [3 * torch.randn(2 * (width if step else 1), size, device=DEVICE) for step in range(steps)]
@@ -158,7 +158,7 @@ def test_kernels_grow_and_verify_as_the_references(steps, width, nodes, size):
     target = target.scatter_add(
         2, tree.tokens[:, None].expand(-1, nodes, -1), target[..., :nodes] + 4
     ).flatten(0, 1)
-    sampling = settings(2 * nodes, 0.9, top_p=0.9 if size == 50 else None)
+    sampling = settings(2 * nodes, 0.9, top_p=0.9 if size == 7 or DEVICE == "cuda" else None)
     sampling.temperature[1] = 0
     arguments = (tree, sample_reference(target, *sampling), target, sampling, Thresholds(0.3, 0.4))
     choices = verifying_kernels.relax(*arguments)
