@@ -17,6 +17,7 @@ import graphcomp
 from graphcomp._compile.api import check_again, compile_for
 from graphcomp._options import Options
 from graphcomp.custom_ops import AttentionBackend, Batch
+from graphcomp.custom_ops._binaries import compiling_ahead
 from graphcomp.models._decoder import Decoder
 from graphcomp.models._request import Request
 from graphcomp.models._transfer import Method, Results, Rows, log_probabilities, upload
@@ -151,6 +152,8 @@ class Runner:
             two, weight = upload([0, 0], self.device), self.model.head.output.weight
             compile_for(self.model.body, (two, two.clone()), rows)
             compile_for(self.model.head, (weight.new_zeros((1, weight.shape[1])),), rows)
+            with compiling_ahead():
+                self._rows.choose(weight.new_empty((1, self.model.config.vocab_size)), "sample", False)
 
     def _recorded(self, step: Callable[..., Any], sizes: tuple[int, ...]) -> Any:
         """`step` as one graph for each size, which spans the compiled modules that it calls."""

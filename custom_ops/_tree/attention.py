@@ -6,7 +6,7 @@ the slots that follow the cached tokens and the round's earlier nodes, whatever 
 """
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,14 +30,14 @@ class Pass(NamedTuple):
 @split_op("graphcomp::begin_tree_pass", capturable=HOOKS)
 def begin_pass(lengths: Tensor, positions: Tensor, visible: Tensor) -> None:
     """Tell the `TreeBackend` of the forward context what its next layers attend to."""
-    context = get_forward_context()
+    context: Any = get_forward_context()
     context.attention.begin(context.batch, Pass(lengths, positions, visible))
 
 
 @split_op("graphcomp::compact_tree", capturable=HOOKS)
 def compact(lengths: Tensor, rows: Tensor, counts: Tensor) -> None:
     """End a round: move the accepted nodes' keys and values to their positions. See `Accepted`."""
-    context = get_forward_context()
+    context: Any = get_forward_context()
     context.attention.end(context.batch, lengths, rows, counts)
 
 
@@ -66,9 +66,8 @@ class TreeBackend(AttentionBackend):
             for row, table in zip(tables, batch.block_tables, strict=False):
                 row[: len(table)] = table
             source = torch.from_numpy(tables)
-            self._tables[:rows].copy_(
-                source.pin_memory() if self._tables.is_cuda else source, non_blocking=True
-            )
+            source = source.pin_memory() if self._tables.is_cuda else source  # so that the copy does not wait
+            self._tables[:rows].copy_(source, non_blocking=True)
             self._batch = batch
 
     def graph_key(self, batch: Batch) -> Hashable | None:
@@ -106,9 +105,8 @@ class TreeBackend(AttentionBackend):
         blocks, offsets = self._slots(self._seen)
         keys, values = self.cache.tensors(layer.layer_id)
         for pages, fresh in ((keys, k), (values, v)):
-            pages[blocks[:, -nodes:], :, offsets[:, -nodes:]] = fresh[:rows].reshape(
-                real, nodes, layer.kv_heads, -1
-            )
+            by_head = fresh[:rows].reshape(real, nodes, layer.kv_heads, -1)
+            pages[blocks[:, -nodes:], :, offsets[:, -nodes:]] = by_head
         result = attention_reference(
             q[:rows].reshape(real, nodes, layer.heads, -1),
             keys[blocks, :, offsets].transpose(1, 2),

@@ -1,4 +1,4 @@
-"""Tree attention and compaction by Triton kernels. Their reference is `TreeBackend`.
+"""The kernels of tree attention and of compaction. Their reference is `TreeBackend`.
 
 A program of the attention kernel serves `ROWS` of one request's (node, query head) pairs that share a KV
 head, and one split of the cached tokens. New nodes come from `k` and `v`, so none reads what the pass writes.
@@ -7,19 +7,10 @@ Before its wait it reads the lengths, the tables and the cached tokens. A round 
 last pass is over, and the next begins with ordinary launches, across which no kernel starts.
 """
 
-from collections.abc import Sequence
-from typing import Any
-
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from graphcomp.custom_ops._attention import Attention
-from graphcomp.custom_ops._batch import Batch
-from graphcomp.custom_ops._cache import KVCache
-from graphcomp.custom_ops._launch import dependent_launch, launch
 from graphcomp.custom_ops._tiles import (
     LOWEST,
     SPLIT_TOKENS,
@@ -31,93 +22,10 @@ from graphcomp.custom_ops._tiles import (
     store_rows,
     tile_slots,
 )
-from graphcomp.custom_ops._tree.attention import TreeBackend
-from graphcomp.custom_ops._tuning import Chip
-
-_MAX_SPLITS = 16
-
-
-class TritonTreeBackend(TreeBackend):
-    def __init__(self, cache: KVCache, *, requests: int, pages: int, verifying: Sequence[int]) -> None:
-        super().__init__(cache, requests=requests, pages=pages, verifying=verifying)
-        self._room = 2 * Chip.of(cache.device).multiprocessors  # programs that run at once
-        first = self._moved[0]
-        distances = [(tensor.data_ptr() - first.data_ptr()) // first.itemsize for tensor in self._moved]
-        with torch.inference_mode(False):
-            self._distances = torch.tensor(distances, device=cache.device)
-            self._arrivals = torch.zeros(self._room, dtype=torch.int32, device=cache.device)
-
-    def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, output: Tensor, layer: Attention, batch: Batch, save: bool
-    ) -> None:
-        assert self._pass is not None
-        lengths, positions, visible = self._pass
-        (requests, nodes, members), group = visible.shape, layer.heads // layer.kv_heads
-        tiles = self._tiles(layer, requests, nodes * group)
-        q, k, v = (tensor.flatten(1) for tensor in (q, k, v))
-        grid = (requests * layer.kv_heads * triton.cdiv(nodes * group, tiles["ROWS"]),)
-        splits = max(1, min(_MAX_SPLITS, self._room // grid[0]))
-        partials = log_totals = None
-        if splits > 1:
-            log_totals = q.new_empty((grid[0], splits, tiles["ROWS"]), dtype=torch.float32)
-            partials = log_totals.new_empty((*log_totals.shape, layer.value_size))
-        launch(
-            _attention_kernel,
-            (*grid, splits),
-            *(
-                q,
-                k,
-                v,
-                output,
-                *self.cache.tensors(layer.layer_id),
-                self._tables,
-                lengths,
-                positions,
-                visible,
-            ),
-            *(partials, log_totals, self._arrivals, q.stride(0), k.stride(0), v.stride(0)),
-            *(self._tables.stride(0), lengths.stride(0), visible.stride(0), members - nodes),
-            NODES=nodes,
-            GROUP=group,
-            KV_HEADS=layer.kv_heads,
-            QK=layer.head_size,
-            V=layer.value_size,
-            BLOCK=self.cache.block_size,
-            SCALE=layer.scale,
-            CAP=layer.logit_cap,
-            WINDOW=layer.window,
-            PDL=dependent_launch(q.device),
-            **tiles,
-        )
-
-    def _tiles(self, layer: Attention, requests: int, rows: int) -> dict[str, Any]:
-        width = max(layer.head_size, layer.value_size)
-        if self.cache.dtype == torch.float32 or width > 128:
-            return {"ROWS": 16, "FIRST": 16, "TILE": 16, "num_warps": 4, "num_stages": 2}
-        # Fewer rows make more programs, which is quicker until the GPU is full of reads of the same keys.
-        if rows > 32 and requests * layer.kv_heads * rows > 16 * self._room:
-            return {"ROWS": 64, "FIRST": 64, "TILE": 64, "num_warps": 4, "num_stages": 3}
-        return {"ROWS": 32 if rows > 32 else 16, "FIRST": 128, "TILE": 32, "num_warps": 4, "num_stages": 5}
-
-    def _compact(self, lengths: Tensor, rows: Tensor, counts: Tensor) -> None:
-        _, heads, block_size, size = self._moved[0].shape
-        launch(
-            _compact_kernel,
-            (len(rows), len(self._moved), heads),
-            *(self._moved[0], self._distances, self._tables, lengths, rows, counts),
-            *(self._tables.stride(0), lengths.stride(0)),
-            PATH=rows.shape[1],
-            KV_HEADS=heads,
-            SIZE=size,
-            BLOCK=block_size,
-        )
-
-    def _is_capturable(self) -> bool:
-        return True
 
 
 @triton.jit(do_not_specialize=["lengths", "table_stride", "lengths_stride", "visible_stride", "held"])
-def _attention_kernel(
+def tree_attention_kernel(
     q: tl.tensor,  # [requests * NODES, KV_HEADS * GROUP * QK]
     k: tl.tensor,  # [requests * NODES, KV_HEADS * QK]
     v: tl.tensor,  # [requests * NODES, KV_HEADS * V]
@@ -263,7 +171,7 @@ def _merged(
 
 
 @triton.jit(do_not_specialize=["lengths", "table_stride", "lengths_stride"])
-def _compact_kernel(
+def compact_kernel(
     pages: tl.tensor,  # [blocks, KV_HEADS, BLOCK, SIZE]
     distances: tl.tensor,  # from `pages` to each layer's keys and values, so that one launch moves them all
     tables: tl.tensor,

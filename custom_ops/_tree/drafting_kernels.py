@@ -40,11 +40,9 @@ def select(
     candidates: Candidates, span: range, count: int, held: Tensor, lengths: Tensor, steps: int
 ) -> Tree:
     requests, members = len(held), held.shape[1] + count
-    tree = Tree(
-        held.new_empty((requests, members)),
-        *(held.new_empty((requests, count)) for _ in range(3)),
-        held.new_empty((requests, count, members), dtype=torch.bool),
-    )
+    tokens, positions, parents = (held.new_empty((requests, count)) for _ in range(3))
+    visible = held.new_empty((requests, count, members), dtype=torch.bool)
+    tree = Tree(held.new_empty((requests, members)), tokens, positions, parents, visible)
     launch(
         _select_kernel,
         (requests,),

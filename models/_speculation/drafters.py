@@ -42,7 +42,11 @@ class Drafter(nn.Module):
         return features
 
     def forward(self, tokens: Tensor, positions: Tensor, states: Tensor) -> Tensor:
-        return self.body(tokens, positions, states)
+        return self.body(*self.arguments(tokens, positions, states))
+
+    def arguments(self, tokens: Tensor, positions: Tensor, states: Tensor) -> tuple[Tensor, ...]:
+        """What the body takes."""
+        return tokens, positions, states
 
     def logits(self, states: Tensor) -> Tensor:
         raise NotImplementedError
@@ -69,10 +73,10 @@ class SmallModel(Drafter):
     def compiled(self) -> dict[str, nn.Module]:
         return {"draft": self.body, "draft head": self.model.head}
 
-    def forward(self, tokens: Tensor, positions: Tensor, states: Tensor) -> Tensor:
+    def arguments(self, tokens: Tensor, positions: Tensor, states: Tensor) -> tuple[Tensor, ...]:
         if self.config.vocab_size < self.target_vocab_size:  # one tokenizer, padded to two sizes
             tokens = tokens.clamp(max=self.config.vocab_size - 1)
-        return self.body(tokens, positions)
+        return tokens, positions
 
     def logits(self, states: Tensor) -> Tensor:
         return self.model.head(states)[:, : self.target_vocab_size]

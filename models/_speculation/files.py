@@ -71,13 +71,11 @@ def _head(name: str, folder: Path, fields: Fields, tensors: Tensors | None, targ
     fields.choice(_TAPS, ())  # outside eagle_config, it numbers the layers in another way
     if tensors is None:
         is_third = "eagle3" in str(fields.get("architectures")).lower() or fields.get("draft_vocab_size")
-        layer, has_biases = "", fields.flag("qkv_bias")
+        has_biases = fields.flag("qkv_bias")
     else:
         layer = "midlayer" if "midlayer.self_attn.q_proj.weight" in tensors else "layers.0"
-        is_third, has_biases = (
-            f"{layer}.hidden_norm.weight" in tensors,
-            f"{layer}.self_attn.q_proj.bias" in tensors,
-        )
+        is_third = f"{layer}.hidden_norm.weight" in tensors
+        has_biases = f"{layer}.self_attn.q_proj.bias" in tensors
     # A head's layers are Llama's, whatever the family of its target.
     config = read_config(folder, model_type="llama", architectures=None)
     config = dataclasses.replace(config, qkv_bias=config.qkv_bias or has_biases)

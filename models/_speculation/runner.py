@@ -17,6 +17,7 @@ from graphcomp._compile.api import find
 from graphcomp.custom_ops import AttentionBackend, Batch, TritonBackend
 from graphcomp.custom_ops._launch import has_kernels
 from graphcomp.custom_ops._tree.attention import TreeBackend
+from graphcomp.custom_ops._tree.triton_backend import TritonTreeBackend
 from graphcomp.models._decoder import Decoder
 from graphcomp.models._request import Request
 from graphcomp.models._runner import Launch, Runner
@@ -42,9 +43,8 @@ class SpeculativeRunner(Runner):
         super().__init__(model, attention, max_batch=max_batch, options=options)
         self._drafter, self._speculation, self.spare = drafter, speculation, speculation.spare
         cache, size = self.cache, self._size
-        backend = TreeBackend
-        if isinstance(attention, TritonBackend) and has_kernels(self.device):
-            from graphcomp.custom_ops._tree.attention_kernels import TritonTreeBackend as backend  # type: ignore[assignment]
+        is_triton = isinstance(attention, TritonBackend) and has_kernels(self.device)
+        backend = TritonTreeBackend if is_triton else TreeBackend
         pages = -(-len(model.body.rotary) // cache.block_size)
         self._tree = backend(cache, requests=size, pages=pages, verifying=range(model.config.layers))
         with torch.inference_mode():
@@ -83,9 +83,10 @@ class SpeculativeRunner(Runner):
         starts, lead = [request.cached for request in requests], self._drafter.lead
         launch = super().extend(requests, new, previous)
 
+        # The drafter reads the same positions. Where a prompt ends, it also reads the token just chosen.
         ids: list[int] = []
         positions: list[int] = []
-        counts, last_rows = [], []
+        counts, last_rows = list[int](), list[int]()
         for request, start in zip(requests, starts, strict=True):
             is_ready = request.cached == len(request.prompt)
             read = request.prompt[start + 1 - lead : request.cached + 1 - lead]
@@ -124,13 +125,11 @@ class SpeculativeRunner(Runner):
         two, drafter = upload([0, 0], self.device), self._drafter
         states = self.model.body.rotary.new_zeros((2, drafter.config.hidden_size))
         with graphcomp.forward_context(batch=Batch([[0]], [0], [2]), attention=self.attention):
-            graphcomp.warmup(drafter.body, (two, two.clone(), states)[: 2 if drafter.lead else 3])
+            graphcomp.warmup(drafter.body, drafter.arguments(two, two.clone(), states))
         self._seat([])
         with graphcomp.forward_context(batch=self._batch, attention=self._tree):
             for method in self._rows.methods if self._buckets else ():
-                graphcomp.warmup(
-                    self.decode_step, (upload([self._rounds.padding], self.device), method, False)
-                )
+                graphcomp.warmup(self.decode_step, (self._seats, method, False))
 
     def _compile_decoding(self, rows: int) -> None:
         super()._compile_decoding(rows * self._speculation.nodes)

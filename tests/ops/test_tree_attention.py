@@ -7,8 +7,9 @@ from attention_rig import DEVICE
 import graphcomp
 from graphcomp.custom_ops import Attention, Batch, KVCache
 from graphcomp.custom_ops._tree.attention import TreeBackend, begin_pass, compact
+from graphcomp.custom_ops._tree.triton_backend import TritonTreeBackend
 
-TritonTreeBackend = pytest.importorskip("graphcomp.custom_ops._tree.attention_kernels").TritonTreeBackend
+pytest.importorskip("triton")
 
 both = pytest.mark.parametrize("backend", [TreeBackend, TritonTreeBackend])
 
