@@ -28,6 +28,8 @@ def main(connection: socket.socket, folder: Path, options: Mapping[str, Any]) ->
     # A terminal or a service manager signals both processes, and the front end needs this one to drain.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
+    # Under the inherited "spawn", libraries' locks would be reported as leaked when this process is killed.
+    multiprocessing.set_start_method(None, force=True)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         engine = Engine.from_pretrained(folder, **options)
