@@ -61,15 +61,23 @@ def attend_kernel(
     member = tl.arange(0, padded(GROUP))
     is_member = member < GROUP
     query = load_rows(q + request * q_stride + (head * GROUP + member) * QK, is_member, QK)
-    new_key, new_value = k + request * k_stride + head * QK, v + request * v_stride + head * V
     share = tl.cdiv(tl.cdiv(COUNT, TILE), splits) * TILE
+    chosen += lane * COUNT
+    # The newest token can only be a lane's last. It fills one row of a tile of its own.
+    is_newest = (split == splits - 1) & (tl.load(chosen + COUNT - 1) == NEWEST)
     state = empty_state(padded(GROUP), V)
-    for at in range(split * share, tl.minimum((split + 1) * share, COUNT), TILE):
-        live = at + tl.arange(0, TILE) < COUNT
-        row = tl.load(chosen + lane * COUNT + at + tl.arange(0, TILE), live, 0).to(tl.int64)
-        tile_keys = load_rows(tl.where(row == NEWEST, new_key, keys + row * QK), live, QK)
-        tile_values = load_rows(tl.where(row == NEWEST, new_value, values + row * V), live, V)
-        state = attend_tile(state, query, tile_keys, tile_values, live[None, :], SCALE, CAP)
+    end = tl.minimum((split + 1) * share, COUNT) - is_newest.to(tl.int32)
+    for at in range(split * share, end, TILE):
+        place = at + tl.arange(0, TILE)
+        row = tl.load(chosen + place, place < end, 0).to(tl.int64)
+        tile_keys = load_rows(keys + row * QK, place < end, QK)
+        tile_values = load_rows(values + row * V, place < end, V)
+        state = attend_tile(state, query, tile_keys, tile_values, (place < end)[None, :], SCALE, CAP)
+    if is_newest:
+        same, seen = tl.zeros([16], tl.int32), tl.arange(0, 16) == 0
+        new_key = load_rows(k + request * k_stride + head * QK + same, seen, QK)
+        new_value = load_rows(v + request * v_stride + head * V + same, seen, V)
+        state = attend_tile(state, query, new_key, new_value, seen[None, :], SCALE, CAP)
     top, total, weighted = state
     result = weighted / total[:, None]
 

@@ -191,7 +191,7 @@ def _bracket(
         share = tl.minimum(tl.maximum(share, 0.1), 0.9)
         guess = to_rank(from_rank(low) * (1 - share) + from_rank(high) * share)
         middle = (low & high) + ((low ^ high) >> 1)  # which cannot overflow
-        pivot = tl.where((passes < GUESSES) & (guess > low) & (guess < high), guess, middle)
+        pivot = tl.where((guess > low) & (guess < high) & (passes < GUESSES), guess, middle)
         reach = _count(ranks, whole, pivot, (last >= pivot).to(tl.int32), TILE, UNROLL)
         if reach >= COUNT:
             low, reach_low = pivot, reach

@@ -13,6 +13,8 @@ from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops._checks import whole_number
 from graphcomp.custom_ops._sparse import swap_ops
 
+_INPUTS = ("top_k_tokens", "seq_lens", "req_pool_indices")  # small and only read, so they can be copied
+
 
 class SwapError(GraphcompError, ValueError):
     """The arguments of a swap do not fit together."""
@@ -127,6 +129,7 @@ class HotBuffers:
         else:
             raise SwapError("Pass all of miss_src, miss_dst and miss_count, or none.")
         ops = swap_ops.ops_for(device)
+        selected, lengths, slots = selected.contiguous(), lengths.contiguous(), slots.contiguous()
         rows = ops.resolve(buffers, selected, lengths, slots, real, len(self.host_cache), misses)
         ops.copy(self.host_cache, self.device_cache, misses)
         return rows, misses.count
@@ -154,7 +157,7 @@ def _check(
             isinstance(want, str) or want == got for want, got in zip(shape, tensor.shape, strict=False)
         )
         if sizes and (tensor.dim(), tensor.dtype, tensor.device) == (len(shape), dtype, device):
-            if not tensor.is_contiguous():
+            if name not in _INPUTS and not tensor.is_contiguous():
                 raise SwapError(f"{name} must be contiguous, got strides {tensor.stride()}.")
             return tensor.shape
     raise SwapError(
@@ -184,7 +187,7 @@ def _check_caches(host: Tensor, device: Tensor) -> torch.device:
             )
     if (host.shape[1:], host.dtype) != (device.shape[1:], device.dtype):
         raise SwapError(
-            f"host_cache and device_cache need equal rows and dtypes, "
+            "host_cache and device_cache need equal rows and dtypes, "
             f"got {_describe(host)} and {_describe(device)}."
         )
     if not host.is_cpu or (device.is_cuda and not host.is_pinned()):

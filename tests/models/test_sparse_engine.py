@@ -194,7 +194,7 @@ def test_a_wrong_file_is_refused_with_what_was_expected(content, message, sparse
         ({"ds_channel_config_path": "absent.json"}, "none at 'absent.json'"),
         ({"kv_device_share": 0.5}, "Add kv_offload=True"),
         ({"kv_offload": True, "kv_device_share": 1.5}, "at most 1, got 1.5"),
-        ({"kv_dtype": "int8"}, "int8' cannot be combined with double-sparsity"),
+        ({"kv_dtype": "int8"}, "kv_dtype cannot be combined with double-sparsity"),
         ({"draft": "any"}, "draft cannot be combined with double-sparsity"),
     ],
 )

@@ -77,7 +77,8 @@ def disjoint_misses():
 
 @pytest.mark.sanitize
 def test_a_miss_that_all_steps_share_is_copied_once():
-    rows, counts = swap(make(), arguments([torch.cat((run_of(0, 1852), run_of(5000, 196)))] * 4))
+    tokens, *rest = arguments([torch.cat((run_of(0, 1852), run_of(5000, 196)))])
+    rows, counts = swap(make(), (tokens.expand(1, 4, -1), *rest))
     assert counts == [196]
     assert (rows == rows[:, :1]).all()
 

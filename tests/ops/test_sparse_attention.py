@@ -1,5 +1,8 @@
 """Double Sparsity, with and without a host cache, against float64 attention over the chosen tokens."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from attention_rig import DEVICE, HOOKS
@@ -204,6 +207,14 @@ def test_what_is_not_supported_is_refused_by_name():
         DoubleSparsityBackend(KVCache([Attention(0, 1, 1, 16)], 4, kv_dtype=torch.int8), {0: [[0]]})
     with pytest.raises(GraphcompError, match="equal KV heads"):
         HostKVCache([Attention(0, 1, 1, 16), Attention(1, 2, 2, 16)], 4)
+
+
+def test_the_manuals_example_runs():
+    examples = re.findall(
+        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/sparse.md").read_text(), re.DOTALL
+    )
+    exec(next(each for each in examples if "DoubleSparsityBackend" in each), names := {})
+    assert names["hidden"].shape == (1, 64) and names["hidden"].isfinite().all()
 
 
 class GraphedRig(SparseRig):
