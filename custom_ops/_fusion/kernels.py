@@ -1,8 +1,9 @@
-"""The fused linear layer's kernels. Their reference is in `layer.py`.
+"""The fused linear layer's kernel. Its reference is in `layer.py`.
 
 With few rows a linear layer does nothing but stream its weights, so all else rides along for free. The
 one aim is to keep memory busy: with `EARLY`, a program fetches its weights while the kernel before it is
-still running. It may do so only because no kernel in flight writes them.
+still running. It may do so only because no kernel in flight writes them. Quantised weights change
+only the product, whose parts are in `_quantized`.
 
 A launch covers up to three parts, each with its own weight, bias and output. Where two rows of a weight
 meet in the epilogue (a gate and its value, or a pair that RoPE turns), one program computes both.
@@ -67,9 +68,10 @@ def linear_kernel(
     HEAD: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     BM: tl.constexpr,  # 1 for one row, which needs no tensor cores
+    BLOCKS: tl.constexpr,  # whether there are more rows than that
     BN: tl.constexpr,
     BK: tl.constexpr,
-    LANES: tl.constexpr,  # slices of K that one program's warps take side by side
+    LANES: tl.constexpr,  # slices of K that a program's warps take side by side; in `one_row`, its threads
     SPLITS: tl.constexpr,  # slices of K that different programs take
     BURST: tl.constexpr,  # rows of a quantised weight that are fetched together for one row of x
     WARPS: tl.constexpr,
@@ -85,7 +87,7 @@ def linear_kernel(
         gdc_wait()
 
     tile, top = tl.program_id(0), 0
-    if BM > 64:  # Neighbouring programs share weights, and a band of rows stays in the cache.
+    if BLOCKS:  # Neighbouring programs share weights, and a band of rows stays in the cache.
         band = tl.num_programs(0) // ((N0 + N1 + N2) // TILE)
         tile, top = tile // band, (tl.program_id(2) * band + tile % band).to(tl.int64) * BM
     weight, bias, out, stride, part = w0, b0, out0, STRIDE0, 0
@@ -104,7 +106,9 @@ def linear_kernel(
     PACKING: tl.constexpr = 2 if SCHEME == "w4a8" else 1
     first_rows = weight + first.to(tl.int64) * (K // PACKING)  # [BN]
     second_rows = (w1 if GATED else weight) + second.to(tl.int64) * (K // PACKING)
-    if SCHEME != "":
+    if (
+        SCHEME != ""
+    ):  # Pointers to values, scales and offsets. Scales stand in for offsets that are never read.
         one = weight, _of_part(part, s0, s1, s2), _of_part(part, z0, z1, z2) if z0 is not None else s0
         other = (w1, s1, z1 if z0 is not None else s1) if GATED else one
         first_weights = first_rows, one[1] + first * (K // GROUP), one[2] + first * (K // GROUP)
@@ -141,9 +145,8 @@ def linear_kernel(
     m = top + tl.arange(0, BM)[None, :]
     live = m < rows
     tables = cos0, sin0, cos1, sin1
-    if (
-        BM <= 64
-    ):  # The epilogue's operands are asked for first, so that their latency passes during the product.
+    # The epilogue's operands are asked for first, so that their latency passes during the product.
+    if BM <= 64:  # Larger tiles have no registers to spare.
         extras = _extras(residual, tables, m, n, live, RESIDUAL_STRIDE, TABLE_STRIDES, ROTATED, HEAD)
 
     if BM == 1 and SCHEME != "":

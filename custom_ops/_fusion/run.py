@@ -80,6 +80,7 @@ def run(operands: Operands, form: Form, tiles: Tiles, outputs: list[Tensor] | No
         HEAD=form.head,
         INTERLEAVED=form.interleaved,
         BM=tiles.rows,
+        BLOCKS=blocks > 1,
         BN=tiles.columns,
         BK=tiles.depth,
         LANES=tiles.lanes,

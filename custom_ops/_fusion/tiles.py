@@ -1,8 +1,4 @@
-"""Which layers the fused kernels take, and with what tiles.
-
-The tables were found on an H100 by timing whole chains of layers. A kernel's best tiles depend on what runs
-beside it, so timing one kernel alone chooses worse.
-"""
+"""Which layers the fused kernels take, and with what tiles."""
 
 import functools
 import math
@@ -12,31 +8,17 @@ import torch
 from torch import Tensor
 
 from graphcomp.custom_ops._fusion.layer import Form, Operands
+from graphcomp.custom_ops._fusion.tables import FLOATING, MANY, QUANTIZED, Tiles
 from graphcomp.custom_ops._quantized.schemes import SCHEMES, check_device
 
 COLUMN_STEP = 32  # every part's width is a multiple of this
 DEPTH_STEP = 64
+MAX_ROWS = max(FLOATING)
 MAX_NORM_DEPTH = 16384  # a norm holds its whole row in registers
 MAX_QUANTIZED_DEPTH = 65536  # so does quantising, but there the alternative is far slower than spilling
 MAX_INTERPRETED = 1 << 16  # elements of a weight: the interpreter takes minutes on real ones
 
 _WIDE = 16384  # columns from which a layer, such as the head, fills the GPU many times over
-_MANY = 1024  # rows from which a quantised layer's tiles stay the same
-
-
-class Tiles(NamedTuple):
-    """See the kernel's parameters of the same meaning."""
-
-    columns: int
-    depth: int
-    warps: int
-    stages: int = 1
-    lanes: int = 1
-    ahead: int = 0
-    trigger: int = 0
-    splits: int = 1
-    rows: int = 1
-    burst: int = 1
 
 
 class Shape(NamedTuple):
@@ -61,116 +43,21 @@ class Shape(NamedTuple):
             "rope" if form.rotated else "gated" if form.gated else "wide" if sum(widths) >= _WIDE else "plain"
         )
         if not form.scheme:
-            return cls(
-                1 if rows == 1 else max(8, _power_of_two(rows)), widths, depth, role, x.dtype, x.device
-            )
+            rows = 1 if rows == 1 else max(8, _power_of_two(rows))
+            return cls(rows, widths, depth, role, x.dtype, x.device)
         # One row is held in registers as int16, which suits neither e4m3 weights nor unrounded float32.
         is_held = rows == 1 and depth <= MAX_NORM_DEPTH * 2 and form.scheme != "fp8"
         is_held = is_held and (form.scheme, x.dtype) != ("w8a16", torch.float32)
-        rows = 1 if is_held else min(max(16, _power_of_two(rows)), _MANY)
+        # With under 16 rows, Triton would emulate FP8.
+        rows = 1 if is_held else min(max(16, _power_of_two(rows)), MANY)
         group = depth // operands.scales[0].shape[1]
         return cls(rows, widths, depth, role, x.dtype, x.device, form.scheme, group, form.head // 2)
 
 
-# By the most rows, then by role, then by the greatest depth.
-_TABLE: dict[int, dict[str, dict[float, Tiles]]] = {
-    1: {
-        "rope": {1024: Tiles(4, 1024, 4), 2048: Tiles(8, 1024, 8), math.inf: Tiles(4, 2048, 4)},
-        "gated": {1024: Tiles(2, 1024, 2), 2048: Tiles(4, 1024, 2), math.inf: Tiles(4, 2048, 4)},
-        "wide": {2048: Tiles(4, 1024, 4), math.inf: Tiles(4, 2048, 8)},
-        "plain": {
-            1024: Tiles(1, 1024, 4),
-            1536: Tiles(4, 2048, 8),
-            2048: Tiles(2, 2048, 2),
-            4096: Tiles(8, 2048, 4),
-            8192: Tiles(8, 4096, 8),
-            math.inf: Tiles(1, 2048, 4),
-        },
-    },
-    16: {
-        "rope": {
-            1024: Tiles(16, 64, 4, stages=4, lanes=4, ahead=1024, trigger=1),
-            2048: Tiles(16, 256, 2, stages=4, ahead=1024),
-            math.inf: Tiles(16, 64, 8, stages=4, lanes=8, ahead=1024),
-        },
-        "gated": {
-            1024: Tiles(16, 64, 4, stages=4, lanes=4, ahead=1024, trigger=1),
-            2048: Tiles(64, 64, 4, stages=6, ahead=1024, trigger=2),
-            math.inf: Tiles(16, 128, 4, stages=3, lanes=4, ahead=1024, trigger=2),
-        },
-        "wide": {math.inf: Tiles(16, 64, 4, stages=4, lanes=4, ahead=1024, trigger=1)},
-        "plain": {
-            1536: Tiles(16, 64, 4, stages=4, lanes=4, ahead=2048, trigger=1),
-            2048: Tiles(64, 128, 4, stages=4, ahead=512, trigger=1),
-            4096: Tiles(16, 128, 4, stages=3, lanes=4, ahead=1024),
-            math.inf: Tiles(16, 128, 4, stages=3, lanes=4, ahead=256, trigger=1),
-        },
-    },
-    64: {
-        "rope": {
-            1024: Tiles(32, 128, 4, stages=4, ahead=1024, trigger=1),
-            math.inf: Tiles(64, 128, 4, stages=4, ahead=256, trigger=1),
-        },
-        "gated": {
-            1024: Tiles(64, 64, 4, stages=5, ahead=1024, trigger=1),
-            math.inf: Tiles(64, 128, 4, stages=4, ahead=256, trigger=1),
-        },
-        "wide": {math.inf: Tiles(64, 64, 4, stages=5, ahead=1024, trigger=1)},
-        "plain": {
-            1024: Tiles(64, 64, 4, stages=5, ahead=1024, trigger=1),
-            math.inf: Tiles(64, 128, 4, stages=4, ahead=256, trigger=1),
-        },
-    },
-}
-MAX_ROWS = max(_TABLE)
-
-
-def _roles(rope: Tiles, gated: Tiles, plain: Tiles, deep: Tiles) -> dict[str, dict[float, Tiles]]:
-    by_depth = {8192: plain, math.inf: deep}
-    return {"rope": {math.inf: rope}, "gated": {math.inf: gated}, "wide": by_depth, "plain": by_depth}
-
-
-def _few(depth: int, splits: int = 1) -> Tiles:
-    return Tiles(64, depth, 4, stages=4, ahead=512, trigger=2, splits=splits)
-
-
-def _many(columns: int, depth: int, warps: int = 4) -> Tiles:
-    return Tiles(columns, depth, warps, stages=3, trigger=1)
-
-
-def _one(columns: int, burst: int, depth: int = 1024) -> Tiles:
-    """`depth` is the columns that each warp holds."""
-    return Tiles(columns, depth, 0, ahead=512, burst=burst)
-
-
-_ONE_ROW_OF_BYTES = _roles(_one(8, 2), _one(16, 2), _one(16, 8, 512), _one(32, 4))
-# By scheme, then likewise.
-_QUANTIZED: dict[str, dict[int, dict[str, dict[float, Tiles]]]] = {
-    "w8a8": {
-        1: _ONE_ROW_OF_BYTES,
-        128: _roles(_few(256), _few(256), _few(256), _few(256)),
-        _MANY: _roles(_many(64, 128), _many(64, 128), _many(128, 128), _many(128, 128)),
-    },
-    "w8a16": {
-        1: _ONE_ROW_OF_BYTES,
-        128: _roles(_few(128), _few(128), _few(128), _few(128)),
-        _MANY: _roles(_many(64, 64), _many(64, 64), _many(128, 64), _many(128, 64)),
-    },
-    "w4a8": {
-        1: _roles(_one(8, 4), _one(32, 4), _one(8, 8), _one(32, 4)),
-        128: _roles(_few(256), _few(256), _few(256), _few(256)),
-        _MANY: _roles(_many(64, 128), _many(128, 128, 8), _many(64, 128), _many(64, 128)),
-    },
-}
-
-
 def fits(weight: Tensor) -> bool:
     """Whether the kernels take a weight, given as `[K, N]`."""
-    return _fits(*weight.shape, weight.device) and weight.dtype in (
-        torch.bfloat16,
-        torch.float16,
-        torch.float32,
-    )
+    is_floating = weight.dtype in (torch.bfloat16, torch.float16, torch.float32)
+    return is_floating and _fits(weight.shape[0], weight.shape[1], weight.device)
 
 
 def fits_quantized(stored: list[Tensor], scheme: str) -> bool:
@@ -201,9 +88,7 @@ def most_rows(device: torch.device, dtype: torch.dtype) -> int:
 def choose(shape: Shape) -> Tiles:
     if shape.scheme:
         check_device(shape.scheme, shape.device)
-    if (
-        shape.device.type == "cpu"
-    ):  # the interpreter's time goes by the number of programs, and of their steps
+    if shape.device.type == "cpu":  # the interpreter's time goes by the number of programs and steps
         if shape.scheme:
             return _fitted(Tiles(128, 1024, 4), shape)
         return Tiles(math.gcd(64, *shape.widths), DEPTH_STEP, 4, rows=shape.rows)
@@ -220,7 +105,7 @@ def candidates(shape: Shape) -> list[Tiles]:
 def _regime(shape: Shape) -> dict[str, dict[float, Tiles]]:
     # Groups need a second accumulator, as those of 4-bit weights do.
     is_grouped = shape.rows > 1 and (shape.scheme == "fp8" or 0 < shape.group < shape.depth)
-    table = _QUANTIZED["w4a8" if is_grouped else shape.scheme] if shape.scheme else _TABLE
+    table = QUANTIZED["w4a8" if is_grouped else shape.scheme] if shape.scheme else FLOATING
     return next(roles for rows, roles in table.items() if shape.rows <= rows)
 
 
@@ -233,7 +118,7 @@ def _fitted(tiles: Tiles, shape: Shape) -> Tiles:
     if tiles.columns == 64 and rows > 1:
         programs = sum(shape.widths) // columns * (shape.rows // rows)
         splits = next((n for n in (4, 2) if n * programs <= room and shape.depth % (n * step) == 0), 1)
-        splits = splits if shape.rows < _MANY else 1
+        splits = splits if shape.rows < MANY else 1
     depth = _power_of_two(shape.depth // splits)
     tiles = tiles._replace(
         columns=columns,

@@ -1,11 +1,12 @@
 """The quantised linear layer, and the private op that stands for it in a graph."""
 
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from graphcomp._errors import GraphcompError
+from graphcomp._errors import GraphcompError, GraphcompWarning
 from graphcomp.custom_ops._fusion import arrivals, op, tiles
 from graphcomp.custom_ops._fusion.layer import Form, Operands
 from graphcomp.custom_ops._launch import has_kernels
@@ -16,7 +17,16 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class QuantizedLinear(nn.Module):
-    """`nn.Linear` for inference, with a `QuantizedWeight`. The result has the input's dtype."""
+    """`nn.Linear` for inference, with a weight of 8 or 4 bits. The result has the input's dtype.
+
+    Make one with `from_linear`, or fill `weight` with its `quantize_` or `fill_`, or load a state dict.
+
+    Args:
+        scheme: "w8a16", "w8a8", "w4a8" or "fp8".
+        group_size: Input channels that share a weight scale. By default a whole row for int8, else 128.
+        static_input: Divide activations by `weight.input_scale`, not by a scale found for each token.
+        dtype: Of the bias.
+    """
 
     def __init__(
         self,
@@ -96,6 +106,14 @@ def _run(x: Tensor, *args: Any) -> Tensor:
         )
         arrivals.set_up(x.device)
         return op.compute(operands, Form(strides=(len(weight.values),), scheme=scheme))[0]
+    if has_kernels(x.device):
+        warnings.warn(
+            f"A {scheme} layer of {x.shape[1]} -> {len(weight.values)} channels runs through the slow "
+            f"reference. The kernels take up to {tiles.MAX_QUANTIZED_DEPTH} inputs in multiples of "
+            f"{tiles.DEPTH_STEP}, and outputs in multiples of {tiles.COLUMN_STEP}. Leave this layer floating.",
+            GraphcompWarning,
+            stacklevel=1,
+        )
     result = linear_reference(x, weight, scheme)
     return (result if bias is None else result + bias).to(x.dtype)
 

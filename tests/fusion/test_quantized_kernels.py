@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 from graphcomp.custom_ops._fusion import layer, run, tiles
 from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 from tests.fusion.decoders import DEVICE
+from tests.ops.test_portability import ROOT, python
 
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
+MANY = 130 if DEVICE == "cuda" else 2  # the interpreter takes its time over each row
 FORMATS = [("w8a8", None), ("w8a16", None), ("w8a16", 64), ("w4a8", 128), ("w4a8", 64), ("fp8", 128)]
 
 
@@ -61,7 +63,7 @@ def assert_matches_reference(operands, form, pick=0):
         assert (ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm()
 
 
-@pytest.mark.parametrize(("rows", "epilogue"), [(1, "rope"), (5, "add"), (130, "gate")])
+@pytest.mark.parametrize(("rows", "epilogue"), [(1, "rope"), (5, "add"), (MANY, "gate")])
 @pytest.mark.parametrize(("scheme", "group"), FORMATS)
 def test_every_format_matches_its_reference_in_every_regime(scheme, group, rows, epilogue):
     assert_matches_reference(*make(scheme, group, rows, epilogue, norm="" if epilogue == "add" else "rms"))
@@ -70,7 +72,7 @@ def test_every_format_matches_its_reference_in_every_regime(scheme, group, rows,
 @settings(max_examples=8)
 @given(
     st.sampled_from(FORMATS),
-    st.sampled_from([1, 1, 2, 40, 70]),
+    st.sampled_from([1, 1, 3, MANY // 2, MANY]),
     st.sampled_from(["rope", "gate", "add"]),
     st.fixed_dictionaries(
         {
@@ -89,6 +91,10 @@ def test_every_format_matches_its_reference_in_every_regime(scheme, group, rows,
 def test_any_layer_matches_its_reference_with_any_tiles(format, rows, epilogue, rest, pick):
     torch.manual_seed(pick)
     assert_matches_reference(*make(*format, rows, epilogue, **rest), pick)
+
+
+def test_rows_past_the_first_block_are_computed_too():
+    assert_matches_reference(*make("w8a16", None, 20, "rope", depth=64, dtype=torch.float32))  # blocks of 16
 
 
 @pytest.mark.parametrize("rows", [1, 3])
@@ -118,6 +124,15 @@ def test_zeros_give_zeros_and_a_nan_spoils_its_own_row_alone(scheme, rows):
         operands.x[0, 7] = value
         (result,) = compute(operands, form)
         assert not result[0].isfinite().any() and torch.equal(result[1:], operands.residual[1:])
+
+
+@pytest.mark.parametrize(
+    ("capability", "shared_kib", "cases"), [(86, 99, "w8a16:64"), (90, 227, "w4a8:1 w4a8:16")]
+)
+def test_the_assembly_that_the_interpreter_skips_compiles(capability, shared_kib, cases):
+    script = ROOT / "tests/fusion/compile_quantized.py"
+    shared = python(script, str(capability), str(shared_kib * 1024), *cases.split()).split()
+    assert len(shared) >= 2 and max(map(int, shared)) <= shared_kib * 1024
 
 
 @pytest.mark.gpu

@@ -13,7 +13,8 @@ from graphcomp.custom_ops._quantized.linear import QuantizedLinear
 from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 from tests.fusion.decoders import DEVICE, WIDTH, Decoder, Merged, Separate, inputs
 
-HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
+# Each goes past the rows up to which a floating layer is fused.
+DTYPE, TOKENS = (torch.bfloat16, (1, 5, 70)) if DEVICE == "cuda" else (torch.float32, (1, 2))
 
 
 def error(result, exact):
@@ -106,13 +107,13 @@ def test_a_mistake_is_refused_by_name(message):
 
 @pytest.mark.parametrize(("layer", "scheme"), [(Merged, "w8a16"), (Separate, "w8a8"), (Merged, "w4a8")])
 def test_a_quantised_layer_is_four_fused_products_at_any_size(layer, scheme):
-    full = Decoder(layer, layers=1).to(DEVICE, HALF)
+    full = Decoder(layer, layers=1).to(DEVICE, DTYPE)
     full.norm = full.head = nn.Identity()
     eager = quantized(deepcopy(full), scheme)
     model = graphcomp.compile(deepcopy(eager), mode="none")
 
-    for tokens in (1, 5, 70):
-        args = inputs(tokens, HALF)
+    for tokens in TOKENS:
+        args = inputs(tokens, DTYPE)
         exact = deepcopy(full).double()(*(arg.double() for arg in args))
         assert error(model(*args), exact) <= 1.25 * error(eager(*args), exact)
 
@@ -146,6 +147,7 @@ def test_only_layers_of_one_format_share_a_launch():
     assert graphcomp.stats(model).fusions == {"w8a16 linear": 2, "2 w8a8 linears": 1, "linear": 1}
 
 
+@pytest.mark.filterwarnings("ignore:.* slow reference")
 def test_a_batch_is_padded_and_replayed_with_no_change_to_its_rows():
     eager = QuantizedLinear.from_linear(nn.Linear(100, 50), "w8a8").to(DEVICE)  # too odd for the kernels
     options = {"mode": "full", "capture_sizes": (8,), "strict": True, "dynamic": {"x": 1}}
@@ -159,8 +161,8 @@ def test_a_batch_is_padded_and_replayed_with_no_change_to_its_rows():
 @pytest.mark.gpu
 @pytest.mark.parametrize(("scheme", "rows"), [("w4a8", 1), ("w8a16", 1), ("w4a8", 8), ("w8a8", 64)])
 def test_thousands_of_replays_are_bit_identical(scheme, rows):
-    model = graphcomp.compile(quantized(Decoder(Merged, layers=4).to(DEVICE, HALF), scheme))
-    args = inputs(rows, HALF)
+    model = graphcomp.compile(quantized(Decoder(Merged, layers=4).to(DEVICE, DTYPE), scheme))
+    args = inputs(rows, DTYPE)
     first, differing = model(*args), torch.zeros((), dtype=torch.int64, device=DEVICE)
     for _ in range(3000):
         differing += (model(*args) != first).sum()

@@ -1,0 +1,43 @@
+"""Compile quantised layers for a GPU that need not be present, and print each kernel's shared memory.
+
+Usage: python tests/fusion/compile_quantized.py CAPABILITY SHARED_BYTES SCHEME:ROWS..., with
+TRITON_INTERPRET unset.
+"""
+
+import sys
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+
+from graphcomp.custom_ops import _binaries
+from graphcomp.custom_ops._fusion import layer, run, tiles
+from graphcomp.custom_ops._quantized.weight import QuantizedWeight
+
+
+def compile_and_report(kernel, grid, *args, **constants):
+    kinds = tuple(_binaries._kind(arg, 0) for arg in args)
+    print(_binaries.compile_for(kernel, kinds, constants, CAPABILITY).shared)
+
+
+def gated(scheme, rows):
+    x = torch.empty(rows, 4096, dtype=torch.bfloat16, device="meta")
+    values, scales, offsets, _ = QuantizedWeight((14336, 4096), scheme, device="meta").packed
+    offsets = [] if offsets is None else [offsets] * 2
+    operands = layer.Operands(x, [values] * 2, [], x[0], None, None, [], [scales] * 2, offsets)
+    form = layer.Form(strides=(14336,), scheme=scheme, norm="rms", activation="silu", gated=True, early=True)
+    run.run(
+        operands, form, tiles.choose(tiles.Shape.of(operands, form)._replace(device=torch.device("cuda")))
+    )
+
+
+if __name__ == "__main__":
+    CAPABILITY = int(sys.argv[1])
+    gpu = SimpleNamespace(multi_processor_count=132, shared_memory_per_block_optin=int(sys.argv[2]))
+    with (
+        patch.multiple(run, launch=compile_and_report, dependent_launch=lambda _: CAPABILITY >= 90),
+        patch.object(torch.cuda, "get_device_properties", lambda _: gpu),
+        patch.object(tiles, "check_device"),
+    ):
+        for scheme, rows in (case.split(":") for case in sys.argv[3:]):
+            gated(scheme, int(rows))
