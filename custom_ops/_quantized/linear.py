@@ -110,7 +110,7 @@ def _run(x: Tensor, *args: Any) -> Tensor:
         warnings.warn(
             f"A {scheme} layer of {x.shape[1]} -> {len(weight.values)} channels runs through the slow "
             f"reference. The kernels take up to {tiles.MAX_QUANTIZED_DEPTH} inputs in multiples of "
-            f"{tiles.DEPTH_STEP}, and outputs in multiples of {tiles.COLUMN_STEP}. Leave this layer floating.",
+            f"{tiles.DEPTH_STEP}, and outputs in multiples of {tiles.COLUMN_STEP}. Leave it floating.",
             GraphcompWarning,
             stacklevel=1,
         )
