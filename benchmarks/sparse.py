@@ -4,6 +4,7 @@ Each figure is the median of graph replays, in bfloat16, with the heads of Llama
 layers in a row, so that their caches do not fit in L2. Keys and queries are random.
 """
 
+import gc
 import itertools
 import sys
 
@@ -111,6 +112,7 @@ def on_host() -> None:
     )
 
     cache, plain = filled(HostKVCache, 8, 1), filled(KVCache, 8, 1)
+    gc.collect()
     before = torch.cuda.memory_allocated()
     backend = sparse(cache)
     torch.cuda.reset_peak_memory_stats()
@@ -128,6 +130,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a CUDA device.")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    torch.manual_seed(0)
     on_device()
     on_host()
 

@@ -18,9 +18,10 @@ from graphcomp.custom_ops._tiles import padded
 from graphcomp.custom_ops._triton_backend import _dense_rows
 from graphcomp.custom_ops._tuning import Chip
 
-SCORE = {"TILE": 256, "num_warps": 4, "num_stages": 1}
-SELECT = {"TILE": 4096, "UNROLL": 4, "num_warps": 8}
-WAVES = {"score": 16, "select": 1, "attend": 4}
+# Measured on an H100. A wave is one program for each multiprocessor.
+_SCORE_TILE, _SCORE_WAVES = 128, 24
+_SELECT_TILE, _SELECT_WAVES = 4096, 1
+_ATTEND_TILE, _ATTEND_WAVES = 64, 3
 
 _chip = functools.cache(Chip.of)
 
@@ -62,19 +63,21 @@ def select(
     ranks = q.new_empty(step.room * layer.kv_heads * step.block_size + 16, dtype=torch.int32)
     chosen = q.new_empty((lanes, count), dtype=torch.int32)
     shared = {"KV_HEADS": layer.kv_heads, "BLOCK": step.block_size, "PDL": dependent_launch(q.device)}
-    tokens, tile = step.room * step.block_size, min(SCORE["TILE"], _rows_in(2**15, channels.shape[1], q))
+    tokens, tile = step.room * step.block_size, min(_SCORE_TILE, _rows_in(2**14, channels.shape[1], q))
     launch(
         score_kernel,
-        _grid(q, lanes, WAVES["score"], -(-tokens // tile)),
+        _grid(q, lanes, _SCORE_WAVES, -(-tokens // tile)),
         *(q, k, plan, channels, labels, ranks, q.stride(0), k.stride(0)),
         GROUP=layer.heads // layer.kv_heads,
         QK=layer.head_size,
         C=channels.shape[1],
+        TILE=tile,
+        num_warps=2,
+        num_stages=1,
         **shared,
-        **SCORE | {"TILE": tile},
     )
-    grid = _grid(q, lanes, WAVES["select"], -(-tokens // SELECT["TILE"]))
-    launch(select_kernel, grid, ranks, plan, chosen, COUNT=count, **shared, **SELECT)
+    grid = _grid(q, lanes, _SELECT_WAVES, -(-tokens // _SELECT_TILE))
+    launch(select_kernel, grid, ranks, plan, chosen, COUNT=count, TILE=_SELECT_TILE, num_warps=16, **shared)
     return chosen
 
 
@@ -91,9 +94,10 @@ def attend(
 ) -> None:
     q, k, v, result = map(_dense_rows, (q, k, v, out))
     (lanes, count), group = chosen[0].shape, layer.heads // layer.kv_heads
-    tile = min(64, _rows_in(2**14, max(layer.head_size, layer.value_size), q))  # so under 48 KiB in all
+    width = max(layer.head_size, layer.value_size)
+    tile = min(_ATTEND_TILE, _rows_in(2**14, width, q))  # which keeps shared memory under 48 KiB
     tiles = -(-count // tile)
-    _, wanted = _grid(q, lanes, WAVES["attend"], 16)
+    _, wanted = _grid(q, lanes, _ATTEND_WAVES, 16)
     splits = -(-tiles // -(-tiles // wanted))  # none is empty
     log_totals = q.new_empty((lanes, splits, group), dtype=torch.float32)
     partials = log_totals.new_empty((lanes, splits, group, layer.value_size))

@@ -11,7 +11,7 @@ A change of way forgets everything. A hot buffer lives only while each batch con
 the one before left it. Nobody else can have written that request's blocks, so no row is ever stale.
 """
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from itertools import chain
 
 import torch
@@ -30,10 +30,10 @@ _HOT_SELECTIONS = 3  # a hot buffer holds this many times the rows that a step s
 class _Borrowed(KVCache):
     """A cache whose tensors are kept elsewhere."""
 
-    pages: Callable[[int], tuple[Tensor, ...]]
+    _pages: Mapping[int, tuple[Tensor, ...]]
 
     def tensors(self, layer_id: int) -> tuple[Tensor, Tensor]:
-        keys, values = self.pages(layer_id)
+        keys, values = self._pages[layer_id]
         return keys, values
 
     def _empty(self, layer: Attention, size: int) -> Tensor:
@@ -76,7 +76,7 @@ class HostKVCache(_Borrowed):
                 "Ask for fewer blocks."
             ) from error
         self._stacks = stacks
-        self.pages = _by_layer(self, stacks).__getitem__
+        self._pages = _by_layer(self, stacks)
 
 
 class Pool:
@@ -106,7 +106,7 @@ class Pool:
         self.dense_view = _Borrowed(
             cache.layers.values(), cache.blocks, block_size=size, dtype=cache.dtype, device=cache.device
         )
-        self.dense_view.pages = self._dense_pages
+        self.dense_view._pages = cache._pages
 
     @property
     def key(self) -> Hashable:
@@ -162,6 +162,8 @@ class Pool:
         if way != self._way:
             self.forget()
             self._way = way
+            pooled = {"resident": self._shares, "staged": dict.fromkeys(self._shares, self._whole)}
+            self.dense_view._pages = pooled.get(way, self._cache._pages)
 
     def _assign(self, step: Step) -> None:
         """Hand out slots. A request that gets none, or shares blocks with an owner, reads the host."""
@@ -199,11 +201,6 @@ class Pool:
                 self.ops.copy(host.flatten(0, 1), device, Misses(src, dst, words[:1].repeat(layers)))
             self._resident.update(zip(absent, places, strict=True))
         return self._resident
-
-    def _dense_pages(self, layer_id: int) -> tuple[Tensor, ...]:
-        if self._way == "resident":
-            return self._shares[layer_id]
-        return self._whole if self._way == "staged" else self._cache.tensors(layer_id)
 
 
 def _by_layer(cache: KVCache, stacks: list[Tensor]) -> dict[int, tuple[Tensor, ...]]:

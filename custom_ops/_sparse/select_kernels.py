@@ -15,6 +15,7 @@ from graphcomp.custom_ops._tiles import load_rows, padded, slots, store_rows, ti
 NEWEST = tl.constexpr(step.NEWEST)
 NO_RANK = tl.constexpr(-(2**31))  # below that of every float
 GUESSES = tl.constexpr(20)  # passes that interpolate. Halving, which ends within 32 more, then takes over.
+UNROLL = tl.constexpr(4)  # tiles whose loads are in flight together
 
 
 @triton.jit
@@ -125,7 +126,6 @@ def select_kernel(
     BLOCK: tl.constexpr,
     COUNT: tl.constexpr,
     TILE: tl.constexpr,  # below 2**15, so that two counts share an integer
-    UNROLL: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A lane's programs all find the same cut, which spares them a meeting. Each lists a share."""
@@ -139,12 +139,12 @@ def select_kernel(
         return
     ranks += first
     chosen += tl.program_id(0).to(tl.int64) * COUNT
-    low, high, surely = _bracket(ranks, cached + 1, COUNT, TILE, UNROLL)
+    low, high, surely = _bracket(ranks, cached + 1, COUNT, TILE)
 
     # All from `high` up are taken, and the first of those from `low` up fill the places that remain.
     spare, none = COUNT - surely, tl.zeros([TILE], tl.int32)
-    above = _count(ranks, start, high, none, TILE, UNROLL)
-    tied = _count(ranks, start, low, none, TILE, UNROLL) - above
+    above = _count(ranks, start, high, none, TILE)
+    tied = _count(ranks, start, low, none, TILE) - above
     first_place = above + tl.minimum(tied, spare)
     for at in range(start, end, TILE):
         rank = _load_ranks(ranks, at, end, TILE)
@@ -169,7 +169,7 @@ def select_kernel(
 
 @triton.jit
 def _bracket(
-    ranks: tl.tensor, length: tl.tensor, COUNT: tl.constexpr, TILE: tl.constexpr, UNROLL: tl.constexpr
+    ranks: tl.tensor, length: tl.tensor, COUNT: tl.constexpr, TILE: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """Bounds between which the cut falls, and how many reach the higher: fewer than `COUNT`.
 
@@ -188,11 +188,11 @@ def _bracket(
         # Counts fall off about exponentially with the score, so the guess interpolates their logarithms.
         top = tl.log2(reach_low + 0.5)
         share = (top - tl.log2(COUNT + 0.5)) / (top - tl.log2(reach_high + 0.5))
-        share = tl.minimum(tl.maximum(share, 0.1), 0.9)
+        share = tl.minimum(tl.maximum(share, 0.02), 0.98)
         guess = to_rank(from_rank(low) * (1 - share) + from_rank(high) * share)
         middle = (low & high) + ((low ^ high) >> 1)  # which cannot overflow
         pivot = tl.where((guess > low) & (guess < high) & (passes < GUESSES), guess, middle)
-        reach = _count(ranks, whole, pivot, (last >= pivot).to(tl.int32), TILE, UNROLL)
+        reach = _count(ranks, whole, pivot, (last >= pivot).to(tl.int32), TILE)
         if reach >= COUNT:
             low, reach_low = pivot, reach
         else:
@@ -208,7 +208,6 @@ def _count(
     pivot: tl.tensor,
     counts: tl.tensor,
     TILE: tl.constexpr,
-    UNROLL: tl.constexpr,
 ) -> tl.tensor:
     """The sum of `counts`, and how many reach `pivot` in the whole tiles before `end`."""
     for at in tl.range(0, end, TILE, loop_unroll_factor=UNROLL):

@@ -1,5 +1,6 @@
 """Double Sparsity and the host cache through the Engine, and the channel file."""
 
+import gc
 import json
 import random
 
@@ -125,6 +126,7 @@ def test_a_long_request_gets_the_same_bits_from_a_quarter_of_the_memory(load, tm
     sparse = {"attention": "double-sparsity", "ds_heavy_token_num": 2048, "ds_heavy_channel_num": 8}
     engines, taken = [], []
     for offload in (False, False, True):  # the first also pays for the libraries' workspaces
+        gc.collect()
         before = torch.cuda.memory_allocated()
         engines.append(load(tmp_path, dummy_weights=True, kv_offload=offload, **options, **sparse))
         weights = sum(
