@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 import graphcomp
-from graphcomp.custom_ops import Batch
+from graphcomp.custom_ops import Batch, DoubleSparsityBackend
 from graphcomp.models import Engine
 from graphcomp.models._memory import BLOCK_SIZE
 from graphcomp.models._transfer import log_probabilities
@@ -52,7 +52,10 @@ def decoded_scores(engine: Engine, ids: list[int], context: int, rows: int) -> T
     for step in range(steps):
         cached = [start + step for start in starts]
         positions = torch.tensor(cached, device=engine.device)
-        logits = model.head(hidden(Batch(tables, cached, [1] * rows), positions))
+        batch = Batch(tables, cached, [1] * rows)
+        if isinstance(backend, DoubleSparsityBackend) and not backend._plan(batch)[0].sparse:
+            raise SystemExit("Decode is dense. Raise --context, or lower ds_sparse_decode_threshold.")
+        logits = model.head(hidden(batch, positions))
         scores.append(log_probabilities(logits, text[positions + 1]))
     cache.free({block for table in tables for block in table})
     return torch.stack(scores, 1).flatten()

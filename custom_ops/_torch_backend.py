@@ -19,6 +19,9 @@ from graphcomp.custom_ops._batch import Batch, pack_tables
 from graphcomp.custom_ops._cache import KVCache
 from graphcomp.custom_ops._int8 import dequantise, quantise
 
+# A larger gather leaves the CPU's caches and takes fresh pages from the system, which costs more than a call.
+_GROUP_TOKENS = 2048
+
 
 @dataclass(frozen=True)
 class _Group:
@@ -135,7 +138,11 @@ def _group(batch: Batch) -> list[list[tuple[int, int]]]:
         if new:
             kind = ("decode", batch.cached[request].bit_length()) if new == 1 else ("extend", request)
             groups[kind].append((request, end - new))
-    return list(groups.values())
+    parts = []
+    for members in groups.values():
+        most = max(1, _GROUP_TOKENS // (batch.cached[members[0][0]] + 1))
+        parts += [members[at : at + most] for at in range(0, len(members), most)]
+    return parts
 
 
 def _gather(pages: Tensor, scales: Tensor | None, fresh: Tensor, group: _Group, save: bool) -> Tensor:

@@ -103,6 +103,11 @@ def test_decode_of_more_rows_than_the_chip_has_room_for(backend, head_size):
     rig.check(rig.batch([(300, 1)] + [(request, 1) for request in range(count)]), padding=1)
 
 
+def test_long_decodes_of_like_length(backend):
+    rig = Rig(backend, Attention(0, 2, 1, 32, window=70), block_size=64)
+    rig.check(rig.batch([(600, 1), (3, 1), (900, 1), (513, 1), (700, 1)]))
+
+
 def test_an_empty_batch_writes_nothing(backend):
     rig = Rig(backend, Attention(0, 2, 1, 32))
     for padding in (None, 2):
