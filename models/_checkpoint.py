@@ -134,11 +134,10 @@ def _fill(weight: Weight, place: Place, floats: Tensor) -> None:
     """Put this rank's part of a floating tensor in its place."""
     part = floats[place.cut]
     if not place.is_held:
-        if place.expert is None and isinstance(weight, Tensor):
+        if place.expert is None and isinstance(weight, Tensor):  # a bias that another rank adds
             weight.zero_()
     elif isinstance(weight, QuantizedWeight):
         weight.quantize_(part, place.start, place.expert)
     else:
-        (weight if place.expert is None else weight[place.expert]).narrow(0, place.start, len(part)).copy_(
-            part
-        )
+        matrix = weight if place.expert is None else weight[place.expert]
+        matrix[place.start : place.start + len(part)] = part
