@@ -12,11 +12,9 @@ from graphcomp._errors import GraphcompError
 from graphcomp._split_op import split_op
 from graphcomp.custom_ops._checks import positive_number, whole_number
 from graphcomp.custom_ops._moe import padding
-from graphcomp.custom_ops._moe.layer import Layer, reference, shares_scale, uses_kernels
+from graphcomp.custom_ops._moe.layer import MAX_EXPERTS, Layer, reference, shares_scale, uses_kernels
 from graphcomp.custom_ops._quantized.schemes import Packed, check_device
 from graphcomp.custom_ops._quantized.weight import QuantizedWeight
-
-MAX_EXPERTS = 1024  # a kernel holds a number for each in its registers
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -60,12 +58,11 @@ class Experts(nn.Module):
         self.scheme = scheme
         if experts > MAX_EXPERTS:
             raise GraphcompError(
-                f"A module holds at most {MAX_EXPERTS} experts, got {experts}. "
-                "Add up several, each with its own first_expert."
+                f"A layer may have at most {MAX_EXPERTS} experts, got {experts}. "
+                "Add up several Experts, each with its own first_expert."
             )
         if scheme is None and (group_size is not None or static_input):
             raise GraphcompError("group_size and static_input describe quantised weights. Pass a scheme too.")
-
         if scheme is not None and (hidden_size % 64 or intermediate_size % 64):
             raise GraphcompError(
                 f"Quantised experts need sizes that are multiples of 64, got {hidden_size} and "

@@ -12,6 +12,8 @@ from torch import Tensor
 from graphcomp.custom_ops._launch import has_kernels
 from graphcomp.custom_ops._quantized.schemes import FP8, LARGEST, TINY, Packed, linear_reference
 
+MAX_EXPERTS = 4096  # kernels hold a number for each in their registers
+
 
 class Layer(NamedTuple):
     w13: Packed  # [E, 2 * I, H]; with no scheme, floating values and nothing else
@@ -22,9 +24,9 @@ class Layer(NamedTuple):
 
 
 class Real(NamedTuple):
-    """The first `count * span` rows are real, and the rest are padding."""
+    """The first `units * span` rows are real, and the rest are padding."""
 
-    count: Tensor  # int32 [1], on the device
+    units: Tensor  # int32 [1], on the device
     span: int = 1
 
 
@@ -42,7 +44,7 @@ def uses_kernels(*tensors: Tensor) -> bool:
 def reference(x: Tensor, weights: Tensor, ids: Tensor, layer: Layer, real: Real | None = None) -> Tensor:
     """`[T, H]`, `[T, k]` twice -> `[T, H]`. Padded rows give zeros."""
     total = x.new_zeros(x.shape, dtype=torch.float32)
-    count = len(x) if real is None else int(real.count) * real.span
+    count = len(x) if real is None else int(real.units) * real.span
     ids = ids[:count] - layer.first_expert
     tokens, slots = torch.where((ids >= 0) & (ids < len(layer.w13.values)))
     if len(tokens):

@@ -6,9 +6,7 @@ operand, whose side of a tensor core is 64 long, so that a tile of few pairs was
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from graphcomp.custom_ops._fusion.kernels import _prefetch
 from graphcomp.custom_ops._fusion.products import dot
 from graphcomp.custom_ops._moe.kernels import follow
 from graphcomp.custom_ops._quantized.kernels import TINY, product, store_row
@@ -37,8 +35,6 @@ def product_kernel(
     BK: tl.constexpr,
     BAND: tl.constexpr,  # tiles that run side by side, so that they share weights in the L2 cache
     STAGES: tl.constexpr,
-    TRIGGER: tl.constexpr,
-    AHEAD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     WIDTH: tl.constexpr = BN // 2 if GATED else BN
@@ -46,12 +42,11 @@ def product_kernel(
     band, within = tl.program_id(0) // PROGRAMS * BAND, tl.program_id(0) % PROGRAMS
     height = tl.minimum(tiles - band, BAND)
     tile, start = band + within % height, within // height * WIDTH
-    if PDL and AHEAD < 0:
-        gdc_wait()
-        if TRIGGER == 1:
-            gdc_launch_dependents()
+    follow(PDL)
     expert = tl.load(owners + tile).to(tl.int64)
     pair = tl.load(order + tile * BM + tl.arange(0, BM)).to(tl.int64)
+    if expert < 0:
+        return
 
     r = tl.arange(0, BN)
     if GATED:  # a thread holds rows eight apart, so each finds a gate beside its value
@@ -61,14 +56,6 @@ def product_kernel(
     is_live, source = pair >= 0, tl.maximum(pair, 0) // FAN
     x += source * K
     values += row * (K // 2 if SCHEME == "w4a8" else K)
-    if PDL and AHEAD >= 0:
-        if AHEAD > 0 and expert >= 0:
-            _prefetch(values, AHEAD, K // 2 if SCHEME == "w4a8" else K)
-        gdc_wait()
-        if TRIGGER == 1:
-            gdc_launch_dependents()
-    if expert < 0:
-        return
     if SCHEME is None:
         result = _floating(x, is_live, values, K, BK)
     else:
@@ -77,8 +64,6 @@ def product_kernel(
         result, _ = product(
             x, summary + source, is_live, weight, weight, 0, rows, SCHEME, K, K, GROUP, False, BK, STAGES
         )
-    if PDL and TRIGGER == 2:
-        gdc_launch_dependents()
 
     if GATED:
         gate, up = tl.split(tl.permute(tl.reshape(result, (BN // 16, 2, 8, BM)), (0, 2, 3, 1)))

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from graphcomp._errors import GraphcompError
 from graphcomp._split_op import split_op
-from graphcomp.custom_ops._moe.layer import uses_kernels
+from graphcomp.custom_ops._moe.layer import MAX_EXPERTS, uses_kernels
 
 
 def route(logits: Tensor, top_k: int, *, renormalize: bool = True) -> tuple[Tensor, Tensor]:
@@ -22,6 +22,10 @@ def route(logits: Tensor, top_k: int, *, renormalize: bool = True) -> tuple[Tens
     if logits.dim() != 2 or not logits.is_floating_point():
         raise GraphcompError(
             f"route needs floating logits [tokens, experts], got {logits.dtype} {list(logits.shape)}."
+        )
+    if logits.shape[1] > MAX_EXPERTS:
+        raise GraphcompError(
+            f"route takes at most {MAX_EXPERTS} experts, got {logits.shape[1]}. Use torch.topk."
         )
     if type(top_k) is not int or not 1 <= top_k <= logits.shape[1]:
         raise GraphcompError(f"top_k must be an integer from 1 to {logits.shape[1]} experts, got {top_k!r}.")

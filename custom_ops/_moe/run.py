@@ -50,11 +50,11 @@ def experts(x: Tensor, weights: Tensor, ids: Tensor, layer: Layer, real: Real | 
     if kind not in _started and not interpreted():  # so that its kernels compile side by side
         _started.add(kind)
         with compiling_ahead():
-            run(x, weights, ids, layer, real, tiles)
-    return run(x, weights, ids, layer, real, tiles)
+            _run(x, weights, ids, layer, real, tiles)
+    return _run(x, weights, ids, layer, real, tiles)
 
 
-def run(x: Tensor, weights: Tensor, ids: Tensor, layer: Layer, real: Real | None, tiles: Tiles) -> Tensor:
+def _run(x: Tensor, weights: Tensor, ids: Tensor, layer: Layer, real: Real | None, tiles: Tiles) -> Tensor:
     x, weights, ids = x.contiguous(), weights.contiguous(), ids.contiguous()
     (tokens, hidden), top_k, scheme = x.shape, ids.shape[1], layer.scheme
     pairs = _sort(ids, layer, real, tiles.pairs)
@@ -97,7 +97,7 @@ def _sort(ids: Tensor, layer: Layer, real: Real | None, size: int) -> _Sorted:
         sort_kernel,
         (held,),
         ids,
-        real and real.count,
+        real and real.units,
         *pairs,
         real.span if real else 1,
         count,
@@ -146,8 +146,6 @@ def _product(
         BK=depth_for(tiles, scheme, depth, group),
         BAND=tiles.band,
         STAGES=tiles.stages,
-        TRIGGER=tiles.trigger,
-        AHEAD=tiles.ahead if scheme or not gated else -1,
         PDL=dependent_launch(x.device),
         num_warps=tiles.warps,
         num_stages=tiles.stages,

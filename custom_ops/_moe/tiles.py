@@ -14,16 +14,14 @@ from graphcomp.custom_ops._tuning import Chip
 
 
 class Tiles(NamedTuple):
-    """See the parameters of `product_kernel`."""
+    """A program of `product_kernel` takes `pairs` by `rows` of a weight, `depth` columns at a time."""
 
     pairs: int
     rows: int
     depth: int
     warps: int
     stages: int
-    band: int = 8
-    ahead: int = -1
-    trigger: int = 1
+    band: int = 8  # see the kernel's BAND
 
 
 # By the kind of product, then by the most pairs that an expert has on average. A scale for each group of
@@ -41,17 +39,20 @@ _TABLE: dict[str, dict[float, Tiles]] = {
     },
     "w8a16": {
         10: Tiles(16, 64, 128, 4, 4, 1),
-        56: Tiles(64, 64, 128, 4, 3),
+        56: Tiles(64, 128, 128, 4, 3),
         math.inf: Tiles(128, 128, 64, 4, 4),
     },
-    "w8a16 in groups": {10: Tiles(16, 64, 128, 4, 4, 1), math.inf: Tiles(64, 64, 128, 4, 3)},
+    "w8a16 in groups": {
+        10: Tiles(16, 64, 256, 4, 3, 1),
+        56: Tiles(32, 128, 128, 4, 3),
+        math.inf: Tiles(64, 128, 128, 4, 3),
+    },
     "w4a8": {
         10: Tiles(16, 64, 512, 4, 3, 1),
-        56: Tiles(64, 64, 256, 4, 3),
         math.inf: Tiles(64, 128, 128, 4, 4),
     },
     "fp8": {10: Tiles(16, 64, 256, 4, 3, 1), math.inf: Tiles(64, 128, 128, 4, 4)},
-    "float32": {10: Tiles(16, 64, 32, 4, 3, 1), math.inf: Tiles(32, 64, 32, 4, 3)},  # with no tensor cores
+    "float32": {math.inf: Tiles(16, 64, 32, 4, 3)},  # tensor cores would round it
 }
 
 
@@ -59,7 +60,7 @@ def choose(pairs: int, layer: Layer, dtype: torch.dtype) -> Tiles:
     values, kind = layer.w13.values, layer.scheme or "floating"
     if kind in ("floating", "w8a16") and dtype == torch.float32:
         kind = "float32"
-    elif kind == "w8a16" and layer.w13.scales.shape[2] > 1:
+    elif kind == "w8a16" and max(layer.w13.scales.shape[2], layer.w2.scales.shape[2]) > 1:
         kind = "w8a16 in groups"
     tiles = next(tiles for most, tiles in _TABLE[kind].items() if pairs <= most * len(values))
     if tiles.rows > 128 and not Chip.of(values.device).hopper:

@@ -1,5 +1,7 @@
 """Mixture-of-experts Engines replay whole steps as CUDA graphs, and agree with eager."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -17,6 +19,17 @@ FAMILIES = {
 
 
 def assert_whole_steps_replayed(engine):
+    """Once they are recorded, more decode steps bring no more calls of the experts' Python."""
+    from graphcomp.custom_ops._moe import run
+
+    def calls(tokens):
+        with mock.patch.object(run, "experts", wraps=run.experts) as spy:
+            engine.generate(PROMPTS[:3], max_new_tokens=tokens, ignore_eos=True)
+        return spy.call_count
+
+    for _ in range(2):
+        calls(8)
+    assert calls(24) == calls(8)
     assert engine.stats()["body"].traces <= 1
     assert engine.stats()["decode"].replays
     assert not any(part.fallbacks for part in engine.stats().values())

@@ -62,7 +62,7 @@ def test_floating_experts_have_a_gradient():
         (lambda *_: Experts(2, 128, 96, scheme="w8a8"), "multiples of 64"),
         (lambda *_: Experts(2, 128, 128, scheme="nf4"), "Unknown quantisation scheme 'nf4'"),
         (lambda *_: Experts(2, 128, 128, group_size=128), "Pass a scheme"),
-        (lambda *_: Experts(2000, 8, 8), "at most 1024"),
+        (lambda *_: Experts(5000, 8, 8), "at most 4096"),
     ],
 )
 def test_bad_input_is_refused_by_name(call, message):

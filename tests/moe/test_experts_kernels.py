@@ -12,6 +12,8 @@ from tests.moe.experts_rig import DEVICE, KINDS, assert_near, layer_of, make, ro
 
 run = pytest.importorskip("graphcomp.custom_ops._moe.run")
 
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on NaN in the interpreter
+
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
