@@ -10,6 +10,7 @@ from graphcomp.custom_ops._block import block_attention
 from graphcomp.custom_ops._cache import KVCache
 from graphcomp.custom_ops._moe.experts import Experts
 from graphcomp.custom_ops._moe.routing import route
+from graphcomp.custom_ops._quantized.linear import QuantizedLinear
 from graphcomp.custom_ops._sample import sample
 from graphcomp.custom_ops._sparse.backend import DoubleSparsityBackend
 from graphcomp.custom_ops._sparse.offload import HostKVCache
@@ -26,6 +27,7 @@ __all__ = [
     "HostKVCache",
     "HotBuffers",
     "KVCache",
+    "QuantizedLinear",
     "TorchBackend",
     "TritonBackend",
     "block_attention",

@@ -1,4 +1,4 @@
-"""The reference runner: Llama, Mistral, Mixtral, Qwen2, Qwen3 and Qwen3-MoE checkpoints behind one `Engine`."""
+"""The reference runner: dense and mixture-of-experts checkpoints behind one `Engine`."""
 
 from graphcomp.models._engine import Engine
 from graphcomp.models._request import Completion, Token
