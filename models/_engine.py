@@ -88,7 +88,9 @@ class Engine:
             runner, max_length = loader.load(
                 max_length=max_length, cache_tokens=cache_tokens, max_batch=max_batch, options=options
             )
-        pages = features.prefixes.pages(runner.cache, runner.model)
+        pages = features.prefixes.pages(
+            runner.cache, runner.model, decodes_exactly=attention != "double-sparsity"
+        )
         scheduler = Scheduler(runner, pages, max_batch=max_batch, prefill_chunk=prefill_chunk)
         return cls(scheduler, Tokenizer(folder), max_length)
 

@@ -22,8 +22,9 @@ class PrefixOptions:
     def __post_init__(self) -> None:
         flag("prefix_cache", self.prefix_cache)
 
-    def pages(self, cache: KVCache, model: nn.Module) -> "Pages":
-        return SharedPages(cache, model) if self.prefix_cache else Pages(cache)
+    def pages(self, cache: KVCache, model: nn.Module, *, decodes_exactly: bool) -> "Pages":
+        """An answer's blocks are kept only if decoding gives the keys and values that a prefill would."""
+        return SharedPages(cache, model, keeps_answers=decodes_exactly) if self.prefix_cache else Pages(cache)
 
 
 class Pages:
@@ -75,8 +76,9 @@ class Prefix:
 
 
 class SharedPages(Pages):
-    def __init__(self, cache: KVCache, model: nn.Module) -> None:
+    def __init__(self, cache: KVCache, model: nn.Module, *, keeps_answers: bool) -> None:
         super().__init__(cache)
+        self._keeps_answers = keeps_answers
         self._model, self._snapshot = model, Snapshot(model)
         self._root = Prefix()
         self._idle: dict[Prefix, None] = {}  # the least recently used first, and a block before its parent
@@ -109,7 +111,7 @@ class SharedPages(Pages):
         self._follow(request, request.prompt)
 
     def release(self, request: Request) -> None:
-        if request.error is None:
+        if self._keeps_answers and request.error is None:
             # The answer is the start of a chat's next prompt. Its last token was never read.
             self._follow(request, request.prompt + request.token_ids[:-1])
         self._let_go(request)

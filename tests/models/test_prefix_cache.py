@@ -66,6 +66,15 @@ def test_the_next_turn_of_a_chat_reuses_the_answer(engine, sharing):
     assert sharing.read == len(turn) - BLOCK
 
 
+def test_an_answer_from_sparse_attention_is_read_again(load):
+    sparse = {"ds_heavy_token_num": 8, "ds_sparse_decode_threshold": 16}
+    sharing = counted(load(prefix_cache=True, attention="double-sparsity", **sparse))
+    [answer] = tokens(sharing, FIRST[:120], count=12)
+
+    tokens(sharing, FIRST[:120] + answer)
+    assert sharing.read == 132 - BLOCK
+
+
 def test_equal_blocks_after_different_starts_are_not_shared(engine, sharing):
     tokens(sharing, FIRST)
     other = SECOND[:BLOCK] + FIRST[BLOCK:]
