@@ -53,12 +53,15 @@ def rewrite(module: fx.GraphModule, piece: Piece, symbols: symbolic.Symbols, siz
         is_covered = not piece.is_first or any(map(effects.launches, earlier))
         is_early = is_covered and all(views.see(source).root in settled for source in sources)  # type: ignore[arg-type]
         node.args = (*node.args[:-1], op.encode(dataclasses.replace(form, early=is_early)))
-        op.compile_ahead(
-            *fx.node.map_arg(
-                node.args, lambda source: Spec.of(value_of(source), views.text).at(sizes).empty()
-            )
-        )
+        # A quantised piece serves a single token too, with kernels of its own.
+        serves_one = form.scheme and views.text(value_of(operands.x).shape[0]) == "s[0]"
+        for each in (sizes, (1, *sizes[1:])) if serves_one else (sizes,):
+            op.compile_ahead(*_examples(node, views, each))
     return fusions
+
+
+def _examples(node: fx.Node, views: Views, sizes: Sizes) -> Any:
+    return fx.node.map_arg(node.args, lambda source: Spec.of(value_of(source), views.text).at(sizes).empty())
 
 
 def _name(group: Group, norm: Norm | None) -> str:

@@ -84,12 +84,12 @@ def _roles(rope: Tiles, gated: Tiles, plain: Tiles, deep: Tiles) -> dict[str, di
     }
 
 
-def _few(depth: int, splits: int = 1) -> Tiles:
-    return Tiles(64, depth, 4, stages=4, ahead=512, trigger=2, splits=splits)
+def _few(depth: int, stages: int, trigger: int = 2) -> Tiles:
+    return Tiles(64, depth, 4, stages, ahead=512, trigger=trigger)
 
 
-def _many(columns: int, depth: int, warps: int = 4) -> Tiles:
-    return Tiles(columns, depth, warps, stages=3, trigger=1)
+def _many(columns: int, depth: int, stages: int = 3, warps: int = 4) -> Tiles:
+    return Tiles(columns, depth, warps, stages, trigger=1)
 
 
 def _one(columns: int, burst: int, depth: int = 1024) -> Tiles:
@@ -102,17 +102,22 @@ _ONE_ROW_OF_BYTES = _roles(_one(8, 2), _one(16, 2), _one(16, 8, 512), _one(32, 4
 QUANTIZED: dict[str, dict[int, dict[str, dict[float, Tiles]]]] = {
     "w8a8": {
         1: _ONE_ROW_OF_BYTES,
-        128: _roles(_few(256), _few(256), _few(256), _few(256)),
+        16: _roles(_few(256, 4, 1), _few(256, 4, 1), _few(256, 3), _few(256, 4)),
+        64: _roles(_few(256, 3, 1), _few(128, 4), _few(256, 3, 1), _few(256, 3)),
+        256: _roles(_many(64, 128), _many(64, 128), _many(64, 128, 4), _many(64, 128, 4)),
         MANY: _roles(_many(64, 128), _many(64, 128), _many(128, 128), _many(128, 128)),
     },
     "w8a16": {
         1: _ONE_ROW_OF_BYTES,
-        128: _roles(_few(128), _few(128), _few(128), _few(128)),
+        16: _roles(_few(256, 3, 1), _few(256, 3, 1), _few(256, 3, 1), _few(256, 4)),
+        64: _roles(_few(128, 4, 1), _few(128, 3), _few(128, 4, 1), _few(128, 4)),
+        256: _roles(_many(64, 64, 4), _many(64, 64), _many(64, 64, 4), _many(64, 64, 4)),
         MANY: _roles(_many(64, 64), _many(64, 64), _many(128, 64), _many(128, 64)),
     },
     "w4a8": {
         1: _roles(_one(8, 4), _one(32, 4), _one(8, 8), _one(32, 4)),
-        128: _roles(_few(256), _few(256), _few(256), _few(256)),
-        MANY: _roles(_many(64, 128), _many(128, 128, 8), _many(64, 128), _many(64, 128)),
+        16: _roles(_few(256, 4), _few(512, 3), _few(256, 4), _few(512, 3)),
+        64: _roles(_few(256, 4, 1), _few(256, 3), _few(256, 4, 1), _few(256, 4)),
+        MANY: _roles(_many(64, 128), _many(128, 128, 4, warps=8), _many(64, 128), _many(64, 128, 4)),
     },
 }

@@ -34,6 +34,10 @@ class Shape(NamedTuple):
     group: int = 0  # columns of a quantised weight that share a scale
     half_head: int = 0
 
+    @property
+    def is_grouped(self) -> bool:
+        return self.scheme in ("w4a8", "fp8") or 0 < self.group < self.depth
+
     @classmethod
     def of(cls, operands: Operands, form: Form) -> "Shape":
         x, (rows, depth) = operands.x, operands.x.shape
@@ -104,20 +108,25 @@ def candidates(shape: Shape) -> list[Tiles]:
 
 def _regime(shape: Shape) -> dict[str, dict[float, Tiles]]:
     # Groups need a second accumulator, as those of 4-bit weights do.
-    is_grouped = shape.rows > 1 and (shape.scheme == "fp8" or 0 < shape.group < shape.depth)
-    table = QUANTIZED["w4a8" if is_grouped else shape.scheme] if shape.scheme else FLOATING
+    scheme = "w4a8" if shape.is_grouped and shape.rows > 1 else shape.scheme
+    table = QUANTIZED[scheme] if scheme else FLOATING
     return next(roles for rows, roles in table.items() if shape.rows <= rows)
 
 
 def _fitted(tiles: Tiles, shape: Shape) -> Tiles:
     """Shrink tiles to a small layer. Split K where wide tiles would leave most of the GPU idle."""
-    columns, splits, rows = math.gcd(tiles.columns, *shape.widths), 1, min(shape.rows, 128)
+    columns, splits = math.gcd(tiles.columns, *shape.widths), 1
+    rows = min(
+        shape.rows, 64 if shape.scheme == "w8a16" and shape.is_grouped else 128
+    )  # offsets take registers
     is_gpu = shape.device.type == "cuda"
     room = torch.cuda.get_device_properties(shape.device).multi_processor_count if is_gpu else 16
-    step = shape.group if 0 < shape.group < shape.depth or shape.scheme in ("w4a8", "fp8") else DEPTH_STEP
+    step = shape.group if shape.is_grouped else DEPTH_STEP
     if tiles.columns == 64 and rows > 1:
         programs = sum(shape.widths) // columns * (shape.rows // rows)
-        splits = next((n for n in (4, 2) if n * programs <= room and shape.depth % (n * step) == 0), 1)
+        # One program unpacks its weights too slowly to keep its share of memory busy.
+        most = 2 * room if shape.scheme and shape.role == "plain" and rows <= 64 else room
+        splits = next((n for n in (4, 2) if n * programs <= most and shape.depth % (n * step) == 0), 1)
         splits = splits if shape.rows < MANY else 1
     depth = _power_of_two(shape.depth // splits)
     tiles = tiles._replace(

@@ -106,30 +106,51 @@ def product(
     """Products on tensor cores, `[BN, BM]` each."""
     GROUPED: tl.constexpr = GROUP < K or SCHEME == "w4a8" or SCHEME == "fp8"
     STEP: tl.constexpr = GROUP if GROUPED else BK
-    HALVED: tl.constexpr = SCHEME == "w8a16"  # its weights are read in pairs
+    HALVED: tl.constexpr = SCHEME == "w8a16"  # its weights are read in pairs, and have offsets
     if (SCHEME == "w4a8" or SCHEME == "fp8") and not INTERPRETED:
         x = x.to(tl.pointer_type(tl.float8e4nv))
     x = x[None, :] + tl.arange(0, STEP // 2 if HALVED else STEP)[:, None]
     row_scales = tl.load(summary, is_live, 0.0)
     a = tl.zeros((first[0].shape[0], x.shape[1]), tl.int32 if SCHEME == "w8a8" else tl.float32)
     b = a
-    for at in tl.range(0, SPAN // STEP, BK // STEP, num_stages=STAGES):
-        for part in tl.static_range(BK // STEP):
+    STEPS: tl.constexpr = BK // STEP if GROUPED else 1
+    # Scales are fetched a turn ahead into registers, which is quicker than through the loop's pipeline.
+    a_scales, b_scales = _scales(first, start // GROUP, STEPS), _scales(second, start // GROUP, STEPS)
+    for at in tl.range(0, SPAN // STEP, STEPS, num_stages=STAGES if GROUPED and HALVED else None):
+        if GROUPED:
+            ahead = start // STEP + tl.minimum(at + STEPS, SPAN // STEP - STEPS)
+            a_next, b_next = _scales(first, ahead, STEPS), _scales(second, ahead, STEPS)
+        for part in tl.static_range(STEPS):
             step = start // STEP + at + part
             places = x + step * x.shape[0]
             low = tl.load(places, is_live[None, :], 0.0)
             high = tl.load(places + K // 2, is_live[None, :], 0.0) if HALVED else low
-            sums = (
-                tl.load(summary + (1 + step) * rows, is_live, 0.0) if GROUPED and SCHEME == "w8a16" else 0.0
-            )
-            a = _add_step(a, first, step, low, high, sums, SCHEME, GROUPED)
-            if PAIRED:
-                b = _add_step(b, second, step, low, high, sums, SCHEME, GROUPED)
+            if GROUPED:
+                sums = tl.load(summary + (1 + step) * rows, is_live, 0.0) if HALVED else 0.0
+                u = _add_step(tl.zeros_like(a), first, step, low, high, SCHEME)
+                a += _scaled(u, first, step, a_scales[part], sums, SCHEME)
+                if PAIRED:
+                    v = _add_step(tl.zeros_like(b), second, step, low, high, SCHEME)
+                    b += _scaled(v, second, step, b_scales[part], sums, SCHEME)
+            else:
+                a = _add_step(a, first, step, low, high, SCHEME)
+                if PAIRED:
+                    b = _add_step(b, second, step, low, high, SCHEME)
+        if GROUPED:
+            a_scales, b_scales = a_next, b_next
     if not GROUPED:
-        sums = tl.load(summary + rows, is_live & (start == 0), 0.0) if SCHEME == "w8a16" else 0.0
-        a = _scaled(a.to(tl.float32), first, 0, sums, SCHEME)
-        b = _scaled(b.to(tl.float32), second, 0, sums, SCHEME) if PAIRED else a
+        sums = tl.load(summary + rows, is_live & (start == 0), 0.0) if HALVED else 0.0
+        a = _scaled(a.to(tl.float32), first, 0, a_scales[0], sums, SCHEME)
+        b = _scaled(b.to(tl.float32), second, 0, b_scales[0], sums, SCHEME) if PAIRED else a
     return a * row_scales[None, :], b * row_scales[None, :]
+
+
+@triton.jit
+def _scales(weight: tl.tuple, group: tl.tensor, COUNT: tl.constexpr) -> tuple[tl.tensor, ...]:
+    scales = (tl.load(weight[1] + group),)
+    for index in tl.static_range(1, COUNT):
+        scales += (tl.load(weight[1] + group + index),)  # type: ignore[assignment]
+    return scales
 
 
 @triton.jit
@@ -139,9 +160,7 @@ def _add_step(
     step: tl.tensor,
     low: tl.tensor,  # [columns, BM]: the activations that meet the weights, or for "w8a16" the even ones
     high: tl.tensor,
-    sums: tl.tensor,
     SCHEME: tl.constexpr,
-    GROUPED: tl.constexpr,
 ) -> tl.tensor:
     starts = weight[0]
     if SCHEME == "w8a16":
@@ -150,27 +169,32 @@ def _add_step(
         starts = starts.to(tl.pointer_type(tl.float8e4nv))
     COUNT: tl.constexpr = low.shape[0] // 2 if SCHEME == "w4a8" else low.shape[0]
     places = starts[:, None] + step * COUNT + tl.arange(0, COUNT)[None, :]
-    numbers, result = tl.load(places), tl.zeros_like(total) if GROUPED else total
+    numbers = tl.load(places)
     if SCHEME == "w8a8":
-        result = tl.dot(numbers, low, result, out_dtype=tl.int32)
+        total = tl.dot(numbers, low, total, out_dtype=tl.int32)
     elif SCHEME == "w8a16":
         even, odd = _bytes(numbers, low.dtype)
-        result = tl.dot(even, low.to(even.dtype), result, input_precision="ieee")
-        result = tl.dot(odd, high.to(odd.dtype), result, input_precision="ieee")
+        total = tl.dot(even, low.to(even.dtype), total, input_precision="ieee")
+        total = tl.dot(odd, high.to(odd.dtype), total, input_precision="ieee")
     elif SCHEME == "fp8":
-        result = tl.dot(_e4m3(numbers), _e4m3(low), result)
+        total = tl.dot(_e4m3(numbers), _e4m3(low), total)
     else:
-        result = tl.dot(_e4m3(beside(*_nibbles(numbers))), _e4m3(low), result)
-    return total + _scaled(result, weight, step, sums, SCHEME) if GROUPED else result
+        total = tl.dot(_e4m3(beside(*_nibbles(numbers))), _e4m3(low), total)
+    return total
 
 
 @triton.jit
 def _scaled(
-    result: tl.tensor, weight: tl.tuple, group: tl.tensor, sums: tl.tensor, SCHEME: tl.constexpr
+    result: tl.tensor,
+    weight: tl.tuple,
+    group: tl.tensor,
+    scales: tl.tensor,
+    sums: tl.tensor,
+    SCHEME: tl.constexpr,
 ) -> tl.tensor:
     if SCHEME == "w8a16":
         result += tl.load(weight[2] + group)[:, None] * sums[None, :]
-    return result * tl.load(weight[1] + group)[:, None]
+    return result * scales[:, None]
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """Compile quantised layers for a GPU that need not be present, and print each kernel's shared memory.
 
-Usage: python tests/fusion/compile_quantized.py CAPABILITY SHARED_BYTES SCHEME:ROWS..., with
+Usage: python tests/fusion/compile_quantized.py CAPABILITY SHARED_BYTES SCHEME:ROWS[:GROUP]..., with
 TRITON_INTERPRET unset.
 """
 
@@ -20,9 +20,11 @@ def compile_and_report(kernel, grid, *args, **constants):
     print(_binaries.compile_for(kernel, kinds, constants, CAPABILITY).shared)
 
 
-def gated(scheme, rows):
+def gated(scheme, rows, group_size=None):
     x = torch.empty(rows, 4096, dtype=torch.bfloat16, device="meta")
-    values, scales, offsets, _ = QuantizedWeight((14336, 4096), scheme, device="meta").packed
+    values, scales, offsets, _ = QuantizedWeight(
+        (14336, 4096), scheme, group_size=group_size, device="meta"
+    ).packed
     offsets = [] if offsets is None else [offsets] * 2
     operands = layer.Operands(x, [values] * 2, [], x[0], None, None, [], [scales] * 2, offsets)
     form = layer.Form(strides=(14336,), scheme=scheme, norm="rms", activation="silu", gated=True, early=True)
@@ -39,5 +41,5 @@ if __name__ == "__main__":
         patch.object(torch.cuda, "get_device_properties", lambda _: gpu),
         patch.object(tiles, "check_device"),
     ):
-        for scheme, rows in (case.split(":") for case in sys.argv[3:]):
-            gated(scheme, int(rows))
+        for scheme, *numbers in (case.split(":") for case in sys.argv[3:]):
+            gated(scheme, *map(int, numbers))

@@ -9,7 +9,7 @@ from torch import nn
 
 import graphcomp
 from graphcomp import GraphcompError
-from graphcomp.custom_ops._quantized.linear import QuantizedLinear
+from graphcomp.custom_ops import QuantizedLinear
 from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 from tests.fusion.decoders import DEVICE, WIDTH, Decoder, Merged, Separate, inputs
 
