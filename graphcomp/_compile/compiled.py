@@ -150,9 +150,11 @@ class Compiled:
             return self.function(*args, **kwargs)
         with outer.traced():
             ambient, generation = core.ambient_state(), self.generation
-            match = ambient and (
-                self._traces.find(args, kwargs, ambient) or self._new_match(args, kwargs, ambient)
-            )
+            match: Any = ambient and self._traces.find(args, kwargs, ambient)
+            if ambient and not match:
+                with outer.unobserved():
+                    match = self._new_match(args, kwargs, ambient)
+                match = self._traces.find(args, kwargs, ambient) or match  # now its reads are noted
             if type(match) is Match:
                 traced = match.traced
                 if (id(self), traced) not in outer.checks:

@@ -197,6 +197,16 @@ class Run:
         with core.without_dispatch_modes(), core.without_function_mode(_HostReads):
             yield
 
+    @contextlib.contextmanager
+    def unobserved(self) -> Iterator[None]:
+        """Making a trace looks through the whole context, of which a graph bakes in only what is used."""
+        context = _context.current.get()
+        token = _context.current.set(self._context if context in self._spies else context)
+        try:
+            yield
+        finally:
+            _context.current.reset(token)
+
     def _loose_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves: list[Any] = []
         arguments = tree.flatten(

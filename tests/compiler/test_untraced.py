@@ -102,3 +102,17 @@ def test_settings_that_a_module_holds_in_other_objects_are_watched():
         change(model), change(eager)
         assert_same(model, eager, rows(3), calls=4)
     assert graphcomp.stats(model).graphs == 5
+
+
+def test_a_callable_that_is_first_traced_inside_adds_only_what_it_reads_to_the_key():
+    def scaled(x):
+        return x * graphcomp.get_forward_context().scale
+
+    inner = graphcomp.compile(scaled, compiler="eager")
+    outer = graphcomp.compile(lambda x: inner(x) + 1, compiler=None, mode="full")
+
+    for unread, scale in enumerate([2] * 4 + [3] * 3):
+        with torch.no_grad(), graphcomp.forward_context(scale=scale, unread=unread):
+            assert outer(torch.ones(1)).item() == scale + 1
+
+    assert graphcomp.stats(outer).graphs == 2
