@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -42,12 +42,13 @@ class Options:
     cache_dir: str | os.PathLike[str] | None = None
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> "Options":
-        """Check what a user passed, and put it in normal form."""
+    def parse(cls, given: Mapping[str, Any], others: Sequence[str] = ()) -> "Options":
+        """Check what a user passed, and put it in normal form. `others` are the caller's own keywords."""
         known = [field.name for field in dataclasses.fields(cls)]
         options = dict(given)
         for name, value in given.items():
             if name not in known:
+                known += others
                 close = difflib.get_close_matches(name, known, n=1)
                 hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
                 raise GraphcompError(f"Unknown option {name!r}. {hint}")

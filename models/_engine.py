@@ -71,7 +71,7 @@ class Engine:
                 `graphcomp.compile`, except `dynamic`.
         """
         features = Features.take(attention, options)
-        if Options.parse(options).dynamic is not None:
+        if Options.parse(options, [field.name for field, _ in Features.keywords()]).dynamic is not None:
             raise GraphcompError("The Engine's model declares its own dynamic sizes. Leave out dynamic.")
         max_batch = whole("max_batch", max_batch, 1, 2**14)
         prefill_chunk = whole("prefill_chunk", prefill_chunk, 1, 2**20)

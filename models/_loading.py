@@ -1,6 +1,6 @@
 """From a checkpoint and the Engine's options to a runner: the weights, a drafter, the KV cache, its backend.
 
-Whatever can be refused is refused before any weight is read.
+The options are checked against the model, and the device's memory is planned, before any weight is read.
 """
 
 from collections.abc import Mapping

@@ -14,6 +14,7 @@ from rich.table import Table
 from graphcomp._cli import common, measure, plot, sweep
 from graphcomp._cli.other_models import OtherModel
 from graphcomp._errors import GraphcompError
+from graphcomp.custom_ops import DoubleSparsityBackend
 from graphcomp.models import Engine
 from graphcomp.models._prefixes import Pages
 from graphcomp.models._request import Settings
@@ -127,9 +128,11 @@ def _measure(
     row["prefill_throughput"] = batch_size * input_len / prefill
     row["overall_throughput"] = batch_size * (input_len + output_len) / row["total_latency"]
     if decodes:
-        read = measure.step_bytes(engine._config, engine.dtype, batch_size, input_len + output_len // 2)
         row["median_decode_latency"] = statistics.median(decodes)
         row["median_decode_throughput"] = batch_size / row["median_decode_latency"]
+    runner, cached = engine._scheduler.runner, input_len + output_len // 2
+    if decodes and not isinstance(runner.attention, DoubleSparsityBackend):  # which reads less than the floor
+        read = measure.step_bytes(engine._config, engine.dtype, batch_size, cached, runner.cache.kv_dtype)
         row["read_bandwidth"] = bandwidth
         row["floor_latency"] = read / bandwidth
         row["floor_share"] = row["floor_latency"] / row["generate_step_latency"]

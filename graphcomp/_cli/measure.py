@@ -77,7 +77,9 @@ def read_bandwidth(device: torch.device) -> float:
     return passes * buffer.nbytes / min(seconds(read) for _ in range(4))
 
 
-def step_bytes(config: ModelConfig, dtype: torch.dtype, batch_size: int, cached: int) -> int:
+def step_bytes(
+    config: ModelConfig, dtype: torch.dtype, batch_size: int, cached: int, kv_dtype: torch.dtype | None = None
+) -> int:
     """What one decode step must read: the layers, the head, and each request's visible keys and values.
 
     Of the experts, it counts as many as the batch would choose on average if all were equally likely.
@@ -88,7 +90,7 @@ def step_bytes(config: ModelConfig, dtype: torch.dtype, batch_size: int, cached:
         experts = sum(weight_bytes(each, dtype) for each in model.modules() if isinstance(each, Experts))
         weights -= round(experts * (1 - mixture.top_k / mixture.experts) ** batch_size)
     visible = sum(min(cached, window or cached) for window in config.windows)
-    return weights + batch_size * visible * config.kv_bytes(dtype) // config.layers
+    return weights + batch_size * visible * config.kv_bytes(kv_dtype or dtype) // config.layers
 
 
 def machine(device: torch.device) -> dict[str, str]:

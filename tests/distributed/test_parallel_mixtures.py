@@ -1,4 +1,4 @@
-"""Two ranks that share a model's experts, or its quantised weights, give what one process does."""
+"""Two ranks that share experts, quantised weights or a calibrated cache give what one process does."""
 
 import json
 import os
@@ -9,6 +9,8 @@ from pathlib import Path
 from graphcomp.models import Engine
 from tests.distributed.test_tensor_parallel import ENVIRONMENT
 from tests.models import checkpoints, quantised
+
+SPARSE = {"ds_heavy_channel_num": 8, "ds_heavy_token_num": 3, "ds_sparse_decode_threshold": 0}
 
 
 def test_two_ranks_give_one_process_s_scores(tmp_path):
@@ -24,6 +26,8 @@ def test_two_ranks_give_one_process_s_scores(tmp_path):
         (str(mixtral), {"dummy_weights": True}),
         (str(qwen), {"quantize": "w8a16", "group_size": 64}),
         (str(tmp_path / "w8a8"), {}),
+        (str(qwen), {"kv_dtype": "int8", "prefix_cache": True, "dummy_weights": True}),
+        (str(qwen), {"attention": "double-sparsity", "dummy_weights": True, **SPARSE}),
     ]
     prompts, script = quantised.PROMPTS, Path(__file__).with_name("mixture_rank.py")
     command = [sys.executable, script, json.dumps([prompts, cases]), tmp_path / "store"]

@@ -166,3 +166,5 @@ def test_any_history_gives_the_tokens_of_a_run_without_it(engine, sharing, texts
 def test_the_option_is_checked(load):
     with pytest.raises(GraphcompError, match="prefix_cache must be True or False"):
         load(prefix_cache="yes")
+    with pytest.raises(GraphcompError, match="Did you mean 'prefix_cache'"):
+        load(prefix_caching=True)
