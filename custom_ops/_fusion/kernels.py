@@ -120,7 +120,7 @@ def linear_kernel(
         i, j = _pair(tile * BN, ROTATED, HEAD, INTERLEAVED)  # a tile never spans two heads
         u = one_row.fetch(one, i, True, SCHEME, K, GROUP, LANES, BURST, ROW_STEP)
         v = one_row.fetch(other, j, True, SCHEME, K, GROUP, LANES, BURST, ROW_STEP) if PAIRED else u
-        g = one_row.in_lanes(gain, SCHEME, K, GROUP, LANES) if gain is not None else 1.0
+        g: tl.tensor = one_row.in_lanes(gain, SCHEME, K, GROUP, LANES) if gain is not None else 1.0
     if PDL and EARLY and AHEAD > 0:
         _prefetch(first_rows, AHEAD, K // PACKING // SPLITS)
         if PAIRED:
@@ -229,7 +229,7 @@ def _extras(
     """A tile of the residual, or of each of RoPE's tables."""
     if ROTATED > 0:
         at = m * TABLE_STRIDES[0] + (n % (HEAD // 2))[:, None] * TABLE_STRIDES[1]
-        extras = [tl.load(table + at, live, 0.0) for table in tables]
+        extras: tl.tuple = [tl.load(table + at, live, 0.0) for table in tables]
     elif residual is not None:
         extras = (tl.load(residual + m * RESIDUAL_STRIDE + n[:, None], live, 0.0),)
     else:

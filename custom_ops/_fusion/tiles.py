@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -160,7 +160,8 @@ def _in_lanes(tiles: Tiles, shape: Shape, room: int) -> Tiles:
 def _in_steps(tiles: Tiles, shape: Shape, step: int) -> Tiles:
     """Take whole steps of K, and no more of them at once than shared memory holds."""
     is_gpu, scheme = shape.device.type == "cuda", SCHEMES[shape.scheme]
-    room = torch.cuda.get_device_properties(shape.device).shared_memory_per_block_optin if is_gpu else 1 << 16
+    gpu: Any = is_gpu and torch.cuda.get_device_properties(shape.device)
+    room = gpu.shared_memory_per_block_optin if gpu else 1 << 16
     if (shape.scheme, shape.dtype) == ("w8a16", torch.float32):  # which tensor cores would round
         tiles = tiles._replace(columns=min(tiles.columns, 32), depth=step, stages=2, rows=16, splits=1)
     weights = tiles.columns * (2 if shape.role in ("rope", "gated") else 1) * scheme.bits // 8

@@ -147,9 +147,9 @@ def product(
 
 @triton.jit
 def _scales(weight: tl.tuple, group: tl.tensor, COUNT: tl.constexpr) -> tuple[tl.tensor, ...]:
-    scales = (tl.load(weight[1] + group),)
+    scales: tl.tuple = (tl.load(weight[1] + group),)
     for index in tl.static_range(1, COUNT):
-        scales += (tl.load(weight[1] + group + index),)  # type: ignore[assignment]
+        scales += (tl.load(weight[1] + group + index),)
     return scales
 
 

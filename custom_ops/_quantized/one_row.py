@@ -50,7 +50,9 @@ def fetch(
     WORDS: tl.constexpr = K // COLUMNS * 4
     rows, word, lane = tl.arange(0, ROWS)[:, None] * ROW_STEP, tl.arange(0, 4 * LANES), tl.arange(0, LANES)
     words = weight[0].to(tl.pointer_type(tl.int32)) + row.to(tl.int64) * WORDS + word[None, :] + rows * WORDS
-    fetched = (tl.load(words, word[None, :] < tl.where(is_wanted, WORDS, 0), eviction_policy="evict_first"),)
+    fetched: tl.tuple = (
+        tl.load(words, word[None, :] < tl.where(is_wanted, WORDS, 0), eviction_policy="evict_first"),
+    )
     if GROUP < K:
         group = row * (K // GROUP) + tl.minimum(lane // (GROUP // COLUMNS), K // GROUP - 1)
         fetched += (_by_row(weight[1] + group, is_wanted, ROWS, ROW_STEP * K // GROUP),)
