@@ -67,7 +67,7 @@ class TritonTreeBackend(TreeBackend):
         if self.cache.dtype == torch.float32 or width > 128:
             return {"ROWS": 16, "FIRST": 16, "TILE": 16, "num_warps": 4, "num_stages": 2}
         # Fewer rows make more programs, which is quicker until the GPU is full of reads of the same keys.
-        if rows > 32 and requests * layer.kv_heads * rows > 16 * self._room:
+        if rows > 32 and requests * layer.kv_heads * rows > 4 * self._room:
             return {"ROWS": 64, "FIRST": 64, "TILE": 64, "num_warps": 4, "num_stages": 3}
         return {"ROWS": 32 if rows > 32 else 16, "FIRST": 128, "TILE": 32, "num_warps": 4, "num_stages": 5}
 
