@@ -143,6 +143,7 @@ def test_a_round_is_one_recording(kind, compiler, mode, load, target, drafts, ex
         engine.warmup()
         assert engine.stats()["decode"].graphs == 6  # two sizes, three ways to choose
 
+    assert token_ids(engine.generate(PROMPTS, **PLAIN)) == token_ids(expected[0][1])
     check(engine, *expected[1])
 
     stats = engine.stats()
