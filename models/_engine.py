@@ -136,7 +136,7 @@ class Engine:
             temperature: 0 takes the likeliest token.
             top_k: Sample from this many of the likeliest tokens.
             top_p: Sample from the likeliest tokens that hold this share of the probability.
-            seed: With a seed, a prompt's sample does not depend on the other prompts or its place among them.
+            seed: With a seed, a prompt draws the same random numbers in any batch and at any place in it.
             stop: Strings and token ids that end a request.
             logprobs: Report each new token's log-probability.
             ignore_eos: Go on past the model's end-of-sequence tokens.

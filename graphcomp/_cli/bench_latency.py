@@ -57,6 +57,10 @@ def latency(
         raise GraphcompError("This repeats its prompts, so --prefix-cache would leave no prefill to time.")
     if plot_file:
         plot.check(plot_file)
+        if options.get("draft") or options.get("attention") == "double-sparsity":
+            raise GraphcompError(
+                "--plot draws the floor, which holds for neither --draft nor sparse attention."
+            )
         if correctness_test or all(case[2] == 1 for case in cases):
             raise GraphcompError(
                 "--plot draws decode steps, so it needs a timed run with --output-len above 1."
@@ -122,7 +126,7 @@ def _measure(
     if not isinstance(engine, Engine):  # `generate` is all that can be timed from outside
         return row
     if engine.tokens_per_round:  # with a drafter, a step is no fixed number of tokens
-        return row | {"tokens_per_round": engine.tokens_per_round}
+        return row
     prefill, decodes = _time_steps(engine, batch_size, input_len, output_len)
     row["prefill_latency"], row["total_latency"] = prefill, prefill + sum(decodes)
     row["prefill_throughput"] = batch_size * input_len / prefill
