@@ -22,12 +22,14 @@ class Batch:
         block_tables: Each request's blocks, in order. Entries past its last token are ignored.
         cached: How many tokens of each request are in the cache already.
         new: How many tokens each request adds: 1 to decode, more to extend, 0 to sit idle.
+        prefill: Says that a prompt is being read, even if one token at a time. Sparse backends stay dense.
         tokens: The sum of `new`.
     """
 
     block_tables: Sequence[Sequence[int]]
     cached: Sequence[int]
     new: Sequence[int]
+    prefill: bool = field(default=False, kw_only=True)
     tokens: int = field(init=False)
 
     def __post_init__(self) -> None:
