@@ -73,6 +73,14 @@ class EagleHead(Drafter):
         """Each tensor of the checkpoint, and where it goes."""
         raise NotImplementedError
 
+    def check(self) -> None:
+        if (tensors := self._tensors) is not None:
+            places = dict(self.places())
+            extras = (name for name in ("embed_tokens.weight", "d2t", "t2d") if name in tensors)
+            tensors.expect([*places, *extras])
+            for name, weight in places.items():
+                tensors.read(name, weight.shape)  # which maps it, and checks its shape and type
+
     def load(self, target: Decoder) -> None:
         like = target.body.rotary
         _checkpoint.materialise(self, like.device, like.dtype, len(like))  # type: ignore[arg-type]
@@ -82,9 +90,6 @@ class EagleHead(Drafter):
             for name, weight in places.items():
                 weight.normal_(float("norm" in name), weight.shape[-1] ** -0.5, generator=generator)
         else:
-            tensors.expect(
-                [*places, *(name for name in ("embed_tokens.weight", "d2t", "t2d") if name in tensors)]
-            )
             for name, weight in places.items():
                 weight.copy_(tensors.read(name, weight.shape))
         if "embed_tokens.weight" not in places:
@@ -146,9 +151,17 @@ class Eagle3(EagleHead):
             yield from module.named_parameters(name)
         yield from _layer_places(layer, body.layer)
 
+    def check(self) -> None:
+        super().check()
+        self._read_vocabulary()
+
     def load(self, target: Decoder) -> None:
-        tensors, size, tokens = self._tensors, self.head.output.out_features, self.config.vocab_size
+        self.vocabulary = self._read_vocabulary().to(target.body.rotary.device)
         super().load(target)
+        target.body.taps = self.taps
+
+    def _read_vocabulary(self) -> Tensor:
+        tensors, size, tokens = self._tensors, self.head.output.out_features, self.config.vocab_size
         vocabulary = torch.arange(size)
         if tensors is not None and "d2t" in tensors:
             vocabulary += tensors.read("d2t", (size,), (torch.int64, torch.int32))
@@ -161,7 +174,7 @@ class Eagle3(EagleHead):
             raise GraphcompError(
                 f"The head drafts {size:,} of {tokens:,} tokens, but has no d2t to say which."
             )
-        self.vocabulary, target.body.taps = vocabulary.to(target.body.rotary.device), self.taps
+        return vocabulary
 
     def compiled(self) -> dict[str, nn.Module]:
         return {"draft": self.body, "draft head": self.head}

@@ -59,6 +59,7 @@ def build_drafter(
         raise GraphcompError(
             f"draft_width is {options.draft_width}, but {options.draft} has only {size} tokens."
         )
+    drafter.check()
     return drafter.eval().requires_grad_(False)
 
 

@@ -1,6 +1,7 @@
 """With a drafter the Engine gives the tokens that it gives without, in fewer steps."""
 
 import collections
+import itertools
 import shutil
 
 import pytest
@@ -163,6 +164,31 @@ def test_other_families_draft_and_verify(family, settings, load, tmp_path):
     check(engine, SAMPLED, load(folder).generate(PROMPTS, **SAMPLED))
 
 
+def test_answers_and_abandoned_streams_leave_a_prefix_cache_that_can_be_trusted(load, target, drafts):
+    plain, engine = load(target), load(target, draft=drafts["eagle3"], prefix_cache=True)
+    first, second = PROMPTS[2][:56], PROMPTS[2][4:]  # each answer fills the first page
+    request = {**SAMPLED, "logprobs": True}
+
+    answered = first + engine.generate([first], **request)[0].token_ids
+    stream = engine.stream([second], **request | {"max_new_tokens": 50})
+    abandoned = second + [token.token_id for token in itertools.islice(stream, 11)]
+    stream.close()  # with a round in flight
+
+    prompts = [answered, abandoned]
+    assert engine._scheduler.pages.free_blocks - engine._scheduler.runner.cache.free_blocks == 2
+    for ours, theirs in zip(*(each.generate(prompts, **request) for each in (engine, plain)), strict=True):
+        assert ours.token_ids == theirs.token_ids
+        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-3)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_quantised_model_gives_its_own_tokens(device, load, target, drafts):
+    options = {"device": device, "quantize": "w8a16"}
+    expected = load(target, **options).generate(PROMPTS, **PLAIN)
+
+    check(load(target, draft=drafts["eagle3"], **options), PLAIN, expected)
+
+
 def test_requests_end_at_max_length_in_a_cache_with_no_room_to_spare(load, target):
     engine = load(target, draft=target, draft_width=1, cache_tokens=64)
     prompts = [PROMPTS[2][:count] for count in (engine.max_length - 1, 40, 41, 42, 43)]
@@ -278,6 +304,11 @@ def test_smollm2_135m_drafts_for_360m(load):
     assert engine.dtype == torch.float32 and engine.tokens_per_round >= 2
 
 
+def pickle_weights(folder):
+    torch.save({}, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+
+
 def edit_tensors(folder, edit):
     tensors = torch.load(folder / "pytorch_model.bin")
     edit(tensors)
@@ -300,11 +331,15 @@ def edit_tensors(folder, edit):
         ("eagle", lambda at: edit_tensors(at, lambda all: all.update(x=torch.ones(1))), "holds x, for which"),
         ("eagle", lambda at: edit_tensors(at, lambda all: all.update(x=print)), "more than named tensors"),
         ("eagle", lambda at: (at / "pytorch_model.bin").write_text("cut"), "pytorch_model.bin is damaged"),
+        ("model", pickle_weights, "holds neither model.safetensors"),
         ("eagle", shutil.rmtree, "There is no folder"),
     ],
 )
-def test_a_drafter_that_does_not_fit_is_refused(kind, spoil, message, load, target, drafts, tmp_path):
+def test_a_misfit_is_refused_before_any_load(
+    kind, spoil, message, load, target, drafts, tmp_path, monkeypatch
+):
     spoil(folder := shutil.copytree(drafts[kind], tmp_path / "draft"))
+    monkeypatch.delattr("graphcomp.models._checkpoint.materialise")
 
     with pytest.raises(GraphcompError, match=message):
         load(target, draft=folder)
