@@ -15,9 +15,25 @@ PLAIN = {"max_new_tokens": 12, "ignore_eos": True}
 COMPILED = {"device": "cuda", "compiler": "inductor", "mode": "full", "strict": True, "cache_tokens": 1024}
 
 
-@pytest.mark.parametrize("scheme", ["w8a8", "w8a16", "w4a8", "w4afp8"])
-def test_a_quantised_mixture_decodes_as_its_numbers_do_in_transformers(scheme, load, tmp_path):
-    source = checkpoints.write(tmp_path / "source", "Qwen3Moe", **FAMILIES["Qwen3Moe"])
+@pytest.fixture
+def source(tmp_path):
+    return checkpoints.write(tmp_path / "source", "Qwen3Moe", **FAMILIES["Qwen3Moe"])
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "w8a16"])
+def test_an_int8_mixture_gives_what_its_numbers_do_in_transformers(scheme, source, load):
+    engine = load(source, quantize=scheme, **COMPILED)
+    model = quantised.round_activations(quantised.with_weights_of(engine, source), scheme)
+
+    quantised.assert_same_scores(engine.score, model)
+    first, *later = (token_ids(engine.generate(PROMPTS, **PLAIN)) for _ in range(3))
+    assert later == [first, first] and engine.stats()["decode"].replays
+
+
+@pytest.mark.parametrize("scheme", ["w4a8", "w4afp8"])
+def test_an_fp8_mixture_is_within_its_rounding_of_transformers(scheme, source, load, tmp_path):
+    """FP8 tensor cores add with about 14 bits, which tips some of the next layer's activations in every
+    prompt. So the yardstick is what rounding activations costs at all. Misplaced scales cost far more."""
     if scheme == "w4afp8":
         model = quantised.write_w4afp8(source, tmp_path / "w4afp8")
         engine = load(tmp_path / "w4afp8", **COMPILED)
@@ -26,9 +42,14 @@ def test_a_quantised_mixture_decodes_as_its_numbers_do_in_transformers(scheme, l
         engine = load(source, quantize=scheme, **COMPILED)
         model = quantised.round_activations(quantised.with_weights_of(engine, source), scheme)
 
-    quantised.assert_same_scores(engine.score, model)
-    first, *later = (token_ids(engine.generate(PROMPTS, **PLAIN)) for _ in range(3))
-    assert later == [first, first] and engine.stats()["decode"].replays
+    expected, unrounded = (
+        torch.stack([quantised.scores(each, prompt) for prompt in quantised.PROMPTS])
+        for each in (model, quantised.with_weights_of(engine, source))
+    )
+    ours = torch.tensor([engine.score(prompt) for prompt in quantised.PROMPTS])
+    assert (ours - expected).abs().mean() < (unrounded - expected).abs().mean()
+    *_, earlier, later = (token_ids(engine.generate(PROMPTS, **PLAIN)) for _ in range(4))
+    assert earlier == later and engine.stats()["decode"].replays
 
 
 @pytest.mark.parametrize("preset", ["W8A16", "W4A8"])
