@@ -123,7 +123,7 @@ class Runner:
     def hidden(self, requests: list[Request], new: list[int], previous: Launch | None) -> Tensor:
         """Run the body on the next `new` tokens of each request."""
         input_ids, positions = self._inputs(requests, new, previous)
-        with self._context(requests, [request.cached for request in requests], new):
+        with self._context(requests, [request.cached for request in requests], new, prefill=True):
             hidden = self._body(input_ids, positions)
         for request, count in zip(requests, new, strict=True):
             request.cached += count
@@ -173,9 +173,9 @@ class Runner:
         return self.model.body(input_ids, positions)
 
     def _context(
-        self, requests: list[Request], cached: list[int], new: list[int]
+        self, requests: list[Request], cached: list[int], new: list[int], *, prefill: bool = False
     ) -> graphcomp.forward_context:
-        batch = Batch([request.pages for request in requests], cached, new)
+        batch = Batch([request.pages for request in requests], cached, new, prefill=prefill)
         return graphcomp.forward_context(batch=batch, attention=self.attention)
 
     def _inputs(
