@@ -95,6 +95,7 @@ class Pool:
             ]
             locs = torch.arange(lanes * hot, dtype=torch.int32).view(lanes, hot).repeat(layers, 1, 1)
             self._held = torch.full_like(locs, -1)
+            self._fence = torch.zeros(1)
             self._in_order = torch.arange(layers * blocks, dtype=torch.int32)
         self._whole = tuple(each.flatten(0, 1) for each in stacks)
         self._shares, self._buffers = _by_layer(cache, stacks), _by_layer(cache, [self._held, locs])
@@ -145,6 +146,9 @@ class Pool:
             misses = Misses(words[None, 1:], self._in_order[None], words[:1])
             for host, device in zip(self._cache.tensors(layer_id), self._whole, strict=True):
                 self.ops.copy(host, device, misses)
+            # Dense decode reads cached tokens ahead of its wait. An ordinary kernel starts only after the
+            # copies have ended, and so does all that follows it.
+            self._fence.add_(1)
 
     def swap(self, layer_id: int, chosen: Tensor) -> tuple[Tensor, ...]:
         """Bring each lane's host rows into its hot buffer. Returns what `attend` takes as `hot`."""

@@ -15,7 +15,7 @@ from graphcomp.custom_ops._tiles import load_rows, padded, slots, store_rows, ti
 NEWEST = tl.constexpr(step.NEWEST)
 NO_RANK = tl.constexpr(-(2**31))  # below that of every float
 GUESSES = tl.constexpr(20)  # passes that interpolate. Halving, which ends within 32 more, then takes over.
-UNROLL = tl.constexpr(4)  # tiles whose loads are in flight together
+UNROLL = tl.constexpr(7)  # tiles whose loads are in flight together
 
 
 @triton.jit
@@ -36,6 +36,8 @@ def write_kernel(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    if PDL:
+        gdc_launch_dependents()
     token = tl.program_id(0).to(tl.int64)
     real = token < tl.load(plan)
     place = tl.load(plan + 1 + token, real, 0).to(tl.int64)
@@ -45,8 +47,6 @@ def write_kernel(
     channel = load_rows(channels + head * C, live, C)
     if PDL:
         gdc_wait()
-        # Only now: dense decode follows, and reads ahead of its own wait what the kernel before may stage.
-        gdc_launch_dependents()
     key = k + token * k_stride + head * QK
     store_rows(labels + row * C, tl.load(key[:, None] + channel, live[:, None]), live, C)
     if keys is not None:

@@ -51,7 +51,8 @@ class Step:
             for table, start, count in zip(tables, cached, new, strict=True)
             for position in range(start, start + count)
         ]
-        sparse = set(new) == {1} and min(cached) + 1 >= heavy_tokens and max(cached) + 1 >= threshold
+        decodes = set(new) == {1} and not batch.prefill
+        sparse = decodes and min(cached) + 1 >= heavy_tokens and max(cached) + 1 >= threshold
         room = cache.blocks << (max(len(packed) - 1, 0) // cache.blocks).bit_length()  # blocks may be shared
         return Step(batch, size, sparse, tables, cached, new, places, room)
 

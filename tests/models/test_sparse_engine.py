@@ -84,6 +84,15 @@ def test_tokens_follow_the_definition_across_the_switch(kind, sparse, engine, ti
     assert tokens[:4] == dense[:4] and tokens != dense
 
 
+def test_a_prompts_last_chunk_is_dense_even_if_it_has_one_token(sparse, engine):
+    chunked, (text,) = sparse(prefill_chunk=64), prompts(66)
+    assert chunked.score(text) == pytest.approx(engine.score(text), abs=1e-4)
+    ours, dense = (
+        each.generate([text[:65]], max_new_tokens=1, logprobs=True)[0] for each in (chunked, engine)
+    )
+    assert ours.logprobs == pytest.approx(dense.logprobs, abs=1e-4)
+
+
 def mixed_traffic(engine):
     """Requests join and leave, and later ones take over the blocks of earlier ones."""
     texts = prompts(150, 38, 70, 5, 150, 61)

@@ -228,11 +228,11 @@ class GraphedRig(SparseRig):
         if not padded:
             return super().run(batch, qkv, padded, save)
         with self.context(batch) as context:
-            if (key := (HOOKS.key(context), len(qkv))) not in self.graphs:
+            if (key := (HOOKS.key(context), len(qkv), save)) not in self.graphs:
                 HOOKS.prepare(context, len(qkv))
                 graph, staged = torch.cuda.CUDAGraph(), torch.empty_like(qkv)
                 with torch.cuda.graph(graph):
-                    self.graphs[key] = graph, staged, self.attend(staged)
+                    self.graphs[key] = graph, staged, self.attend(staged, save)
         graph, staged, outputs = self.graphs[key]
         torch.cuda.set_sync_debug_mode("error")
         try:
@@ -274,3 +274,16 @@ def test_graphs_replay_on_both_sides_and_offload_changes_no_bit(count, channels)
     for _ in range(3):
         step({"b": 1, "e": 1})
     assert len(plain.graphs) == 2
+
+
+@pytest.mark.gpu
+def test_dense_decode_waits_for_its_staged_blocks():
+    rig = GraphedRig(offload=True, layers=8, blocks=100, threshold=10_000)
+    rig.step({"a": 4000}, check=False)
+    torch.cuda.synchronize()
+    for layer in range(0, 8, 2):  # so that a layer which reads the one before's blocks shows
+        rig.cache.tensors(layer)[1].fill_(torch.nan)
+    for save in (False, True):
+        outputs = rig.step({"a": 1}, padding=0, save=save, check=False)
+        assert outputs[::2].isnan().all() and outputs[1::2].isfinite().all()
+    assert rig.backend._pool._way == "staged"
