@@ -8,10 +8,10 @@ import contextlib
 import math
 import random
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from importlib import resources
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from torch import Tensor
 from graphcomp._errors import GraphcompError, GraphcompWarning
 from graphcomp.custom_ops._torch_backend import attention_reference
 from graphcomp.models._config import ModelConfig
-from graphcomp.models._decoder import Decoder, rotary_table, rotate
+from graphcomp.models._decoder import Decoder, Layer, rotary_table, rotate
 from graphcomp.models._text import Tokenizer
 
 Ranking = Literal["q", "k", "qk"]
@@ -29,6 +29,8 @@ _BUNDLED_TOKENS = 2048
 _BLOCK_TOKENS = 512
 _HEADROOM = 1.25  # other text goes a little further, and clipping costs more than a coarser step
 _CHAT = [{"role": "user", "content": "How do I repot a fern?"}]
+# How each result of `_observe` joins that of earlier blocks.
+_MERGES: list[Callable[..., Tensor]] = [torch.minimum, torch.maximum, torch.add, torch.add, torch.add]
 
 
 @dataclass(frozen=True)
@@ -101,10 +103,9 @@ def measure(model: Decoder, blocks: Iterable[list[int]]) -> Statistics:
     tokens, totals = 0, list[Tensor]()
     for ids in blocks:
         angles = cos[: len(ids)], sin[: len(ids)]
-        by_layer = [_observe(*heads, *angles, sweep) for heads in _projections(model, ids, *angles)]
+        by_layer = [_observe(q, k, v, *angles, sweep) for q, k, v in _projections(model, ids, *angles)]
         seen = [torch.stack(column) for column in zip(*by_layer, strict=True)]
-        merges = (torch.minimum, torch.maximum, torch.add, torch.add, torch.add)
-        totals = [merge(*pair) for merge, *pair in zip(merges, totals, seen, strict=True)] if totals else seen
+        totals = [merge(a, b) for merge, a, b in zip(_MERGES, totals, seen, strict=True)] if totals else seen
         tokens += len(ids)
 
     low, high, q, k, qk = (total.cpu() for total in totals)
@@ -126,7 +127,7 @@ def _projections(model: Decoder, ids: list[int], cos: Tensor, sin: Tensor) -> It
     x = model.body.embed(torch.tensor(ids, device=cos.device))
     cos, sin = cos.to(x.dtype), sin.to(x.dtype)
     causal = x.new_ones((1, 1, len(ids), len(ids)), dtype=torch.bool).tril()
-    for layer in model.body.layers:
+    for layer in cast(Iterable[Layer], model.body.layers):
         q, k, v = layer.project(x, torch.ones_like(cos), torch.zeros_like(sin))
         yield q.float(), k.float(), v.float()
         mask = causal.triu(1 - (layer.attention.window or len(ids)))

@@ -4,9 +4,10 @@ The scales of an int8 cache are fixed at load. No request has a say in them, so 
 """
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 
@@ -14,7 +15,7 @@ from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops import KVCache
 from graphcomp.models._calibration import measure_bundled
 from graphcomp.models._calibration_files import digest, read_scales
-from graphcomp.models._decoder import Decoder, rotary_table
+from graphcomp.models._decoder import Decoder, Layer, rotary_table
 from graphcomp.models._options import option
 from graphcomp.models._request import flag
 from graphcomp.models._text import Tokenizer
@@ -80,5 +81,5 @@ def _use_block_attention(model: Decoder, kind: str) -> None:
     body = model.body
     halves = rotary_table(model.config, len(body.rotary), body.rotary.device).chunk(2, dim=-1)
     body.block_rotary = torch.stack(halves).repeat(1, 1, 1, 2)[:, None]  # [2, 1, length, 1, head_size]
-    for layer in body.layers:
+    for layer in cast(Iterable[Layer], body.layers):
         layer.block = kind
