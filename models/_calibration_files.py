@@ -17,6 +17,7 @@ from graphcomp.models._config import ModelConfig
 from graphcomp.models._extras import require
 from graphcomp.models._files import shards
 from graphcomp.models._shard import WHOLE
+from graphcomp.models._tensors import _open
 
 FORMAT, VERSION = "graphcomp-kv-scales", "1"
 _SCALES, _ZEROS = {"key_scale", "value_scale"}, {"key_zero", "value_zero"}
@@ -28,12 +29,11 @@ def digest(config: ModelConfig, folder: Path, dummy_weights: bool) -> str:
     """Of what decides the ranges: RoPE, and the start of each tensor of the key and value projections."""
     samples = {}
     for path in () if dummy_weights else shards(folder):
-        with require("safetensors").safe_open(path, framework="pt") as file:
+        with _open(path) as file:
             for name in file.offset_keys():
                 if ".k_proj." in name or ".v_proj." in name:
-                    samples[name] = (
-                        file.get_tensor(name).flatten()[:_SAMPLE].view(torch.uint8).numpy().tobytes()
-                    )
+                    start = file.get_tensor(name).flatten()[:_SAMPLE]
+                    samples[name] = start.view(torch.uint8).numpy().tobytes()
     scaling = vars(config.rope_scaling) if config.rope_scaling else None
     rope = json.dumps([config.rope_theta, scaling, config.max_positions], sort_keys=True).encode()
     return hashlib.sha256(b"".join([rope, *(samples[name] for name in sorted(samples))])).hexdigest()[:16]

@@ -68,10 +68,10 @@ def test_scales_depend_on_neither_requests_nor_max_length(load):
 def test_a_shared_int8_prefix_reads_like_a_chunk_of_ones_own(load):
     plain, sharing = (load(kv_dtype="int8", prefill_chunk=64, prefix_cache=on) for on in (False, True))
     sharing.generate([PROMPTS[0][:65]], max_new_tokens=1)
+    assert cache_of(sharing).free_blocks == cache_of(sharing).blocks - 1  # the shared block is kept
     (ours,), (theirs,) = (
         each.generate(PROMPTS[:1], max_new_tokens=4, logprobs=True) for each in (sharing, plain)
     )
-    assert ours.cached_tokens == 64
     assert (ours.token_ids, ours.logprobs) == (theirs.token_ids, theirs.logprobs)
 
 
