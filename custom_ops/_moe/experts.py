@@ -81,6 +81,8 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         """Take `[tokens, H]`, and `[tokens, k]` twice; return `[tokens, H]`. Id -1 contributes nothing."""
+        if self.scheme is not None and torch.is_grad_enabled():  # rounding has no gradient worth following
+            x, topk_weights = x.detach(), topk_weights.detach()
         w13, w2 = _tensors(self.w13), _tensors(self.w2)
         op = _mixing_experts if shares_scale(self.scheme, w13[-1]) else _experts
         return op(

@@ -19,17 +19,13 @@ FAMILIES = {
 
 
 def assert_whole_steps_replayed(engine):
-    """Once they are recorded, more decode steps bring no more calls of the experts' Python."""
+    """Once they are recorded, steps call no Python of the experts."""
     from graphcomp.custom_ops._moe import run
 
-    def calls(tokens):
-        with mock.patch.object(run, "experts", wraps=run.experts) as spy:
-            engine.generate(PROMPTS[:3], max_new_tokens=tokens, ignore_eos=True)
-        return spy.call_count
-
-    for _ in range(2):
-        calls(8)
-    assert calls(24) == calls(8)
+    for _ in range(2):  # uncaptured, capturing
+        engine.generate(PROMPTS[:3], max_new_tokens=8, ignore_eos=True)
+    with mock.patch.object(run, "experts", side_effect=AssertionError("The experts ran outside a graph.")):
+        engine.generate(PROMPTS[:3], max_new_tokens=24, ignore_eos=True)
     assert engine.stats()["body"].traces <= 1
     assert engine.stats()["decode"].replays
     assert not any(part.fallbacks for part in engine.stats().values())

@@ -49,6 +49,11 @@ def test_floating_experts_have_a_gradient():
     torch.testing.assert_close(*(torch.autograd.grad(result.sum(), (x, logits)) for result in results))
 
 
+def test_quantised_experts_have_none():
+    x = torch.randn(3, 128, device=DEVICE, requires_grad=True)
+    assert not make("w8a8")(x, *route(x[:, :4], 2)).requires_grad
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
