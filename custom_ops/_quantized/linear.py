@@ -1,7 +1,7 @@
 """The quantised linear layer, and the private op that stands for it in a graph."""
 
 import warnings
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -118,6 +118,12 @@ def _run(x: Tensor, *args: Any) -> Tensor:
     return (result if bias is None else result + bias).to(x.dtype)
 
 
+def _refuse_gradient(*_: Any) -> NoReturn:
+    raise GraphcompError(
+        "QuantizedLinear has no gradient. Train a floating layer, and quantise it afterwards."
+    )
+
+
 _library = torch.library.Library("graphcomp", "FRAGMENT")
 _library.define(
     "_quantized_linear(Tensor x, Tensor values, Tensor scales, Tensor? offsets, Tensor? input_scale, "
@@ -126,3 +132,4 @@ _library.define(
 _library.impl("_quantized_linear", _run, "CompositeExplicitAutograd")
 _library.impl("_quantized_linear", lambda x, values, *_: x.new_empty(x.shape[0], values.shape[0]), "Meta")
 quantized_linear = torch.ops.graphcomp._quantized_linear.default
+torch.library.register_autograd(quantized_linear, _refuse_gradient, lib=_library)

@@ -80,6 +80,13 @@ def test_casting_a_model_leaves_the_scales_as_they_are():
     assert layer.bias.dtype == torch.bfloat16
 
 
+def test_a_gradient_is_refused():
+    with torch.enable_grad():
+        result = QuantizedLinear.from_linear(nn.Linear(8, 8), "w8a8")(torch.ones(1, 8, requires_grad=True))
+        with pytest.raises(GraphcompError, match="no gradient"):
+            result.sum().backward()
+
+
 def ints(value, *shape):
     return torch.full(shape, value, dtype=torch.int8)
 
