@@ -37,7 +37,7 @@ class Features:
             raise GraphcompError(
                 f"attention must be 'triton' or 'torch', or 'double-sparsity', got {self.attention!r}."
             )
-        given = {**vars(self.kv), **vars(self.speculation), self.attention: True}
+        given = {**vars(self.kv), **vars(self.speculation), str(self.attention): True}
         for first, second in _CONFLICTS:
             if given.get(first) and given.get(second):
                 raise GraphcompError(f"{first} cannot be combined with {second}. Leave out one of them.")

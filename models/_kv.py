@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Literal, cast
 
 import torch
+from torch import Tensor
 
 from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops import KVCache
 from graphcomp.models._calibration import measure_bundled
 from graphcomp.models._calibration_files import digest, read_scales
+from graphcomp.models._config import ModelConfig
 from graphcomp.models._decoder import Decoder, Layer, rotary_table
 from graphcomp.models._options import option
 from graphcomp.models._request import flag
@@ -63,15 +65,26 @@ class KVOptions:
         """What the cache of a model in `dtype` holds."""
         return torch.int8 if self.kv_dtype else dtype
 
-    def apply(self, model: Decoder, cache: KVCache, folder: Path, dummy_weights: bool) -> None:
-        """Call this once the weights are in place, and before the model first runs."""
+    def read(self, config: ModelConfig, folder: Path, dummy_weights: bool) -> dict[str, Tensor] | None:
+        """The scales of the file, if there is one. This loads no weights, so a wrong file is refused soon."""
+        if self.kv_scales is None:
+            return None
+        return read_scales(self._path, config, digest(config, folder, dummy_weights))
+
+    def apply(
+        self,
+        model: Decoder,
+        cache: KVCache,
+        scales: dict[str, Tensor] | None,
+        folder: Path,
+        dummy_weights: bool,
+    ) -> None:
+        """Call this with what `read` gave, once the weights are in place and before the model first runs."""
         if self.block_attention:
             _use_block_attention(model, self.block_attention)
         if not self.kv_dtype:
             return
-        if self.kv_scales is not None:
-            scales = read_scales(self._path, model.config, digest(model.config, folder, dummy_weights))
-        else:
+        if scales is None:
             scales = measure_bundled(model, Tokenizer(folder), dummy_weights).scales(self.kv_zero_points)
         for layer in range(model.config.layers):
             cache.set_scales(layer, **{name: rows[layer] for name, rows in scales.items()})

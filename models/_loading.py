@@ -44,6 +44,7 @@ class Loader:
         self._device, self._dtype, self._kv_dtype = device, dtype, features.kv.stored(dtype)
         config = features.weights.applied(config, None if dummy_weights else folder, device)
         self._sparsity = features.sparse.applied(features.attention, config, folder, dummy_weights)
+        self._scales = features.kv.read(config, folder, dummy_weights)
         self._model = _checkpoint.build(config)
         self._drafter = build_drafter(features.speculation, config, folder, device, weights=not dummy_weights)
         self._models: list[Any] = [self._model, *([self._drafter] if self._drafter else [])]
@@ -100,5 +101,5 @@ class Loader:
                 kv_dtype=self._kv_dtype,
                 device=self._device,
             )
-        self._features.kv.apply(model, cache, self._folder, self._is_dummy)
+        self._features.kv.apply(model, cache, self._scales, self._folder, self._is_dummy)
         return sparsity.backend(model, cache) if sparsity else _BACKENDS[self._features.attention](cache)

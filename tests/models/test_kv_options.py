@@ -10,7 +10,7 @@ import transformers
 
 from graphcomp import GraphcompError, GraphcompWarning
 from graphcomp._cli import main
-from graphcomp.models import _calibration
+from graphcomp.models import _calibration, _checkpoint
 from graphcomp.models._calibration_files import digest, read_scales
 from graphcomp.models._config import read_config
 from graphcomp.models._decoder import rotate
@@ -154,7 +154,8 @@ def test_a_file_serves_its_model_in_any_dtype_and_on_any_rank(load, tiny, files)
     assert torch.equal(part["value_zero"], whole[:, 1, 1, 1])
 
 
-def test_a_file_for_another_model_is_refused(load, copy, files):
+def test_a_file_for_another_model_is_refused_before_its_weights_are_loaded(load, copy, files, monkeypatch):
+    monkeypatch.delattr(_checkpoint, "load")
     weights = safetensors.torch.load_file(copy / "model.safetensors")
     weights["model.layers.1.self_attn.v_proj.weight"] *= 1.01
     safetensors.torch.save_file({name: each.clone() for name, each in weights.items()}, copy / "tuned")
