@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from graphcomp.custom_ops._quantized.linear import QuantizedLinear
 from graphcomp.models import _checkpoint
 from tests.models import checkpoints, quantised
 from tests.models.checkpoints import token_ids
@@ -50,6 +51,28 @@ def test_an_fp8_mixture_is_within_its_rounding_of_transformers(scheme, source, l
     assert (ours - expected).abs().mean() < (unrounded - expected).abs().mean()
     *_, earlier, later = (token_ids(engine.generate(PROMPTS, **PLAIN)) for _ in range(4))
     assert earlier == later and engine.stats()["decode"].replays
+
+
+@pytest.mark.parametrize("scheme", ["w4a8", "w4afp8"])
+def test_each_fp8_product_is_close_on_the_inputs_that_it_got(scheme, source, load, tmp_path):
+    """Given the same inputs, nothing is tipped, and only the tensor cores' sums differ."""
+    options, errors = {"device": "cuda", "cache_tokens": 1024}, []
+    if scheme == "w4afp8":
+        quantised.write_w4afp8(source, tmp_path / "w4afp8")
+        engine = load(tmp_path / "w4afp8", **options)
+    else:
+        engine = load(source, quantize=scheme, **options)
+
+    def compare(linear, inputs, output):
+        expected = quantised.fp8_rows(inputs[0].cpu()) @ linear.weight.dequantize().cpu().T
+        errors.append(((output.cpu() - expected).norm() / expected.norm()).item())
+
+    for module in engine.model.modules():
+        if isinstance(module, QuantizedLinear):
+            module.register_forward_hook(compare)
+    engine.score(PROMPTS[-1])
+
+    assert len(errors) == 6 and max(errors) < 2e-3, errors
 
 
 @pytest.mark.parametrize("preset", ["W8A16", "W4A8"])
