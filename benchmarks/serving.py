@@ -85,8 +85,7 @@ class Bench:
             await self.soak(client, warm)
 
     def body(self, sample: workloads.Sample) -> dict[str, Any]:
-        body = bench_serving.request_body(PATH, self.model, sample, stream=True, ignore_eos=True)
-        return body | {"stream_options": {"include_usage": True}}
+        return bench_serving.request_body(PATH, self.model, sample, stream=True, ignore_eos=True)
 
     async def send(self, client: clients.Client, count: int) -> tuple[list[clients.Exchange], float]:
         bodies = [self.body(sample) for sample in self.even[: count * self.args.runs]]

@@ -128,7 +128,8 @@ def request_body(path: str, model: str, sample: Sample, *, stream: bool, ignore_
         sampling = {**shared, "max_new_tokens": sample.output_len}
         return {"text": sample.prompt, "sampling_params": sampling, "stream": stream}
     sampling = {**shared, "best_of": 1, "max_tokens": sample.output_len}
-    return {"model": model, "prompt": sample.prompt, **sampling, "stream": stream}
+    usage = {"stream_options": {"include_usage": True}} if stream else {}  # a reply may end early
+    return {"model": model, "prompt": sample.prompt, **sampling, "stream": stream, **usage}
 
 
 async def send_all(

@@ -49,7 +49,7 @@ class Exchange:
 
 
 class Refused(GraphcompError):
-    """The server answered, with a status other than 200."""
+    """The server is sound, but will not take a request of this size."""
 
 
 class Client:
@@ -99,7 +99,8 @@ class Client:
             async with self._session.request(method, url, json=body, allow_redirects=False) as response:
                 if response.status != 200:
                     reason = await response.text(errors="replace")
-                    raise Refused(f"{url} answered {response.status}: {reason:.400}")
+                    kind = Refused if response.status in (400, 413, 429) else GraphcompError
+                    raise kind(f"{url} answered {response.status}: {reason:.400}")
                 yield response
         except (self._aiohttp.ClientError, OSError, ValueError) as error:
             raise GraphcompError(f"No usable reply from {url}: {type(error).__name__}: {error}") from None

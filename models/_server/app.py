@@ -38,8 +38,10 @@ def build(link: Link, served: Served, api_key: str | None) -> FastAPI:
     def generating(kind: type[Call]) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(request: Request) -> Response:
             authorise(request)
+            body = await _body(request)
+            link.check_room(1)  # a full server does not tokenise
             # In a thread, so that tokenising a long prompt does not hold up the streams.
-            return Answer(link, await asyncio.to_thread(kind, await _body(request), served))
+            return Answer(link, await asyncio.to_thread(kind, body, served))
 
         return endpoint
 

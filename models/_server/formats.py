@@ -8,6 +8,7 @@ import json
 import time
 import uuid
 from dataclasses import dataclass
+from operator import length_hint
 from typing import Any
 
 from graphcomp._errors import GraphcompError
@@ -124,10 +125,11 @@ class Call(abc.ABC):
         whole("The number of prompts in one request", len(prompts), 1, self._served.max_requests)
         # A limit that the client set is met in full or refused. The default gives way to a long prompt.
         beside = f", beside {limit} of {asked:,}," if asked else ""
-        self.prompts = [
-            reader.read(prompt, f"Prompt {index}{beside}", room=asked or 1, special_tokens=raw)
-            for index, prompt in enumerate(prompts)
-        ]
+        # The longest first, so that one too long is refused before the others are tokenised.
+        for index in sorted(range(len(prompts)), key=lambda index: -length_hint(prompts[index])):
+            name = f"Prompt {index}{beside}"
+            prompts[index] = reader.read(prompts[index], name, room=asked or 1, special_tokens=raw)
+        self.prompts = prompts
 
 
 class Generate(Call):
@@ -212,6 +214,7 @@ class Chat(Completions):
         messages = fields.need("messages")
         if not isinstance(messages, list) or not messages:
             raise GraphcompError(f"messages must be a list of at least one message, got {messages!r:.60}.")
+        whole("The number of messages", len(messages), 1, self._served.reader.max_length)
         plain = [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
         if (prompt := self._served.reader.tokenizer.chat(plain)) is None:
             raise GraphcompError(f"{self._served.name} has no chat template. Use /v1/completions.")

@@ -110,13 +110,7 @@ class Link(asyncio.Protocol):
     @contextlib.contextmanager
     def job(self, prompts: list[list[int]], settings: Settings) -> Iterator[Job]:
         """Start the prompts, and cancel what is left of them on the way out."""
-        self.check()
-        if len(self._live) + len(prompts) > self._max_requests:
-            raise Refusal(
-                429,
-                f"The queue is full: {len(self._live):,} prompts are running or waiting, and "
-                f"--max-requests is {self._max_requests:,}. Try again later.",
-            )
+        self.check_room(len(prompts))
         keyed = {next(self._keys): prompt for prompt in prompts}
         outputs = [
             Output(key, index, len(prompt), self._tokenizer, settings.stop_strings)
@@ -143,6 +137,15 @@ class Link(asyncio.Protocol):
     def check(self) -> None:
         if self.closed.done():
             raise Refusal(503, ENGINE_GONE)
+
+    def check_room(self, count: int) -> None:
+        self.check()
+        if len(self._live) + count > self._max_requests:
+            raise Refusal(
+                429,
+                f"The queue is full: {len(self._live):,} prompts are running or waiting, and "
+                f"--max-requests is {self._max_requests:,}. Try again later.",
+            )
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)

@@ -296,6 +296,38 @@ def test_serving_runs_against_our_server(backend, run, server, tiny):
     assert (row["completed"], row["total_input_tokens"], row["total_output_tokens"]) == (8, 160, 48)
 
 
+@pytest.mark.parametrize("backend", ["sglang", "vllm"])
+def test_a_reply_that_ends_early_counts_as_what_it_is(backend, run, server, tiny):
+    stop = {"stop_token_ids": list(range(264))}
+    extra = json.dumps({"sampling_params": stop} if backend == "sglang" else stop)
+    flags = ["--num-prompts", 3, "--random-input-len", 8, "--random-output-len", 20, "--tokenizer", tiny]
+
+    run(
+        "bench",
+        "serving",
+        "--backend",
+        backend,
+        "--base-url",
+        server.url,
+        "--extra-request-body",
+        extra,
+        *flags,
+    )
+
+    assert rows()[0]["total_output_tokens"] == 3
+
+
+def test_server_latency_does_not_skip_a_failure(run, mock):
+    mock.faults = {2: "status"}
+
+    result = run(
+        "bench", "server-latency", "--base-url", f"http://127.0.0.1:{mock.port}", "--batch-size", 1, 2
+    )
+
+    assert (result.status, len(rows())) == (1, 1)
+    assert "out of order" in result.err
+
+
 def test_server_latency_times_each_case_after_a_warm_up(run, mock, mock_clock):
     url = f"http://127.0.0.1:{mock.port}"
 

@@ -129,6 +129,8 @@ def test_the_default_length_gives_way_to_a_long_prompt(server):
         (COMPLETIONS, {"prompt": "a", "logprobs": 0}, 400, "logprobs"),
         (COMPLETIONS, {"prompt": "a", "suffix": "b"}, 400, "unsupported field 'suffix'"),
         (COMPLETIONS, {"prompt": "a", "model": "other"}, 404, "Ask for 'tiny'"),
+        (COMPLETIONS, {"prompt": ["x" * 600, "x" * 700, 5]}, 400, "Prompt 1 is too long"),
+        (CHAT, {"messages": HELLO * 513}, 400, "The number of messages"),
         (CHAT, {"messages": []}, 400, "messages must be"),
         (CHAT, {"messages": [{"role": "tool", "content": "a"}]}, 400, "messages[0]: role"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "text parts"),

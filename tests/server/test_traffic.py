@@ -49,6 +49,7 @@ def test_a_full_queue_gets_429_until_there_is_room(server, stalled):
     with contextlib.closing(server.send("/v1/completions", LONG | {"prompt": ["a"] * 16})):
         wait_for_requests(server, 16)
         status, reply = server.ask("/v1/completions", {"prompt": "a"})
+        assert server.ask("/v1/completions", {"prompt": "x" * 600})[0] == 429  # it was not tokenised
     wait_for_requests(server, 0)
     stalled.clear()
 
