@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 import graphcomp
 from graphcomp import GraphcompWarning
+from graphcomp._cache import facts
 from graphcomp._cli import main
 from tests.compiler.kit import Stack, assert_same, graphed, ids, rows, twins
 from tests.compiler.test_changes import CHANGES
@@ -83,7 +84,7 @@ def test_a_second_model_traces_and_compiles_nothing_whatever_its_weights():
     assert (run().traces, (second := run()).traces, second.compiled, second.cache_hits) == (1, 0, 0, 4)
 
 
-@pytest.mark.parametrize("name", ["an attribute", "a hook", "an adapter", "new data", "train()"])
+@pytest.mark.parametrize("name", CHANGES)
 def test_the_checks_survive_a_warm_start(name):
     run()
     model, eager = twins()
@@ -109,6 +110,21 @@ def test_a_constructor_flag_or_an_option_is_a_miss_with_its_reason():
     assert run(scaled).misses == ("self.blocks.1.scale was 1, and is now 2",)
     assert "weights was" in run(Stack(bias=False)).misses[0]
     assert run(fusion=False).misses == ("fusion was True, and is now False",)
+
+
+@pytest.mark.parametrize("name", ["graphcomp", "python", "torch", "triton"])
+def test_another_version_of_a_library_is_a_miss_with_its_reason(name, monkeypatch):
+    run()
+    before = facts.software()[name]
+    monkeypatch.setitem(facts.software(), name, "next")
+    stats = run()
+    assert (stats.cache_hits, stats.misses) == (0, (f"{name} was {before}, and is now next",))
+
+
+def test_another_kind_of_device_compiles_its_own_pieces(monkeypatch):
+    run()
+    monkeypatch.setattr(facts, "hardware", lambda device: {"device": "another"})
+    assert run().compiled == 3
 
 
 def test_edited_source_is_a_miss_and_moved_source_is_not(tmp_path, monkeypatch):
