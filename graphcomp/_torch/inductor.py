@@ -40,7 +40,7 @@ _SETTINGS = {
     "pattern_matcher": False,
     "use_pre_grad_passes": False,  # they would see one opaque call
     "use_joint_graph_passes": False,  # their constant folding also returns inputs where the code made a copy
-    "fallback_random": True,  # draw the numbers that eager would
+    "fallback_random": True,  # Inductor's own generator needs those passes
     "cpp.dynamic_threads": True,  # so that the code does not depend on the thread count
 }
 

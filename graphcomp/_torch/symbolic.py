@@ -142,7 +142,12 @@ def fake_mode() -> Any:
 def lower(function: Callable[..., Any], examples: Sequence[Any], fake_mode: Any) -> fx.GraphModule:
     """The ATen ops that `function` runs on fake `examples`. Each node has its result in `meta["val"]`."""
     with fake_mode, enable_python_dispatcher(), fx.traceback.preserve_node_meta():
-        return proxy_tensor.make_fx(lambda *args: function(*args), _allow_non_fake_inputs=True)(*examples)
+        module = proxy_tensor.make_fx(lambda *args: function(*args), _allow_non_fake_inputs=True)(*examples)
+    # Later passes take an assertion with no message for dead code.
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_async.default):
+        node.target, node.args = torch.ops.aten._assert_async.msg, (*node.args, "An assertion failed.")
+        module.recompile()
+    return module
 
 
 def without_mutation(module: fx.GraphModule, examples: Sequence[Any]) -> fx.GraphModule:

@@ -157,3 +157,15 @@ def test_any_graph_computes_the_same_when_cut(steps):
         return values
 
     assert assert_function(function, (rows(3),), (rows(1),)).traces <= 1
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a failed assertion leaves a GPU unusable")
+def test_an_assertion_with_no_message_is_kept():
+    def checked(x):
+        torch._assert_async((x > 0).all())
+        return x + 1
+
+    compiled = graphcomp.compile(checked)
+    assert compiled(torch.ones(3)).tolist() == [2, 2, 2]
+    with pytest.raises(RuntimeError, match="assertion failed"):
+        compiled(-torch.ones(3))
