@@ -5,8 +5,8 @@ in the forward context: `batch`, and the backend as `attention`.
 """
 
 import functools
-from collections.abc import Callable, Hashable
-from typing import Any, NoReturn
+from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,12 @@ from graphcomp._split_op import split_op
 from graphcomp.custom_ops._backend import AttentionBackend
 from graphcomp.custom_ops._batch import Batch
 from graphcomp.custom_ops._checks import positive_number, whole_number
+from graphcomp.custom_ops._gradients import without_gradient
 
+NO_GRADIENT = (
+    "Paged attention has no gradient: the KV cache keeps no history. "
+    "Train with torch.nn.functional.scaled_dot_product_attention."
+)
 _SETTINGS = ("layer_id", "heads", "kv_heads", "head_size", "value_size", "scale", "window", "logit_cap")
 
 
@@ -103,9 +108,8 @@ def unified_attention_with_output(
 ) -> None:
     """Attend to the cached tokens and the new ones, and store the new keys and values if asked."""
     if torch.is_grad_enabled():
-        without_gradient(
-            functools.partial(_attend, q, k, v, output, save_kv_cache, layer_id), output, q, k, v
-        )
+        fill = functools.partial(_attend, q, k, v, output, save_kv_cache, layer_id)
+        without_gradient(NO_GRADIENT, fill, output, q, k, v)
     else:
         _attend(q, k, v, output, save_kv_cache, layer_id)
 
@@ -172,29 +176,6 @@ def _check(
                 f"Attention layer {layer_id} got {name} as {tensor.dtype} on {tensor.device}, but the KV "
                 f"cache is {cache.dtype} on {cache.device}. Give the cache the model's dtype and device."
             )
-
-
-def without_gradient(fill: Callable[[], None], output: Tensor, *inputs: Tensor | None) -> None:
-    """Let a forward pass run outside `no_grad`, and make its backward pass fail aloud."""
-    if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in inputs):
-        _WithoutGradient.apply(output, fill, *inputs)
-    else:
-        fill()
-
-
-class _WithoutGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, output: Tensor, fill: Callable[[], None], *inputs: Tensor | None) -> Tensor:
-        fill()
-        ctx.mark_dirty(output)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
-        raise GraphcompError(
-            "Paged attention has no gradient: the KV cache keeps no history. "
-            "Train with torch.nn.functional.scaled_dot_product_attention."
-        )
 
 
 def _batch_and_backend(context: Any) -> tuple[Batch, AttentionBackend]:

@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from graphcomp._errors import GraphcompError
 from graphcomp._split_op import split_op
 from graphcomp.custom_ops._checks import positive_number, whole_number
+from graphcomp.custom_ops._gradients import without_gradient
 from graphcomp.custom_ops._moe import padding
 from graphcomp.custom_ops._moe.layer import MAX_EXPERTS, Layer, reference, shares_scale, uses_kernels
 from graphcomp.custom_ops._quantized.schemes import Packed, check_device
 from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 
+_NO_GRADIENT = "Quantised experts have no gradient. Train floating ones, and quantise them afterwards."
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -81,13 +83,23 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         """Take `[tokens, H]`, and `[tokens, k]` twice; return `[tokens, H]`. Id -1 contributes nothing."""
-        if self.scheme is not None and torch.is_grad_enabled():  # rounding has no gradient worth following
-            x, topk_weights = x.detach(), topk_weights.detach()
         w13, w2 = _tensors(self.w13), _tensors(self.w2)
         op = _mixing_experts if shares_scale(self.scheme, w13[-1]) else _experts
-        return op(
-            x, topk_weights, topk_ids, w13, w2, self.scheme, self.first_expert, self.routed_scaling_factor
+        arguments = (
+            x,
+            topk_weights,
+            topk_ids,
+            w13,
+            w2,
+            self.scheme,
+            self.first_expert,
+            self.routed_scaling_factor,
         )
+        if self.scheme is None or not torch.is_grad_enabled():
+            return op(*arguments)
+        output = x.new_empty(x.shape)
+        without_gradient(_NO_GRADIENT, lambda: output.copy_(op(*arguments)), output, x, topk_weights)
+        return output
 
     def extra_repr(self) -> str:
         return (

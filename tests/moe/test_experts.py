@@ -51,7 +51,12 @@ def test_floating_experts_have_a_gradient():
 
 def test_quantised_experts_have_none():
     x = torch.randn(3, 128, device=DEVICE, requires_grad=True)
-    assert not make("w8a8")(x, *route(x[:, :4], 2)).requires_grad
+    experts = make("w8a8")
+    result = x + experts(x, *route(x[:, :4], 2))
+    with torch.no_grad():
+        torch.testing.assert_close(result, x + experts(x, *route(x[:, :4], 2)), rtol=1e-2, atol=1e-2)
+    with pytest.raises(GraphcompError, match="no gradient"):
+        result.sum().backward()
 
 
 @pytest.mark.parametrize(
