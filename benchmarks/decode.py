@@ -7,6 +7,7 @@ others idle, each is timed alone. A contender that fails costs only its own rema
 """
 
 import argparse
+import gc
 import multiprocessing
 import os
 import sys
@@ -138,6 +139,7 @@ class Contender:
         held, runner = self._reserved() - self.loaded_bytes, engine._scheduler.runner
         for part in (runner.model.body, runner.model.head, runner.decode_step):
             graphcomp.reset(part)
+        gc.collect()  # freeing the old graphs is no part of capturing
         # The first warm-up also compiled kernels for the sizes not seen before. This one only captures.
         return {
             "graphs": graphs,

@@ -5,6 +5,7 @@ step on the device. While the same requests keep decoding, a step uploads nothin
 recording that spans the body, the head and the sampler, and that advances the positions itself.
 """
 
+import contextlib
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 import graphcomp
+from graphcomp import _clock
 from graphcomp._compile.api import check_again, compile_for
 from graphcomp._options import Options
 from graphcomp.custom_ops import AttentionBackend, Batch
@@ -92,9 +94,12 @@ class Runner:
 
     def extend(self, requests: list[Request], new: list[int], previous: Launch | None) -> Launch:
         """Read `new` tokens of each request. Those that get past their prompt's end gain a token."""
-        if self._is_cold:
-            self._compile_decoding(sum(request.limit > 1 for request in requests))
-        hidden = self.hidden(requests, new, previous)
+        # One pause for all that a cold start imports and compiles costs less than one for each part.
+        with _clock.without_collection() if self._is_cold else contextlib.nullcontext():
+            if self._is_cold:
+                self._is_cold = False
+                self._compile_decoding(sum(request.limit > 1 for request in requests))
+            hidden = self.hidden(requests, new, previous)
         ready, last_rows = [], []
         for request, count, end in zip(requests, new, itertools.accumulate(new), strict=True):
             if request.scoring:
@@ -147,7 +152,6 @@ class Runner:
 
     def _compile_decoding(self, rows: int) -> None:
         """Before the first prefill, so that its fused kernels build while Inductor works on that."""
-        self._is_cold = False
         if rows and self.device.type == "cuda":
             two, weight = upload([0, 0], self.device), self.model.head.output.weight
             compile_for(self.model.body, (two, two.clone()), rows)

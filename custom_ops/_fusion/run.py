@@ -1,9 +1,9 @@
 """Launch a fused layer's kernels with given tiles."""
 
+import math
 from collections.abc import Sequence
 
 import torch
-import triton
 from torch import Tensor
 
 from graphcomp.custom_ops._fusion import arrivals
@@ -35,7 +35,7 @@ def run(operands: Operands, form: Form, tiles: Tiles, outputs: list[Tensor] | No
         scheme = form.scheme if tiles.rows > 1 else ""  # one row is quantised where it is multiplied
         raw, x = x, x.new_empty((rows, depth), dtype=x.dtype if scheme in ("", "w8a16") else torch.int8)
         summary = x.new_empty((1 + groups, rows), dtype=torch.float32) if scheme else None
-        width = triton.next_power_of_2(depth)
+        width = 1 << (depth - 1).bit_length()
         launch(
             input_kernel,
             (rows,),
@@ -48,9 +48,9 @@ def run(operands: Operands, form: Form, tiles: Tiles, outputs: list[Tensor] | No
         )
 
     widths = [output.shape[1] for output in outputs]
-    blocks = triton.cdiv(rows, tiles.rows)
-    bands = triton.cdiv(blocks, _BAND) or 1
-    count = sum(widths) // (tiles.columns * (2 if form.rotated else 1)) * triton.cdiv(blocks, bands)
+    blocks = math.ceil(rows / tiles.rows)
+    bands = math.ceil(blocks / _BAND) or 1
+    count = sum(widths) // (tiles.columns * (2 if form.rotated else 1)) * math.ceil(blocks / bands)
     partials = counters = None
     if tiles.splits > 1:
         partials = x.new_empty(tiles.splits * count * 2 * tiles.columns * tiles.rows, dtype=torch.float32)
@@ -72,7 +72,7 @@ def run(operands: Operands, form: Form, tiles: Tiles, outputs: list[Tensor] | No
         **dict(zip(("STRIDE0", "STRIDE1", "STRIDE2"), _three(form.strides), strict=True)),
         X_STRIDE=x.stride(0) if rows > 1 else 0,
         RESIDUAL_STRIDE=residual.stride(0) if residual is not None and rows > 1 else 0,
-        TABLE_STRIDES=tables[0].stride() if tables else None,
+        TABLE_STRIDES=(tables[0].stride(0) if rows > 1 else 0, tables[0].stride(1)) if tables else None,
         RMS=inner_norm,
         ACTIVATION=form.activation,
         GATED=form.gated,

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from graphcomp import _observers
+from graphcomp import _clock, _observers
 from graphcomp._cache.store import in_use
 from graphcomp._compile import warmup
 from graphcomp._compile.host import NEEDS_GRADIENTS, Host
@@ -108,7 +108,7 @@ class Compiled:
             return
         chosen, _ = dims.choose(self.function, args, kwargs, None, self.options, {})
         example = warmup.Example(args, kwargs, chosen)
-        with torch.no_grad():
+        with torch.no_grad(), _clock.without_collection():
             if untraced := self._untraced:
                 warmup.untraced(
                     example, self.host, functools.partial(untraced.call, ambient=ambient, warm_up=True)
