@@ -89,6 +89,7 @@ class Compilation:
             from graphcomp._compiler import wrapper
             from graphcomp._torch import inductor
 
+        on_cpu = all(spec.device.type == "cpu" for spec in piece.inputs)
         try:
             for hints in self._examples(plain.condition):
                 with symbolic.fresh_symbols(hints) as symbols:
@@ -99,15 +100,14 @@ class Compilation:
                         break
             for observer in _observers.watching():
                 observer.generated(piece, source)
-            wait = wrapper.standalone(source, constants, workers)
+            wait = wrapper.standalone(source, constants, workers, on_cpu)
         except Exception as error:
             variant = _failed(plain, error)
             return lambda: variant
 
         def finish() -> Variant:
             try:
-                aligned = any(spec.device.type != "cpu" for spec in piece.inputs)
-                return Variant(f"{plain.condition} and {assumed}", wait(), plain.fusions, aligned)
+                return Variant(f"{plain.condition} and {assumed}", wait(), plain.fusions, aligned=not on_cpu)
             except Exception as error:  # such as a missing C++ compiler
                 return _failed(plain, error)
 

@@ -8,8 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from graphcomp._compiler.driver import Binary, Launcher
 from graphcomp._torch import core
+
+_PARTS = 32
+_LEAST_SHARED = 2**17  # weights; a smaller product is done before other threads wake
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,16 @@ class CpuKernel:
 
     def __call__(self, *arguments: Any) -> None:
         _import(self.library)(*arguments)
+
+
+def cpu_mm(x: Tensor, weight: Tensor, *, out: Tensor) -> Tensor:
+    """`torch.mm`. On some processors BLAS gives one row only one thread, but it shares out a batch."""
+    depth, width = weight.shape
+    is_stream = len(x) == 1 and x.dtype == torch.float32 and depth * width >= _LEAST_SHARED
+    if not is_stream or width % _PARTS or weight.stride() != (1, depth) or not out.is_contiguous():
+        return torch.mm(x, weight, out=out)
+    torch.bmm(weight.T.view(_PARTS, -1, depth), x.T.expand(_PARTS, depth, 1), out=out.view(_PARTS, -1, 1))
+    return out
 
 
 @functools.cache

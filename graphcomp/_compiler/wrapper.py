@@ -11,11 +11,11 @@ from typing import Any
 
 from graphcomp._compiler.code import Code
 from graphcomp._compiler.driver import Binary
-from graphcomp._compiler.kernels import CpuKernel, GpuKernel
+from graphcomp._compiler.kernels import CpuKernel, GpuKernel, cpu_mm
 from graphcomp._torch import inductor
 
 
-def standalone(source: str, constants: dict[str, Any], workers: Executor) -> Callable[[], Code]:
+def standalone(source: str, constants: dict[str, Any], workers: Executor, on_cpu: bool) -> Callable[[], Code]:
     """Start building the kernels. The function returned waits for them."""
     kernels: dict[str, Future[Any]] = {}
     body = []
@@ -25,9 +25,10 @@ def standalone(source: str, constants: dict[str, Any], workers: Executor) -> Cal
             kernels[name] = kernel
         elif name not in constants:
             body.append(statement)
-    body = [_PublicNames().visit(statement) for statement in _needed(body)]
+    body = [_PublicNames(on_cpu).visit(statement) for statement in _needed(body)]
     text = "\n".join(map(ast.unparse, _needed(body)))
-    return lambda: Code(text, constants | {name: kernel.result() for name, kernel in kernels.items()})
+    names = constants | {"cpu_mm": cpu_mm} if on_cpu else constants
+    return lambda: Code(text, names | {name: kernel.result() for name, kernel in kernels.items()})
 
 
 def _start(value: ast.expr, workers: Executor) -> Future[Any] | None:
@@ -68,8 +69,13 @@ def _gpu_kernel(kernel: inductor.TritonKernel) -> GpuKernel:
 
 
 class _PublicNames(ast.NodeTransformer):
+    def __init__(self, on_cpu: bool) -> None:
+        self._on_cpu = on_cpu
+
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         match node:
+            case ast.Attribute(ast.Name("extern_kernels"), "mm") if self._on_cpu:
+                return ast.Name("cpu_mm")
             case ast.Attribute(ast.Name("extern_kernels"), name) if public := inductor.public_name(name):
                 return ast.Attribute(ast.Name("torch"), public)
         return self.generic_visit(node)

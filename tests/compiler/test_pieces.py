@@ -169,3 +169,14 @@ def test_an_assertion_with_no_message_is_kept():
     assert compiled(torch.ones(3)).tolist() == [2, 2, 2]
     with pytest.raises(RuntimeError, match="assertion failed"):
         compiled(-torch.ones(3))
+
+
+def test_large_products_on_a_cpu_match_eager_for_one_row_and_for_several():
+    weights = torch.randn(512, 320), torch.randn(300, 512), torch.randn(300, 448)
+
+    def chain(x):  # of these, only the first is shared among threads
+        return x @ weights[0].T @ weights[1].T @ weights[2] / 1000
+
+    compiled = graphcomp.compile(chain, fusion=False)
+    for x in (torch.randn(1, 320), torch.randn(3, 320)):
+        torch.testing.assert_close(compiled(x), chain(x), rtol=1e-4, atol=1e-4)
