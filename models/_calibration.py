@@ -35,7 +35,6 @@ _MERGES: list[Callable[..., Tensor]] = [torch.minimum, torch.maximum, torch.add,
 
 @dataclass(frozen=True)
 class Statistics:
-    tokens: int
     low: Tensor  # [layers, 2, kv_heads, head_size]: keys at any position, then values
     high: Tensor
     importance: dict[Ranking, Tensor]  # [layers, heads, head_size], summed over tokens; "k" has KV heads
@@ -100,13 +99,12 @@ def measure(model: Decoder, blocks: Iterable[list[int]]) -> Statistics:
     cos, sin = rotary_table(config, _BLOCK_TOKENS, device).chunk(2, dim=-1)
     sweep = torch.atan2(sin[1, 0], cos[1, 0]) * config.max_positions  # how far each pair of channels can turn
 
-    tokens, totals = 0, list[Tensor]()
+    totals: list[Tensor] = []
     for ids in blocks:
         angles = cos[: len(ids)], sin[: len(ids)]
         by_layer = [_observe(q, k, v, *angles, sweep) for q, k, v in _projections(model, ids, *angles)]
         seen = [torch.stack(column) for column in zip(*by_layer, strict=True)]
         totals = [merge(a, b) for merge, a, b in zip(_MERGES, totals, seen, strict=True)] if totals else seen
-        tokens += len(ids)
 
     low, high, q, k, qk = (total.cpu() for total in totals)
     if not all(each.isfinite().all() for each in (low, high, q, k, qk)):
@@ -114,7 +112,7 @@ def measure(model: Decoder, blocks: Iterable[list[int]]) -> Statistics:
             f"Calibration met an infinite or NaN query, key or value in {model.body.rotary.dtype}. "
             "Use bfloat16 or float32, and check the weights."
         )
-    return Statistics(tokens, low, high, {"q": q, "k": k, "qk": qk})
+    return Statistics(low, high, {"q": q, "k": k, "qk": qk})
 
 
 def _cut(ids: list[int], opening: list[int], config: ModelConfig) -> list[list[int]]:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 import torch
 
-from graphcomp.models._memory import explain_shortage
+from graphcomp.models._memory import explain_shortage, explaining_shortage
 from graphcomp.models._prefixes import Pages
 from graphcomp.models._request import Request
 from graphcomp.models._runner import Launch, Runner
@@ -69,11 +69,8 @@ class Scheduler:
         """The runner, with no step in flight."""
         with self.lock, self._on_device, torch.inference_mode():
             self._advance(launch=False, mix=False)
-            try:
+            with explaining_shortage():
                 yield self.runner
-            except RuntimeError as error:
-                explain_shortage(error)
-                raise
 
     def _advance(self, *, launch: bool, mix: bool) -> list[Request]:
         previous = self._in_flight

@@ -13,7 +13,7 @@ import typer
 from rich import box
 from rich.table import Table
 
-from graphcomp._cli import common, measure
+from graphcomp._cli import common, measure, sweep
 from graphcomp._errors import GraphcompError
 from graphcomp.models._files import locate
 
@@ -40,8 +40,8 @@ print(json.dumps({"finished": time.time(), "phases": _clock.seconds, **counts}))
 def startup(
     model: common.Model,
     input_len: Annotated[int, typer.Option(min=1, help="Tokens in the prompt.")] = 128,
-    run_name: Annotated[str, typer.Option(help="A label for the result lines.")] = "default",
-    result_filename: Annotated[Path, typer.Option(help="JSON lines are added to it.")] = Path("result.jsonl"),
+    run_name: sweep.RunName = "default",
+    result_filename: sweep.ResultFile = Path("result.jsonl"),
     device: common.Device = None,
     dtype: common.Dtype = None,
     dummy_weights: common.DummyWeights = False,

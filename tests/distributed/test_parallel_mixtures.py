@@ -1,13 +1,9 @@
 """Two ranks that share experts, quantised weights or a calibrated cache give what one process does."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 from graphcomp.models import Engine
-from tests.distributed.test_tensor_parallel import ENVIRONMENT
+from tests.distributed.ranks import run_two
 from tests.models import checkpoints, quantised
 
 SPARSE = {"ds_heavy_channel_num": 8, "ds_heavy_token_num": 3, "ds_sparse_decode_threshold": 0}
@@ -29,17 +25,8 @@ def test_two_ranks_give_one_process_s_scores(tmp_path):
         (str(qwen), {"kv_dtype": "int8", "prefix_cache": True, "dummy_weights": True}),
         (str(qwen), {"attention": "double-sparsity", "dummy_weights": True, **SPARSE}),
     ]
-    prompts, script = quantised.PROMPTS, Path(__file__).with_name("mixture_rank.py")
-    command = [sys.executable, script, json.dumps([prompts, cases]), tmp_path / "store"]
-    ranks = [
-        subprocess.Popen([*command, rank], env=os.environ | ENVIRONMENT, stdout=subprocess.PIPE, text=True)
-        for rank in "01"
-    ]
-    try:
-        first, second = (json.loads(rank.communicate(timeout=600)[0].splitlines()[-1]) for rank in ranks)
-    finally:
-        for rank in ranks:
-            rank.kill()
+    prompts = quantised.PROMPTS
+    (first, second), _ = run_two("mixture_rank.py", json.dumps([prompts, cases]), tmp_path / "store")
 
     assert first == second
     for (folder, options), seen in zip(cases, first, strict=True):

@@ -1,11 +1,9 @@
 """The Engine on several ranks. They are gloo processes on the loopback interface."""
 
 import gc
-import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,10 +11,8 @@ import torch.distributed as dist
 
 import graphcomp
 from graphcomp.models import Engine
+from tests.distributed.ranks import ENVIRONMENT, run_two
 from tests.models import checkpoints
-
-ROOT = Path(__file__).parents[2]
-ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
 
 
 @pytest.fixture(scope="module")
@@ -28,16 +24,7 @@ def folder(tmp_path_factory):
 
 
 def test_two_ranks_give_one_process_s_tokens_and_notice_when_one_dies(folder, tmp_path, empty_cache):
-    command = [sys.executable, Path(__file__).with_name("rank.py"), folder, tmp_path / "store"]
-    ranks = [
-        subprocess.Popen([*command, rank], env=os.environ | ENVIRONMENT, stdout=subprocess.PIPE, text=True)
-        for rank in "01"
-    ]
-    try:
-        first, second = (json.loads(rank.communicate(timeout=600)[0].splitlines()[-1]) for rank in ranks)
-    finally:
-        for rank in ranks:
-            rank.kill()
+    (first, second), exit_codes = run_two("rank.py", folder, tmp_path / "store")
 
     prompts = checkpoints.prompts(9, 2)
     for name, options in {"tokens": {}, "dummy": {"dummy_weights": True}}.items():
@@ -51,7 +38,7 @@ def test_two_ranks_give_one_process_s_tokens_and_notice_when_one_dies(folder, tm
     assert "different prompts" in first["disagreement"] and "different prompts" in second["disagreement"]
     assert first["traces"] == 1 and first["replays"] > 0
     assert not any("cannot be stored" in miss for miss in first["misses"])
-    assert [rank.returncode for rank in ranks] == [1, 9]
+    assert exit_codes == [1, 9]
 
 
 def test_torchrun_prints_one_answer(folder):
