@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from graphcomp._compiler.launch import has_kernels
 from graphcomp._errors import GraphcompError
-from graphcomp.custom_ops._launch import has_kernels
 
 # SplitMix64's increment and multipliers, as signed integers.
 STEP = 0x9E3779B97F4A7C15 - 2**64

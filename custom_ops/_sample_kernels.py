@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from graphcomp.custom_ops._launch import dependent_launch, interpreted, launch
+from graphcomp._compiler.launch import dependent_launch, interpreted, launch
 from graphcomp.custom_ops._sample_bits import (
     LEAST_KEY,
     from_rank,

@@ -11,19 +11,18 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
+from graphcomp._compiler.binaries import compiling_ahead
+from graphcomp._compiler.launch import dependent_launch, has_kernels, interpreted, launch
 from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops._attention import Attention
 from graphcomp.custom_ops._backend import AttentionBackend
 from graphcomp.custom_ops._batch import Batch
-from graphcomp.custom_ops._binaries import compiling_ahead
 from graphcomp.custom_ops._cache import KVCache
-from graphcomp.custom_ops._launch import dependent_launch, has_kernels, interpreted, launch
 from graphcomp.custom_ops._plan import FIELDS, HEADER, MAX_DECODE_ROWS, Plan, make_plan
 from graphcomp.custom_ops._rope import Rope
 from graphcomp.custom_ops._torch_backend import TorchBackend
 from graphcomp.custom_ops._tuning import HEAD_STEP, MAX_HEAD_SIZE, Chip, tune
 
-_MAX_SPLITS = 64
 # CUDA takes its own copy of up to 64 KiB of pageable memory, and returns without waiting for the device.
 _STAGED_WORDS = 2**14
 
@@ -49,15 +48,14 @@ class TritonBackend(AttentionBackend):
         self._write_kernel, self._describe = _write_kernel.write_kernel, _extend_kernel.describe
         self._int8 = cache.kv_dtype == torch.int8
         pdl = dependent_launch(cache.device)
-        self._chip = chip = Chip.of(cache.device)
+        chip = Chip.of(cache.device)
         layers = cache.layers.values()
         self._tunings = {
             each.layer_id: tune(each, cache.block_size, cache.dtype, chip, int8=self._int8, pdl=pdl)
             for each in layers
         }
         self._tile_tokens = min(tuning.tile_tokens for tuning in self._tunings.values())
-        packs = max(tuning.packs for tuning in self._tunings.values())
-        self._splits = max(2, min(_MAX_SPLITS, 3 * chip.multiprocessors // (2 * packs)))
+        self._splits = min(tuning.splits for tuning in self._tunings.values())
 
         heads = self._splits * max(layer.heads for layer in layers)
         self._scratch = (
@@ -153,8 +151,8 @@ class TritonBackend(AttentionBackend):
             q_stride, k_stride, v_stride, out_stride, tuning.window, *cache.scales(layer_id),
         )  # fmt: skip
         if self._items:
-            few = not self._decode_only or q.shape[0] * tuning.packs <= 2 * self._chip.multiprocessors
-            constants = tuning.few_rows if few else tuning.many_rows
+            rows = q.shape[0] if self._decode_only else 0
+            constants = next(each for most, each in tuning.decode.items() if rows <= most)
             grid = (self._items * tuning.packs,)
             launch(self._decode_kernel, grid, *args, *self._scratch, **constants, SAVE=save)
         if self._tiles:

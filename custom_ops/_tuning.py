@@ -3,15 +3,18 @@
 The rules were measured on an H100. Other GPUs get tiles that fit 99 KiB of shared memory.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from graphcomp.custom_ops._attention import Attention
+from graphcomp.custom_ops._plan import SPLIT_TOKENS
 
 MAX_HEAD_SIZE = 256
 HEAD_STEP = 16  # heads that one program of the write kernel takes
+_MAX_SPLITS = 64
 _NO_WINDOW = 2**30
 
 
@@ -35,8 +38,8 @@ class Tuning:
     packs: int  # programs per decode item or extend tile
     tile_tokens: int  # the most tokens that an extend tile holds
     window: int
-    few_rows: dict[str, Any]  # decode with at most two programs a multiprocessor, where latency decides
-    many_rows: dict[str, Any]  # decode where bandwidth decides
+    splits: int  # decode items among which long requests are shared
+    decode: dict[float, dict[str, Any]]  # by the most rows. Latency decides for few, and bandwidth for many.
     extend: dict[str, Any]
     write: dict[str, Any]
     copied_tile: tuple[int, int] | None  # the shape that extend fetches by Hopper's copy engine
@@ -57,8 +60,8 @@ def tune(
     }
     shape = sizes | {"PACK": pack, "SCALE": layer.scale, "CAP": layer.logit_cap}
     width = max(64, 1 << (max(layer.head_size, layer.value_size) - 1).bit_length())
-    # Decode stays under 48 KiB of shared memory. Past that, Triton has the multiprocessors trade their L1
-    # cache for more, which cost the kernels around it about 3 microseconds a layer.
+    packs, room = layer.heads // pack, chip.multiprocessors
+    # These stay under 48 KiB of shared memory, past which the kernels around them lose L1 cache.
     if dtype == torch.float32:  # exact products use no tensor cores, and large tiles compile slowly
         tile = 32 if width == 64 else 16
         few = many = _decode(tile, tile, stages=2)
@@ -75,23 +78,30 @@ def tune(
         few = many = _decode(32, 32, stages=3)
         extend = _extend(64, 32, stages=2)
 
+    decode, splits = {2 * room // packs: few, math.inf: many}, 3 * room // (2 * packs)
+    if chip.hopper and dtype != torch.float32 and not int8 and width <= 128:
+        # With a multiprocessor to itself, a program holds a whole split before its wait. After the wait, each
+        # trip to memory would queue behind the next kernel's weights.
+        decode = {room // packs: _decode(SPLIT_TOKENS, 8192 // width, stages=5, warps=8)} | decode
+        splits = splits if width == 64 else room // packs  # two of the narrower programs fit side by side
+
     windowed = layer.window is not None
     copyable = dtype != torch.float32 and layer.head_size == layer.value_size == width <= 128
     return Tuning(
-        packs=layer.heads // pack,
+        packs=packs,
         tile_tokens=extend["ROWS"] // pack,
         window=min(layer.window or _NO_WINDOW, _NO_WINDOW),
-        few_rows=shape | few,
-        many_rows=shape | many,
+        splits=max(2, min(_MAX_SPLITS, splits)),
+        decode={rows: shape | constants for rows, constants in decode.items()},
         extend=shape | extend | {"WINDOWED": windowed},
         write=sizes | {"HEAD_STEP": HEAD_STEP, "num_warps": 4},
         copied_tile=(extend["TILE"], width) if chip.hopper and copyable and not windowed else None,
     )
 
 
-def _decode(first: int, tile: int, stages: int) -> dict[str, int]:
+def _decode(first: int, tile: int, stages: int, warps: int = 4) -> dict[str, int]:
     # The page lookup takes half of the stages, so 5 keeps two tiles in flight and 3 keeps one.
-    return {"FIRST": first, "TILE": tile, "num_warps": 4, "num_stages": stages}
+    return {"FIRST": first, "TILE": tile, "num_warps": warps, "num_stages": stages}
 
 
 def _extend(rows: int, tile: int, stages: int) -> dict[str, int]:

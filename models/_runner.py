@@ -17,9 +17,9 @@ from torch import Tensor
 import graphcomp
 from graphcomp import _clock
 from graphcomp._compile.api import check_again, compile_for
+from graphcomp._compiler.binaries import compiling_ahead
 from graphcomp._options import Options
 from graphcomp.custom_ops import AttentionBackend, Batch
-from graphcomp.custom_ops._binaries import compiling_ahead
 from graphcomp.models._decoder import Decoder
 from graphcomp.models._request import Request
 from graphcomp.models._transfer import Method, Results, Rows, log_probabilities, upload

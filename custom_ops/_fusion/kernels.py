@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from graphcomp.custom_ops._arrivals import arrive, look
 from graphcomp.custom_ops._fusion.products import load_weights, with_few_rows, with_one_row
 from graphcomp.custom_ops._quantized import one_row
 from graphcomp.custom_ops._quantized.kernels import product
@@ -45,7 +46,7 @@ def linear_kernel(
     cos1: tl.tensor,
     sin1: tl.tensor,
     partials: tl.tensor,  # [SPLITS, tiles, 2, BN, BM], uninitialised
-    arrivals: tl.tensor,  # [tiles], zero between launches
+    arrivals: tl.tensor,  # [tiles], int64, uninitialised
     rows: tl.tensor,
     K: tl.constexpr,
     N0: tl.constexpr,
@@ -76,7 +77,7 @@ def linear_kernel(
     BURST: tl.constexpr,  # rows of a quantised weight that are fetched together for one row of x
     WARPS: tl.constexpr,
     STAGES: tl.constexpr,
-    AHEAD: tl.constexpr,  # columns of its weights that a program asks the L2 cache for before it waits
+    AHEAD: tl.constexpr,  # further columns of weights that a program asks the L2 cache for before it waits
     TRIGGER: tl.constexpr,  # the next kernel may start: 0 before the wait, 1 after it, 2 after the product
     EARLY: tl.constexpr,
     PDL: tl.constexpr,
@@ -121,16 +122,17 @@ def linear_kernel(
         u = one_row.fetch(one, i, True, SCHEME, K, GROUP, LANES, BURST, ROW_STEP)
         v = one_row.fetch(other, j, True, SCHEME, K, GROUP, LANES, BURST, ROW_STEP) if PAIRED else u
         g: tl.tensor = one_row.in_lanes(gain, SCHEME, K, GROUP, LANES) if gain is not None else 1.0
-    if PDL and EARLY and AHEAD > 0:
-        _prefetch(first_rows, AHEAD, K // PACKING // SPLITS)
+    HELD: tl.constexpr = BK if BM == 1 and SCHEME == "" else 0  # columns that wait in registers
+    if PDL and EARLY and AHEAD > 0 and K > HELD:
+        _prefetch(first_rows + HELD, AHEAD, K // PACKING // SPLITS - HELD)
         if PAIRED:
-            _prefetch(second_rows, AHEAD, K // PACKING // SPLITS)
+            _prefetch(second_rows + HELD, AHEAD, K // PACKING // SPLITS - HELD)
         if SCHEME != "":
             _prefetch(first_weights[1], 128, K // GROUP)
             if PAIRED:
                 _prefetch(second_weights[1], 128, K // GROUP)
 
-    if BM == 1 and SCHEME == "":  # the first tile waits in registers
+    if HELD > 0:
         k = tl.arange(0, BK)
         u = load_weights(first_rows, k, K)
         v = load_weights(second_rows, k, K) if PAIRED else u
@@ -142,6 +144,8 @@ def linear_kernel(
         if TRIGGER == 1:
             gdc_launch_dependents()
 
+    if SPLITS > 1:
+        found = look(arrivals + tl.program_id(0))
     m = top + tl.arange(0, BM)[None, :]
     live = m < rows
     tables = cos0, sin0, cos1, sin1
@@ -171,7 +175,7 @@ def linear_kernel(
 
     is_last = True
     if SPLITS > 1:
-        is_last, a, b = _merge(a, b, partials, arrivals, PAIRED, SPLITS, BM, BN)
+        is_last, a, b = _merge(a, b, partials, arrivals, found, PAIRED, SPLITS, BM, BN)
     if is_last:
         if BM > 64:
             extras = _extras(residual, tables, m, n, live, RESIDUAL_STRIDE, TABLE_STRIDES, ROTATED, HEAD)
@@ -243,6 +247,7 @@ def _merge(
     b: tl.tensor,
     partials: tl.tensor,
     arrivals: tl.tensor,
+    found: tl.tensor,
     PAIRED: tl.constexpr,
     SPLITS: tl.constexpr,
     BM: tl.constexpr,
@@ -254,10 +259,8 @@ def _merge(
     tl.store(places + tl.program_id(1) * size, a)
     if PAIRED:
         tl.store(places + tl.program_id(1) * size + BN * BM, b)
-    tl.debug_barrier()  # every thread has stored before one of them announces it
-    is_last = tl.atomic_add(arrivals + tile, 1, sem="acq_rel") == SPLITS - 1
+    is_last = arrive(arrivals + tile, found, SPLITS)
     if is_last:
-        tl.store(arrivals + tile, 0)
         a, b = tl.zeros_like(a), tl.zeros_like(b)
         for split in tl.static_range(SPLITS):
             a += tl.load(places + split * size, cache_modifier=".cg")

@@ -9,18 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from graphcomp._compiler.launch import has_kernels, interpreted
 from graphcomp._compiler.program import Piece
-from graphcomp.custom_ops._fusion import arrivals, tiles
+from graphcomp.custom_ops._fusion import tiles
 from graphcomp.custom_ops._fusion.layer import Form, Operands, empty_outputs
-from graphcomp.custom_ops._launch import has_kernels, interpreted
 
 
 class Fusion:
     """What the compiler sees of fusion."""
 
     def applies(self, device: torch.device) -> bool:
-        """Asked once for each program, before it runs."""
-        arrivals.set_up(device)
         return has_kernels(device) or (device.type == "cpu" and interpreted())
 
     def rules_out(self, piece: Piece, sizes: tuple[int, ...]) -> str | None:
@@ -57,12 +55,12 @@ def compute(operands: Operands, form: Form) -> list[Tensor]:
 
 def compile_ahead(*args: Any) -> None:
     """Start compiling the kernels for these fake operands, while the compiler goes on to other pieces."""
-    from graphcomp.custom_ops import _binaries
+    from graphcomp._compiler import binaries
     from graphcomp.custom_ops._fusion import run
 
     operands, form = Operands(*args[:-1]), _decode(args[-1])
     if not interpreted():
-        with _binaries.compiling_ahead():
+        with binaries.compiling_ahead():
             run.run(operands, form, tiles.choose(tiles.Shape.of(operands, form)))
 
 

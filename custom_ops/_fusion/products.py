@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from graphcomp.custom_ops._launch import interpreted
+from graphcomp._compiler.launch import interpreted
 
 INTERPRETED = tl.constexpr(interpreted())
 

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from graphcomp.custom_ops._fusion import arrivals
+from graphcomp._compiler.launch import dependent_launch, launch
 from graphcomp.custom_ops._fusion.input_kernel import input_kernel
 from graphcomp.custom_ops._fusion.kernels import linear_kernel
 from graphcomp.custom_ops._fusion.layer import Form, Operands, empty_outputs
 from graphcomp.custom_ops._fusion.tiles import Tiles
-from graphcomp.custom_ops._launch import dependent_launch, launch
 
 _BAND = 16  # blocks of rows that pass over the weights together
 
@@ -51,10 +50,10 @@ def run(operands: Operands, form: Form, tiles: Tiles, outputs: list[Tensor] | No
     blocks = math.ceil(rows / tiles.rows)
     bands = math.ceil(blocks / _BAND) or 1
     count = sum(widths) // (tiles.columns * (2 if form.rotated else 1)) * math.ceil(blocks / bands)
-    partials = counters = None
+    partials = arrivals = None
     if tiles.splits > 1:
         partials = x.new_empty(tiles.splits * count * 2 * tiles.columns * tiles.rows, dtype=torch.float32)
-        counters = arrivals.counters(x)
+        arrivals = x.new_empty(count, dtype=torch.int64)
     launch(
         linear_kernel,
         (count, tiles.splits, bands),
@@ -66,7 +65,7 @@ def run(operands: Operands, form: Form, tiles: Tiles, outputs: list[Tensor] | No
         residual,
         *(tables if tables else (None,) * 4),
         partials,
-        counters,
+        arrivals,
         rows,
         **dict(zip(("N0", "N1", "N2"), [*widths, 0, 0], strict=False)),
         **dict(zip(("STRIDE0", "STRIDE1", "STRIDE2"), _three(form.strides), strict=True)),

@@ -7,8 +7,8 @@ import torch
 
 from graphcomp._cache import facts
 from graphcomp._cache.store import in_use, store_at
+from graphcomp._compiler import binaries
 from graphcomp._errors import GraphcompError
-from graphcomp.custom_ops import _binaries
 from graphcomp.custom_ops._fusion import run, tiles
 from graphcomp.custom_ops._fusion.layer import Form, Operands
 from graphcomp.custom_ops._fusion.tiles import Shape, Tiles
@@ -40,7 +40,7 @@ def tiles_for(operands: Operands, form: Form) -> Tiles:
 
 def _best(operands: Operands, form: Form, shape: Shape) -> Tiles:
     candidates = tiles.candidates(shape)
-    with _binaries.compiling_ahead():
+    with binaries.compiling_ahead():
         for candidate in candidates:
             run.run(operands, form, candidate)
     flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=shape.device)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graphcomp.custom_ops._launch import has_kernels
+from graphcomp._compiler.launch import has_kernels
 from graphcomp.custom_ops._quantized.schemes import FP8, LARGEST, TINY, Packed, linear_reference
 
 MAX_EXPERTS = 4096  # kernels hold a number for each in their registers

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphcomp._compiler.launch import has_kernels
 from graphcomp._context import get_forward_context
 from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops._backend import AttentionBackend
 from graphcomp.custom_ops._batch import Batch
-from graphcomp.custom_ops._launch import has_kernels
 from graphcomp.custom_ops._moe.layer import Real
 from graphcomp.custom_ops._tree.attention import TreeBackend
 

@@ -7,7 +7,7 @@ are the left operand, which tensor cores take from registers, so they are unpack
 import triton
 import triton.language as tl
 
-from graphcomp.custom_ops._launch import interpreted
+from graphcomp._compiler.launch import interpreted
 from graphcomp.custom_ops._quantized import schemes
 
 INTERPRETED = tl.constexpr(interpreted())

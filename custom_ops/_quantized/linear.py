@@ -6,10 +6,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from graphcomp._compiler.launch import has_kernels
 from graphcomp._errors import GraphcompError, GraphcompWarning
-from graphcomp.custom_ops._fusion import arrivals, op, tiles
+from graphcomp.custom_ops._fusion import op, tiles
 from graphcomp.custom_ops._fusion.layer import Form, Operands
-from graphcomp.custom_ops._launch import has_kernels
 from graphcomp.custom_ops._quantized.schemes import Packed, linear_reference
 from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 
@@ -104,7 +104,6 @@ def _run(x: Tensor, *args: Any) -> Tensor:
             stored[2:],
             weight.input_scale,
         )
-        arrivals.set_up(x.device)
         return op.compute(operands, Form(strides=(len(weight.values),), scheme=scheme))[0]
     if has_kernels(x.device):
         warnings.warn(

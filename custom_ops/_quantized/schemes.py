@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from graphcomp._compiler.launch import has_kernels
 from graphcomp._errors import GraphcompError
-from graphcomp.custom_ops._launch import has_kernels
 
 FP8 = torch.float8_e4m3fn
 LARGEST = {torch.int8: 127.0, FP8: 448.0}

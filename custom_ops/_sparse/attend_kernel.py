@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from graphcomp.custom_ops._arrivals import arrive, look
 from graphcomp.custom_ops._decode_kernel import _merge
 from graphcomp.custom_ops._sparse.select_kernels import NEWEST
 from graphcomp.custom_ops._tiles import attend_tile, empty_state, load_rows, padded, store_rows
@@ -29,7 +30,7 @@ def attend_kernel(
     buffers: tl.tensor,  # [rows * KV_HEADS]
     partials: tl.tensor,  # [rows * KV_HEADS, splits, GROUP, V], float32
     log_totals: tl.tensor,  # [rows * KV_HEADS, splits, GROUP], float32
-    arrivals: tl.tensor,  # [rows * KV_HEADS], zero between launches. Unused with one split.
+    arrivals: tl.tensor,  # [rows * KV_HEADS], int64, uninitialised
     q_stride: tl.tensor,
     k_stride: tl.tensor,
     v_stride: tl.tensor,
@@ -53,6 +54,7 @@ def attend_kernel(
         gdc_wait()
     if request >= tokens:
         return
+    found = look(arrivals + lane)
     if buffers is not None:
         is_hot = tl.load(buffers + lane) >= 0
         chosen = tl.where(is_hot, hot_chosen, chosen)
@@ -88,7 +90,5 @@ def attend_kernel(
         first = lane * splits * GROUP
         store_rows(partials + (first + split * GROUP + member) * V, result, is_member, V)
         tl.store(log_totals + first + split * GROUP + member, top + tl.log2(total), is_member)
-        tl.debug_barrier()  # every thread's stores come before the one thread's release
-        if tl.atomic_add(arrivals + lane, 1, sem="acq_rel") == splits - 1:
-            tl.store(arrivals + lane, 0)
+        if arrive(arrivals + lane, found, splits):
             _merge(out, partials + first * V, log_totals + first, splits, GROUP, GROUP, V)

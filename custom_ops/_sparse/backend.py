@@ -10,15 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphcomp._compiler.binaries import compiling_ahead
+from graphcomp._compiler.launch import interpreted
 from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops._attention import Attention
 from graphcomp.custom_ops._backend import AttentionBackend
 from graphcomp.custom_ops._batch import Batch
-from graphcomp.custom_ops._binaries import compiling_ahead
 from graphcomp.custom_ops._cache import KVCache
 from graphcomp.custom_ops._checks import positive_number, whole_number
-from graphcomp.custom_ops._fusion import arrivals
-from graphcomp.custom_ops._launch import interpreted
 from graphcomp.custom_ops._sparse import reference, swap_ops
 from graphcomp.custom_ops._sparse.offload import HostKVCache, Pool
 from graphcomp.custom_ops._sparse.step import Step, Words
@@ -133,7 +132,6 @@ class DoubleSparsityBackend(AttentionBackend):
         if self._pool:
             self._pool.ops = swap_ops.KERNELS
         if not interpreted():
-            arrivals.set_up(cache.device)
             layer, batch = next(iter(cache.layers.values())), Batch([[0]], [0], [1])
             q, k, output, v = (
                 torch.empty((1, heads * size), dtype=cache.dtype, device=cache.device)

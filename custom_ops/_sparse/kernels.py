@@ -8,9 +8,8 @@ import functools
 import torch
 from torch import Tensor
 
+from graphcomp._compiler.launch import dependent_launch, launch
 from graphcomp.custom_ops._attention import Attention
-from graphcomp.custom_ops._fusion import arrivals
-from graphcomp.custom_ops._launch import dependent_launch, launch
 from graphcomp.custom_ops._sparse.attend_kernel import attend_kernel
 from graphcomp.custom_ops._sparse.select_kernels import score_kernel, select_kernel, write_kernel
 from graphcomp.custom_ops._sparse.step import Step
@@ -101,10 +100,11 @@ def attend(
     splits = -(-tiles // -(-tiles // wanted))  # none is empty
     log_totals = q.new_empty((lanes, splits, group), dtype=torch.float32)
     partials = log_totals.new_empty((lanes, splits, group, layer.value_size))
+    arrivals = q.new_empty(lanes, dtype=torch.int64)
     launch(
         attend_kernel,
         (lanes, splits),
-        *(q, k, v, result, plan, *chosen, *(hot or [None] * 4), partials, log_totals, arrivals.counters(q)),
+        *(q, k, v, result, plan, *chosen, *(hot or [None] * 4), partials, log_totals, arrivals),
         *(q.stride(0), k.stride(0), v.stride(0), result.stride(0)),
         KV_HEADS=layer.kv_heads,
         GROUP=group,

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from graphcomp._compiler.launch import dependent_launch, has_kernels, launch
 from graphcomp._errors import GraphcompError
-from graphcomp.custom_ops._launch import dependent_launch, has_kernels, launch
 
 # Measured on an H100.
 _RESOLVE_TILE = 2048

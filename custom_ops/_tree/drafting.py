@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from graphcomp.custom_ops._launch import has_kernels
+from graphcomp._compiler.launch import has_kernels
 
 
 class Candidates(NamedTuple):

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from graphcomp.custom_ops._launch import launch
+from graphcomp._compiler.launch import launch
 from graphcomp.custom_ops._sample_bits import LEAST_KEY, key_index, key_score, sort_key
 from graphcomp.custom_ops._tiles import LOWEST, padded
 from graphcomp.custom_ops._tree.drafting import Candidates, Tree

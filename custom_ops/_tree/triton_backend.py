@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphcomp._compiler.launch import dependent_launch, launch
 from graphcomp.custom_ops._attention import Attention
 from graphcomp.custom_ops._batch import Batch
 from graphcomp.custom_ops._cache import KVCache
-from graphcomp.custom_ops._launch import dependent_launch, launch
 from graphcomp.custom_ops._tree.attention import TreeBackend
 from graphcomp.custom_ops._tuning import Chip
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from graphcomp.custom_ops._launch import has_kernels
+from graphcomp._compiler.launch import has_kernels
 from graphcomp.custom_ops._sample import Sampling, cutoff_reference, uniform_reference
 from graphcomp.custom_ops._tree.drafting import Tree
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from graphcomp.custom_ops._launch import launch
+from graphcomp._compiler.launch import launch
 from graphcomp.custom_ops._sample import Sampling
 from graphcomp.custom_ops._sample_bits import random_stream, uniform_at
 from graphcomp.custom_ops._sample_kernels import find_cutoffs

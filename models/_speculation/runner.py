@@ -14,8 +14,8 @@ from torch import Tensor
 
 import graphcomp
 from graphcomp._compile.api import find
+from graphcomp._compiler.launch import has_kernels
 from graphcomp.custom_ops import AttentionBackend, Batch, TritonBackend
-from graphcomp.custom_ops._launch import has_kernels
 from graphcomp.custom_ops._tree.attention import TreeBackend
 from graphcomp.custom_ops._tree.triton_backend import TritonTreeBackend
 from graphcomp.models._decoder import Decoder

@@ -10,14 +10,14 @@ from unittest.mock import patch
 
 import torch
 
-from graphcomp.custom_ops import _binaries
+from graphcomp._compiler import binaries
 from graphcomp.custom_ops._fusion import layer, run, tiles
 from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 
 
 def compile_and_report(kernel, grid, *args, **constants):
-    kinds = tuple(_binaries._kind(arg, 0) for arg in args)
-    print(_binaries.compile_for(kernel, kinds, constants, CAPABILITY).shared)
+    kinds = tuple(binaries._kind(arg, 0) for arg in args)
+    print(binaries.compile_for(kernel, kinds, constants, CAPABILITY).shared)
 
 
 def gated(scheme, rows, group_size=None):

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.gpu
 
 SCRIPT = """
 import sys, torch, triton, triton.language as tl
-from graphcomp.custom_ops._launch import launch
+from graphcomp._compiler.launch import launch
 
 @triton.jit
 def add(source, target, count, amount, WIDTH: tl.constexpr):

@@ -2,7 +2,7 @@
 
 A kernel that takes the constant `PDL=True` is a dependent launch: it may start while earlier kernels
 still run. Before `gdc_wait` it writes nothing, and reads only what no kernel in flight can write.
-Every program waits before it exits, so that a finished kernel implies that all before it have finished.
+At least one program waits before it exits, so a finished kernel implies that all before it have finished.
 """
 
 import functools
@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from graphcomp._compiler import binaries
 from graphcomp._torch import core
-from graphcomp.custom_ops import _binaries
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
@@ -21,10 +21,10 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
     if interpreted():
         kernel[grid](*args, **constants)
     elif index == core.current_gpu():
-        _binaries.run(kernel, grid, index, args, constants)
+        binaries.run(kernel, grid, index, args, constants)
     else:
         with torch.cuda.device(index):  # a launch goes to the current device, wherever the data is
-            _binaries.run(kernel, grid, index, args, constants)
+            binaries.run(kernel, grid, index, args, constants)
 
 
 @functools.cache
