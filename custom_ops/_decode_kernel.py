@@ -66,8 +66,6 @@ def decode_kernel(
     TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    if PDL:
-        gdc_launch_dependents()
     item = tl.program_id(0) // (HEADS // PACK)
     first_head = tl.program_id(0) % (HEADS // PACK) * PACK
     kv_head = first_head // (HEADS // KV_HEADS)
@@ -77,7 +75,7 @@ def decode_kernel(
     oldest = tl.maximum(cached - window + 1, 0)
     start, end, active = _share(oldest // TILE * TILE, cached, split, splits, TILE)
     if (item >= items) | (split >= active):
-        if PDL:
+        if PDL and item == 0:  # the other idle programs make room at once
             gdc_wait()
         return
 
@@ -92,6 +90,7 @@ def decode_kernel(
         of_keys, of_values = load_scales(key_scales, own, QK), load_scales(value_scales, own, V)
     if PDL:
         gdc_wait()
+        gdc_launch_dependents()  # only now, so that the next kernel's first weights load while this one works
 
     row = row.to(tl.int64)
     head = first_head + tl.arange(0, padded(PACK))

@@ -28,34 +28,34 @@ class Tiles(NamedTuple):
 # By the most rows, then by role, then by the greatest depth.
 FLOATING: dict[int, dict[str, dict[float, Tiles]]] = {
     1: {
-        "rope": {1024: Tiles(4, 1024, 4), 2048: Tiles(8, 1024, 8), math.inf: Tiles(4, 2048, 4)},
-        "gated": {1024: Tiles(2, 1024, 2), 2048: Tiles(4, 1024, 2), math.inf: Tiles(4, 2048, 4)},
+        "rope": {2048: Tiles(4, 1024, 4), math.inf: Tiles(4, 1024, 2)},
+        "gated": {1024: Tiles(1, 1024, 1), 2048: Tiles(4, 1024, 2), math.inf: Tiles(2, 1024, 4)},
         "wide": {2048: Tiles(4, 1024, 4), math.inf: Tiles(4, 2048, 8)},
         "plain": {
             1024: Tiles(1, 1024, 4),
-            1536: Tiles(4, 2048, 8),
-            2048: Tiles(2, 2048, 2),
-            4096: Tiles(8, 2048, 4),
+            1536: Tiles(2, 2048, 4),
+            2048: Tiles(1, 2048, 1),
+            4096: Tiles(8, 2048, 8, ahead=512),
             8192: Tiles(8, 4096, 8),
-            math.inf: Tiles(1, 2048, 4),
+            math.inf: Tiles(4, 8192, 8),
         },
     },
     16: {
         "rope": {
             1024: Tiles(16, 64, 4, stages=4, lanes=4, ahead=1024, trigger=1),
-            2048: Tiles(16, 256, 2, stages=4, ahead=1024),
-            math.inf: Tiles(16, 64, 8, stages=4, lanes=8, ahead=1024),
+            math.inf: Tiles(16, 128, 4, stages=5, lanes=4, ahead=1024, trigger=1),
         },
         "gated": {
             1024: Tiles(16, 64, 4, stages=4, lanes=4, ahead=1024, trigger=1),
-            2048: Tiles(64, 64, 4, stages=6, ahead=1024, trigger=2),
-            math.inf: Tiles(16, 128, 4, stages=3, lanes=4, ahead=1024, trigger=2),
+            2048: Tiles(64, 256, 4, stages=3, ahead=1024, trigger=2),
+            math.inf: Tiles(16, 128, 4, stages=5, lanes=4, ahead=1024, trigger=2),
         },
         "wide": {math.inf: Tiles(16, 64, 4, stages=4, lanes=4, ahead=1024, trigger=1)},
         "plain": {
             1536: Tiles(16, 64, 4, stages=4, lanes=4, ahead=2048, trigger=1),
-            2048: Tiles(64, 128, 4, stages=4, ahead=512, trigger=1),
-            4096: Tiles(16, 128, 4, stages=3, lanes=4, ahead=1024),
+            2048: Tiles(16, 128, 4, stages=5, lanes=4, ahead=2048),
+            4096: Tiles(16, 128, 4, stages=5, lanes=4, ahead=1024, trigger=1),
+            8192: Tiles(16, 64, 4, stages=7, lanes=4, ahead=256, trigger=1),
             math.inf: Tiles(16, 128, 4, stages=3, lanes=4, ahead=256, trigger=1),
         },
     },
@@ -66,12 +66,14 @@ FLOATING: dict[int, dict[str, dict[float, Tiles]]] = {
         },
         "gated": {
             1024: Tiles(64, 64, 4, stages=5, ahead=1024, trigger=1),
-            math.inf: Tiles(64, 128, 4, stages=4, ahead=256, trigger=1),
+            2048: Tiles(64, 128, 4, stages=4, ahead=256, trigger=1),
+            math.inf: Tiles(64, 64, 4, stages=5, ahead=256, trigger=2),
         },
         "wide": {math.inf: Tiles(64, 64, 4, stages=5, ahead=1024, trigger=1)},
         "plain": {
             1024: Tiles(64, 64, 4, stages=5, ahead=1024, trigger=1),
-            math.inf: Tiles(64, 128, 4, stages=4, ahead=256, trigger=1),
+            8192: Tiles(64, 128, 4, stages=4, ahead=256, trigger=1),
+            math.inf: Tiles(64, 128, 4, stages=6, ahead=256),
         },
     },
 }
