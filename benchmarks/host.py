@@ -11,6 +11,8 @@ import os
 import random
 import statistics
 import time
+from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -71,16 +73,27 @@ class Model(nn.Module):
         return x
 
 
-def microseconds(model: Model, ids: Tensor, fields: dict[str, object]) -> float:
-    """The median time in the call itself. With paged attention, each call has a new batch to prepare."""
-    times, positions = [], ids.clone()
+def microseconds(call: Callable[[Tensor, Tensor], object], ids: Tensor, fields: dict[str, object]) -> float:
+    """The median time in the call itself. Each has a new batch, and tensors at other addresses."""
+    times, kept = [], deque(maxlen=4)
     for step in range(300):
         batch = Batch([[row] for row in range(len(ids))], [step % 60] * len(ids), [1] * len(ids))
+        inputs = ids.clone(), ids.clone()
         if step % 10 == 0:
             measure.synchronize(ids.device)
         with graphcomp.forward_context(batch=batch, **fields):
-            times.append(measure.seconds(model, ids, positions))
+            start = time.perf_counter()
+            output = call(*inputs)
+            times.append(time.perf_counter() - start)
+        kept.append((inputs, output))
     return 1e6 * statistics.median(times[50:])
+
+
+def plan_attention(ids: Tensor, positions: Tensor) -> None:
+    """The part of a call that is the backend's own work, and that an eager call does too."""
+    context = graphcomp.get_forward_context()
+    context.attention.graph_key(context.batch)
+    context.attention.prepare_graph(context.batch, len(ids))
 
 
 def memory(device: torch.device) -> str:
@@ -126,6 +139,9 @@ def main() -> None:
                 exact, padded = (microseconds(model, torch.arange(n, device=device), fields) for n in (4, 3))
             name = f"{'paged attention' if paged else 'one-launch op'}, {mode}{', frozen' * frozen}"
             print(f"{name:38} {exact:7.1f} us at a bucket's size, {padded:7.1f} us padded")
+    if device.type == "cuda":
+        planning = microseconds(plan_attention, torch.arange(4, device=device), fields)
+        print(f"{'of which the backend plans the batch':38} {planning:7.1f} us")
 
 
 if __name__ == "__main__":

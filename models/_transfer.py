@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphcomp._runtime import ferry
+from graphcomp._torch import core
 from graphcomp.custom_ops import sample
 from graphcomp.custom_ops._sample import Sampling
 from graphcomp.models._request import Request
@@ -93,12 +95,11 @@ class Results:
         ]
         self._arrived = torch.cuda.Event() if cuda else None
         self._filled: list[Tensor] = []
+        self._device = device
+        self._known: set[tuple[int, int]] = set()  # each buffer with the streams on which torch has filled it
 
     def fetch(self, chosen: Sequence[Tensor]) -> None:
-        self._filled = [
-            buffer[: tensor.shape[0]].copy_(tensor, non_blocking=True)
-            for buffer, tensor in zip(self._buffers, chosen, strict=False)
-        ]
+        self._filled = [self._copy(index, tensor) for index, tensor in enumerate(chosen)]
         if self._arrived is not None:
             self._arrived.record()
 
@@ -106,3 +107,21 @@ class Results:
         if self._arrived is not None:
             self._arrived.synchronize()
         return [buffer.tolist() for buffer in self._filled]
+
+    def _copy(self, index: int, tensor: Tensor) -> Tensor:
+        """By a kernel, since the device idles for some microseconds around a copy between two steps.
+
+        The first on each stream is torch's, so that it waits for that stream before it reuses the memory.
+        """
+        target = self._buffers[index][: tensor.shape[0]]
+        if (
+            ferry.runs_on(self._device)
+            and tensor.stride() == (1,)
+            and tensor.dtype == target.dtype
+            and len(target)
+        ):
+            if (key := (index, core.raw_stream(self._device.index))) in self._known:
+                ferry.copy(tensor, target)
+                return target
+            self._known.add(key)
+        return target.copy_(tensor, non_blocking=True)

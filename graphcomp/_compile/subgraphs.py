@@ -21,7 +21,7 @@ from graphcomp._runtime.executable import Executable
 from graphcomp._runtime.replayer import Plan
 from graphcomp._runtime.run import active
 from graphcomp._torch import core, dynamo, floats, symbolic
-from graphcomp._tracing import tracer
+from graphcomp._tracing import describe, tracer
 from graphcomp._tracing.shapes import Sizes, Spec, evaluate
 from graphcomp._tracing.trace import Graph
 
@@ -97,7 +97,7 @@ class Subgraph:
         self.built: Built | None = None
         self.problem = None
         try:
-            if not all(tracer.is_plain(value) or isinstance(value, int | torch.SymInt) for value in inputs):
+            if not all(describe.is_plain(value) or isinstance(value, int | torch.SymInt) for value in inputs):
                 raise TraceError("It takes something other than plain tensors and sizes.")
             tracer.check_graph(module)
             with torch.no_grad():

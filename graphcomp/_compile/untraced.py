@@ -197,6 +197,12 @@ class Untraced:
         device = self._device(tensors)
         if not host.replayer.uses_graphs(device):
             return None, 0
+        if odd := [tensor for tensor in tensors if not describe.is_plain(tensor)]:
+            host.counters.fall_back(
+                f"It runs without CUDA graphs, because it takes {describe.describe(odd[0])}. "
+                "Pass plain tensors."
+            )
+            return None, 0
         chosen, _ = dims.choose(self._function, args, kwargs, None, host.options, {})
         found = {
             id(tensor): dim
@@ -255,5 +261,5 @@ class Untraced:
 
 def _signature(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
-        return leaf.shape, leaf.stride(), leaf.dtype, leaf.device
+        return describe.is_plain(leaf) and (leaf.shape, leaf.stride(), leaf.dtype, leaf.device)
     return repr(leaf) if describe.is_constant(leaf) else id(leaf)

@@ -8,6 +8,7 @@ import functools
 import importlib.util
 import struct
 import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,7 @@ _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 _CONFIG = struct.Struct(
     "7IPPI0P"
 )  # CUlaunchConfig: grid, block, shared bytes, stream, attributes, their count
+_NODE_SIZE, _NODE_ARGUMENTS = 72, 40  # CUDA_KERNEL_NODE_PARAMS_v2, and where `kernelParams` lies in it
 _DEPENDENT = ctypes.create_string_buffer(struct.pack("i4xi60x", _PROGRAMMATIC_STREAM_SERIALIZATION, 1))
 
 _FORMATS = {"i1": "?", "u1": "?", "i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f", "fp64": "d"}
@@ -96,6 +98,18 @@ def tiles_of(address: int, shape: list[int], strides: list[int], tiling: dict[st
     return [ctypes.string_at(tensor_map, 128), *shape, *strides]
 
 
+class _Arguments:
+    """A kernel's arguments as the driver takes them: an array of pointers into one buffer."""
+
+    def __init__(self, formats: Sequence[str]) -> None:
+        formats = (*formats, *_SCRATCH)  # which stay null
+        ends = [struct.calcsize("".join(formats[: index + 1])) for index in range(len(formats))]
+        starts = [end - struct.calcsize(kind) for end, kind in zip(ends, formats, strict=True)]
+        values = ctypes.create_string_buffer(ends[-1])
+        self.pack = functools.partial(struct.Struct("".join(formats[: -len(_SCRATCH)])).pack_into, values, 0)
+        self.pointers = (ctypes.c_void_p * len(formats))(*(ctypes.addressof(values) + at for at in starts))
+
+
 class Launcher:
     """A binary, loaded on one device."""
 
@@ -103,14 +117,7 @@ class Launcher:
         self.binary = binary
         self._device = device
         self._function = _load(binary.cubin, binary.name, binary.shared, device)
-        formats = binary.formats + _SCRATCH
-        self._pack = struct.Struct("".join(formats)).pack_into
-        self._values = ctypes.create_string_buffer(struct.calcsize("".join(formats)))
-        ends = [struct.calcsize("".join(formats[: index + 1])) for index in range(len(formats))]
-        starts = [end - struct.calcsize(kind) for end, kind in zip(ends, formats, strict=True)]
-        self._pointers = (ctypes.c_void_p * len(formats))(
-            *(ctypes.addressof(self._values) + at for at in starts)
-        )
+        self._arguments = _Arguments(binary.formats)
         self._config = ctypes.create_string_buffer(_CONFIG.size)
         self._settings: tuple[Any, ...] = ()  # what the config holds
         self._launch = _cuda().cuLaunchKernelEx
@@ -122,20 +129,42 @@ class Launcher:
         """Launch on the current device. `values` has an address for each tensor."""
         if 0 in grid:
             return
-        launch = self._launch
+        launch, arguments = self._launch, self._arguments
         with self._lock:
-            self._pack(self._values, 0, *values, 0, 0)
+            arguments.pack(*values)
             if (settings := (grid, stream, dependent)) != self._settings:
                 block, attributes = (32 * self.binary.warps, 1, 1), ctypes.addressof(_DEPENDENT)
                 shape = (*(*grid, 1, 1)[:3], *block, self.binary.shared)
                 _CONFIG.pack_into(self._config, 0, *shape, stream, attributes, dependent)
                 self._settings = settings
-            result = launch(self._config, self._function, self._pointers, None)
+            result = launch(self._config, self._function, arguments.pointers, None)
             if result == _INVALID_CONTEXT:  # a new thread
                 _check(_cuda().cuCtxSetCurrent(_context(self._device)), "Choosing the device")
-                result = launch(self._config, self._function, self._pointers, None)
+                result = launch(self._config, self._function, arguments.pointers, None)
         if result:
             _check(result, f"Launching {self.binary.name}")
+
+
+class Node:
+    """The launch that a stream has just captured, whose arguments can change from one replay to the next."""
+
+    def __init__(self, formats: Sequence[str], stream: int, graph: ctypes.c_void_p) -> None:
+        """`graph` is to hold the executable graph. The one that it is made from must be kept too."""
+        cuda, latest, count = _cuda(), ctypes.POINTER(ctypes.c_void_p)(), ctypes.c_size_t()
+        outputs = ctypes.byref(ctypes.c_int()), None, None, ctypes.byref(latest), ctypes.byref(count)
+        _check(cuda.cuStreamGetCaptureInfo_v2(ctypes.c_void_p(stream), *outputs), "Looking into a capture")
+        (node,) = map(ctypes.c_void_p, latest[: count.value])
+        arguments, settings = _Arguments(formats), ctypes.create_string_buffer(_NODE_SIZE)
+        _check(cuda.cuGraphKernelNodeGetParams_v2(node, settings), "Reading a graph's node")
+        struct.pack_into("P", settings, _NODE_ARGUMENTS, ctypes.addressof(arguments.pointers))
+        self._arguments = arguments
+        self._update = functools.partial(cuda.cuGraphExecKernelNodeSetParams_v2, graph, node, settings)
+
+    def set(self, *values: Any) -> None:
+        """Replays that have been launched already keep the arguments that they had."""
+        self._arguments.pack(*values)
+        if result := self._update():
+            _check(result, "Changing a graph's node")
 
 
 @functools.cache

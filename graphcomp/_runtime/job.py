@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from graphcomp._runtime.ferry import Ferry
 from graphcomp._runtime.probes import Probes
 from graphcomp._runtime.run import Run
 from graphcomp._split_op import Capturable, SplitOp
@@ -28,6 +29,8 @@ class Recording:
     dims: Sequence[int | None]  # of the outputs
     staging: list[Tensor]
     hooks: list[tuple[Capturable, int]]  # to prepare, each with its token count
+    inward: list[tuple[int, Ferry]]  # these fill the staging, each from the call's tensor at its index
+    outward: list[Ferry]  # these copy the outputs. Where either list is empty, the host launches copies.
     is_sound: bool = True  # until memory that it reads is freed
     watched: list[Any] = field(default_factory=list)
     replays: int = 0

@@ -6,6 +6,7 @@ model uses the same bytes in turn.
 """
 
 import contextlib
+import ctypes
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,9 @@ import torch
 from torch import Tensor
 
 from graphcomp import _clock
+from graphcomp._runtime import ferry
 from graphcomp._runtime.eager_call import EagerCall, Site
+from graphcomp._runtime.ferry import Ferry
 from graphcomp._torch import core
 
 
@@ -33,6 +36,11 @@ class Recorder(Protocol):
     def eager(self, site: Site, leaves: list[Any], run: Callable[[], list[Tensor]]) -> list[Tensor]:
         """Note a split op that is to run between graphs."""
 
+    def ferries(
+        self, tensors: Sequence[Tensor], dims: Sequence[int | None], padded: int, *, is_inward: bool
+    ) -> list[Ferry]:
+        """Record a copy into, or out of, each tensor. None at all if the caller must copy any itself."""
+
     def finish(self, outputs: Sequence[Tensor]) -> tuple[list[Callable[[int], Any]], list[Tensor]]:
         """The steps of a replay, which take its real token count, and where they leave the outputs."""
 
@@ -46,7 +54,8 @@ class _Graph:
     """A step of a replay. Freeing a graph ends any capture in progress, so then it is put off."""
 
     def __init__(self) -> None:
-        self.cuda = torch.cuda.CUDAGraph()
+        self.cuda = torch.cuda.CUDAGraph(keep_graph=True)  # for its nodes
+        self.executable = ctypes.c_void_p()
         weakref.finalize(self, _drop, self.cuda).atexit = False
 
     def __call__(self, tokens: int) -> None:
@@ -71,6 +80,8 @@ class Pool:
         self.handle = torch.cuda.graph_pool_handle()
         self.first: _Graph | None = None  # a pool cannot be used again once all its graphs are gone
         self._threads: set[int] = set()
+        if ferry.runs_on(device):
+            ferry.load(device)
 
     def ready_thread(self) -> None:
         """cuBLAS sets itself up for each thread and stream on first use, which a capture would not allow."""
@@ -117,6 +128,20 @@ class CudaRecorder:
         self._begin()
         return outputs
 
+    def ferries(
+        self, tensors: Sequence[Tensor], dims: Sequence[int | None], padded: int, *, is_inward: bool
+    ) -> list[Ferry]:
+        device, pairs = self._pool.device, list(zip(tensors, dims, strict=True))
+        if not (self._graph and pairs and ferry.runs_on(device)):
+            return []
+        if not all(ferry.takes(tensor, dim, device) for tensor, dim in pairs):
+            return []
+        self._is_idle = False
+        return [
+            Ferry(tensor, None if dim is None else padded, self._graph.executable, is_inward=is_inward)
+            for tensor, dim in pairs
+        ]
+
     def finish(self, outputs: Sequence[Tensor]) -> tuple[list[Callable[[int], Any]], list[Tensor]]:
         return self._steps, list(map(self._unowned, outputs))
 
@@ -134,6 +159,8 @@ class CudaRecorder:
         graph.cuda.capture_end()
         self._graph, self._pool.first = None, self._pool.first or graph
         if not self._is_idle:
+            graph.cuda.instantiate()
+            graph.executable.value = graph.cuda.raw_cuda_graph_exec()
             self._steps.append(graph)
 
     def _abandon(self) -> None:

@@ -20,6 +20,7 @@ from torch import Tensor
 from graphcomp import _clock, _context
 from graphcomp._errors import CaptureError, GraphcompError
 from graphcomp._options import Options
+from graphcomp._runtime import ferry
 from graphcomp._runtime.counters import Counters
 from graphcomp._runtime.eager_call import real_rows
 from graphcomp._runtime.job import Job, Recording
@@ -95,6 +96,7 @@ class Replayer:
             )
 
         gpu = job.device.index if job.device.type == "cuda" else None
+        ferry.compile_ahead(job.device)
         graphs = job.graphs.setdefault(padded, {})
         plan = Plan(job, sizes, padded, fallback=fallback, writes=job.writes, gpu=gpu, graphs=graphs)
         for index, (layout, dim, is_used, is_written) in enumerate(job.inputs(padded)):
@@ -131,7 +133,8 @@ class Replayer:
             recording = plan.graphs.get(key)
             if recording is None or not recording.is_sound:
                 return self._first_calls(plan, tensors, key)
-            self._staging.fill(recording.staging, plan.staged, tensors, plan.sizes[0], padded[0])
+            if not recording.inward:
+                self._staging.fill(recording.staging, plan.staged, tensors, plan.sizes[0], padded[0])
             for hooks, count in recording.hooks:
                 hooks.prepare(context, count)
             return self._replay(plan, recording, tensors)
@@ -267,13 +270,19 @@ class Replayer:
         )
         try:
             with _clock.phase("capture"), run, recorder.recording():
+                inward = recorder.ferries(
+                    buffers, [item.dim for item in plan.staged], padded[0], is_inward=True
+                )
                 outputs = job.run(inputs, padded, run)
+                dims, outward = job.output_dims(outputs, run), []
+                if self._options.copy_outputs:
+                    outward = recorder.ferries(outputs, dims, padded[0], is_inward=False)
         except Exception as error:
             if recorder.executes or isinstance(error, CaptureError):
                 raise
             raise _capture_error(error) from error
-        dims = job.output_dims(outputs, run)
-        recording = Recording(*recorder.finish(outputs), dims, buffers, hooks)
+        sources = [(item.index, each) for item, each in zip(plan.staged, inward, strict=False)]
+        recording = Recording(*recorder.finish(outputs), dims, buffers, hooks, sources, outward)
         del outputs
         job.uncapturable = job.uncapturable or run.obstacle
         if not run.obstacle:
@@ -302,23 +311,33 @@ class Replayer:
 
     def _replay(self, plan: Plan, recording: Recording, tensors: Sequence[Tensor]) -> list[Tensor]:
         tokens = plan.sizes[0]
+        if (outputs := recording.real_outputs.get(tokens)) is None:
+            outputs = recording.real_outputs[tokens] = _real(plan, recording.outputs, recording.dims)
+        for index, each in recording.inward:
+            each.aim(tensors[index], tokens)
+        copies = []
+        for index, each in enumerate(recording.outward):
+            copies.append(each.aim(torch.empty_like(outputs[index]), tokens))
         for step in recording.steps:
             step(tokens)
         recording.replays += 1
         self._counters.replays += 1
-        if (outputs := recording.real_outputs.get(tokens)) is None:
-            outputs = recording.real_outputs[tokens] = _real(plan, recording.outputs, recording.dims)
-        return self._deliver(plan, tensors, recording.staging, outputs)
+        return self._deliver(plan, tensors, recording.staging, copies or outputs, bool(copies))
 
     def _deliver(
-        self, plan: Plan, tensors: Sequence[Tensor], buffers: list[Tensor], outputs: list[Tensor]
+        self,
+        plan: Plan,
+        tensors: Sequence[Tensor],
+        buffers: list[Tensor],
+        outputs: list[Tensor],
+        are_copies: bool = False,
     ) -> list[Tensor]:
         if plan.writes:
             self._staging.write_back(
                 buffers, plan.staged, tensors, plan.sizes[0], (plan.padded or plan.sizes)[0]
             )
         if self._options.copy_outputs:
-            return list(map(Tensor.clone, outputs))
+            return outputs if are_copies else list(map(Tensor.clone, outputs))
         # A view of a staging buffer could not be fed back in.
         return [
             output.clone() if index in plan.job.borrowed else output.detach()

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from graphcomp._compiler.program import Slot
 from graphcomp._runtime.eager_call import EagerCall, Site
+from graphcomp._runtime.ferry import Ferry
 
 
 class TapeRecorder:
@@ -41,6 +42,11 @@ class TapeRecorder:
             return outputs
 
         return self._note(replay, leaves, run)
+
+    def ferries(
+        self, tensors: Sequence[Tensor], dims: Sequence[int | None], padded: int, *, is_inward: bool
+    ) -> list[Ferry]:
+        return []
 
     def finish(self, outputs: Sequence[Tensor]) -> tuple[list[Callable[[int], Any]], list[Tensor]]:
         calls, sources = self._calls, list(map(self._bind, outputs))

@@ -24,6 +24,11 @@ _SCALARS = frozenset(
 ) | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}
 
 
+def is_plain(tensor: Any) -> bool:
+    is_dense = type(tensor) in PLAIN_TENSORS and tensor.layout == torch.strided
+    return is_dense and not (tensor.is_nested or tensor.is_neg() or tensor.is_conj())
+
+
 def is_constant(value: Any) -> bool:
     """Whether `value` is immutable, and its description says all there is to it."""
     return type(value) in _SCALARS or isinstance(value, enum.Enum | numpy.generic | numpy.dtype)

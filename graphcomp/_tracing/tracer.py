@@ -75,7 +75,7 @@ def _trace(
     inputs = sorted(layouts, key=lambda path: not paths.is_per_call(path))
     tensors = [values[path] for path in inputs]
     for path, tensor in zip(inputs, tensors, strict=True):
-        if not is_plain(tensor):
+        if not describe.is_plain(tensor):
             raise TraceError(
                 f"{paths.words(path)} is {describe.describe(tensor)}; only plain tensors are compiled."
             )
@@ -121,11 +121,6 @@ def _make_literal(node: fx.Node, number: Any) -> None:
         literal.meta = dict(node.meta)
         user.replace_input_with(node, literal)
     node.graph.erase_node(node)
-
-
-def is_plain(tensor: Any) -> bool:
-    is_dense = type(tensor) in describe.PLAIN_TENSORS and tensor.layout == torch.strided
-    return is_dense and not (tensor.is_nested or tensor.is_neg() or tensor.is_conj())
 
 
 def check_graph(module: fx.GraphModule) -> None:

@@ -116,3 +116,9 @@ def test_a_callable_that_is_first_traced_inside_adds_only_what_it_reads_to_the_k
             assert outer(torch.ones(1)).item() == scale + 1
 
     assert graphcomp.stats(outer).graphs == 2
+
+
+def test_a_tensor_whose_bytes_are_not_its_values_gets_no_graph():
+    x = torch.complex(rows(3), rows(3))
+    with pytest.warns(GraphcompWarning, match="Pass plain tensors"):
+        assert_function(lambda x: x * 2, (x,), (x.conj(),), compiler=None)

@@ -1,0 +1,75 @@
+"""The copies into and out of a graph: their kernel, and the nodes that are aimed before each replay."""
+
+import threading
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import graphcomp
+from graphcomp._compiler.launch import launch
+from graphcomp._runtime.ferry_kernel import ferry_kernel
+from tests.compiler.kit import DEVICE, assert_function, graphed, rows, running_sum, shift, through
+
+
+@pytest.mark.sanitize
+@given(st.sampled_from([1, 6, 8, 24, 1000]), st.integers(1, 5), st.integers(0, 4), st.sampled_from([0, 2, 8]))
+def test_the_kernel_repeats_the_last_row_and_writes_nothing_else(row, count, padding, offset):
+    given, wanted = row * count, row * (count + padding)
+    source = torch.randint(1, 256, (offset + given,), dtype=torch.uint8, device=DEVICE)[offset:]
+    target = source.new_zeros(wanted + 64)
+    launch(ferry_kernel, (wanted // 2048 + 2,), source, target, given, wanted, row, BLOCK=2048)
+    assert torch.equal(target, torch.cat([source, source[-row:].repeat(padding), source.new_zeros(64)]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.int64, torch.complex64])
+def test_tensors_of_any_alignment_and_layout_cross_whole(dtype):
+    def function(x, across, scalar, empty):
+        return x.clone(), x.T.contiguous(), across.clone(), scalar.clone(), empty.clone(), x[None].clone()
+
+    def dense(x, scalar, empty):
+        return x.clone(), scalar.clone(), empty.clone(), x[None].clone()
+
+    def arguments(tokens, offset):
+        x = rows(1, 3 * tokens + offset).relu().mul(9).to(dtype)[0, offset:].view(tokens, 3)
+        return x, x.T.contiguous(), x[0, 0].clone(), x[:0, 0].clone()
+
+    calls = [arguments(tokens, offset) for tokens in (4, 3, 2) for offset in (0, 1)]
+    assert assert_function(function, *calls, dynamic={"x": 0, "across": 1}, strict=True).replays
+    assert assert_function(dense, *((x, *rest) for x, _, *rest in calls), strict=True).replays
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", [shift, running_sum])
+def test_queued_replays_keep_their_own_tensors(op):
+    def function(x, y):
+        return through(op, x + y) * 2, x - y
+
+    compiled = graphed(function, mode="auto")
+    calls = [(rows(1 + index % 4), rows(1 + index % 4)) for index in range(200)]
+    for call in calls[:8]:
+        compiled(*call)
+    torch.cuda._sleep(100_000_000)  # so that no replay starts before later ones have been aimed
+    results = [compiled(*call) for call in calls]
+    for call, result in zip(calls, results, strict=True):
+        torch.testing.assert_close(result, function(*call))
+    assert graphcomp.stats(compiled).replays > 200
+
+
+@pytest.mark.gpu
+def test_a_replay_launches_nothing_but_its_graph_even_from_a_new_thread():
+    compiled, x, results = graphed(lambda x: x + 1), rows(3), []
+    for _ in range(3):
+        compiled(rows(3))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        results.append(compiled(x))
+    assert {event.name for event in profile.events() if "aten::" in event.name} <= {
+        "aten::empty_like",
+        "aten::empty_strided",
+    }
+    y = x.clone()
+    thread = threading.Thread(target=lambda: results.append(compiled(y)))
+    thread.start()
+    thread.join()
+    torch.testing.assert_close(results, [x + 1, x + 1])
