@@ -1,10 +1,11 @@
 """Notice, in microseconds, that anything behind a set of guards may have changed.
 
 Following thousands of paths on every call is too slow. But if each link of each path still leads to the
-very same object, the guards still hold, and links can be checked in a few flat loops. A change in any link
+very same object, the guards still hold, and links can be checked in one flat expression. A change in any link
 sends the caller back to the guards themselves.
 """
 
+import functools
 import sys
 import types
 from collections.abc import Callable, Iterable
@@ -21,49 +22,29 @@ _IMMUTABLE = (tuple, frozenset, types.CodeType, types.MethodType, staticmethod, 
 _FIXED_ATTRIBUTES = ("__dict__", "__closure__", "__globals__")
 _HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE: only instances of such a class can be given another
 
+Claim = tuple[str, tuple[Any, ...]]  # a Python expression, and the objects that go in its blanks
+
 
 class Watch:
     def __init__(self, guards: Iterable[Guard], values: Values) -> None:
-        self._seen: set[tuple[int, Any]] = set()
         self._solid: dict[Path, bool] = {}
-        self._items: list[tuple[Any, Any, Any]] = []  # container[key] is value
-        self._empty: list[tuple[Any, Any]] = []  # not container[key]
-        self._absent: list[tuple[Any, Any]] = []  # key not in container
-        self._classes: list[tuple[Any, type]] = []
-        self._orders: list[tuple[Any, tuple[Any, ...]]] = []  # the keys of a dict
-        self._lengths: list[tuple[Any, int]] = []
-        self._tensors: list[Tensor] = []
-        self._others: list[Callable[[], Any]] = []
+        # By the object that they look at, which keeps it in the processor's cache between its claims.
+        self._claims: dict[int, dict[Any, Claim]] = {}
+        self._tensors: dict[int, Tensor] = {}
         for guard in guards:
             self._add(guard, values)
-        self.addresses = list(map(Tensor.data_ptr, self._tensors))
-        if self._tensors:
-            self._others.append(core.layout_check(self._tensors))
-        del self._seen, self._solid
+        if tensors := list(self._tensors.values()):
+            self._claim(self, None, "{}()", core.layout_check(tensors))
+        self._all: Callable[[], bool] | None = (
+            None  # made on first use, which a frozen callable may not reach
+        )
+        del self._solid, self._tensors
 
     def holds(self) -> bool:
-        # Plain loops are the quickest: the interpreter specialises their lookups, and makes no calls.
+        if self._all is None:
+            self._all = _conjunction([claim for own in self._claims.values() for claim in own.values()])
         try:
-            for container, key, value in self._items:
-                if container[key] is not value:
-                    return False
-            for container, key in self._empty:
-                if container[key]:
-                    return False
-            for container, key in self._absent:
-                if key in container:
-                    return False
-            for value, kind in self._classes:
-                if type(value) is not kind:
-                    return False
-            for container, length in self._lengths:
-                if len(container) != length:
-                    return False
-            return (
-                all(tuple(container) == keys for container, keys in self._orders)
-                and [tensor.data_ptr() for tensor in self._tensors] == self.addresses
-                and all(check() for check in self._others)
-            )
+            return self._all()
         except Exception:  # a link is gone, and its owner can fail in any way
             return False
 
@@ -74,7 +55,7 @@ class Watch:
             test == LENGTH and guard.expected == 0 and len(path) > 1 and self._follow(path[:-1], values)
         )
         if is_empty and (slot := _slot(values[path[:-1]], path[-1], values[path])):
-            self._once(*slot, "empty", self._empty, slot)
+            self._claim(*slot, "not {}[{}]", *slot)
             return
         if test[0] in ("is", "distinct"):
             if all(
@@ -87,7 +68,7 @@ class Watch:
         # Some step makes a new object every time, so there is no link to watch.
         roots = {route[0][1]: value for route, value in values.known.items() if len(route) == 1}
         lasting = {name: roots.get(name) for name in ("function", "held")}
-        self._others.append(lambda: Values(**lasting)[guard.path] == guard.expected)
+        self._claim(self, guard.path, "{}()", lambda: Values(**lasting)[guard.path] == guard.expected)
 
     def _follow(self, path: Path, values: Values) -> bool:
         """Watch each link of `path`. False if one of them does not lead to a lasting object."""
@@ -103,11 +84,11 @@ class Watch:
         if step == TYPE:
             self._test(owner, KIND, None)
         elif slot := _slot(owner, step, value):
-            self._once(*slot, "is", self._items, (*slot, value))
+            self._claim(*slot, "{}[{}] is {}", *slot, value)
         elif (follow := stepper(*step))(owner) is value:
-            self._once(owner, step, "is", self._others, lambda: follow(owner) is value)
+            self._claim(owner, step, "{}({}) is {}", follow, owner, value)
         elif describe.is_constant(value) or isinstance(value, types.MethodType):
-            self._once(owner, step, "is", self._others, lambda: follow(owner) == value)
+            self._claim(owner, step, "{}({}) == {}", follow, owner, value)
         else:
             return False
         return True
@@ -117,13 +98,14 @@ class Watch:
             return  # the link says it all
         if test == KIND:
             if type(value).__flags__ & _HEAP_TYPE and not isinstance(value, Tensor):
-                self._once(value, test, "", self._classes, (value, type(value)))
+                self._claim(value, test, "type({}) is {}", value, type(value))
         elif test == SHADOWS:  # an attribute that is added changes the length
-            self._once(value, test, "", self._lengths, (vars(value), len(vars(value))))
+            self._claim(vars(value), test, "len({}) == {}", vars(value), len(vars(value)))
         elif test == KEYS:
-            self._once(value, test, "", self._orders, (value, tuple(value)))
+            self._claim(value, test, "tuple({}) == {}", value, tuple(value))
         elif test == VALUE and isinstance(value, Tensor):
-            self._once(value, test, "", self._tensors, value)
+            self._claim(value, test, "{}.data_ptr() == {}", value, value.data_ptr())
+            self._tensors[id(value)] = value
         elif test == VALUE and (function := describe.function_in(value)):
             self._link(function, ("attr", "__code__"), function.__code__)
         elif (test == VALUE and not isinstance(value, list | set | tuple)) or _is_frozen(value):
@@ -133,15 +115,27 @@ class Watch:
             and (name := _absent_name(test))
             and type(getattr(value, "__dict__", None)) is dict
         ):
-            self._once(value, test, "", self._absent, (value.__dict__, sys.intern(name)))
+            self._claim(value.__dict__, test, "{} not in {}", sys.intern(name), value.__dict__)
         else:
-            follow = stepper(*test)
-            self._once(value, test, "", self._others, lambda: follow(value) == expected)
+            self._claim(value, test, "{}({}) == {}", stepper(*test), value, expected)
 
-    def _once(self, owner: Any, step: Any, tag: str, checks: list[Any], check: Any) -> None:
-        if (key := (id(owner), (step, tag))) not in self._seen:
-            self._seen.add(key)
-            checks.append(check)
+    def _claim(self, owner: Any, step: Any, form: str, *operands: Any) -> None:
+        self._claims.setdefault(id(owner), {}).setdefault((step, form), (form, operands))
+
+
+def _conjunction(claims: list[Claim]) -> Callable[[], bool]:
+    """One expression with every object in a global, which takes half the time of loops over them."""
+    scope = {id(operand): operand for _, operands in claims for operand in operands}
+    names = {key: f"v{index}" for index, key in enumerate(scope)}
+    terms = (form.format(*(names[id(operand)] for operand in operands)) for form, operands in claims)
+    code = _code_of(f"lambda: True if {' and '.join(terms) or True} else False")
+    # A copy, since the interpreter specialises code for one set of globals.
+    return types.FunctionType(code.replace(), {names[key]: operand for key, operand in scope.items()})
+
+
+@functools.lru_cache(maxsize=16)  # a module that keeps changing keeps its form
+def _code_of(source: str) -> types.CodeType:
+    return eval(source).__code__  # type: ignore[no-any-return]
 
 
 def _slot(owner: Any, step: Step, value: Any) -> tuple[Any, Any] | None:
