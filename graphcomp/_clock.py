@@ -1,11 +1,16 @@
 """The slow phases of starting up, and where this process's time has gone."""
 
 import contextlib
+import functools
 import gc
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 seconds: Counter[str] = Counter()  # by phase, without the phases inside it
 
@@ -34,3 +39,16 @@ def without_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def with_deep_stack(function: Callable[P, R]) -> Callable[P, R]:
+    """Give a compiler's deep recursion one large chunk of CPython's frame stack.
+
+    The usual chunks are 16 KiB. Each call across the end of one maps new memory, and unmaps it on return.
+    """
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        return function(*args, **kwargs)
+
+    call.__code__ = call.__code__.replace(co_stacksize=2**16)  # its chunk is twice that, and half is free
+    return functools.wraps(function)(call)

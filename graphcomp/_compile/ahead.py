@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from graphcomp import _clock
+from graphcomp import _bytecode, _clock
 from graphcomp._cache import facts
 from graphcomp._cache.store import store_at
 from graphcomp._compile.traces import label_of
@@ -24,8 +24,12 @@ def importing_dynamo(module: nn.Module, options: Options) -> Iterator[None]:
     if not options.compiler or store_at(options.cache_dir).may_have(label, known):
         yield
         return
-    thread = threading.Thread(target=importlib.import_module, args=["graphcomp._compiler.build"], daemon=True)
-    with _clock.without_collection():
+    thread = threading.Thread(
+        target=_clock.with_deep_stack(importlib.import_module),
+        args=["graphcomp._compiler.build"],
+        daemon=True,
+    )
+    with _clock.without_collection(), _bytecode.ahead():
         thread.start()
         try:
             yield

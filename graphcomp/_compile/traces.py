@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from graphcomp import _clock, _context, _observers
+from graphcomp import _bytecode, _clock, _context, _observers
 from graphcomp._cache.facts import weights
 from graphcomp._compile.host import Host
 from graphcomp._compile.traced import UNCHECKED, Entry, Match, Traced, describe_ops, why_not
@@ -124,6 +124,7 @@ class Traces:
                 return entry  # type: ignore[no-any-return]
         return next(iter(reasons), None)
 
+    @_clock.with_deep_stack
     def _trace(
         self, label: str, facts: dict[str, str], values: dict[str, Any], chosen: dims.Dims, miss: str | None
     ) -> Entry:
@@ -133,7 +134,7 @@ class Traces:
                 raise GraphcompError(
                     f"split_ops names {name}, but no such op is registered. Check its spelling."
                 )
-        with _clock.without_collection(), _clock.phase("trace"):
+        with _clock.without_collection(), _bytecode.ahead(), _clock.phase("trace"):
             wake_triton()
             with _clock.phase("import Dynamo"):
                 from graphcomp._compiler.build import build

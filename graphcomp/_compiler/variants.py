@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import fx
 
-from graphcomp import _clock, _observers
+from graphcomp import _bytecode, _clock, _observers
 from graphcomp._cache import facts
 from graphcomp._cache.store import Store, digest
 from graphcomp._compiler.code import Code, Function
@@ -83,7 +83,7 @@ class Variants:
         if missing:
             with self._recipe.store.building([piece.key for piece in self._program.pieces], self._facts):
                 if missing := self._find_stored(sizes):  # another process may have made them meanwhile
-                    with _clock.without_collection(), _clock.phase("fuse and compile"):
+                    with _clock.without_collection(), _bytecode.ahead(), _clock.phase("fuse and compile"):
                         self._compile(missing, sizes)
         return [self._find(index, sizes) for index in range(len(self._known))]  # type: ignore[misc]
 
@@ -106,6 +106,7 @@ class Variants:
                         break
         return [index for index in range(len(self._known)) if not self._find(index, sizes)]
 
+    @_clock.with_deep_stack
     def _compile(self, missing: list[int], sizes: Sizes) -> None:
         from graphcomp._compiler.compile import Compilation
 
