@@ -4,6 +4,7 @@ Each figure is the median of graph replays, in bfloat16. A graph runs several la
 a cache of its own, so that long contexts come from device memory and not from the L2 cache.
 """
 
+import argparse
 import statistics
 import sys
 import time
@@ -134,6 +135,7 @@ def host(rows: int) -> float:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a CUDA device.")
     data = torch.randn(2**30, device="cuda")

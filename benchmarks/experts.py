@@ -4,6 +4,7 @@ A timed graph draws the next routing from a table, routes, and runs the experts,
 weights. Bandwidth counts each expert that a replay uses once.
 """
 
+import argparse
 import sys
 
 import torch
@@ -58,6 +59,9 @@ def microseconds(experts: Experts, x: Tensor, routings: Tensor) -> float:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs a CUDA device.")
     torch.manual_seed(0)
     bandwidth = read_bandwidth(torch.device("cuda"))
     print(f"{torch.cuda.get_device_name()}, reading {bandwidth / 1e12:.2f} TB/s")
@@ -79,6 +83,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs a CUDA device.")
     main()

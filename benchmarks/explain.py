@@ -1,8 +1,6 @@
-"""Time `graphcomp.explain` on a model's body against one Dynamo trace of it.
+"""Time `graphcomp.explain` on a model's body against one Dynamo trace of it."""
 
-python benchmarks/explain.py [MODEL] [ROUNDS]
-"""
-
+import argparse
 import statistics
 import sys
 import time
@@ -14,8 +12,12 @@ from graphcomp.custom_ops import Batch, KVCache, TorchBackend
 from graphcomp.models import Engine
 
 
-def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct", rounds: str = "3") -> None:
-    body = Engine.from_pretrained(name, device="cpu", cache_tokens=256).model.body
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("rounds", nargs="?", type=int, default=3)
+    given = parser.parse_args()
+    body = Engine.from_pretrained(given.model, device="cpu", cache_tokens=256).model.body
     backend = TorchBackend(KVCache(body, 4, block_size=16, dtype=torch.float32, device="cpu"))
     args = (torch.arange(1, 8), torch.arange(7))
 
@@ -42,7 +44,7 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct", rounds: str = "3") -
     torch.set_num_threads(1)
     with torch.no_grad(), graphcomp.forward_context(batch=Batch([[1]], [0], [7]), attention=backend):
         torch.compile(lambda x: x + 1, backend="eager")(args[0])
-        for _ in range(int(rounds)):
+        for _ in range(given.rounds):
             for run in (fixed, symbolic, explain):
                 start = time.process_time()
                 run()
@@ -55,4 +57,4 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct", rounds: str = "3") -
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -4,6 +4,7 @@ Each figure is the median of graph replays, in bfloat16, with the heads of Llama
 layers in a row, so that their caches do not fit in L2. Keys and queries are random.
 """
 
+import argparse
 import gc
 import itertools
 import sys
@@ -127,6 +128,7 @@ def on_host() -> None:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a CUDA device.")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")

@@ -11,10 +11,9 @@ from torch import Tensor, nn
 
 from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops._attention import Attention
-from graphcomp.custom_ops._checks import whole_number
+from graphcomp.custom_ops._checks import FLOATS, whole_number
 from graphcomp.custom_ops._int8 import pack_scales
 
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _BLOCK_SIZE = 64
 
 
@@ -43,7 +42,7 @@ class KVCache:
         self._layers = _by_id(layers)
         self._blocks = whole_number("blocks", blocks)
         self._block_size = whole_number("block_size", block_size)
-        if dtype not in _DTYPES:
+        if dtype not in FLOATS:
             raise GraphcompError(
                 f"A KV cache's dtype is the model's: float32, float16 or bfloat16, got {dtype}. "
                 "To store int8, pass kv_dtype=torch.int8."

@@ -1,8 +1,12 @@
-"""Checks of the numbers that users hand to constructors."""
+"""Checks of what users hand to constructors."""
 
 import math
 
+import torch
+
 from graphcomp._errors import GraphcompError
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)  # what our ops compute in
 
 
 def whole_number(name: str, value: object, least: int = 1) -> int:

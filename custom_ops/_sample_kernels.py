@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from graphcomp._compiler.launch import dependent_launch, interpreted, launch
+from graphcomp._compiler.launch import dependent_launch, launch
 from graphcomp.custom_ops._sample_bits import (
     LEAST_KEY,
     from_rank,
@@ -19,11 +19,10 @@ from graphcomp.custom_ops._sample_bits import (
     sort_key,
     to_rank,
 )
-from graphcomp.custom_ops._tiles import LOG2_E
+from graphcomp.custom_ops._tiles import INTERPRETED, LOG2_E
 
 SEAL = tl.constexpr(0x5A17C3E91B6D2F48)  # no candidate equals this: its low half would be a negative id
 UNSEALED = tl.constexpr(2**63 - 1)  # above every candidate, since no score is NaN
-INTERPRETED = tl.constexpr(interpreted())
 
 _PICK_TILE = 2048
 _PICK_WARPS = 4

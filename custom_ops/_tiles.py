@@ -7,8 +7,10 @@ and in the scores.
 import triton
 import triton.language as tl
 
+from graphcomp._compiler.launch import interpreted
 from graphcomp.custom_ops import _plan
 
+INTERPRETED = tl.constexpr(interpreted())
 HEADER = tl.constexpr(_plan.HEADER)
 FIELDS = tl.constexpr(_plan.FIELDS)
 SPLIT_TOKENS = tl.constexpr(_plan.SPLIT_TOKENS)

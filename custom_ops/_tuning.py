@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from graphcomp._compiler.launch import power_of_two
 from graphcomp.custom_ops._attention import Attention
 from graphcomp.custom_ops._plan import SPLIT_TOKENS
 
@@ -59,7 +60,7 @@ def tune(
         "PDL": pdl,
     }
     shape = sizes | {"PACK": pack, "SCALE": layer.scale, "CAP": layer.logit_cap}
-    width = max(64, 1 << (max(layer.head_size, layer.value_size) - 1).bit_length())
+    width = max(64, power_of_two(max(layer.head_size, layer.value_size)))
     packs, room = layer.heads // pack, chip.multiprocessors
     # These stay under 48 KiB of shared memory, past which the kernels around them lose L1 cache.
     if dtype == torch.float32:  # exact products use no tensor cores, and large tiles compile slowly

@@ -3,9 +3,7 @@
 import triton
 import triton.language as tl
 
-from graphcomp._compiler.launch import interpreted
-
-INTERPRETED = tl.constexpr(interpreted())
+from graphcomp.custom_ops._tiles import INTERPRETED
 
 
 @triton.jit

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from graphcomp._compiler.launch import dependent_launch, launch
+from graphcomp._compiler.launch import dependent_launch, launch, power_of_two
 from graphcomp.custom_ops._fusion.input_kernel import input_kernel
 from graphcomp.custom_ops._fusion.kernels import linear_kernel
 from graphcomp.custom_ops._fusion.layer import Form, Operands, empty_outputs
@@ -34,7 +34,7 @@ def run(operands: Operands, form: Form, tiles: Tiles, outputs: list[Tensor] | No
         scheme = form.scheme if tiles.rows > 1 else ""  # one row is quantised where it is multiplied
         raw, x = x, x.new_empty((rows, depth), dtype=x.dtype if scheme in ("", "w8a16") else torch.int8)
         summary = x.new_empty((1 + groups, rows), dtype=torch.float32) if scheme else None
-        width = 1 << (depth - 1).bit_length()
+        width = power_of_two(depth)
         launch(
             input_kernel,
             (rows,),

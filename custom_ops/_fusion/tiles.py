@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from graphcomp._compiler.launch import power_of_two
 from graphcomp.custom_ops._fusion.layer import Form, Operands
 from graphcomp.custom_ops._fusion.tables import FLOATING, MANY, QUANTIZED, Tiles
 from graphcomp.custom_ops._quantized.schemes import SCHEMES, check_device
@@ -47,13 +48,13 @@ class Shape(NamedTuple):
             "rope" if form.rotated else "gated" if form.gated else "wide" if sum(widths) >= _WIDE else "plain"
         )
         if not form.scheme:
-            rows = 1 if rows == 1 else max(8, _power_of_two(rows))
+            rows = 1 if rows == 1 else max(8, power_of_two(rows))
             return cls(rows, widths, depth, role, x.dtype, x.device)
         # One row is held in registers as int16, which suits neither e4m3 weights nor unrounded float32.
         is_held = rows == 1 and depth <= MAX_NORM_DEPTH * 2 and form.scheme != "fp8"
         is_held = is_held and (form.scheme, x.dtype) != ("w8a16", torch.float32)
         # With under 16 rows, Triton would emulate FP8.
-        rows = 1 if is_held else min(max(16, _power_of_two(rows)), MANY)
+        rows = 1 if is_held else min(max(16, power_of_two(rows)), MANY)
         group = depth // operands.scales[0].shape[1]
         return cls(rows, widths, depth, role, x.dtype, x.device, form.scheme, group, form.head // 2)
 
@@ -128,7 +129,7 @@ def _fitted(tiles: Tiles, shape: Shape) -> Tiles:
         most = 2 * room if shape.scheme and shape.role == "plain" and rows <= 64 else room
         splits = next((n for n in (4, 2) if n * programs <= most and shape.depth % (n * step) == 0), 1)
         splits = splits if shape.rows < MANY else 1
-    depth = _power_of_two(shape.depth // splits)
+    depth = power_of_two(shape.depth // splits)
     tiles = tiles._replace(
         columns=columns,
         depth=min(tiles.depth, depth),
@@ -143,8 +144,8 @@ def _fitted(tiles: Tiles, shape: Shape) -> Tiles:
 
 def _in_lanes(tiles: Tiles, shape: Shape, room: int) -> Tiles:
     """A program holds the whole of its one row, so its warps follow from the depth."""
-    lanes = max(32, _power_of_two(shape.depth) * SCHEMES[shape.scheme].bits // 128)
-    warps = min(_power_of_two(shape.depth) // tiles.depth, lanes // 32, 16) or 1
+    lanes = max(32, power_of_two(shape.depth) * SCHEMES[shape.scheme].bits // 128)
+    warps = min(power_of_two(shape.depth) // tiles.depth, lanes // 32, 16) or 1
     columns = math.gcd(tiles.columns, shape.half_head)
     while columns > 4 and sum(shape.widths) // columns < 0.9 * room:
         columns //= 2
@@ -170,7 +171,3 @@ def _in_steps(tiles: Tiles, shape: Shape, step: int) -> Tiles:
     while stages > 1 and stages * depth * each_column > 0.85 * room:  # the scales take some too
         depth, stages = (depth // 2, stages) if depth > step else (depth, stages - 1)
     return tiles._replace(depth=depth, stages=stages)
-
-
-def _power_of_two(number: int) -> int:
-    return 1 << (number - 1).bit_length()

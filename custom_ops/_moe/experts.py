@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from graphcomp._errors import GraphcompError
 from graphcomp._split_op import split_op
-from graphcomp.custom_ops._checks import positive_number, whole_number
+from graphcomp.custom_ops._checks import FLOATS, positive_number, whole_number
 from graphcomp.custom_ops._gradients import without_gradient
 from graphcomp.custom_ops._moe import padding
 from graphcomp.custom_ops._moe.layer import MAX_EXPERTS, Layer, reference, shares_scale, uses_kernels
@@ -18,7 +18,6 @@ from graphcomp.custom_ops._quantized.schemes import Packed, check_device
 from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 
 _NO_GRADIENT = "Quantised experts have no gradient. Train floating ones, and quantise them afterwards."
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Experts(nn.Module):
@@ -136,7 +135,7 @@ def _run(
 def _check(x: Tensor, weights: Tensor, ids: Tensor, layer: Layer) -> None:
     """The kernels trust every shape, and no id."""
     w13, w2 = layer.w13.values, layer.w2.values
-    if x.dim() != 2 or x.shape[1] != w2.shape[1] or x.dtype not in _DTYPES:
+    if x.dim() != 2 or x.shape[1] != w2.shape[1] or x.dtype not in FLOATS:
         raise GraphcompError(
             f"These experts take [tokens, {w2.shape[1]}] in bfloat16, float16 or float32, "
             f"got {list(x.shape)} in {x.dtype}."
@@ -146,7 +145,7 @@ def _check(x: Tensor, weights: Tensor, ids: Tensor, layer: Layer) -> None:
             f"topk_weights and topk_ids must both be [{len(x)}, k], "
             f"got {list(weights.shape)} and {list(ids.shape)}."
         )
-    if weights.dtype not in _DTYPES or ids.dtype not in (torch.int32, torch.int64):
+    if weights.dtype not in FLOATS or ids.dtype not in (torch.int32, torch.int64):
         raise GraphcompError(
             f"Experts take floating topk_weights, then int32 or int64 topk_ids, "
             f"got {weights.dtype} and {ids.dtype}."

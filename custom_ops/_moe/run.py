@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from graphcomp._compiler.binaries import compiling_ahead
-from graphcomp._compiler.launch import dependent_launch, interpreted, launch
+from graphcomp._compiler.launch import dependent_launch, interpreted, launch, power_of_two
 from graphcomp.custom_ops._moe.kernels import combine_kernel, route_kernel, sort_kernel
 from graphcomp.custom_ops._moe.layer import Layer, Real, shares_scale
 from graphcomp.custom_ops._moe.products import product_kernel, rows_kernel, scale_kernel
@@ -38,7 +38,7 @@ def route(logits: Tensor, weights: Tensor, ids: Tensor, renormalize: bool) -> No
         E=count,
         TOP_K=ids.shape[1],
         RENORMALIZE=renormalize,
-        BE=_power_of_two(count),
+        BE=power_of_two(count),
         PDL=dependent_launch(logits.device),
         num_warps=_warps(count),
     )
@@ -64,7 +64,7 @@ def _run(x: Tensor, weights: Tensor, ids: Tensor, layer: Layer, real: Real | Non
     results, out = x.new_empty((ids.numel(), hidden)), x.new_empty(x.shape)
     _product(x, layer.w13, inner, scheme, pairs, tiles, gated=True)
     _product(inner, layer.w2, results, scheme, pairs, tiles, gated=False)
-    width = max(16, 4096 // _power_of_two(top_k))
+    width = max(16, 4096 // power_of_two(top_k))
     launch(
         combine_kernel,
         (tokens, math.ceil(hidden / width)),
@@ -75,7 +75,7 @@ def _run(x: Tensor, weights: Tensor, ids: Tensor, layer: Layer, real: Real | Non
         layer.factor,
         H=hidden,
         TOP_K=top_k,
-        BK=_power_of_two(top_k),
+        BK=power_of_two(top_k),
         BH=width,
         PDL=dependent_launch(x.device),
         num_warps=2,
@@ -105,7 +105,7 @@ def _sort(ids: Tensor, layer: Layer, real: Real | None, size: int) -> _Sorted:
         layer.first_expert,
         E=held,
         TOP_K=ids.shape[1],
-        BE=max(32, _power_of_two(held)),
+        BE=max(32, power_of_two(held)),
         BM=size,
         BLOCK=128 if size <= 16 else 2048,
         PDL=dependent_launch(ids.device),
@@ -157,7 +157,7 @@ def _quantize(x: Tensor, weight: Packed, scheme: str, pairs: _Sorted, gated: boo
     live = pairs.live_tokens if gated else pairs.live_pairs
     shape = {
         "K": depth,
-        "BK": _power_of_two(depth),
+        "BK": power_of_two(depth),
         "PDL": dependent_launch(x.device),
         "num_warps": _warps(depth),
     }
@@ -185,8 +185,4 @@ def _quantize(x: Tensor, weight: Packed, scheme: str, pairs: _Sorted, gated: boo
 
 def _warps(width: int) -> int:
     """For a kernel that holds a whole row in registers."""
-    return min(16, max(1, _power_of_two(width) // 256))
-
-
-def _power_of_two(number: int) -> int:
-    return 1 << (number - 1).bit_length()
+    return min(16, max(1, power_of_two(width) // 256))

@@ -7,10 +7,9 @@ are the left operand, which tensor cores take from registers, so they are unpack
 import triton
 import triton.language as tl
 
-from graphcomp._compiler.launch import interpreted
 from graphcomp.custom_ops._quantized import schemes
+from graphcomp.custom_ops._tiles import INTERPRETED
 
-INTERPRETED = tl.constexpr(interpreted())
 TINY = tl.constexpr(schemes.TINY)
 EXPONENT = tl.constexpr(0x7F800000)  # of a float32
 

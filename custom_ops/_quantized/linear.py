@@ -8,12 +8,11 @@ from torch import Tensor, nn
 
 from graphcomp._compiler.launch import has_kernels
 from graphcomp._errors import GraphcompError, GraphcompWarning
+from graphcomp.custom_ops._checks import FLOATS
 from graphcomp.custom_ops._fusion import op, tiles
 from graphcomp.custom_ops._fusion.layer import Form, Operands
 from graphcomp.custom_ops._quantized.schemes import Packed, linear_reference
 from graphcomp.custom_ops._quantized.weight import QuantizedWeight
-
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class QuantizedLinear(nn.Module):
@@ -73,7 +72,7 @@ class QuantizedLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
-        if x.shape[-1:] != (self.in_features,) or x.dtype not in _DTYPES or x.device != weight.values.device:
+        if x.shape[-1:] != (self.in_features,) or x.dtype not in FLOATS or x.device != weight.values.device:
             raise GraphcompError(
                 f"This layer takes [..., {self.in_features}] in bfloat16, float16 or float32 on "
                 f"{weight.values.device}, got {list(x.shape)} in {x.dtype} on {x.device}."

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from graphcomp._compiler.launch import dependent_launch, has_kernels, launch
+from graphcomp._compiler.launch import dependent_launch, has_kernels, launch, power_of_two
 from graphcomp._errors import GraphcompError
 
 # Measured on an H100.
@@ -113,7 +113,7 @@ def resolve_with_kernel(
         host_rows if buffers.host_locs is None else (requests, buffers.host_locs.shape[1])
     )
     work = selected.new_empty((requests, 3 * buffers.hot + steps * top_k))
-    tile = min(_RESOLVE_TILE, 1 << (max(buffers.hot, steps * top_k, 16) - 1).bit_length())
+    tile = min(_RESOLVE_TILE, power_of_two(max(buffers.hot, steps * top_k, 16)))
     launch(
         resolve_kernel,
         (requests,),
@@ -145,7 +145,7 @@ def copy_with_kernel(host: Tensor, device: Tensor, misses: Misses) -> None:
 
     width, requests = host.nbytes // len(host), len(misses.count)
     entries = min(misses.src.shape[1], misses.dst.shape[1])
-    columns = min(1 << (width - 1).bit_length(), _COPY_BYTES)
+    columns = min(power_of_two(width), _COPY_BYTES)
     rows = min(_COPY_BYTES // columns, 256)
     launch(
         copy_kernel,

@@ -27,6 +27,11 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
             binaries.run(kernel, grid, index, args, constants)
 
 
+def power_of_two(size: int) -> int:
+    """The least side of a tile that holds `size`."""
+    return 1 << (size - 1).bit_length()
+
+
 @functools.cache
 def dependent_launch(device: torch.device) -> bool:
     """Whether kernels on `device` can overlap with their predecessors."""
