@@ -1,7 +1,7 @@
 """Give Dynamo and Inductor bytecode on all cores, where their installer left none, as uv does by default.
 
-Otherwise a cold start has Python compile 30 MB of source on one core. Nothing waits for the workers: an
-import takes the bytecode if it is there by then, and compiles the source if not.
+Otherwise a cold start has Python compile 30 MB of source on one core. Only the process's exit waits for the
+workers: an import takes the bytecode if it is there by then, and compiles the source if not.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,12 +22,15 @@ _FOLDERS = (
     *("sympy", "mpmath", "torch/_dynamo", "triton", "torch/distributed", "torch/onnx"),
     *("torch/_functorch", "networkx", "torch/_inductor", "jinja2"),
 )
+_INDUCTOR = "torch._inductor.compile_fx"
+_starting = threading.Lock()
 
 
 @contextlib.contextmanager
 def ahead() -> Iterator[None]:
-    """Around code that may import the compilers."""
-    scratch, usual = _start(), sys.pycache_prefix
+    """Around code that may import the compilers, and no more: a scratch folder hides all other bytecode."""
+    with _starting:
+        scratch, usual = _start(), sys.pycache_prefix
     if scratch is None or usual == scratch.name:
         yield
         return
@@ -40,12 +44,19 @@ def ahead() -> Iterator[None]:
 @functools.cache
 def _start() -> tempfile.TemporaryDirectory[str] | None:
     """Start the workers. They write to the folder returned, if Python may not write where it would."""
-    count = min((os.cpu_count() or 1) - 1, _WORKERS[-1])
+    # In a frozen or embedding program, `sys.executable` would start that program again.
+    is_python = Path(sys.executable or "").name.startswith("python") and not hasattr(sys, "frozen")
+    if sys.platform != "linux" or not is_python or _INDUCTOR in sys.modules:
+        return None
+    count = min(len(os.sched_getaffinity(0)) - 1, _WORKERS[-1])
     sample = next(_sources("torch/_dynamo", "convert_frame.py"), None)
     if count not in _WORKERS or not sample or os.path.exists(importlib.util.cache_from_source(sample)):
         return None
     may_write = not sys.dont_write_bytecode and os.access(sys.pycache_prefix or sample, os.W_OK)
-    scratch = None if may_write else tempfile.TemporaryDirectory(prefix="graphcomp-bytecode-")
+    try:
+        scratch = None if may_write else tempfile.TemporaryDirectory(prefix="graphcomp-bytecode-")
+    except OSError:
+        return None
     prefix = scratch.name if scratch else sys.pycache_prefix or ""
     command = [sys.executable, "-I", "-S", f"-Xpycache_prefix={prefix}", "-m", "compileall", "-i", "-"]
     command += ["-o", str(sys.flags.optimize)]

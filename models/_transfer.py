@@ -114,13 +114,10 @@ class Results:
         The first on each stream is torch's, so that it waits for that stream before it reuses the memory.
         """
         target = self._buffers[index][: tensor.shape[0]]
-        if (
-            ferry.runs_on(self._device)
-            and tensor.stride() == (1,)
-            and tensor.dtype == target.dtype
-            and len(target)
-        ):
-            if (key := (index, core.raw_stream(self._device.index))) in self._known:
+        is_alike = (tensor.shape, tensor.stride(), tensor.dtype) == (target.shape, (1,), target.dtype)
+        if tensor.is_cuda and is_alike and len(target):
+            key = (index, core.raw_stream(self._device.index))
+            if key in self._known and ferry.runs_on(self._device):
                 ferry.copy(tensor, target)
                 return target
             self._known.add(key)

@@ -21,8 +21,16 @@ _BLOCK = 2048  # bytes that a program copies
 _MAX_BYTES = 1 << 30  # the kernel counts in 32 bits
 
 
+@functools.cache
 def runs_on(device: torch.device) -> bool:
-    return has_kernels(device) and not interpreted()
+    """The first answer loads the kernel, which is no work to do under capture."""
+    if not has_kernels(device) or interpreted():
+        return False
+    try:
+        _launch_idle(device, 0)
+    except Exception:  # as on a GPU newer than Triton. Graphs need no compiler: torch can do the copies.
+        return False
+    return True
 
 
 def takes(fixed: Tensor, dim: int | None, device: torch.device) -> bool:
@@ -64,14 +72,9 @@ def copy(source: Tensor, target: Tensor) -> None:
 
 @functools.cache
 def compile_ahead(device: torch.device) -> None:
-    if runs_on(device):
+    if has_kernels(device) and not interpreted():
         with compiling_ahead():
-            load(device)
-
-
-def load(device: torch.device) -> None:
-    """Get the kernel ready, which is no work to do under capture."""
-    _launch_idle(device, 0)
+            _launch_idle(device, 0)
 
 
 def _launch_idle(device: torch.device, programs: int) -> None:

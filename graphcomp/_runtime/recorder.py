@@ -80,8 +80,7 @@ class Pool:
         self.handle = torch.cuda.graph_pool_handle()
         self.first: _Graph | None = None  # a pool cannot be used again once all its graphs are gone
         self._threads: set[int] = set()
-        if ferry.runs_on(device):
-            ferry.load(device)
+        self.has_ferries = ferry.runs_on(device)
 
     def ready_thread(self) -> None:
         """cuBLAS sets itself up for each thread and stream on first use, which a capture would not allow."""
@@ -132,7 +131,7 @@ class CudaRecorder:
         self, tensors: Sequence[Tensor], dims: Sequence[int | None], padded: int, *, is_inward: bool
     ) -> list[Ferry]:
         device, pairs = self._pool.device, list(zip(tensors, dims, strict=True))
-        if not (self._graph and pairs and ferry.runs_on(device)):
+        if not (self._graph and pairs and self._pool.has_ferries):
             return []
         if not all(ferry.takes(tensor, dim, device) for tensor, dim in pairs):
             return []

@@ -10,6 +10,8 @@ import pytest
 
 from graphcomp import _bytecode
 
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the workers run on Linux")
+
 
 @pytest.fixture
 def library(tmp_path, monkeypatch):
@@ -21,7 +23,8 @@ def library(tmp_path, monkeypatch):
         file.write_text("answer = 42\n")
     monkeypatch.setattr(_bytecode, "_FOLDERS", ("any",))
     monkeypatch.setattr(_bytecode, "_sources", lambda folder, pattern: map(str, files))
-    monkeypatch.setattr(os, "cpu_count", lambda: 4)
+    monkeypatch.setattr(_bytecode, "_INDUCTOR", "not yet imported")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: {0, 1, 2, 3})
     monkeypatch.setattr(sys, "pycache_prefix", None)
     _bytecode._start.cache_clear()
     yield files
@@ -50,3 +53,21 @@ def test_nothing_is_started_where_there_is_bytecode(library):
     with _bytecode.ahead():
         assert sys.pycache_prefix is None and set(threading.enumerate()) <= before
     assert list(cached.parent.iterdir()) == [cached]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        (sys, "executable", "/usr/bin/uwsgi"),
+        (sys, "frozen", True),
+        (os, "sched_getaffinity", lambda process: {0, 1}),
+        (_bytecode, "_INDUCTOR", "sys"),
+    ],
+    ids=["embedded", "frozen", "few cores", "imported already"],
+)
+def test_nothing_is_started_where_it_could_not_help(library, monkeypatch, change):
+    monkeypatch.setattr(*change, raising=False)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    before = set(threading.enumerate())
+    with _bytecode.ahead():
+        assert sys.pycache_prefix is None and set(threading.enumerate()) <= before

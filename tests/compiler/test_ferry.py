@@ -1,5 +1,6 @@
 """The copies into and out of a graph: their kernel, and the nodes that are aimed before each replay."""
 
+import functools
 import threading
 
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 import graphcomp
 from graphcomp._compiler.launch import launch
+from graphcomp._runtime import ferry
 from graphcomp._runtime.ferry_kernel import ferry_kernel
 from tests.compiler.kit import DEVICE, assert_function, graphed, rows, running_sum, shift, through
 
@@ -73,3 +75,14 @@ def test_a_replay_launches_nothing_but_its_graph_even_from_a_new_thread():
     thread.start()
     thread.join()
     torch.testing.assert_close(results, [x + 1, x + 1])
+
+
+@pytest.mark.gpu
+def test_graphs_need_no_ferries_where_the_kernel_cannot_be_compiled(monkeypatch):
+    def refuse(*args):
+        raise RuntimeError("ptxas does not know this GPU")
+
+    monkeypatch.setattr(ferry, "runs_on", functools.cache(ferry.runs_on.__wrapped__))
+    monkeypatch.setattr(ferry, "compile_ahead", lambda device: None)
+    monkeypatch.setattr(ferry, "_launch", refuse)
+    assert assert_function(lambda x: x + 1, *((rows(3),) for _ in range(4)), strict=True).replays
