@@ -47,10 +47,12 @@ class Ferry:
         self._address, self._size, self._padded = fixed.data_ptr(), fixed.nbytes, padded
         self._row, self._is_inward = max(1, self._size // (padded or 1)), is_inward
         _launch_idle(fixed.device, max(1, math.ceil(self._size / _BLOCK)))
-        self._node = Node("PPiii", core.raw_stream(fixed.device.index), graph)
+        self._gpu = fixed.device.index
+        self._node = Node("PPiii", core.raw_stream(self._gpu), graph)
         self._aim: tuple[int, int] | None = None
+        self._layouts: dict[int, tuple[tuple[int, ...], tuple[int, ...], torch.dtype]] = {}  # by token count
 
-    def aim(self, tensor: Tensor, tokens: int) -> Tensor:
+    def aim(self, tensor: Tensor, tokens: int) -> None:
         """Have the next replay read or fill a dense `tensor`, which holds no padding."""
         address = tensor.data_ptr()
         if (address, tokens) != self._aim:
@@ -61,6 +63,14 @@ class Ferry:
             else:
                 self._node.set(self._address, address, real, real, self._row)
             self._aim = address, tokens
+
+    def aim_at_new(self, like: Tensor, tokens: int) -> Tensor:
+        """Have the next replay fill a new tensor. `like` is the graph's own, without its padding."""
+        if (layout := self._layouts.get(tokens)) is None:
+            layout = self._layouts[tokens] = tuple(like.shape), like.stride(), like.dtype
+        is_current = core.current_gpu() == self._gpu
+        tensor = core.empty_on_current_gpu(*layout) if is_current else torch.empty_like(like)
+        self.aim(tensor, tokens)
         return tensor
 
 

@@ -123,11 +123,12 @@ class Replayer:
                 return job.run(tensors, plan.sizes)  # copies would not see each other's changes
         # Someone else's capture records the kernels itself. Another thread's call has the buffers.
         gpu = plan.gpu
-        if (gpu is not None and torch.cuda.is_current_stream_capturing()) or not self._lock.acquire(False):
+        stream = 0 if gpu is None else core.raw_stream(gpu)  # the default stream, 0, cannot be captured
+        if (stream and torch.cuda.is_current_stream_capturing()) or not self._lock.acquire(False):
             return job.run(tensors, plan.sizes)
         try:
             if gpu is not None:
-                self._follow_stream(gpu)
+                self._follow_stream(gpu, stream)
             context = _context.current.get()
             key = self._key(plan, tensors, context)
             recording = plan.graphs.get(key)
@@ -149,7 +150,7 @@ class Replayer:
             return
         with self._lock, torch.random.fork_rng([] if plan.gpu is None else [plan.gpu]):
             if plan.gpu is not None:
-                self._follow_stream(plan.gpu)
+                self._follow_stream(plan.gpu, core.raw_stream(plan.gpu))
             key = self._key(plan, tensors, _context.current.get())
             if key in plan.graphs:
                 return
@@ -317,37 +318,37 @@ class Replayer:
             each.aim(tensors[index], tokens)
         copies = []
         for index, each in enumerate(recording.outward):
-            copies.append(each.aim(torch.empty_like(outputs[index]), tokens))
+            copies.append(each.aim_at_new(outputs[index], tokens))
         for step in recording.steps:
             step(tokens)
         recording.replays += 1
         self._counters.replays += 1
-        return self._deliver(plan, tensors, recording.staging, copies or outputs, bool(copies))
+        if not copies:
+            return self._deliver(plan, tensors, recording.staging, outputs)
+        if plan.writes:
+            self._write_back(plan, tensors, recording.staging)
+        return copies
+
+    def _write_back(self, plan: Plan, tensors: Sequence[Tensor], buffers: list[Tensor]) -> None:
+        self._staging.write_back(buffers, plan.staged, tensors, plan.sizes[0], (plan.padded or plan.sizes)[0])
 
     def _deliver(
-        self,
-        plan: Plan,
-        tensors: Sequence[Tensor],
-        buffers: list[Tensor],
-        outputs: list[Tensor],
-        are_copies: bool = False,
+        self, plan: Plan, tensors: Sequence[Tensor], buffers: list[Tensor], outputs: list[Tensor]
     ) -> list[Tensor]:
         if plan.writes:
-            self._staging.write_back(
-                buffers, plan.staged, tensors, plan.sizes[0], (plan.padded or plan.sizes)[0]
-            )
+            self._write_back(plan, tensors, buffers)
         if self._options.copy_outputs:
-            return outputs if are_copies else list(map(Tensor.clone, outputs))
+            return list(map(Tensor.clone, outputs))
         # A view of a staging buffer could not be fed back in.
         return [
             output.clone() if index in plan.job.borrowed else output.detach()
             for index, output in enumerate(outputs)
         ]
 
-    def _follow_stream(self, device: int) -> None:
+    def _follow_stream(self, device: int, current: int) -> None:
         """The buffers are shared, so a call on another stream must wait for the one before."""
         last = self._streams.get(device)
-        if last is None or last[0] != core.raw_stream(device):
+        if last is None or last[0] != current:
             stream = torch.cuda.current_stream(device)
             if last is not None:
                 stream.wait_stream(last[1])

@@ -28,6 +28,8 @@ _precision = torch._C._get_fp32_precision_getter
 _is_deterministic = torch._C._get_deterministic_algorithms
 copy_all = torch._foreach_copy_  # with one launch, if the tensors are dense and of one dtype
 _any_autocast = torch._C._is_any_autocast_enabled
+# From a shape, strides and a dtype. It skips the dispatcher, which is half of what `empty_like` costs.
+empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def unregister(library: torch.library.Library) -> None:

@@ -1,11 +1,10 @@
 """Notice, in microseconds, that anything behind a set of guards may have changed.
 
 Following thousands of paths on every call is too slow. But if each link of each path still leads to the
-very same object, the guards still hold, and links can be checked in one flat expression. A change in any link
+very same object, the guards still hold, and links can be checked in a few tight loops. A change in any link
 sends the caller back to the guards themselves.
 """
 
-import functools
 import sys
 import types
 from collections.abc import Callable, Iterable
@@ -34,6 +33,8 @@ class Watch:
         for guard in guards:
             self._add(guard, values)
         if tensors := list(self._tensors.values()):
+            addresses = [tensor.data_ptr() for tensor in tensors]
+            self._claim(self, None, "list(map({}, {})) == {}", Tensor.data_ptr, tensors, addresses)
             self._claim(self, None, "{}()", core.layout_check(tensors))
         self._all: Callable[[], bool] | None = (
             None  # made on first use, which a frozen callable may not reach
@@ -42,7 +43,7 @@ class Watch:
 
     def holds(self) -> bool:
         if self._all is None:
-            self._all = _conjunction([claim for own in self._claims.values() for claim in own.values()])
+            self._all = _conjunction([list(own.values()) for own in self._claims.values()])
         try:
             return self._all()
         except Exception:  # a link is gone, and its owner can fail in any way
@@ -104,7 +105,6 @@ class Watch:
         elif test == KEYS:
             self._claim(value, test, "tuple({}) == {}", value, tuple(value))
         elif test == VALUE and isinstance(value, Tensor):
-            self._claim(value, test, "{}.data_ptr() == {}", value, value.data_ptr())
             self._tensors[id(value)] = value
         elif test == VALUE and (function := describe.function_in(value)):
             self._link(function, ("attr", "__code__"), function.__code__)
@@ -123,19 +123,21 @@ class Watch:
         self._claims.setdefault(id(owner), {}).setdefault((step, form), (form, operands))
 
 
-def _conjunction(claims: list[Claim]) -> Callable[[], bool]:
-    """One expression with every object in a global, which takes half the time of loops over them."""
-    scope = {id(operand): operand for _, operands in claims for operand in operands}
-    names = {key: f"v{index}" for index, key in enumerate(scope)}
-    terms = (form.format(*(names[id(operand)] for operand in operands)) for form, operands in claims)
-    code = _code_of(f"lambda: True if {' and '.join(terms) or True} else False")
-    # A copy, since the interpreter specialises code for one set of globals.
-    return types.FunctionType(code.replace(), {names[key]: operand for key, operand in scope.items()})
-
-
-@functools.lru_cache(maxsize=16)  # a module that keeps changing keeps its form
-def _code_of(source: str) -> types.CodeType:
-    return eval(source).__code__  # type: ignore[no-any-return]
+def _conjunction(groups: list[list[Claim]]) -> Callable[[], bool]:
+    """Groups of one form, such as the claims on each linear layer, are the rows of one loop."""
+    tables: dict[tuple[str, str], list[tuple[Any, ...]]] = {}
+    for claims in groups:
+        row = {id(operand): operand for _, operands in claims for operand in operands}
+        names = {key: f"v{index}" for index, key in enumerate(row)}
+        terms = (form.format(*(names[id(operand)] for operand in operands)) for form, operands in claims)
+        tables.setdefault((", ".join(names.values()), " and ".join(terms)), []).append(tuple(row.values()))
+    loops = (
+        f"    for {names}, in tables[{index}]:\n        if not ({test}): return False\n"
+        for index, (names, test) in enumerate(tables)
+    )
+    scope: dict[str, Any] = {"tables": list(tables.values())}
+    exec(f"def holds():\n{''.join(loops)}    return True", scope)
+    return scope.pop("holds")  # type: ignore[no-any-return]  # left in, it would keep the objects in a cycle
 
 
 def _slot(owner: Any, step: Step, value: Any) -> tuple[Any, Any] | None:

@@ -66,10 +66,7 @@ def test_a_replay_launches_nothing_but_its_graph_even_from_a_new_thread():
         compiled(rows(3))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         results.append(compiled(x))
-    assert {event.name for event in profile.events() if "aten::" in event.name} <= {
-        "aten::empty_like",
-        "aten::empty_strided",
-    }
+    assert not [event.name for event in profile.events() if "aten::" in event.name]
     y = x.clone()
     thread = threading.Thread(target=lambda: results.append(compiled(y)))
     thread.start()
@@ -86,3 +83,14 @@ def test_graphs_need_no_ferries_where_the_kernel_cannot_be_compiled(monkeypatch)
     monkeypatch.setattr(ferry, "compile_ahead", lambda device: None)
     monkeypatch.setattr(ferry, "_launch", refuse)
     assert assert_function(lambda x: x + 1, *((rows(3),) for _ in range(4)), strict=True).replays
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+def test_a_result_is_a_tensor_like_eagers(mode):
+    compiled, x = graphed(lambda x: x[None] + 1), rows(3)
+    with mode():
+        eager = x[None] + 1
+        for result in (compiled(x) for _ in range(4)):
+            assert torch.equal(result, eager) and result.is_contiguous()
+            assert result.is_inference() == eager.is_inference()
+            assert result.untyped_storage().nbytes() == eager.nbytes
