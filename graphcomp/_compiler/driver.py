@@ -148,7 +148,7 @@ class Launcher:
 class Node:
     """The launch that a stream has just captured, whose arguments can change from one replay to the next."""
 
-    def __init__(self, formats: Sequence[str], stream: int, graph: ctypes.c_void_p) -> None:
+    def __init__(self, formats: Sequence[str], device: int, stream: int, graph: ctypes.c_void_p) -> None:
         """`graph` is to hold the executable graph. The one that it is made from must be kept too."""
         cuda, latest, count = _cuda(), ctypes.POINTER(ctypes.c_void_p)(), ctypes.c_size_t()
         outputs = ctypes.byref(ctypes.c_int()), None, None, ctypes.byref(latest), ctypes.byref(count)
@@ -159,12 +159,19 @@ class Node:
         struct.pack_into("P", settings, _NODE_ARGUMENTS, ctypes.addressof(arguments.pointers))
         self._arguments = arguments
         self._update = functools.partial(cuda.cuGraphExecKernelNodeSetParams_v2, graph, node, settings)
+        self._enter = functools.partial(cuda.cuCtxPushCurrent_v2, _context(device))
+        self._leave = functools.partial(cuda.cuCtxPopCurrent_v2, ctypes.byref(ctypes.c_void_p()))
 
-    def set(self, *values: Any) -> None:
+    def set(self, values: Sequence[Any]) -> None:
         """Replays that have been launched already keep the arguments that they had."""
         self._arguments.pack(*values)
-        if result := self._update():
-            _check(result, "Changing a graph's node")
+        if result := self._enter():  # a new thread has no context, and the update would crash
+            _check(result, "Choosing the device")
+        try:
+            if result := self._update():
+                _check(result, "Changing a graph's node")
+        finally:
+            self._leave()
 
 
 @functools.cache

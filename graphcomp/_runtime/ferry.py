@@ -1,12 +1,15 @@
 """Copy a call's tensors into and out of a CUDA graph, from inside the graph.
 
-Each launch costs the host about as much as the whole replay does. Pointing a node of the graph at another
-tensor costs a fraction of that, and nothing if the address is the last call's.
+Each launch costs the host about as much as the whole replay does, and changing a node's arguments about half
+of that. So one node, which is changed only if it must be, writes all of a call's addresses on a board in
+device memory. The nodes that copy look them up there.
 """
 
 import ctypes
 import functools
 import math
+from collections.abc import Sequence
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -17,82 +20,111 @@ from graphcomp._compiler.launch import has_kernels, interpreted, launch
 from graphcomp._torch import core
 from graphcomp._tracing.describe import is_plain
 
+MAX_TENSORS = 7  # the addresses that `post_kernel` takes
 _BLOCK = 2048  # bytes that a program copies
 _MAX_BYTES = 1 << 30  # the kernel counts in 32 bits
 
 
 @functools.cache
 def runs_on(device: torch.device) -> bool:
-    """The first answer loads the kernel, which is no work to do under capture."""
+    """The first answer loads the kernels, which is no work to do under capture."""
     if not has_kernels(device) or interpreted():
         return False
     try:
-        _launch_idle(device, 0)
+        _launch_idle(device)
     except Exception:  # as on a GPU newer than Triton. Graphs need no compiler: torch can do the copies.
         return False
     return True
-
-
-def takes(fixed: Tensor, dim: int | None, device: torch.device) -> bool:
-    """Whether the real rows of a graph's tensor are its first bytes, with any number of tokens."""
-    is_dense = fixed.device == device and is_plain(fixed) and fixed.is_contiguous()
-    return is_dense and fixed.nbytes <= _MAX_BYTES and math.prod(fixed.shape[: dim or 0]) == 1
-
-
-class Ferry:
-    """Adds a node to the graph that is being captured. Unless aimed, it copies nothing."""
-
-    def __init__(self, fixed: Tensor, padded: int | None, graph: ctypes.c_void_p, *, is_inward: bool) -> None:
-        """`padded` is the tokens that `fixed` holds, if it grows with them. `graph` is set once built."""
-        self._address, self._size, self._padded = fixed.data_ptr(), fixed.nbytes, padded
-        self._row, self._is_inward = max(1, self._size // (padded or 1)), is_inward
-        _launch_idle(fixed.device, max(1, math.ceil(self._size / _BLOCK)))
-        self._gpu = fixed.device.index
-        self._node = Node("PPiii", core.raw_stream(self._gpu), graph)
-        self._aim: tuple[int, int] | None = None
-        self._layouts: dict[int, tuple[tuple[int, ...], tuple[int, ...], torch.dtype]] = {}  # by token count
-
-    def aim(self, tensor: Tensor, tokens: int) -> None:
-        """Have the next replay read or fill a dense `tensor`, which holds no padding."""
-        address = tensor.data_ptr()
-        if (address, tokens) != self._aim:
-            self._aim = None
-            real = self._size * tokens // self._padded if self._padded else self._size
-            if self._is_inward:
-                self._node.set(address, self._address, real, self._size, self._row)
-            else:
-                self._node.set(self._address, address, real, real, self._row)
-            self._aim = address, tokens
-
-    def aim_at_new(self, like: Tensor, tokens: int) -> Tensor:
-        """Have the next replay fill a new tensor. `like` is the graph's own, without its padding."""
-        if (layout := self._layouts.get(tokens)) is None:
-            layout = self._layouts[tokens] = tuple(like.shape), like.stride(), like.dtype
-        is_current = core.current_gpu() == self._gpu
-        tensor = core.empty_on_current_gpu(*layout) if is_current else torch.empty_like(like)
-        self.aim(tensor, tokens)
-        return tensor
-
-
-def copy(source: Tensor, target: Tensor) -> None:
-    """Copy one dense vector to another, which may be in pinned memory, outside any graph."""
-    size = source.nbytes
-    _launch(source.view(torch.uint8), target.view(torch.uint8), size, math.ceil(size / _BLOCK))
 
 
 @functools.cache
 def compile_ahead(device: torch.device) -> None:
     if has_kernels(device) and not interpreted():
         with compiling_ahead():
-            _launch_idle(device, 0)
+            _launch_idle(device)
 
 
-def _launch_idle(device: torch.device, programs: int) -> None:
-    nothing = torch.empty(0, dtype=torch.uint8, device=device)
-    _launch(nothing, nothing, 0, programs)
+def new_board(device: torch.device) -> Tensor:
+    """The token count, and then the addresses. Graphs that never run at once can share it."""
+    return torch.empty(1 + MAX_TENSORS, dtype=torch.int64, device=device)
 
 
-def _launch(source: Tensor, target: Tensor, size: int, programs: int) -> None:
-    from graphcomp._runtime.ferry_kernel import ferry_kernel  # which imports Triton
+class Ferries:
+    """The copies of one recording. They must be aimed before each replay."""
 
-    launch(ferry_kernel, (programs,), source, target, size, size, 8, BLOCK=_BLOCK, num_warps=4)
+    def __init__(self, board: Tensor) -> None:
+        self._board, self._gpu = board, board.device.index
+        self._post: Node | None = None
+        self._unused = [0] * MAX_TENSORS
+        self._posted: list[int] = []
+        self._layouts: dict[int, list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]] = {}
+
+    def add(
+        self, pairs: Sequence[tuple[Tensor, int | None]], padded: int, graph: ctypes.c_void_p, is_inward: bool
+    ) -> bool:
+        """Capture a copy for each of the graph's tensors, given with its token dimension, or else for none.
+
+        `graph` is to hold the executable graph, once that is built.
+        """
+        if not 0 < len(pairs) <= len(self._unused) or not all(self._takes(*pair) for pair in pairs):
+            return False
+        if self._post is None:
+            _post(self._board, 1)
+            self._post = Node("Pi" + "P" * MAX_TENSORS, self._gpu, core.raw_stream(self._gpu), graph)
+        for fixed, dim in pairs:
+            self._unused.pop()
+            slot, programs = MAX_TENSORS - len(self._unused), math.ceil(fixed.nbytes / _BLOCK)
+            _ferry(self._board, fixed, slot, 0 if dim is None else padded, is_inward, programs)
+        return True
+
+    def aim(self, tokens: int, tensors: Sequence[Tensor]) -> None:
+        """Have the next replay read or fill these, which hold no padding, in the order of `add`."""
+        words = [self._board.data_ptr(), tokens, *map(Tensor.data_ptr, tensors), *self._unused]
+        if words != self._posted and self._post:
+            self._posted = []
+            self._post.set(words)
+            self._posted = words
+
+    def empty_like(self, outputs: Sequence[Tensor], tokens: int) -> list[Tensor]:
+        """New tensors for the graph's `outputs`, which are given without their padding."""
+        if core.current_gpu() != self._gpu:
+            return list(map(torch.empty_like, outputs))
+        if (layouts := self._layouts.get(tokens)) is None:
+            layouts = self._layouts[tokens] = [(tuple(x.shape), x.stride(), x.dtype) for x in outputs]
+        return [core.empty_on_current_gpu(*layout) for layout in layouts]
+
+    def _takes(self, fixed: Tensor, dim: int | None) -> bool:
+        """Whether the real rows of a graph's tensor are its first bytes, with any number of tokens."""
+        is_dense = fixed.device == self._board.device and is_plain(fixed) and fixed.is_contiguous()
+        return is_dense and fixed.nbytes <= _MAX_BYTES and math.prod(fixed.shape[: dim or 0]) == 1
+
+
+def copy(source: Tensor, target: Tensor) -> None:
+    """Copy one dense vector to another, which may be in pinned memory, outside any graph."""
+    size = source.nbytes
+    arguments = source.view(torch.uint8), target.view(torch.uint8), size, size, 8
+    launch(_kernels().copy_kernel, (math.ceil(size / _BLOCK),), *arguments, BLOCK=_BLOCK, num_warps=4)
+
+
+def _post(board: Tensor, programs: int) -> None:
+    launch(_kernels().post_kernel, (programs,), board, 0, *[board] * MAX_TENSORS, num_warps=1)
+
+
+def _ferry(board: Tensor, fixed: Tensor, slot: int, padded: int, is_inward: bool, programs: int) -> None:
+    as_bytes = fixed.as_strided((fixed.numel(),), (1,)).view(torch.uint8)
+    arguments = board, as_bytes, slot, fixed.nbytes, padded, int(is_inward)
+    launch(_kernels().ferry_kernel, (programs,), *arguments, BLOCK=_BLOCK, num_warps=4)
+
+
+def _launch_idle(device: torch.device) -> None:
+    board = new_board(device)
+    _post(board, 0)
+    _ferry(board, board, 0, 0, False, 0)
+    copy(board[:0], board[:0])
+
+
+@functools.cache
+def _kernels() -> ModuleType:
+    from graphcomp._runtime import ferry_kernels  # which imports Triton
+
+    return ferry_kernels

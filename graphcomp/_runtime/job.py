@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from graphcomp._runtime.ferry import Ferry
+from graphcomp._runtime.ferry import Ferries
 from graphcomp._runtime.probes import Probes
 from graphcomp._runtime.run import Run
 from graphcomp._split_op import Capturable, SplitOp
@@ -29,8 +29,9 @@ class Recording:
     dims: Sequence[int | None]  # of the outputs
     staging: list[Tensor]
     hooks: list[tuple[Capturable, int]]  # to prepare, each with its token count
-    inward: list[tuple[int, Ferry]]  # these fill the staging, each from the call's tensor at its index
-    outward: list[Ferry]  # these copy the outputs. Where either list is empty, the host launches copies.
+    ferries: Ferries | None  # what they do not copy, the host does
+    inward: list[int]  # the call's tensors that they stage: all, or none
+    outward: bool  # whether they copy the outputs
     is_sound: bool = True  # until memory that it reads is freed
     watched: list[Any] = field(default_factory=list)
     replays: int = 0

@@ -19,12 +19,13 @@ from torch import Tensor
 from graphcomp import _clock
 from graphcomp._runtime import ferry
 from graphcomp._runtime.eager_call import EagerCall, Site
-from graphcomp._runtime.ferry import Ferry
+from graphcomp._runtime.ferry import Ferries
 from graphcomp._torch import core
 
 
 class Recorder(Protocol):
     executes: bool  # whether recording a call also runs it
+    ferries: Ferries | None
 
     def recording(self) -> contextlib.AbstractContextManager[None]: ...
 
@@ -36,10 +37,10 @@ class Recorder(Protocol):
     def eager(self, site: Site, leaves: list[Any], run: Callable[[], list[Tensor]]) -> list[Tensor]:
         """Note a split op that is to run between graphs."""
 
-    def ferries(
+    def carry(
         self, tensors: Sequence[Tensor], dims: Sequence[int | None], padded: int, *, is_inward: bool
-    ) -> list[Ferry]:
-        """Record a copy into, or out of, each tensor. None at all if the caller must copy any itself."""
+    ) -> bool:
+        """Record a ferry into, or out of, each tensor. False if the caller must copy them itself."""
 
     def finish(self, outputs: Sequence[Tensor]) -> tuple[list[Callable[[int], Any]], list[Tensor]]:
         """The steps of a replay, which take its real token count, and where they leave the outputs."""
@@ -80,7 +81,7 @@ class Pool:
         self.handle = torch.cuda.graph_pool_handle()
         self.first: _Graph | None = None  # a pool cannot be used again once all its graphs are gone
         self._threads: set[int] = set()
-        self.has_ferries = ferry.runs_on(device)
+        self.board = ferry.new_board(device) if ferry.runs_on(device) else None
 
     def ready_thread(self) -> None:
         """cuBLAS sets itself up for each thread and stream on first use, which a capture would not allow."""
@@ -94,6 +95,7 @@ class CudaRecorder:
     executes = False
 
     def __init__(self, pool: Pool) -> None:
+        self.ferries = None if pool.board is None else Ferries(pool.board)
         self._pool = pool
         self._steps: list[Callable[[int], Any]] = []
         self._graph: _Graph | None = None
@@ -127,19 +129,14 @@ class CudaRecorder:
         self._begin()
         return outputs
 
-    def ferries(
+    def carry(
         self, tensors: Sequence[Tensor], dims: Sequence[int | None], padded: int, *, is_inward: bool
-    ) -> list[Ferry]:
-        device, pairs = self._pool.device, list(zip(tensors, dims, strict=True))
-        if not (self._graph and pairs and self._pool.has_ferries):
-            return []
-        if not all(ferry.takes(tensor, dim, device) for tensor, dim in pairs):
-            return []
+    ) -> bool:
+        pairs, graph = list(zip(tensors, dims, strict=True)), self._graph
+        if not (graph and self.ferries and self.ferries.add(pairs, padded, graph.executable, is_inward)):
+            return False
         self._is_idle = False
-        return [
-            Ferry(tensor, None if dim is None else padded, self._graph.executable, is_inward=is_inward)
-            for tensor, dim in pairs
-        ]
+        return True
 
     def finish(self, outputs: Sequence[Tensor]) -> tuple[list[Callable[[int], Any]], list[Tensor]]:
         return self._steps, list(map(self._unowned, outputs))

@@ -271,19 +271,17 @@ class Replayer:
         )
         try:
             with _clock.phase("capture"), run, recorder.recording():
-                inward = recorder.ferries(
-                    buffers, [item.dim for item in plan.staged], padded[0], is_inward=True
-                )
+                staged_dims = [item.dim for item in plan.staged]
+                inward = recorder.carry(buffers, staged_dims, padded[0], is_inward=True)
                 outputs = job.run(inputs, padded, run)
-                dims, outward = job.output_dims(outputs, run), []
-                if self._options.copy_outputs:
-                    outward = recorder.ferries(outputs, dims, padded[0], is_inward=False)
+                dims, copies = job.output_dims(outputs, run), self._options.copy_outputs
+                outward = copies and recorder.carry(outputs, dims, padded[0], is_inward=False)
         except Exception as error:
             if recorder.executes or isinstance(error, CaptureError):
                 raise
             raise _capture_error(error) from error
-        sources = [(item.index, each) for item, each in zip(plan.staged, inward, strict=False)]
-        recording = Recording(*recorder.finish(outputs), dims, buffers, hooks, sources, outward)
+        sources, ferries = [item.index for item in plan.staged if inward], recorder.ferries
+        recording = Recording(*recorder.finish(outputs), dims, buffers, hooks, ferries, sources, outward)
         del outputs
         job.uncapturable = job.uncapturable or run.obstacle
         if not run.obstacle:
@@ -314,11 +312,11 @@ class Replayer:
         tokens = plan.sizes[0]
         if (outputs := recording.real_outputs.get(tokens)) is None:
             outputs = recording.real_outputs[tokens] = _real(plan, recording.outputs, recording.dims)
-        for index, each in recording.inward:
-            each.aim(tensors[index], tokens)
-        copies = []
-        for index, each in enumerate(recording.outward):
-            copies.append(each.aim_at_new(outputs[index], tokens))
+        copies: list[Tensor] = []
+        if ferries := recording.ferries:
+            if recording.outward:
+                copies = ferries.empty_like(outputs, tokens)
+            ferries.aim(tokens, [*map(tensors.__getitem__, recording.inward), *copies])
         for step in recording.steps:
             step(tokens)
         recording.replays += 1

@@ -14,11 +14,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from graphcomp._compiler.program import Slot
 from graphcomp._runtime.eager_call import EagerCall, Site
-from graphcomp._runtime.ferry import Ferry
+from graphcomp._runtime.ferry import Ferries
 
 
 class TapeRecorder:
     executes = True
+    ferries: Ferries | None = None
 
     def __init__(self) -> None:
         self._calls: list[tuple[Callable[[list[Any], int], Any], list[Any], list[int]]] = []
@@ -43,10 +44,10 @@ class TapeRecorder:
 
         return self._note(replay, leaves, run)
 
-    def ferries(
+    def carry(
         self, tensors: Sequence[Tensor], dims: Sequence[int | None], padded: int, *, is_inward: bool
-    ) -> list[Ferry]:
-        return []
+    ) -> bool:
+        return False
 
     def finish(self, outputs: Sequence[Tensor]) -> tuple[list[Callable[[int], Any]], list[Tensor]]:
         calls, sources = self._calls, list(map(self._bind, outputs))

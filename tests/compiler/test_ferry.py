@@ -1,4 +1,4 @@
-"""The copies into and out of a graph: their kernel, and the nodes that are aimed before each replay."""
+"""The copies into and out of a graph: their kernels, and the node that is changed before each replay."""
 
 import functools
 import threading
@@ -11,18 +11,30 @@ from hypothesis import strategies as st
 import graphcomp
 from graphcomp._compiler.launch import launch
 from graphcomp._runtime import ferry
-from graphcomp._runtime.ferry_kernel import ferry_kernel
+from graphcomp._runtime.ferry_kernels import post_kernel
 from tests.compiler.kit import DEVICE, assert_function, graphed, rows, running_sum, shift, through
 
 
 @pytest.mark.sanitize
 @given(st.sampled_from([1, 6, 8, 24, 1000]), st.integers(1, 5), st.integers(0, 4), st.sampled_from([0, 2, 8]))
-def test_the_kernel_repeats_the_last_row_and_writes_nothing_else(row, count, padding, offset):
-    given, wanted = row * count, row * (count + padding)
+def test_ferries_repeat_the_last_row_and_write_nothing_else(row, count, padding, offset):
+    given, wanted, board = row * count, row * (count + padding), ferry.new_board(DEVICE)
     source = torch.randint(1, 256, (offset + given,), dtype=torch.uint8, device=DEVICE)[offset:]
-    target = source.new_zeros(wanted + 64)
-    launch(ferry_kernel, (wanted // 2048 + 2,), source, target, given, wanted, row, BLOCK=2048)
-    assert torch.equal(target, torch.cat([source, source[-row:].repeat(padding), source.new_zeros(64)]))
+    fixed, back, whole = (source.new_zeros(size + 64) for size in (wanted, given, wanted))
+    launch(post_kernel, (1,), board, count, source, *[fixed] * 4, back, whole)
+    for slot, padded, is_inward in (1, count + padding, True), (6, count + padding, False), (7, 0, False):
+        ferry._ferry(board, fixed[:wanted], slot, padded, is_inward, wanted // 2048 + 2)
+    assert torch.equal(fixed, torch.cat([source, source[-row:].repeat(padding), source.new_zeros(64)]))
+    assert torch.equal(back, torch.cat([source, source.new_zeros(64)])) and torch.equal(whole, fixed)
+
+
+@pytest.mark.parametrize("inputs, outputs", [(6, 1), (7, 1), (1, 7), (8, 7), (8, 8)])
+def test_more_tensors_than_the_board_holds_cross_too(inputs, outputs):
+    def function(*xs):
+        return [sum(xs) * (index + 2) for index in range(outputs)]
+
+    calls = ([rows(tokens) for _ in range(inputs)] for tokens in (4, 3))
+    assert assert_function(function, *calls, strict=True).replays
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.int64, torch.complex64])
@@ -81,7 +93,7 @@ def test_graphs_need_no_ferries_where_the_kernel_cannot_be_compiled(monkeypatch)
 
     monkeypatch.setattr(ferry, "runs_on", functools.cache(ferry.runs_on.__wrapped__))
     monkeypatch.setattr(ferry, "compile_ahead", lambda device: None)
-    monkeypatch.setattr(ferry, "_launch", refuse)
+    monkeypatch.setattr(ferry, "_kernels", refuse)
     assert assert_function(lambda x: x + 1, *((rows(3),) for _ in range(4)), strict=True).replays
 
 

@@ -14,6 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import graphcomp
+from graphcomp._runtime import ferry
 from graphcomp.custom_ops import (
     Attention,
     Batch,
@@ -41,11 +42,12 @@ def pretend(capability, launch):
         stack.enter_context(
             patch.multiple(module, launch=launch, dependent_launch=lambda _: capability >= 90)
         )
+    stack.enter_context(patch.object(ferry, "launch", launch))
     return stack
 
 
 def compile_and_report(kernel, grid, *args, **constants):
-    binary = kernel.run(*args, grid=grid, warmup=True, launch_pdl=constants["PDL"], **constants)
+    binary = kernel.run(*args, grid=grid, warmup=True, launch_pdl=constants.get("PDL", False), **constants)
     waits = "griddepcontrol.wait" in binary.asm["ptx"]
     print(json.dumps({"name": binary.name, "shared": binary.metadata.shared, "waits": waits}))
 
@@ -78,3 +80,4 @@ if __name__ == "__main__":
         floats, integers = torch.ones(1), torch.ones(1, dtype=torch.int64)
         logits = torch.empty(1, 128_256, dtype=torch.bfloat16)
         _sample_kernels.sample_with_kernels(logits, floats, integers, floats, integers, integers, integers)
+        ferry._launch_idle(torch.device("cpu"))

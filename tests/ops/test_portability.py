@@ -25,10 +25,11 @@ def test_kernels_compile_with_no_gpu(capability, shared_kib):
     pytest.importorskip("triton")
     lines = python(ROOT / "tests/ops/compile_kernels.py", str(capability)).splitlines()
     kernels = [json.loads(line) for line in lines]
-    assert len({kernel["name"] for kernel in kernels}) == 5
+    copies = {"post_kernel", "ferry_kernel", "copy_kernel"}  # which are plain launches everywhere
+    assert len({kernel["name"] for kernel in kernels}) == 5 + len(copies)
     for kernel in kernels:
         assert kernel["shared"] <= shared_kib * 1024, kernel
-        assert kernel["waits"] == (capability >= 90), kernel
+        assert kernel["waits"] == (capability >= 90 and kernel["name"] not in copies), kernel
 
 
 def test_the_manuals_example_runs_without_triton_dynamo_or_cuda():
