@@ -350,6 +350,8 @@ class Replayer:
             stream = torch.cuda.current_stream(device)
             if last is not None:
                 stream.wait_stream(last[1])
+                if (pool := self._pools.get(stream.device)) and pool.board is not None:
+                    pool.board.record_stream(stream)  # if it were reused early, a ferry would write anywhere
             self._streams[device] = (stream.cuda_stream, stream)
 
 

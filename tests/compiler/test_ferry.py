@@ -61,14 +61,14 @@ def test_queued_replays_keep_their_own_tensors(op):
         return through(op, x + y) * 2, x - y
 
     compiled = graphed(function, mode="auto")
-    calls = [(rows(1 + index % 4), rows(1 + index % 4)) for index in range(200)]
-    for call in calls[:8]:
+    calls = [(rows(1 + index % 8), rows(1 + index % 8)) for index in range(200)]
+    for call in calls[:16]:
         compiled(*call)
     torch.cuda._sleep(100_000_000)  # so that no replay starts before later ones have been aimed
     results = [compiled(*call) for call in calls]
     for call, result in zip(calls, results, strict=True):
         torch.testing.assert_close(result, function(*call))
-    assert graphcomp.stats(compiled).replays > 200
+    assert graphcomp.stats(compiled).replays > 200 and ferry.runs_on(calls[0][0].device)
 
 
 @pytest.mark.gpu
