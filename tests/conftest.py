@@ -22,16 +22,23 @@ settings.load_profile("quick")
 
 
 def mend_interpreter():
-    """Triton 3.6 calls int() on a one-element array in `range(bound)`, which NumPy 2.4 refuses."""
+    import triton.language as tl
     from triton.runtime import interpreter
 
-    patch_tensor = interpreter._patch_lang_tensor
+    patch_tensor, splat = interpreter._patch_lang_tensor, interpreter.InterpreterBuilder.create_splat
+
+    def create_splat(self, result_type, scalar):
+        """A comparison keeps its operands' type, so it spreads as integers. Triton 3.9 refuses that mask."""
+        if scalar.data.dtype == bool:
+            scalar = interpreter.TensorHandle(scalar.data, tl.int1)
+        return splat(self, result_type, scalar)
 
     def patch(tensor, scope):
+        """Triton 3.6 calls int() on a one-element array in `range(bound)`, which NumPy 2.4 refuses."""
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    interpreter._patch_lang_tensor = patch
+    interpreter._patch_lang_tensor, interpreter.InterpreterBuilder.create_splat = patch, create_splat
 
 
 if not HAS_GPU and importlib.util.find_spec("triton"):

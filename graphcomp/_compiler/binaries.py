@@ -154,4 +154,5 @@ def compile_for(kernel: Any, kinds: tuple[Kind, ...], constants: dict[str, Any],
         (index,): [["tt.divisibility", 16]] for index, (_, is_round) in enumerate(kinds) if is_round
     }
     options = {name: constants[name] for name in _OPTIONS if name in constants}
+    options["enable_fp_fusion"] = True  # Triton 3.9 warns that it will stop being the default
     return Binary.compile(kernel, signature, fixed, attributes, options, capability)

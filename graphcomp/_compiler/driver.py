@@ -66,7 +66,7 @@ class Binary:
         meta = kernel.metadata
         if entry.count(".param") != len(formats + _SCRATCH) or meta.global_scratch_size:
             raise GraphcompError(
-                f"Triton {triton.__version__} passes arguments in a new way. Install 3.6 to 3.8."
+                f"Triton {triton.__version__} passes arguments in a new way. Install 3.6 to 3.9."
             )
         tilings = tuple(getattr(meta, "tensordesc_meta", None) or ())
         return cls(meta.name, kernel.asm["cubin"], formats, meta.num_warps, meta.shared, tilings)

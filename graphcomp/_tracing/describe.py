@@ -9,7 +9,7 @@ import enum
 import functools
 import hashlib
 import types
-from typing import Any
+from typing import Any, get_args, get_origin
 
 import numpy
 import torch
@@ -50,6 +50,8 @@ def describe(value: Any) -> str:
         return f"set({', '.join(sorted(map(describe, value)))})"
     if isinstance(value, type):
         return _class_name(value)
+    if (origin := get_origin(value)) is not None:  # such as `Tensor | None`
+        return f"{origin!r}[{', '.join(map(describe, get_args(value)))}]"
     if isinstance(value, types.ModuleType | core.Op | core.OpPacket):
         return getattr(value, "__name__", "") if isinstance(value, types.ModuleType) else str(value)
     if isinstance(value, types.CodeType):

@@ -103,6 +103,18 @@ def test_a_warm_start_still_knows_what_cannot_be_padded():
         assert graphcomp.stats(compiled).traces == traces
 
 
+def test_a_union_of_types_is_known_by_its_members():
+    def counters(kinds):
+        def function(x):
+            return x + 1 if isinstance(x, kinds) else x - 1
+
+        compiled = graphed(function)
+        assert_same(compiled, function, rows(3))
+        return graphcomp.stats(compiled)
+
+    assert [counters(kinds).traces for kinds in (Tensor | None, Tensor | None, str | None)] == [1, 0, 1]
+
+
 def test_a_constructor_flag_or_an_option_is_a_miss_with_its_reason():
     run()
     scaled = Stack()
