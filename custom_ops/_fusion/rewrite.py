@@ -96,7 +96,9 @@ class _Editor:
             head=rope.head if rope else 0,
             interleaved=bool(rope and rope.interleaved),
         )
-        with self._graph.inserting_before(self._graph.output_node()):
+        # The graph ends by writing to the inputs that it changes, and the kernel must read them before that.
+        end = next(filter(effects.written_by, effects.ops_in(self._graph.owning_module)), None)
+        with self._graph.inserting_before(end or self._graph.output_node()):
             parts = group.parts
             fused = self._emit(
                 op.fused_linear,

@@ -4,6 +4,7 @@ Patterns are matched on where a value's elements lie, so it makes no difference 
 `view`, `transpose` or indexing put them there.
 """
 
+import contextlib
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -62,12 +63,18 @@ class Views:
             return start
         if is_view(node) or is_copy(node, dtype):
             seen = self.see(node.args[0], dtype, start)  # type: ignore[arg-type]
-            try:
-                return Seen(seen.root, self.call(node, lambda _: seen.meta)) if is_view(node) else seen
-            except RuntimeError:  # this view is possible only of the copy
-                pass
+            with contextlib.suppress(RuntimeError):  # this view may be possible only of the copy
+                if not self._picks_tokens(node, seen.root):
+                    return Seen(seen.root, self.call(node, lambda _: seen.meta)) if is_view(node) else seen
         with symbolic.real_tensors():
             return Seen(node, self.layout(node).empty() if isinstance(value_of(node), Tensor) else None)  # type: ignore[arg-type]
+
+    def _picks_tokens(self, view: fx.Node, root: fx.Node) -> bool:
+        """Such views as `x[7:8]` and `x[-1:]` may coincide at the example's size, and at no other."""
+        if not isinstance(value_of(view), Tensor):
+            return False
+        part, whole = (Spec.of(value_of(node), self.text) for node in (view, root))
+        return whole.token_dim is not None and (part.token_dim is None or not part.is_rows)
 
 
 def is_view(node: fx.Node) -> bool:

@@ -152,6 +152,33 @@ def test_weights_are_read_in_place_so_an_update_needs_no_recapture():
     assert graphcomp.stats(model).graphs == 1
 
 
+def test_a_fused_kernel_reads_an_input_before_the_code_changes_it():
+    linear = nn.Linear(WIDTH, WIDTH).to(DEVICE)
+
+    def step(x, last):
+        y = linear(F.rms_norm(x, (WIDTH,))) + last
+        last.copy_(x)
+        x.mul_(-2)
+        return y
+
+    compiled, ours = graphcomp.compile(step), torch.randn(2, 1, WIDTH, device=DEVICE)
+    ours, theirs = ([row.clone() for row in ours] for _ in range(2))
+    for _ in range(3):
+        torch.testing.assert_close((compiled(*ours), ours), (step(*theirs), theirs), rtol=1e-4, atol=1e-4)
+    assert fusions(compiled) == {"rms norm + linear + residual": 1}
+
+
+def test_rows_that_coincide_at_one_size_are_not_one_input():
+    first, second = (nn.Linear(WIDTH, 64).to(DEVICE) for _ in range(2))
+
+    def function(x):
+        return first(x[7:8]), second(x[-1:])
+
+    compiled, x = graphcomp.compile(function, mode="none"), inputs(9)[0]
+    torch.testing.assert_close(compiled(x), function(x), rtol=1e-4, atol=1e-4)
+    assert fusions(compiled) == {"linear": 2}
+
+
 def test_a_users_pass_runs_before_ours():
     def relu_to_silu(module):
         for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.relu.default):
