@@ -14,6 +14,7 @@ from torch import Tensor, fx
 
 from graphcomp import _observers, _split_op
 from graphcomp._compile.host import NEEDS_GRADIENTS, Host
+from graphcomp._compiler import views
 from graphcomp._compiler.build import Built, build
 from graphcomp._errors import GraphcompError, TraceError
 from graphcomp._options import Options
@@ -74,7 +75,8 @@ def _shared_backend(split_ops: tuple[str, ...]) -> Callable[..., Any]:
     # function. So one serves every model, and holds nothing of any.
     def graphcomp(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         subgraph = _observed(module, inputs, split_ops)
-        return lambda *args: subgraph.call(_calling.host, *args)
+        # One call may run a part many times, and keep each result.
+        return lambda *args: subgraph.call(_calling.host, *args, must_copy=True)
 
     return graphcomp
 
@@ -103,6 +105,8 @@ class Subgraph:
             with torch.no_grad():
                 self.built = build(self._graph(module), {*_split_op.registered, *split_ops})
             self._program = self.built.program
+            if self._hides_views:
+                self._program.uncapturable = "A result is a view that a replay would turn into a copy."
         except (TraceError, LookupError) as error:
             self.problem = f"Part of it runs uncompiled. {error}"
 
@@ -143,12 +147,17 @@ class Subgraph:
                 outputs.append(node)  # type: ignore[arg-type]
             else:
                 self._results.append(("size", symbols.text(example)))
+        # Before a graph break these are the function's locals, and it may yet write through them.
+        apart = views.take_out(
+            module.graph, outputs, lambda node: node.meta.get("example_value"), symbols.text
+        )
+        self._hides_views, (outputs, self._views) = not apart, apart or (outputs, None)
         inputs = {nodes[index]: at for at, index in enumerate(self._tensors)}
         return Graph(
             module, inputs, [Spec.of(tensor, symbols.text) for tensor in tensors], outputs, symbols, fake_mode
         )
 
-    def call(self, host: Host, *args: Any) -> Any:
+    def call(self, host: Host, *args: Any, must_copy: bool = False) -> Any:
         tensors = [args[index] for index in self._tensors]
         needs_gradients = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         if problem := NEEDS_GRADIENTS if needs_gradients else self.problem:
@@ -173,6 +182,11 @@ class Subgraph:
                 plans.clear()
             plans[sizes] = host.replayer.plan(job, sizes, self._lasting)
         outputs = host.execute(plans[sizes], tensors, bool(ambient[0]))
+        if must_copy and not host.options.copy_outputs and not self._hides_views:
+            outputs = list(map(Tensor.clone, outputs))
+        if self._views:
+            specs = [self._program.specs[slot] for slot in self._program.outputs]
+            outputs = views.put_back(self._views, list(map(Tensor.detach, tensors)), outputs, specs, sizes)
         return tuple(
             args[value] if kind == "input" else outputs[value] if kind == "output" else evaluate(value, sizes)
             for kind, value in self._results

@@ -4,14 +4,14 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from graphcomp._cache import facts, store
 from graphcomp._compiler import effects
 from graphcomp._compiler.code import Code
-from graphcomp._compiler.program import Piece, View
+from graphcomp._compiler.program import Piece
 from graphcomp._compiler.split import Stretch
+from graphcomp._compiler.views import take_out
 from graphcomp._torch import core, symbolic
 from graphcomp._tracing.shapes import Spec
 from graphcomp._tracing.trace import Graph
@@ -43,8 +43,10 @@ def identity(stretch: Stretch, examples: list[Tensor], graph: Graph) -> tuple[An
         )
         for node in places
     ]
-    memory = list(map(core.storage_id, examples))
-    return *nodes, *(Spec.of(example, graph.symbols.text) for example in examples), *map(memory.index, memory)
+    specs = [Spec.of(example, graph.symbols.text) for example in examples]
+    # Lowering takes one tensor that is given twice for one input.
+    objects, memory = list(map(id, examples)), list(map(core.storage_id, examples))
+    return *nodes, *specs, *map(objects.index, objects), *map(memory.index, memory)
 
 
 def lower(stretch: Stretch, examples: list[Tensor], graph: Graph) -> Lowered:
@@ -70,9 +72,10 @@ def make_piece(lowered: Lowered, graph: Graph, settled: tuple[int, ...], is_firs
     compilable = not any(sharing[core.storage_id(inputs[index])] > 1 for index in lowered.written)
     compilable = compilable and not any(map(effects.uses_addresses, ops))
     launches = any(map(effects.launches, ops))
-    results, views = _without_views(module, outputs, text) if compilable and launches else (outputs, None)
-    if results is None:
-        results, compilable = outputs, False
+    results, views = outputs, None
+    if compilable and launches:
+        apart = take_out(module.graph, outputs, effects.value_of, text)
+        compilable, (results, views) = bool(apart), apart or (outputs, None)
 
     output.args = (tuple(results),)
     code = Code.of(module)
@@ -104,34 +107,3 @@ def make_piece(lowered: Lowered, graph: Graph, settled: tuple[int, ...], is_firs
 
 def _inputs(module: fx.GraphModule) -> list[Tensor]:
     return effects.tensors_of(module.graph.find_nodes(op="placeholder"))
-
-
-def _without_views(
-    module: fx.GraphModule, outputs: list[fx.Node], text: Any
-) -> tuple[list[fx.Node] | None, tuple[View, ...] | None]:
-    """Results that share no memory, and how to get the outputs from them. None if that cannot be done."""
-    owners: dict[int, fx.Node] = {}
-    for node in module.graph.nodes:
-        if isinstance(value := effects.value_of(node), torch.Tensor):
-            owners.setdefault(core.storage_id(value), node)
-    bases = [owners[core.storage_id(effects.value_of(node))] for node in outputs]
-    bases = [
-        base if base.op == "placeholder" or bases.count(base) > 1 else node
-        for node, base in zip(outputs, bases, strict=True)
-    ]
-    results = [node for node in dict.fromkeys(bases) if node.op != "placeholder"]
-    if results == outputs:
-        return results, None
-
-    sources = [
-        node for node in module.graph.find_nodes(op="placeholder") if effects.tensors_of(node)
-    ] + results
-    views = []
-    for node, base in zip(outputs, bases, strict=True):
-        view, whole = effects.value_of(node), effects.value_of(base)
-        if (view.dtype, view.is_conj()) != (whole.dtype, whole.is_conj()):
-            return None, None
-        spec, offset = Spec.of(view, text), text(view.storage_offset() - whole.storage_offset())
-        is_same = spec == Spec.of(whole, text) and offset == 0
-        views.append(View(sources.index(base), None if is_same else spec, offset))
-    return results, tuple(views)

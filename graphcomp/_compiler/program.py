@@ -4,12 +4,13 @@ It is plain data: the same for every size, and fit to be stored.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from graphcomp._compiler.code import Code
-from graphcomp._tracing.shapes import Size, Spec
+from graphcomp._compiler.views import View
+from graphcomp._tracing.shapes import Spec
 from graphcomp._tracing.tree import Tree
 
 Autocasts = tuple[tuple[str, torch.dtype], ...]
@@ -25,18 +26,6 @@ class Expression:
     """A number that follows from the sizes of the call."""
 
     text: str
-
-
-class View(NamedTuple):
-    """An output that shares memory with an input or with another output.
-
-    A compiler may turn such a view into a copy, and a later write would then miss it. So it is made
-    outside the compiled code.
-    """
-
-    base: int  # among the piece's inputs followed by its code's results
-    spec: Spec | None  # None for the base itself
-    offset: Size
 
 
 @dataclass(frozen=True)

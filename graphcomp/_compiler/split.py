@@ -101,6 +101,9 @@ class _Splitter:
         if isinstance(op, core.OpPacket):
             op = core.resolve_overload(op, *fx.node.map_arg((node.args, dict(node.kwargs)), _example))
         args, kwargs = map_nodes((node.args, node.kwargs), self._fetch)
+        types = {argument.name: str(argument.type) for argument in core.schema(op).arguments}
+        args = tuple(map(_as_declared, args, types.values()))
+        kwargs = {name: _as_declared(value, types.get(name, "")) for name, value in kwargs.items()}
         result = _example(node)
         returned = (
             {(): result} if not isinstance(result, tuple | list) else {(i,): r for i, r in enumerate(result)}
@@ -184,6 +187,19 @@ class _Splitter:
         self._next_slot += 1
         self._examples[slot] = example
         return slot
+
+
+def _as_declared(value: Any, declared: str) -> Any:
+    """An argument as torch's dispatcher would pass it on. A compiled call goes around the dispatcher."""
+    if isinstance(value, tuple | list):
+        return [_as_declared(item, declared) for item in value]
+    if value is None or isinstance(value, Slot):
+        return value
+    if "Device" in declared:
+        return torch.device(value)
+    if "float" in declared:
+        return Expression(f"torch.sym_float({value.text})") if isinstance(value, Expression) else float(value)
+    return value
 
 
 def _picked(node: fx.Node) -> tuple[fx.Node, int] | None:

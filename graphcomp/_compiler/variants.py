@@ -18,9 +18,10 @@ from graphcomp._cache import facts
 from graphcomp._cache.store import Store, digest
 from graphcomp._compiler.code import Code, Function
 from graphcomp._compiler.program import Piece, Program
+from graphcomp._compiler.views import put_back
 from graphcomp._options import Options
 from graphcomp._torch import core
-from graphcomp._tracing.shapes import Sizes, evaluate
+from graphcomp._tracing.shapes import Layout, Sizes, evaluate
 
 ALIGNMENT = 16  # bytes; GPU kernels from Inductor assume it of their inputs
 
@@ -152,28 +153,15 @@ def _aligning(function: Function, piece: Piece) -> Function:
 
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:
     """A copy in new memory, with the same strides even if they leave gaps or repeat."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+    return (
+        tensor.as_strided((Layout.of(tensor).span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+    )
 
 
 def _with_views(function: Function, piece: Piece) -> Function:
     def call(args: list[Any]) -> Sequence[Any]:
         count = len(args) - len(piece.inputs)
-        sizes, bases = args[:count], args[count:]
-        for result, spec in zip(function(args), piece.results, strict=True):
-            layout = spec.at(sizes)
-            bases.append(
-                result if layout.matches(result.shape, result.stride()) else layout.empty().copy_(result)
-            )
-        outputs = []
-        for index, view, offset in piece.views or ():
-            base = bases[index]
-            if view is not None:
-                layout = view.at(sizes)
-                base = base.as_strided(
-                    layout.shape, layout.stride, base.storage_offset() + evaluate(offset, sizes)
-                )
-            outputs.append(base)
-        return outputs
+        sizes, inputs = args[:count], args[count:]
+        return put_back(piece.views or (), inputs, function(args), piece.results, sizes)
 
     return call

@@ -23,7 +23,7 @@ class Staging:
 
     def __init__(self) -> None:
         self._memory: dict[tuple[int, torch.device], Tensor] = {}
-        self._rows: dict[tuple[int, int, int], Tensor] = {}
+        self._rows: dict[tuple[int, int, torch.device], Tensor] = {}
 
     def buffers(self, staged: Sequence[Staged]) -> list[Tensor]:
         return [self._buffer(position, item.layout) for position, item in enumerate(staged)]
@@ -70,7 +70,7 @@ class Staging:
             return self._memory[key].view(layout.dtype).as_strided(layout.shape, layout.stride)
 
     def _source_rows(self, tokens: int, padded: int, like: Tensor) -> Tensor:
-        key = (tokens, padded, like.get_device())
+        key = (tokens, padded, like.device)
         if (rows := self._rows.get(key)) is None:
             rows = self._rows[key] = torch.arange(padded, dtype=torch.int32, device=like.device).clamp(
                 max=tokens - 1

@@ -10,7 +10,7 @@ from torch import nn
 
 import graphcomp
 from graphcomp._compile.subgraphs import backend
-from tests.compiler.kit import DEVICE, Stack, assert_same, ids, rows, running_sum, seen
+from tests.compiler.kit import DEVICE, Stack, assert_same, graphed, ids, rows, running_sum, seen
 
 GRAPHS = {"compiler": "eager", "mode": "piecewise", "capture_sizes": (4, 8)}
 
@@ -60,6 +60,37 @@ def test_graph_breaks_keep_their_side_effects():
     for x in (rows(3).abs().tanh(), -rows(5).abs().tanh()):
         assert_same(compiled(function, padding="never"), function, x)
     assert len(log) == 12
+
+
+def fill_after_a_break(x, cache):
+    row, (q, k) = cache[1], (both := x * 2).chunk(2, 1)
+    torch._dynamo.graph_break()
+    q.mul_(3)
+    row.add_(k[0])
+    return both
+
+
+def sine_with_a_break(x):
+    y = x.sin()
+    torch._dynamo.graph_break()
+    return y
+
+
+@pytest.mark.filterwarnings("ignore:.*(compiled in parts|padding could change)")
+@pytest.mark.parametrize("make", [compiled, graphed])
+def test_views_still_share_memory_after_a_graph_break(make):
+    function, ours, theirs = make(fill_after_a_break), *torch.zeros(2, 2, 4, device=DEVICE)
+    for tokens in (3, 3, 3, 3, 2, 2, 2):
+        x = rows(tokens)
+        torch.testing.assert_close((function(x, ours), ours), (fill_after_a_break(x, theirs), theirs))
+
+
+@pytest.mark.filterwarnings("ignore:.*compiled in parts")
+def test_a_part_that_runs_twice_in_a_call_keeps_its_first_result():
+    def function(x):
+        return sine_with_a_break(x) - sine_with_a_break(x * 2)
+
+    assert_same(graphed(function, copy_outputs=False), function, rows(3), calls=5)
 
 
 def test_floats_and_integers_that_change_are_followed():

@@ -180,3 +180,59 @@ def test_large_products_on_a_cpu_match_eager_for_one_row_and_for_several():
     compiled = graphcomp.compile(chain, fusion=False)
     for x in (torch.randn(1, 320), torch.randn(3, 320)):
         torch.testing.assert_close(compiled(x), chain(x), rtol=1e-4, atol=1e-4)
+
+
+@graphcomp.split_op("pieces::add", fake=lambda x, y: torch.empty_like(x))
+def add(x: Tensor, y: Tensor) -> Tensor:
+    return x.cumsum(0) + y.squeeze(1)
+
+
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_equal_stretches_each_view_their_own_slice_of_a_tensor(compiler):
+    def function(x):
+        gate, *slices = torch.cat([x, x.sin(), x.cos(), x.tanh()], 1).chunk(4, 1)
+        x = through(running_sum, x)
+        for each in slices:
+            x = add(x * gate, each.unsqueeze(1))
+        return x
+
+    assert_function(function, (rows(3),), (rows(5),), compiler=compiler, strict=True)
+
+
+def test_arguments_that_were_slices_of_one_tensor_may_lie_anywhere():
+    def function(q, k):
+        return add(q * 2, k.unsqueeze(1))
+
+    calls = rows(3, 16).split(8, 1), rows(3, 16).split(8, 1)[::-1], (rows(5, 16)[:, :8], rows(5, 16)[:, 8:])
+    assert assert_function(function, *calls, strict=True).traces == 1
+
+
+def test_a_stretch_that_got_one_tensor_twice_does_not_stand_for_one_with_two():
+    def function(x):
+        first, second = torch.cat([x, x.sin()], 1).chunk(2, 1)
+        x = add(x, x)
+        same = first.to(first.dtype)
+        for other in (add(x, x), same, second):
+            x = add(x * first - other, x)
+        return x
+
+    assert_function(function, (rows(3),), strict=True)
+
+
+def test_an_op_gets_the_types_that_it_declares():
+    got = []
+
+    @graphcomp.split_op("pieces::typed")
+    def typed(x: Tensor, window: list[int], scale: float, count: float, *, device: torch.device) -> None:
+        got.append(repr((window, scale, count, device)))
+
+    def function(x):
+        typed(x, (-1, len(x)), 2, len(x), device="cpu")
+        return x + 1
+
+    assert_function(function, (rows(3),), strict=True)
+    assert set(got) == {repr(([-1, 3], 2.0, 3.0, torch.device("cpu")))} and len(got) == 6
+
+
+def test_an_op_may_take_rows_of_no_width():
+    assert_function(lambda x, y: torch.cat([x, through(running_sum, y)], 1), (rows(3), rows(3, 0)))
