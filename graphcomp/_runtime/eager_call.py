@@ -2,16 +2,16 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from graphcomp._compiler.program import Autocasts
 from graphcomp._compiler.variants import copy_of
 from graphcomp._errors import GraphcompError
+from graphcomp._runtime.gaps import close_gaps, has_gaps
 from graphcomp._split_op import SplitOp
 from graphcomp._torch import core
 from graphcomp._tracing import tree
@@ -31,6 +31,7 @@ class Site:
     written: Sequence[int] = ()  # leaves
     result_dims: Sequence[int | None] = ()
     autocasts: Autocasts = ()
+    fixed_strides: Collection[int] = ()  # leaves whose strides are known not to follow the tokens
 
     def call(self, leaves: Sequence[Any]) -> Any:
         args, kwargs = tree.unflatten(self.arguments, iter(leaves))
@@ -84,10 +85,8 @@ class EagerCall:
             for out, dim in zip(outputs, site.result_dims, strict=True)
         ]
         layouts = list(map(Layout.of, targets))
-        # Narrowing any dimension but the outermost leaves gaps that an eager run would not have.
-        gapped = {
-            i for i, dim in site.dims.items() if tokens < site.tokens and _has_outer_dims(leaves[i], dim)
-        }
+        following = site.dims.keys() - site.fixed_strides if tokens < site.tokens else ()
+        gapped = {index for index in following if has_gaps(leaves[index], site.dims[index])}
         args, kwargs = tree.unflatten(site.arguments, iter(fitted))
         function, is_plain = site.op.function, not (gapped or site.autocasts)
         views = [fitted[index] for index in site.dims]
@@ -108,23 +107,24 @@ class EagerCall:
                         f"{site.op.name} kept an argument, which the next replay overwrites. Keep a clone."
                     )
             else:
-                self._call_on_copies(fitted, gapped, targets, layouts)
+                self._call_on_copies(fitted, gapped, tokens, targets, layouts)
 
         return call
 
     def _call_on_copies(
-        self, leaves: list[Any], gapped: set[int], targets: list[Tensor], layouts: list[Layout]
+        self, leaves: list[Any], gapped: set[int], tokens: int, targets: list[Tensor], layouts: list[Layout]
     ) -> None:
         """The next replay overwrites the arguments, so an op that keeps them must be given copies."""
         site = self._site
         memory = [core.storage_id(leaf) if isinstance(leaf, Tensor) else None for leaf in leaves]
         tied = {memory[index] for index in site.written if memory.count(memory[index]) > 1}
         chosen = gapped if self._keeps is False else site.dims.keys()
-        copies = {
-            i: leaves[i].clone() if i in gapped else copy_of(leaves[i])
-            for i in chosen
-            if memory[i] not in tied
-        }
+        copies = {i: copy_of(leaves[i]) for i in chosen - gapped if memory[i] not in tied}
+        for first in gapped:
+            if first not in copies:
+                # What the op writes through one view, it must see through the others.
+                group = [i for i in site.dims if i == first or memory[i] in tied & {memory[first]}]
+                copies |= close_gaps({i: (leaves[i], site.dims[i]) for i in group}, tokens, site.tokens)
         self._store(
             site.call([copies.get(index, leaf) for index, leaf in enumerate(leaves)]), targets, layouts
         )
@@ -138,8 +138,3 @@ class EagerCall:
     def _store(self, returned: Any, targets: list[Tensor], layouts: list[Layout]) -> None:
         for target, result in zip(targets, checked_results(self._site.op, returned, layouts), strict=True):
             target.copy_(result)
-
-
-def _has_outer_dims(tensor: torch.Tensor, dim: int) -> bool:
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return tensor.stride(dim) > 0 and any(size > 1 and stride > tensor.stride(dim) for size, stride in steps)

@@ -187,6 +187,7 @@ class Executable(Job):
             written=[index for index, slot in slots.items() if slot in step.written],
             result_dims=[specs[slot].token_dim for slot in step.outputs],
             autocasts=step.autocasts,
+            fixed_strides=[i for i, slot in slots.items() if not any(map(varies, specs[slot].stride))],
         )
         return run.split(site, leaves) if run else conformed(op, site.call(leaves), results)
 
