@@ -97,8 +97,8 @@ class _Editor:
             interleaved=bool(rope and rope.interleaved),
         )
         # The graph ends by writing to the inputs that it changes, and the kernel must read them before that.
-        end = next(filter(effects.written_by, effects.ops_in(self._graph.owning_module)), None)
-        with self._graph.inserting_before(end or self._graph.output_node()):
+        writes = self._graph.find_nodes(op="call_function", target=aten.copy_.default)
+        with self._graph.inserting_before(writes[0] if writes else self._graph.output_node()):
             parts = group.parts
             fused = self._emit(
                 op.fused_linear,

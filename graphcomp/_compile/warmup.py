@@ -32,10 +32,20 @@ def untraced(example: Example, host: Host, record: Callable[..., Any]) -> None:
 def traced(example: Example, host: Host, find: Callable[..., Match | None]) -> None:
     def record(match: Match) -> None:
         with core.only_autocast(()):
-            host.replayer.warm_up(match.plan, match.tensors)
+            # Zeros stand in for what the split ops give, and on a GPU a bad index ends the process.
+            if match.traced.job.program.needs_results and padding != "assume":
+                match.plan.job.compile(match.plan.sizes)
+            else:
+                host.replayer.warm_up(match.plan, match.tensors)
 
     def visit(call: Call, size: int) -> bool:
-        if found := find(*call):
+        found = None
+        if size <= example.dims.tokens:
+            found = find(*call)
+        else:  # the code may not take so many tokens, and then no call will bring them
+            with contextlib.suppress(GraphcompError), host.counters.without_warnings():
+                found = find(*call)
+        if found:
             record(found)
         # If the code fixes the token count, every size would cost a trace.
         return found is not None and f"(s[0] == {size})" in found.traced.job.program.condition

@@ -1,5 +1,6 @@
 """Assemble a program from a traced graph. Each distinct stretch is lowered once."""
 
+import itertools
 import sys
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
@@ -76,6 +77,7 @@ class _Builder:
             self._prove_padding()
         except Unpaddable as problem:
             program.unpaddable = str(problem)
+            program.needs_results = self._checks_values_after_a_cut()
         self._note_foreign_code(modules)
         program.condition = " and ".join([graph.symbols.condition(), *graph.conditions])
 
@@ -141,6 +143,11 @@ class _Builder:
                 after = dict(zip([*part.inputs, *part.outputs], [*inputs, *outputs], strict=True))
             for slot, fill in after.items():
                 fills[self._memory[slot]] = max(fill, fills[self._memory[slot]])
+
+    def _checks_values_after_a_cut(self) -> bool:
+        later = itertools.dropwhile(lambda part: isinstance(part, Stretch), self._split.parts)
+        modules = {self._lowered[part].module for part in later if isinstance(part, Stretch)}
+        return any(padding.checked_operands(node) for module in modules for node in effects.ops_in(module))
 
     def _note_foreign_code(self, modules: list[fx.GraphModule]) -> None:
         """List the ops whose schemas and fakes a later process must check, or say why it could not."""

@@ -26,8 +26,9 @@ class Fill(enum.IntEnum):
     """What the padded rows of a buffer hold."""
 
     COPIES = 0  # of a real row
-    ANYTHING = 1
-    STATE = 2  # the buffer does not grow with the tokens: they are real data, seen through a longer slice
+    INDICES = 1  # such as the argmax of anything: in range as they are, but not after arithmetic
+    ANYTHING = 2
+    STATE = 3  # the buffer does not grow with the tokens: they are real data, seen through a longer slice
 
 
 class Unpaddable(Exception):
@@ -74,6 +75,7 @@ _BATCHED = _names(
     _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention"""
 )
 _GIVE_INDICES = _names("argmax argmin topk sort max min")  # in range whatever the row holds
+_KEEP_VALUES = _names("clone _to_copy cat stack repeat")
 _SIZE_ARGUMENTS = _names("size shape stride N")
 _INDEX_ARGUMENTS = _names("index indices")
 _INTEGER_DIVISIONS = _names("floor_divide div remainder fmod")
@@ -98,6 +100,20 @@ def problems(module: fx.GraphModule, text: Callable[[Any], Any]) -> Iterator[tup
     """Every op that is refused even if the piece's inputs are padded with copies, and why."""
     proof = _Proof(text)
     return ((node, problem) for node in effects.ops_in(module) if (problem := proof.step(node)))
+
+
+def checked_operands(node: fx.Node) -> list[Tensor]:
+    """The tensors that make an op fail unless they hold valid values."""
+    if not isinstance(node.target, core.Op):
+        return []
+    name = effects.name_of(node).removesuffix("_")
+    named = core.named_arguments(node.target, node.args, node.kwargs)
+    checked = [value for key, value in named.items() if key in _INDEX_ARGUMENTS]
+    if name in _INTEGER_DIVISIONS and not any(t.is_floating_point() for t in effects.tensors_of(node)):
+        checked += node.args[1:2]
+    elif name in ("bernoulli", "normal"):
+        checked += [named.get("std", named.get("p", named.get("self")))]
+    return effects.tensors_of(checked)
 
 
 class _Proof:
@@ -132,7 +148,7 @@ class _Proof:
             return None
         if not all(Spec.of(tensor, self._text).is_rows for tensor in (*read, *made)):
             return "has a shape that is no plain multiple of the token count"
-        if problem := self._mixing(node, name, named) or self._failing(node, name, named):
+        if problem := self._mixing(node, name, named) or self._failing(node, named):
             return problem
 
         written = effects.written_by(node)
@@ -141,16 +157,18 @@ class _Proof:
         if name == "slice" and not rows:
             self.raise_fill(read[0], Fill.STATE)
         elif written or not node.target.is_view:
-            varied = (
-                name == "arange" or "empty" in name or torch.Tag.nondeterministic_seeded in node.target.tags
-            )
-            fill = Fill.ANYTHING if varied or any(map(self.fill, rows)) else Fill.COPIES
             for tensor in (*written, *made):
-                if not (
-                    name in _GIVE_INDICES and tensor.dtype == torch.int64 and read[0].is_floating_point()
-                ):
-                    self.raise_fill(tensor, fill)
+                self.raise_fill(tensor, self._fill_after(node, name, rows, tensor))
         return None
+
+    def _fill_after(self, node: fx.Node, name: str, rows: list[Tensor], result: Tensor) -> Fill:
+        if name == "arange" or "empty" in name or torch.Tag.nondeterministic_seeded in node.target.tags:  # type: ignore[union-attr]
+            return Fill.ANYTHING
+        worst = max(map(self.fill, rows), default=Fill.COPIES)
+        if worst == Fill.COPIES or (worst == Fill.INDICES and name in _KEEP_VALUES):
+            return worst
+        is_index = name in _GIVE_INDICES and result.dtype == torch.int64 and rows[0].is_floating_point()
+        return Fill.INDICES if is_index else Fill.ANYTHING
 
     def _counts(self, value: Any) -> bool:
         """Whether a structure of arguments holds a number that depends on the token count."""
@@ -238,12 +256,11 @@ class _Proof:
         same_dim = len({self.dim(tensor) for tensor in read}) == 1
         return same_dim and all(self.dim(read[0]) != dim % read[0].dim() for dim in dims)
 
-    def _failing(self, node: fx.Node, name: str, named: dict[str, Any]) -> str | None:
-        risky = effects.tensors_of([value for key, value in named.items() if key in _INDEX_ARGUMENTS])
-        if name in _INTEGER_DIVISIONS and not any(t.is_floating_point() for t in effects.tensors_of(node)):
-            risky += effects.tensors_of(node.args[1:2])
-        if any(self.dim(tensor) is not None and self.fill(tensor) for tensor in risky):
-            return "takes indices or divisors that may be invalid in padded rows"
+    def _failing(self, node: fx.Node, named: dict[str, Any]) -> str | None:
+        tolerated = Fill.COPIES if _INDEX_ARGUMENTS.isdisjoint(named) else Fill.INDICES
+        for tensor in checked_operands(node):
+            if self.dim(tensor) is not None and self.fill(tensor) > tolerated:
+                return "takes indices, divisors or the like that may be invalid in padded rows"
         return None
 
     def _is_around_product(self, node: fx.Node) -> bool:
@@ -263,7 +280,8 @@ class _Proof:
             return False
         before, after = (self._shape(effects.value_of(each)) for each in (fold.args[0], unfold))
         others = effects.tensors_of([arg for arg in product.args if arg is not fold])
-        return before[:-1] == after[:-1] and all(self.dim(tensor) is None for tensor in others)
+        keeps_rows = before[:-1] == after[:-1] and before[-1:] == self._shape(effects.value_of(fold))[-1:]
+        return keeps_rows and all(self.dim(tensor) is None for tensor in others)
 
     def _shape(self, tensor: Any) -> tuple[Any, ...]:
         return Spec.of(tensor, self._text).shape

@@ -43,6 +43,33 @@ def counted(self, x):
     return x + self.count.sin()
 
 
+def sliced(self, x):
+    """Equal stretches, each with its own slice of one tensor."""
+    gate, *slices = torch.cat([x.tanh(), x.sin(), x.cos()], 1).chunk(3, 1)
+    for each in slices:
+        x = sum(many([x * gate, each.view(-1, WIDTH)], 2))
+    return x
+
+
+def written_through_a_view(self, x):
+    y = x.tanh()
+    left, right = y.chunk(2, 1)
+    running_sum(left, right, self.scale)
+    return y * 0.1
+
+
+@graphcomp.split_op("histories::halves", mutates=["left", "right"])
+def halves(left: Tensor, right: Tensor) -> None:
+    left.view(-1, left.shape[-1]).add_(right.mean())
+    right.mul_(left)
+
+
+def tokens_inside(self, x):
+    y = torch.stack([x.sin(), x.cos()])
+    halves(*y.chunk(2, 2))
+    return y.sum(0)
+
+
 LAYERS = {
     "linear": lambda self, x: self.linear(x) * self.scale,
     "norm": lambda self, x: nn.functional.layer_norm(x, (WIDTH,)) + self.scale,
@@ -57,6 +84,9 @@ LAYERS = {
     "op with one result": lambda self, x: one(x),
     "op with two results": lambda self, x: sum(two(x)),
     "op with a list": lambda self, x: sum(many([x, x.tanh()], x.shape[0])),
+    "op with slices": sliced,
+    "op that writes a view": written_through_a_view,
+    "op with tokens inside": tokens_inside,
     "captured op": lambda self, x: through(shift, x, self.scale),
     "captured op with context": lambda self, x: inside(x),
 }

@@ -11,6 +11,7 @@ from graphcomp import GraphcompError, GraphcompWarning
 from tests.compiler.kit import DEVICE, assert_function, assert_same, graphed, rows, running_sum, through
 
 TABLE = torch.randn(7, 8, device=DEVICE)  # shorter than the bucket of 8
+SQUARE = torch.randn(8, 8, device=DEVICE)
 
 
 def into_buffer(x):
@@ -53,6 +54,9 @@ MIXING = {
     "pad": lambda x: F.pad(x, (0, 0, 1, 0)),
     "positions as indices": lambda x: x + TABLE[torch.arange(x.shape[0], device=x.device)],
     "an op's result as indices": lambda x: TABLE[through(running_sum, x).abs().long() % 7 * 1],
+    "an argmax after arithmetic": lambda x: TABLE[through(running_sum, x).argmax(1) // 2],
+    "positions as probabilities": lambda x: (torch.arange(x.shape[0], device=x.device) / 6).bernoulli() * 0,
+    "tokens last in a linear layer": lambda x: (x.t().contiguous().view(-1, 8) @ SQUARE).view(8, -1),
     "a write into a fixed buffer": into_buffer,
     "a scatter by every token": scattered,
 }
@@ -67,6 +71,7 @@ ROW_WISE = {
     "rows folded with heads": lambda x: (x.reshape(-1, 4) @ TABLE[:4]).view(x.shape[0], -1),
     "a batch dimension": lambda x: torch.cat([x[None], x[None].cos()], -1).squeeze(0),
     "lookup": lambda x: TABLE[x[:, :7].argmax(1)] + F.embedding((x[:, 0] > 0).long(), TABLE),
+    "an op's argmax as indices": lambda x: SQUARE[through(running_sum, x).argmax(1).int()],
     "top k": lambda x: x.topk(2).values + x.gather(1, x.topk(2).indices),
     "positions as values": lambda x: x * torch.arange(x.shape[0], device=x.device)[:, None],
     "a slice of a table": lambda x: x + TABLE.repeat(3, 1)[: x.shape[0]],

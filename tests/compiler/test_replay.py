@@ -64,6 +64,28 @@ def test_an_eager_op_gets_dense_tensors_when_tokens_are_not_outermost():
     assert assert_function(function, (rows(3),), (rows(2),)).graphs == 1
 
 
+@graphcomp.split_op("replay::by_strides", mutates=["q", "k"])
+def by_strides(q: Tensor, k: Tensor, gain: Tensor, strides: list[int]) -> None:
+    """Walks the rows of a batch of sequences as a kernel would."""
+    assert [*q.stride(), *gain.stride()] == strides
+    for each in (q, k):
+        each.as_strided((each.shape[0] * each.shape[1], 4), (each.stride(1), 1)).mul_(gain.flatten(0, 1))
+    k.add_(q.clone())
+
+
+@pytest.mark.parametrize("starts", [(0, 4), (4, 2)], ids=["apart", "overlapping"])
+def test_an_eager_op_gets_the_strides_and_the_sharing_of_an_eager_run(starts):
+    def function(x):
+        y = x * 2
+        q, k = (y[..., start : start + 4] for start in starts)
+        gain = x.cos()[..., 1:2].expand_as(q)
+        by_strides(q, k, gain, [*q.stride(), *gain.stride()])
+        return y
+
+    calls = [(torch.randn(2, tokens, 8, device=DEVICE),) for tokens in (3, 2, 4)]
+    assert assert_function(function, *calls, dynamic={"x": 1}, strict=True).graphs == 1
+
+
 def test_an_op_may_keep_its_arguments():
     kept = []
 
@@ -220,6 +242,27 @@ def test_warmup_covers_both_sides_of_a_branch_on_size():
     compiled = graphed(lambda x: x * 2 if x.shape[0] > 4 else x + 1)
     graphcomp.warmup(compiled, (rows(2),))
     assert (graphcomp.stats(compiled).traces, graphcomp.stats(compiled).graphs) == (2, 2)
+
+
+def test_warmup_skips_the_sizes_that_the_code_cannot_take():
+    table = rows(6)
+    compiled = graphed(lambda x: x + table[: x.shape[0]], strict=True)
+    graphcomp.warmup(compiled, (rows(3),))
+    assert graphcomp.stats(compiled).graphs == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*padding could change")
+def test_warmup_does_not_index_with_made_up_results():
+    @graphcomp.split_op("replay::lengths", fake=lambda x: x.new_empty(x.shape[0], dtype=torch.int64))
+    def lengths(x: Tensor) -> Tensor:
+        return torch.arange(1, len(x) + 1, device=x.device)
+
+    def function(x):
+        return nn.functional.embedding(lengths(x) - 1, table)
+
+    table, compiled = rows(8), graphed(function)
+    graphcomp.warmup(compiled, (rows(3),))
+    assert_same(compiled, function, rows(3))
 
 
 def test_a_large_argument_is_used_in_place():
