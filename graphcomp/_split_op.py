@@ -89,7 +89,7 @@ def split_op(
         library = torch.library.Library(namespace, "FRAGMENT")
         library.define(short_name + schema)
         library.impl(short_name, function, "CompositeExplicitAutograd")
-        torch.library.register_fake(name, fake or (lambda *args, **kwargs: None), lib=library)
+        torch.library.register_fake(name, functools.partial(_fake_results, fake), lib=library)
         registered[name] = SplitOp(name, function, capturable, library)
         op = getattr(getattr(torch.ops, namespace), short_name).default
 
@@ -103,6 +103,26 @@ def split_op(
         return call
 
     return register
+
+
+def _fake_results(fake: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+    """A fake such as `lambda x: x` means a tensor like `x`. The compiler would take it for `x` itself."""
+    if fake is None:
+        return None
+    given = (
+        item for each in (*args, *kwargs.values()) for item in (each if isinstance(each, list) else [each])
+    )
+    taken = {core.storage_id(item) for item in given if isinstance(item, torch.Tensor)}
+
+    def own(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return (list if isinstance(value, list) else tuple)(map(own, value))
+        if isinstance(value, torch.Tensor):
+            value = torch.empty_like(value) if core.storage_id(value) in taken else value
+            taken.add(core.storage_id(value))
+        return value
+
+    return own(fake(*args, **kwargs))
 
 
 def _needs_gradient(value: object) -> bool:

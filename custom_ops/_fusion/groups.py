@@ -67,7 +67,7 @@ def next_group(linears: dict[fx.Node, Linear], views: Views) -> Group:
 
 
 def _input_of(linear: Linear, views: Views) -> object:
-    return views.see(linear.x).key, linear.format
+    return views.see(linear.x).key, views.text(value_of(linear.x).shape[0]), linear.format
 
 
 def _epilogues(node: fx.Node, linear: Linear, siblings: list[Linear], views: Views) -> Iterator[Group]:

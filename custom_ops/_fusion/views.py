@@ -74,7 +74,8 @@ class Views:
         if not isinstance(value_of(view), Tensor):
             return False
         part, whole = (Spec.of(value_of(node), self.text) for node in (view, root))
-        return whole.token_dim is not None and (part.token_dim is None or not part.is_rows)
+        is_part = whole.token_dim is not None and (part.token_dim is None or not part.is_rows)
+        return is_part or isinstance(self.text(value_of(view).storage_offset()), str)
 
 
 def is_view(node: fx.Node) -> bool:

@@ -75,8 +75,7 @@ def _shared_backend(split_ops: tuple[str, ...]) -> Callable[..., Any]:
     # function. So one serves every model, and holds nothing of any.
     def graphcomp(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         subgraph = _observed(module, inputs, split_ops)
-        # One call may run a part many times, and keep each result.
-        return lambda *args: subgraph.call(_calling.host, *args, must_copy=True)
+        return lambda *args: subgraph.call(_calling.host, *args)
 
     return graphcomp
 
@@ -98,6 +97,8 @@ class Subgraph:
         self._lasting = {at for at, index in enumerate(self._tensors) if _is_lasting(inputs[index])}
         self.built: Built | None = None
         self.problem = None
+        self._views: tuple[views.View, ...] | None = None
+        self._odd_view: str | None = None
         try:
             if not all(describe.is_plain(value) or isinstance(value, int | torch.SymInt) for value in inputs):
                 raise TraceError("It takes something other than plain tensors and sizes.")
@@ -105,8 +106,7 @@ class Subgraph:
             with torch.no_grad():
                 self.built = build(self._graph(module), {*_split_op.registered, *split_ops})
             self._program = self.built.program
-            if self._hides_views:
-                self._program.uncapturable = "A result is a view that a replay would turn into a copy."
+            self._program.uncapturable = self._odd_view or self._program.uncapturable
         except (TraceError, LookupError) as error:
             self.problem = f"Part of it runs uncompiled. {error}"
 
@@ -148,16 +148,18 @@ class Subgraph:
             else:
                 self._results.append(("size", symbols.text(example)))
         # Before a graph break these are the function's locals, and it may yet write through them.
-        apart = views.take_out(
-            module.graph, outputs, lambda node: node.meta.get("example_value"), symbols.text
-        )
-        self._hides_views, (outputs, self._views) = not apart, apart or (outputs, None)
+        try:
+            outputs, self._views = views.take_out(
+                module.graph, outputs, lambda node: node.meta.get("example_value"), symbols.text
+            )
+        except views.OddView as problem:
+            self._odd_view = str(problem)
         inputs = {nodes[index]: at for at, index in enumerate(self._tensors)}
         return Graph(
             module, inputs, [Spec.of(tensor, symbols.text) for tensor in tensors], outputs, symbols, fake_mode
         )
 
-    def call(self, host: Host, *args: Any, must_copy: bool = False) -> Any:
+    def call(self, host: Host, *args: Any) -> Any:
         tensors = [args[index] for index in self._tensors]
         needs_gradients = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         if problem := NEEDS_GRADIENTS if needs_gradients else self.problem:
@@ -182,7 +184,8 @@ class Subgraph:
                 plans.clear()
             plans[sizes] = host.replayer.plan(job, sizes, self._lasting)
         outputs = host.execute(plans[sizes], tensors, bool(ambient[0]))
-        if must_copy and not host.options.copy_outputs and not self._hides_views:
+        # One call of the user's may run this part many times, and keep each result.
+        if not host.options.copy_outputs and not self._odd_view:
             outputs = list(map(Tensor.clone, outputs))
         if self._views:
             specs = [self._program.specs[slot] for slot in self._program.outputs]

@@ -1,6 +1,5 @@
 """Assemble a program from a traced graph. Each distinct stretch is lowered once."""
 
-import itertools
 import sys
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from graphcomp._compiler import effects, lower, padding
+from graphcomp._compiler import effects, lower, padding, stand_ins
 from graphcomp._compiler.padding import Fill, Unpaddable
 from graphcomp._compiler.program import Expression, OpCall, PieceStep, Program, Slot, SplitStep
 from graphcomp._compiler.split import Cut, Split, Stretch, map_nodes, split
@@ -77,7 +76,7 @@ class _Builder:
             self._prove_padding()
         except Unpaddable as problem:
             program.unpaddable = str(problem)
-            program.needs_results = self._checks_values_after_a_cut()
+        program.needs_results = self._needs_results()
         self._note_foreign_code(modules)
         program.condition = " and ".join([graph.symbols.condition(), *graph.conditions])
 
@@ -144,10 +143,18 @@ class _Builder:
             for slot, fill in after.items():
                 fills[self._memory[slot]] = max(fill, fills[self._memory[slot]])
 
-    def _checks_values_after_a_cut(self) -> bool:
-        later = itertools.dropwhile(lambda part: isinstance(part, Stretch), self._split.parts)
-        modules = {self._lowered[part].module for part in later if isinstance(part, Stretch)}
-        return any(padding.checked_operands(node) for module in modules for node in effects.ops_in(module))
+    def _needs_results(self) -> bool:
+        program, cuts = self.program, [part for part in self._split.parts if isinstance(part, Cut)]
+        given = [slot for cut in cuts for slot in (*cut.outputs, *self._written(cut))]
+        # A proof for padding shows that rows may hold anything, and an input holds real values.
+        slots = [
+            slot
+            for slot in given
+            if (program.unpaddable or program.specs[slot].token_dim is None)
+            and not self._inputs_sharing([slot])
+        ]
+        modules = {stretch: lowered.module for stretch, lowered in self._lowered.items()}
+        return stand_ins.could_fail(self._split, modules, slots)
 
     def _note_foreign_code(self, modules: list[fx.GraphModule]) -> None:
         """List the ops whose schemas and fakes a later process must check, or say why it could not."""

@@ -11,7 +11,7 @@ from graphcomp._compiler import effects
 from graphcomp._compiler.code import Code
 from graphcomp._compiler.program import Piece
 from graphcomp._compiler.split import Stretch
-from graphcomp._compiler.views import take_out
+from graphcomp._compiler.views import OddView, take_out
 from graphcomp._torch import core, symbolic
 from graphcomp._tracing.shapes import Spec
 from graphcomp._tracing.trace import Graph
@@ -74,8 +74,10 @@ def make_piece(lowered: Lowered, graph: Graph, settled: tuple[int, ...], is_firs
     launches = any(map(effects.launches, ops))
     results, views = outputs, None
     if compilable and launches:
-        apart = take_out(module.graph, outputs, effects.value_of, text)
-        compilable, (results, views) = bool(apart), apart or (outputs, None)
+        try:
+            results, views = take_out(module.graph, outputs, effects.value_of, text)
+        except OddView:
+            compilable = False
 
     output.args = (tuple(results),)
     code = Code.of(module)

@@ -250,7 +250,10 @@ class _Proof:
             # A table lookup. `gather` also walks the table's other dimensions in step with the index.
             return name == "index_select" or self.dim(read[1]) == dims[0] % read[1].dim()
         if name.startswith("index_"):
-            return self.dim(read[1]) is None and self.dim(read[0]) not in (None, dims[0] % read[0].dim())
+            target, index, *source = map(self.dim, read)
+            return (
+                index is None and target not in (None, dims[0] % read[0].dim()) and source in ([], [target])
+            )
         if name == "select_scatter":
             read = read[:1]
         same_dim = len({self.dim(tensor) for tensor in read}) == 1

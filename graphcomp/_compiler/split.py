@@ -199,7 +199,7 @@ def _as_declared(value: Any, declared: str) -> Any:
         return torch.device(value)
     if "float" in declared:
         return Expression(f"torch.sym_float({value.text})") if isinstance(value, Expression) else float(value)
-    return value
+    return int(value) if "int" in declared and isinstance(value, bool) else value
 
 
 def _picked(node: fx.Node) -> tuple[fx.Node, int] | None:

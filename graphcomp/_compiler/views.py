@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from graphcomp._compiler.effects import tensors_of
 from graphcomp._torch import core
+from graphcomp._tracing import lines
 from graphcomp._tracing.shapes import Size, Spec, evaluate
 
 
@@ -20,17 +21,20 @@ class View(NamedTuple):
     offset: Size
 
 
+class OddView(Exception):
+    """A view that cannot be made again from a base, a layout and an offset."""
+
+    def __init__(self, node: fx.Node) -> None:
+        super().__init__(f"{lines.of_node(node)}A replay would turn this view into a copy.")
+
+
 def take_out(
     graph: fx.Graph, outputs: list[fx.Node], value_of: Callable[[fx.Node], Any], text: Callable[[Any], Size]
-) -> tuple[list[fx.Node], tuple[View, ...] | None] | None:
-    """Results that share no memory, and how to get the outputs from them. None if that cannot be done."""
+) -> tuple[list[fx.Node], tuple[View, ...] | None]:
+    """Results that share no memory, and how to get the outputs from them, unless they are the outputs."""
     tensors = [node for node in graph.nodes if isinstance(value_of(node), Tensor)]
     owners = {_memory(value_of(node)): node for node in reversed(tensors)}
-    bases: list[fx.Node] = []
-    for node in outputs:
-        bases += _viewed_inputs(node, value_of) or [owners[_memory(value_of(node))]]
-    if len(bases) > len(outputs):
-        return None
+    bases = [_viewed_input(node, value_of) or owners[_memory(value_of(node))] for node in outputs]
     bases = [
         base if base.op == "placeholder" or bases.count(base) > 1 else node
         for node, base in zip(outputs, bases, strict=True)
@@ -42,11 +46,10 @@ def take_out(
     sources, views = [node for node in tensors if node.op == "placeholder"] + results, []
     for node, base in zip(outputs, bases, strict=True):
         view, whole = value_of(node), value_of(base)
-        if (view.dtype, view.is_conj()) != (whole.dtype, whole.is_conj()):
-            return None
+        if (view.dtype, view.is_conj(), view.is_neg()) != (whole.dtype, whole.is_conj(), whole.is_neg()):
+            raise OddView(node)
         spec, offset = Spec.of(view, text), text(view.storage_offset() - whole.storage_offset())
-        is_same = spec == Spec.of(whole, text) and offset == 0
-        views.append(View(sources.index(base), None if is_same else spec, offset))
+        views.append(View(sources.index(base), None if view is whole else spec, offset))
     return results, tuple(views)
 
 
@@ -61,9 +64,8 @@ def put_back(
     bases = list(inputs)
     for result, spec in zip(results, specs, strict=True):
         layout = spec.at(sizes)
-        bases.append(
-            result if layout.matches(result.shape, result.stride()) else layout.empty().copy_(result)
-        )
+        is_fit = layout.matches(result.shape, result.stride()) or layout.overlaps  # which no base does
+        bases.append(result if is_fit else layout.empty().copy_(result))
     outputs = []
     for index, view, offset in views:
         base = bases[index]
@@ -76,14 +78,17 @@ def put_back(
     return outputs
 
 
-def _viewed_inputs(view: fx.Node, value_of: Callable[[fx.Node], Any]) -> set[fx.Node]:
+def _viewed_input(view: fx.Node, value_of: Callable[[fx.Node], Any]) -> fx.Node | None:
     """Inputs that share memory now may lie elsewhere in the next call, so only the ops can tell."""
     memory, found, pending = _memory(value_of(view)), set(), [view]
     while pending:
         if (node := pending.pop()) not in found and memory in map(_memory, tensors_of(value_of(node))):
             found.add(node)
-            pending += node.all_input_nodes
-    return {node for node in found if node.op == "placeholder"}
+            pending += node.all_input_nodes[:1] if node.op == "call_method" else node.all_input_nodes
+    inputs = [node for node in found if node.op == "placeholder"]
+    if len(inputs) > 1:
+        raise OddView(view)
+    return inputs[0] if inputs else None
 
 
 def _memory(tensor: Tensor) -> int:

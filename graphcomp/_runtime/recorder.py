@@ -123,9 +123,7 @@ class CudaRecorder:
     def eager(self, site: Site, leaves: list[Any], run: Callable[[], list[Tensor]]) -> list[Tensor]:
         outputs = [layout.empty() for layout in site.results]
         self._end()
-        self._steps.append(
-            _EagerStep(EagerCall(site), list(map(self._unowned, leaves)), list(map(self._unowned, outputs)))
-        )
+        self._steps.append(_EagerStep(EagerCall(site), self._unowned(leaves), self._unowned(outputs)))
         self._begin()
         return outputs
 
@@ -139,7 +137,7 @@ class CudaRecorder:
         return True
 
     def finish(self, outputs: Sequence[Tensor]) -> tuple[list[Callable[[int], Any]], list[Tensor]]:
-        return self._steps, list(map(self._unowned, outputs))
+        return self._steps, self._unowned(outputs)
 
     def _begin(self) -> None:
         self._graph, self._is_idle = _Graph(), True
@@ -174,15 +172,29 @@ class CudaRecorder:
             self._begin()  # only a capture that ends well tells the random state that none is under way
             self._end()
 
-    def _unowned(self, value: Any) -> Any:
+    def _unowned(self, values: Sequence[Any]) -> list[Any]:
         """The same memory, held weakly. Holding it would make the pool grow with buckets and layers."""
-        if not isinstance(value, Tensor) or not value.is_cuda or not value.numel():
+        return unowned(values, self._pool.device.type, keeps=(self._pool, self._pool.first))
+
+
+def unowned(values: Sequence[Any], device_type: str, keeps: object) -> list[Any]:
+    """Tensors that shared a storage still do, since that is how an op's call tells which are tied."""
+    storages: dict[int, Any] = {}
+
+    def weakly(value: Any) -> Any:
+        if not isinstance(value, Tensor) or value.device.type != device_type or not value.numel():
             return value
-        original = value.untyped_storage()
-        storage = core.unowned_storage(original.data_ptr(), value.device, original.nbytes())
-        storage.keeps = (self._pool, self._pool.first)  # type: ignore[attr-defined]  # a caller's view may outlive us
-        with torch.inference_mode(False):
-            return value.new_empty(0).set_(storage, value.storage_offset(), value.shape, value.stride())
+        if (memory := core.storage_id(value)) not in storages:
+            original = value.untyped_storage()
+            storages[memory] = core.unowned_storage(original.data_ptr(), value.device, original.nbytes())
+            storages[memory].keeps = keeps  # a caller's view may outlive the recording
+        tensor = value.new_empty(0).set_(
+            storages[memory], value.storage_offset(), value.shape, value.stride()
+        )
+        return core.with_signs_of(value, tensor)
+
+    with torch.inference_mode(False):
+        return list(map(weakly, values))
 
 
 @dataclass

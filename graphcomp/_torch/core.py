@@ -159,6 +159,12 @@ def unowned_storage(address: int, device: torch.device, size: int) -> Any:
     return torch._C._construct_storage_from_data_pointer(address, device, size)
 
 
+def with_signs_of(original: Tensor, tensor: Tensor) -> Tensor:
+    """`tensor`, read as conjugated or negated if `original` is. Those are flags, and not in the memory."""
+    tensor = tensor.conj() if original.is_conj() else tensor
+    return torch._neg_view(tensor) if original.is_neg() else tensor
+
+
 def raw_stream(device_index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device_index)
 

@@ -3,6 +3,7 @@
 import importlib.metadata
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -86,11 +87,33 @@ def test_views_still_share_memory_after_a_graph_break(make):
 
 
 @pytest.mark.filterwarnings("ignore:.*compiled in parts")
-def test_a_part_that_runs_twice_in_a_call_keeps_its_first_result():
+@pytest.mark.parametrize("make", [compiled, graphed])
+def test_a_part_that_runs_twice_in_a_call_keeps_its_first_result(make):
     def function(x):
         return sine_with_a_break(x) - sine_with_a_break(x * 2)
 
-    assert_same(graphed(function, copy_outputs=False), function, rows(3), calls=5)
+    assert_same(make(function, copy_outputs=False), function, rows(3), calls=5)
+
+
+def test_results_may_be_expanded_or_views_with_their_bases_layout():
+    def function(x):
+        q, k = x.chunk(2, 1)
+        y, mask = x * 2, (x[:, :1] + 1).expand(-1, 8)
+        same, keys = y.view(y.shape), k.view_as(q)
+        torch._dynamo.graph_break()
+        return y, same.unsqueeze_(0), mask, keys
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*shape in place")
+        assert_same(compiled(function), function, rows(3))
+
+
+def test_a_view_of_another_type_is_not_turned_into_a_copy():
+    x, function = rows(3), compiled(lambda x: (x + 1, x.view(torch.int32)))
+    with pytest.warns(
+        graphcomp.GraphcompWarning, match=r"test_backend.py:\d+: A replay would turn this view"
+    ):
+        assert function(x)[1].data_ptr() == x.data_ptr()
 
 
 def test_floats_and_integers_that_change_are_followed():

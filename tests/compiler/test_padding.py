@@ -132,3 +132,9 @@ def test_a_bucket_past_a_branch_or_a_limit_is_not_used():
         return x * 2 if x.shape[0] > 6 else x + TABLE[: x.shape[0]]
 
     assert assert_function(function, (rows(5),), (rows(7),), (rows(6),), (rows(8),)).traces == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*padding could change")
+def test_rows_that_only_the_op_knows_to_be_as_many_are_not_padded_apart():
+    columns = torch.tensor([1, 5], device=DEVICE)
+    assert_function(lambda x, y: x.index_add(1, columns, y), (rows(3), rows(3, 2)))

@@ -236,3 +236,11 @@ def test_an_op_gets_the_types_that_it_declares():
 
 def test_an_op_may_take_rows_of_no_width():
     assert_function(lambda x, y: torch.cat([x, through(running_sum, y)], 1), (rows(3), rows(3, 0)))
+
+
+def test_a_fake_may_give_one_tensor_for_two_results():
+    @graphcomp.split_op("pieces::pair", fake=lambda x: (torch.empty_like(x),) * 2)
+    def pair(x: Tensor) -> tuple[Tensor, Tensor]:
+        return x.sin(), x.cos()
+
+    assert_function(lambda x: torch.sub(*pair(x)), (rows(3),), strict=True)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 import graphcomp
 from graphcomp import GraphcompError, GraphcompWarning
+from graphcomp._runtime.recorder import unowned
 from tests.compiler.kit import (
     DEVICE,
     Stack,
@@ -84,6 +85,29 @@ def test_an_eager_op_gets_the_strides_and_the_sharing_of_an_eager_run(starts):
 
     calls = [(torch.randn(2, tokens, 8, device=DEVICE),) for tokens in (3, 2, 4)]
     assert assert_function(function, *calls, dynamic={"x": 1}, strict=True).graphs == 1
+
+
+@graphcomp.split_op("replay::scale_and_sum", mutates=["part"], fake=lambda part, whole: whole)
+def scale_and_sum(part: Tensor, whole: Tensor) -> Tensor:
+    part.mul_(2)
+    return whole.cumsum(0)
+
+
+def test_an_eager_op_sees_its_own_write_through_another_argument():
+    def function(x):
+        y = x * 2
+        return y + scale_and_sum(y[:, :4], y)
+
+    assert assert_function(function, (rows(3),), (rows(2),), strict=True).graphs == 1
+
+
+def test_memory_that_a_graph_holds_weakly_keeps_its_sharing_and_its_signs():
+    z = torch.complex(rows(3), rows(3))
+    values = [z, z[1:], z.conj(), z.conj().imag, rows(3)]
+    held = unowned(values, DEVICE, keeps=None)
+    torch.testing.assert_close(held, values)
+    assert len({id(tensor.untyped_storage()) for tensor in held}) == 2
+    assert held[0].untyped_storage() is not z.untyped_storage()
 
 
 def test_an_op_may_keep_its_arguments():
@@ -252,13 +276,15 @@ def test_warmup_skips_the_sizes_that_the_code_cannot_take():
 
 
 @pytest.mark.filterwarnings("ignore:.*padding could change")
-def test_warmup_does_not_index_with_made_up_results():
-    @graphcomp.split_op("replay::lengths", fake=lambda x: x.new_empty(x.shape[0], dtype=torch.int64))
+@pytest.mark.parametrize("count", [lambda x: x.shape[0], lambda x: 1], ids=["for each token", "for the call"])
+def test_warmup_does_not_index_with_made_up_results(count):
+    @graphcomp.split_op("replay::lengths", fake=lambda x: x.new_empty(count(x), dtype=torch.int64))
     def lengths(x: Tensor) -> Tensor:
-        return torch.arange(1, len(x) + 1, device=x.device)
+        return torch.arange(1, count(x) + 1, device=x.device)
 
     def function(x):
-        return nn.functional.embedding(lengths(x) - 1, table)
+        last = lengths(x) - 1
+        return through(running_sum, x) + nn.functional.embedding(last, table)
 
     table, compiled = rows(8), graphed(function)
     graphcomp.warmup(compiled, (rows(3),))

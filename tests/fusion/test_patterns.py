@@ -168,13 +168,20 @@ def test_a_fused_kernel_reads_an_input_before_the_code_changes_it():
     assert fusions(compiled) == {"rms norm + linear + residual": 1}
 
 
-def test_rows_that_coincide_at_one_size_are_not_one_input():
+@pytest.mark.parametrize(
+    "tokens, pick",
+    [(9, lambda x, table: (x[7:8], x[-1:])), (3, lambda x, table: (table[7:8], table[len(x) - 1 : len(x)]))],
+    ids=["of the tokens", "of a table"],
+)
+def test_rows_that_coincide_at_one_size_are_not_one_input(tokens, pick):
     first, second = (nn.Linear(WIDTH, 64).to(DEVICE) for _ in range(2))
+    table = inputs(16)[0]
 
     def function(x):
-        return first(x[7:8]), second(x[-1:])
+        one, other = pick(x, table)
+        return first(one), second(other)
 
-    compiled, x = graphcomp.compile(function, mode="none"), inputs(9)[0]
+    compiled, x = graphcomp.compile(function, mode="none"), inputs(tokens)[0]
     torch.testing.assert_close(compiled(x), function(x), rtol=1e-4, atol=1e-4)
     assert fusions(compiled) == {"linear": 2}
 
