@@ -16,9 +16,9 @@ import torch._dynamo
 from torch import Tensor, fx
 from torch._dynamo import convert_frame, exc, symbolic_convert, utils, variables
 from torch._dynamo.comptime import comptime
-from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 
 from graphcomp import _observers
+from graphcomp._torch import reads, stores, taps
 
 lock = convert_frame.compile_lock  # Dynamo and Inductor keep global state while they work
 
@@ -38,20 +38,11 @@ class Unsupported(Exception):
 
 
 @dataclass(frozen=True)
-class Read:
-    """One thing that the trace depends on. `source` is Python text over `L`, the call, and `G`, globals."""
-
-    source: str
-    kind: str  # Dynamo's name for the test, such as TYPE_MATCH
-    detail: Any  # the attribute, key or second source, for tests that have one
-
-
-@dataclass(frozen=True)
 class Captured:
     graph: fx.GraphModule | None  # None if the code touches no tensor
     inputs: dict[fx.Node, str]  # the source of each placeholder
     layouts: dict[str, tuple[Any, Any]]  # symbolic shape and strides of every tensor looked at, by source
-    reads: list[Read]
+    reads: list[reads.Read]
     changed: list[str]  # the sources of Python objects that the call modifies
     scope: dict[str, Any]  # `G`
     code: set[types.CodeType]
@@ -80,48 +71,16 @@ def _inspect(context: Any) -> None:
 
     result = variables.LazyVariableTracker.realize_all(translator.symbolic_locals["result"])
     variables.VariableTracker.visit(realize, result)
-    translator.f_globals["notes"].update(
-        output=translator.output, fake_mode=translator.fake_mode, changed=list(_changed_sources(effects))
-    )
-
-
-def _changed_sources(effects: Any) -> Iterator[str]:
-    """The Python objects, older than the call, that it modifies. `self.buffer += 1` stores what was there."""
-
-    def is_unchanged(variable: Any, old: Any) -> bool:
-        if isinstance(variable := variable.realize(), variables.TensorVariable):
-            fake = variable.as_proxy().node.meta["example_value"]
-            return isinstance(old, Tensor) and fake is fake.fake_mode.fake_tensor_converter._get_memo(old)
-        return variable.is_python_constant() and variable.as_python_constant() is old
-
-    originals = {id(variable): key for key, variable in effects.id_to_variable.items()}
-    objects = {id(item): item for item in effects.keepalive}
-    missing = object()
-    for variable in effects._get_modified_vars():
-        if not isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting):
-            continue
-        original = objects.get(originals[id(variable)])
-        source = variable.source.name if variable.source else "L['function'].__closure__"
-        if type(original) is dict and isinstance(variable, variables.ConstDictVariable):
-            stored = {key.vt.as_python_constant(): item for key, item in variable.items.items()}
-            if list(stored) != list(original):
-                yield source
-            fresh = {key: item for key, item in stored.items() if item.is_realized()}
-            yield from (
-                f"{source}[{key!r}]" for key in fresh if not is_unchanged(fresh[key], original.get(key))
-            )
-        elif stores := effects.store_attr_mutations.get(variable):
-            for name, item in stores.items():
-                if not is_unchanged(item, getattr(original, name, missing)):
-                    yield f"{source}.{name}"
-        else:
-            yield source
+    notes = translator.f_globals["notes"]
+    notes["stores"].finish(effects)
+    notes.update(output=translator.output, fake_mode=translator.fake_mode)
 
 
 def capture(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Captured:
     """Trace one call, running none of it."""
     # Dynamo stores what it imports among the globals of the outermost frame, so that frame gets its own.
-    notes: dict[str, Any] = {}
+    stored = stores.Stores()
+    notes: dict[str, Any] = {"stores": stored}
     symbolic_convert._import_module.cache_clear()  # or guards look into a module since replaced
     scope = {"__builtins__": __builtins__, "comptime": comptime, "_inspect": _inspect, "notes": notes}
     entry = types.FunctionType(_entry.__code__, scope)
@@ -133,9 +92,10 @@ def capture(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
             torch._dynamo.config.patch(settings),
             utils.get_metrics_context(),
             utils.dynamo_timed("graphcomp"),
+            taps.tapped(reads.TAPS | stored.taps()),
         ):
             result = convert_frame.fullgraph_capture(entry, (function, args, kwargs))
-    except exc.TorchDynamoException as error:
+    except Exception as error:  # Dynamo's own faults too: eager will show whether the call has one
         reason = str(error).strip().split("\n")
         explanation = [line.split(":", 1)[1].strip() for line in reason if "Explanation:" in line]
         raise Unsupported(
@@ -149,6 +109,7 @@ def capture(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     sources: Any = output.output_graph.export_metadata.graph_input_idx_to_local_source
     placeholders = graph.graph.find_nodes(op="placeholder") if graph else []
     tracked = notes["output"].input_source_to_sizes_strides
+    guards = [each for each in output.output_graph.guards if each.name and not each.name.startswith(_OURS)]
 
     def rerun(stand_in: Callable[..., Any]) -> Any:
         scope[backend.backend_id if backend else ""] = stand_in
@@ -158,28 +119,14 @@ def capture(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
         graph=graph,
         inputs={node: sources[index].name for index, node in enumerate(placeholders)},
         layouts={source.name: (layout["size"], layout["stride"]) for source, layout in tracked.items()},
-        reads=[
-            _read(guard)
-            for guard in output.output_graph.guards
-            if guard.name and not guard.name.startswith(_OURS)
-        ],
-        changed=notes["changed"],
+        reads=[*map(reads.of_guard, guards), *stored.reads],
+        changed=stored.changed,
         scope=dict(scope),
         code=set(output.traced_code),
         shape_env=output.output_graph.shape_env,
         fake_mode=notes["fake_mode"],
         rerun=rerun,
     )
-
-
-def _read(guard: Any) -> Read:
-    source, kind = guard.originating_source, guard.create_fn_name()
-    keywords = getattr(guard.create_fn, "keywords", {})
-    if kind == "HASATTR" and "attr" not in keywords:  # torch 2.11 names the attribute in the source
-        return Read(source.base.name, kind, source.member)
-    if kind == "DUPLICATE_INPUT":
-        return Read(source.name, kind, keywords["source_b"].name)
-    return Read(source.name, kind, keywords.get("attr", keywords.get("key")))
 
 
 @contextlib.contextmanager
@@ -221,7 +168,7 @@ def with_graph_breaks(function: Callable[..., Any], backend: Callable[..., Any])
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        with torch._dynamo.config.patch(_SETTINGS):
+        with torch._dynamo.config.patch(_SETTINGS), taps.tapped(stores.BREAKS):
             return compiled(*args, **kwargs)
 
     return call

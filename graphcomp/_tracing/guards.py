@@ -8,7 +8,8 @@ import ast
 import builtins
 import sys
 import types
-from collections.abc import Iterable
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy
@@ -25,6 +26,7 @@ KEYS: Step = ("call", "keys({})")
 IS_NONE: Step = ("call", "({} is None)")
 SHADOWS: Step = ("call", "shadows({})")
 TYPE: Step = ("call", "type({})")
+WITH_KWARGS: Step = ("call", "hooks_with_kwargs({})")
 
 # The sizes of a call's own tensors are symbolic, and are checked apart.
 TENSOR: list[Step] = [("call", "(type({}) in PLAIN_TENSORS)"), ("attr", "dtype"), ("attr", "device")]
@@ -40,8 +42,16 @@ _TESTS: dict[str, list[Step]] = {
     **{f"{name}_MATCH": [VALUE] for name in "ID FUNCTION CLOSURE BUILTIN CLASS MODULE".split()},
 }
 
-# Hooks that cannot matter: compiled code has no backward pass, and these others only annotate forward hooks.
+_PRESENCE = {
+    "HASATTR": "hasattr({}, %r)",
+    "GETATTR": "hasattr({}, %r)",
+    "GETITEM": "(%r in {})",
+    "NOT_PRESENT_IN_GENERIC_DICT": "(%r in {}.__dict__)",
+}
+
+# Hooks that cannot matter: compiled code has no backward pass, and `WITH_KWARGS` answers for the others.
 _IDLE_HOOKS = ("backward_hooks", "backward_pre_hooks", "hooks_with_kwargs")
+_HOOKS = [("attr", name) for name in core.FORWARD_HOOKS]
 
 _CONTEXT: Path = (("root", "modules"), ("item", "graphcomp._context"), ("attr", "pinned"))
 
@@ -72,11 +82,12 @@ def first_failure(guards: Iterable[Guard], values: Values) -> str | None:
 
 
 class Sources:
-    """Turns the text of Dynamo's sources into paths. `scope` holds the globals that they name."""
+    """Turns the text of Dynamo's sources into paths from `roots`. `scope` holds their globals."""
 
-    def __init__(self, scope: dict[str, Any]) -> None:
+    def __init__(self, scope: dict[str, Any], counts_as_inserted: bool, **roots: Any) -> None:
         self.held: list[Any] = []  # what has no name that another process would know
-        self._scope = scope
+        self.values = Values(held=self.held, **roots)
+        self._scope, self._counts_as_inserted = scope, counts_as_inserted
         self._paths: dict[str, Path] = {}
 
     def path(self, source: str) -> Path:
@@ -85,8 +96,6 @@ class Sources:
                 path = self._parse(ast.parse(source, mode="eval").body)
             except (SyntaxError, ValueError):
                 raise UnknownRead(source) from None
-            if path[:4] == (*_CONTEXT, ("attr", "context")):
-                path = (("root", "context"), *path[4:])
             self._paths[source] = path
         return self._paths[source]
 
@@ -104,15 +113,15 @@ class Sources:
             case ast.Call(ast.Name("__import__"), [ast.Constant(name)]):
                 return ("root", "modules"), ("item", name)
             case ast.Attribute(base, name):
-                return *self._parse(base), ("attr", name)
+                return _attribute(self._parse(base), name)
             case ast.Call(
                 ast.Name("getattr") | ast.Attribute(attr="__getattribute__"), [base, ast.Constant(name)]
             ):
-                return *self._parse(base), ("attr", name)
+                return _attribute(self._parse(base), name)
             case ast.Subscript(
                 ast.Call(ast.Name("list"), [ast.Call(ast.Attribute(attr="keys"), [base])]), index
             ):
-                return *self._parse(base), ("call", f"list(dict.keys({{}}))[{ast.literal_eval(index)}]")
+                return self._nth_key(self._parse(base), ast.literal_eval(index))
             case ast.Subscript(base, key) | ast.Call(ast.Attribute(attr="__getitem__"), [base, key]):
                 return self._item(self._parse(base), key)
             case ast.Call(ast.Name("dict" | "___from_numpy"), [base]):  # a copy, in another form
@@ -130,9 +139,17 @@ class Sources:
             return *base, ("item", ast.literal_eval(key))
         except ValueError:  # the n-th key of the same dict
             *owner, (_, nth_key) = self._parse(key)
-            if tuple(owner) != base or not str(nth_key).startswith("list(dict.keys("):
+            if tuple(owner) != base or not str(nth_key).startswith(("list(dict.keys(", "list({}.keys(")):
                 raise
             return *base, ("call", nth_key.replace("keys", "values"))
+
+    def _nth_key(self, base: Path, index: int) -> Path:
+        """In the order of iteration, which for hooks is the order in which they run."""
+        if not _is_checked(base) or not isinstance(mapping := self.values[base], OrderedDict):
+            return *base, ("call", f"list(dict.keys({{}}))[{index}]")
+        if self._counts_as_inserted:
+            index = list(map(id, mapping)).index(id(list(dict.keys(mapping))[index]))
+        return *base, ("call", f"list({{}}.keys())[{index}]")
 
     def _global(self, value: Any) -> Path:
         if value is vars(builtins):
@@ -146,6 +163,11 @@ class Sources:
         return self.hold(value)
 
 
+def _attribute(base: Path, name: Any) -> Path:
+    is_context = base == _CONTEXT and name == "context"
+    return (("root", "context"),) if is_context else (*base, ("attr", name))
+
+
 def tests_of(reads: Iterable[Any], sources: Sources, values: Values) -> list[Path]:
     """A test for all that Dynamo says it read."""
     tested: dict[Path, None] = {(("root", "function"), VALUE): None}
@@ -153,7 +175,21 @@ def tests_of(reads: Iterable[Any], sources: Sources, values: Values) -> list[Pat
         path = sources.path(read.source)
         if _is_checked(path):
             tested.update(dict.fromkeys((*path, test) for test in _tests(read, path, sources, values)))
+            if path[-1] in _HOOKS and values[path]:
+                tested[*path[:-1], WITH_KWARGS] = None
     return list(tested)
+
+
+def shared_cells(tested: list[Path], values: Values) -> Iterator[Path]:
+    """Dynamo reads a closure's cell through the first function that has it, and takes the others on trust."""
+    functions = [path[:-1] for path in tested if path[-1] == VALUE and callable(values[path[:-1]])]
+    cells = {id(value): path for path, value in values.known.items() if type(value) is types.CellType}
+    for path in functions:
+        if isinstance(values[path], types.FunctionType | types.MethodType):
+            for index, cell in enumerate(getattr(values[path], "__closure__", None) or ()):
+                route = (*path, ("attr", "__closure__"), ("item", index))
+                if cells.get(id(cell), route) != route:
+                    yield *route, ("is", cells[id(cell)])
 
 
 def answered(tested: Iterable[Path], sources: Sources, values: Values) -> list[Guard]:
@@ -172,17 +208,25 @@ def _is_checked(path: Path) -> bool:
     return bool(path) and path[0][0] == "root" and path[:3] != _CONTEXT and ("attr", "_base") not in path
 
 
+def _is_literal(key: Any) -> bool:
+    return type(key) in (type(None), bool, int, str, bytes) and "{}" not in repr(key)
+
+
 def _tests(read: Any, path: Path, sources: Sources, values: Values) -> list[Step]:
     value = values[path]
     if isinstance(value, numpy.ndarray):
         raise UnknownRead(f"{words(path)}, a NumPy array (make it a buffer)")
     if read.kind == "DUPLICATE_INPUT":
         return [("is", other)] if _is_checked(other := sources.path(read.detail)) else []
-    if read.kind in ("HASATTR", "NOT_PRESENT_IN_GENERIC_DICT") or read.kind.endswith("_CONTAINS"):
-        if not describe.is_constant(read.detail) or ast.literal_eval(repr(read.detail)) != read.detail:
-            return [KEYS]
-        forms = {"HASATTR": "hasattr({}, %r)", "NOT_PRESENT_IN_GENERIC_DICT": "(%r in {}.__dict__)"}
-        return [("call", forms.get(read.kind, "(%r in {})") % (read.detail,))]
+    if read.kind == "VARS":
+        return [("call", "keys(vars({}))")] if hasattr(value, "__dict__") else []
+    # A lookup that finds something has its own guards, as does the code behind any other kind of item.
+    if (read.kind == "GETATTR" and values[*path, ("attr", read.detail)] is not Missing) or (
+        read.kind == "GETITEM" and not isinstance(value, dict | types.MappingProxyType)
+    ):
+        return []
+    if form := _PRESENCE.get("GETITEM" if read.kind.endswith("_CONTAINS") else read.kind):
+        return [("call", form % (read.detail,))] if _is_literal(read.detail) else [KEYS]
     if read.kind not in _TESTS:
         raise UnknownRead(f"{words(path)} ({read.kind})")
     if len(path) == 1 and path[0][1] != "function":  # the containers of the call itself

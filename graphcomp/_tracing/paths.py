@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from graphcomp._torch import core
 from graphcomp._tracing import describe
 
 # ("root", name), ("attr", name), ("item", key), ("call", text with {} for the value), ("is", path),
@@ -25,12 +26,23 @@ Path = tuple[Step, ...]
 
 CALL_ROOTS = ("args", "kwargs", "context")  # new in every call; `function`, `held` and `modules` last
 
+
+def _hooks_with_kwargs(module: torch.nn.Module) -> list[bool]:
+    """By position, because the number that names a hook differs between processes."""
+    return [
+        key in getattr(module, f"{hooks}_with_kwargs")
+        for hooks in core.FORWARD_HOOKS
+        for key in getattr(module, hooks)
+    ]
+
+
 SCOPE = {
     "modules": sys.modules,
     "describe": describe.describe,
     "kind": describe.kind,
     "keys": describe.keys,
     "shadows": describe.shadows,
+    "hooks_with_kwargs": _hooks_with_kwargs,
     "fields": dataclasses.fields,
     "torch": torch,
     "PLAIN_TENSORS": describe.PLAIN_TENSORS,

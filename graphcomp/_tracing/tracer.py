@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from graphcomp import _context
 from graphcomp._errors import FirstUseError, TraceError
-from graphcomp._torch import core, dynamo, symbolic
+from graphcomp._torch import core, dynamo, reads, symbolic
 from graphcomp._tracing import blind_spots, describe, guards, lines, paths, tree
 from graphcomp._tracing.dims import Dims
 from graphcomp._tracing.shapes import Spec, evaluate
@@ -41,10 +41,9 @@ def _trace(
         captured = dynamo.capture(function, args, kwargs)
     except dynamo.Unsupported as error:
         raise TraceError(f"{lines.of_stack(error.stack)}{error}") from error
-    sources = guards.Sources(captured.scope)
-    values = paths.Values(
-        function=function, held=sources.held, args=args, kwargs=kwargs, context=_context.current.get()
-    )
+    roots = {"function": function, "args": args, "kwargs": kwargs, "context": _context.current.get()}
+    sources = guards.Sources(captured.scope, reads.COUNTS_AS_INSERTED, **roots)
+    values = sources.values
     module = captured.graph or _empty_graph()
     check_graph(module)
     try:
@@ -53,6 +52,7 @@ def _trace(
             kind = FirstUseError if values[path] is None or values[path] is paths.Missing else TraceError
             raise kind(f"It changes {paths.words(path)}, which a replay would not do.")
         tested = guards.tests_of(captured.reads, sources, values)
+        tested += guards.shared_cells(tested, values)
         checks = guards.answered(
             [*tested, *blind_spots.tests(tested, captured.code, values)], sources, values
         )
@@ -231,9 +231,11 @@ def _squeezed_sizes(module: fx.GraphModule, symbols: Any) -> Iterator[str]:
     """`squeeze` takes a symbolic size to be more than one, and leaves no guard to say so."""
     for node in module.graph.nodes:
         if "squeeze" in (node.target, getattr(node.target, "__name__", "").split(".")[0]):
-            tensor, *rest = fx.node.map_arg(
-                (*node.args, *node.kwargs.values()), lambda n: n.meta["example_value"]
+            given = (
+                *node.args,
+                *sorted(node.kwargs.values(), key=lambda value: not isinstance(value, fx.Node)),
             )
+            tensor, *rest = fx.node.map_arg(given, lambda n: n.meta["example_value"])
             named = rest[0] if len(rest) == 1 and isinstance(rest[0], tuple | list) else rest
             sizes = [tensor.shape[dim] for dim in named] if named and tensor.dim() else tensor.shape
             yield from (f"{text} != 1" for text in map(symbols.text, sizes) if isinstance(text, str))

@@ -10,7 +10,7 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from graphcomp._torch import core
 from graphcomp._tracing import describe
@@ -19,6 +19,8 @@ from graphcomp._tracing.paths import Path, Step, Values, stepper
 
 _IMMUTABLE = (tuple, frozenset, types.CodeType, types.MethodType, staticmethod, classmethod, property)
 _FIXED_ATTRIBUTES = ("__dict__", "__closure__", "__globals__")
+# Taken on trust, because a model has hundreds of these and each claim costs every call.
+_KEEP_THEIR_NAMESPACE = (nn.Module, Tensor, types.ModuleType, types.FunctionType, types.MethodType)
 _HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE: only instances of such a class can be given another
 
 Claim = tuple[str, tuple[Any, ...]]  # a Python expression, and the objects that go in its blanks
@@ -80,6 +82,8 @@ class Watch:
         return self._solid.get(path, True)
 
     def _link(self, owner: Any, step: Step, value: Any) -> bool:
+        if step[0] == "attr":
+            self._watch_namespace(owner)
         if step[1] in _FIXED_ATTRIBUTES or (type(owner) in _IMMUTABLE and step[0] != "call"):
             return True
         if step == TYPE:
@@ -115,9 +119,15 @@ class Watch:
             and (name := _absent_name(test))
             and type(getattr(value, "__dict__", None)) is dict
         ):
+            self._watch_namespace(value)
             self._claim(value.__dict__, test, "{} not in {}", sys.intern(name), value.__dict__)
         else:
             self._claim(value, test, "{}({}) == {}", stepper(*test), value, expected)
+
+    def _watch_namespace(self, owner: Any) -> None:
+        """An object can be given another `__dict__`, and a `threading.local` has one for each thread."""
+        if not isinstance(owner, _KEEP_THEIR_NAMESPACE) and type(getattr(owner, "__dict__", None)) is dict:
+            self._claim(vars(owner), None, "{}.__dict__ is {}", owner, vars(owner))
 
     def _claim(self, owner: Any, step: Any, form: str, *operands: Any) -> None:
         self._claims.setdefault(id(owner), {}).setdefault((step, form), (form, operands))

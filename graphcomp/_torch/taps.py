@@ -1,0 +1,46 @@
+"""Step in front of Dynamo's own functions, for one thread and for the length of a `with` block.
+
+Other threads get the original function, and the last block to end puts it back.
+"""
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Place = tuple[Any, str]  # a class or a module, and the name of a function in it
+Taps = dict[Place, Callable[..., Any]]  # each takes the original function, then its arguments
+
+_lock = threading.Lock()
+_thread = threading.local()
+_users: Counter[Place] = Counter()
+_originals: dict[Place, Any] = {}
+
+
+@contextlib.contextmanager
+def tapped(taps: Taps) -> Iterator[None]:
+    with _lock:
+        for place in taps:
+            if not _users[place]:
+                _originals[place] = getattr(*place)
+                setattr(*place, _switch(place, _originals[place]))
+            _users[place] += 1
+    outer, _thread.taps = getattr(_thread, "taps", {}), taps
+    try:
+        yield
+    finally:
+        _thread.taps = outer
+        with _lock:
+            for place in taps:
+                _users[place] -= 1
+                if not _users[place]:
+                    setattr(*place, _originals.pop(place))
+
+
+def _switch(place: Place, original: Callable[..., Any]) -> Callable[..., Any]:
+    def switch(*args: Any, **kwargs: Any) -> Any:
+        tap = getattr(_thread, "taps", {}).get(place)
+        return tap(original, *args, **kwargs) if tap else original(*args, **kwargs)
+
+    return switch
