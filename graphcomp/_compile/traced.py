@@ -55,6 +55,24 @@ def describe_ops(program: Program, split_ops: set[str]) -> list[str]:
     return descriptions
 
 
+class _Apart:
+    """A guard that counts different objects, of which only the call's own are looked up in each call."""
+
+    def __init__(self, guard: Guard) -> None:
+        counted = (guard.path[:-1], *guard.path[-1][1])
+        self._read = paths.reader([path for path in counted if paths.is_per_call(path)])
+        self._lasting = [path for path in counted if not paths.is_per_call(path)]
+        self._expected = guard.expected
+        self._ids: set[int] = set()
+
+    def bind(self, values: paths.Values) -> None:
+        self._ids = {id(values[path]) for path in self._lasting}
+
+    def holds(self, args: tuple[Any, ...], kwargs: dict[str, Any], context: Any) -> bool:
+        (given,) = self._read(None, None, args, kwargs, context)
+        return len(set(map(id, given)) - self._ids) + len(self._ids) == self._expected
+
+
 class Traced:
     def __init__(self, entry: Entry, function: Callable[..., Any], ambient: Any, host: Host) -> None:
         self.entry, self.ambient = entry, ambient
@@ -68,6 +86,8 @@ class Traced:
             (*path, step): at for at, path in enumerate(trace.call_tensors) for step in guards.TENSOR
         }
         others = [guard for guard in trace.call_guards if guard.path not in on_tensors]
+        self._apart = [_Apart(guard) for guard in others if guard.path[-1][0] == "distinct"]
+        others = [guard for guard in others if guard.path[-1][0] != "distinct"]
         self._tensor_guards = [
             (on_tensors[path], path[-1], expected)
             for path, expected in trace.call_guards
@@ -88,6 +108,9 @@ class Traced:
             return None
         if others != self._expected or not self.holds():
             return None
+        for apart in self._apart:
+            if not apart.holds(args, kwargs, context):
+                return None
         # Most calls have the shapes of the one before.
         found = self._last if self._last and self._last[1](*tensors) else self._plan_for(tensors)
         if found is None or (found[0].writes and not self.job.expects_sharing(tensors)):
@@ -170,6 +193,8 @@ class Traced:
         self._last = None
         if self.job.writes and not self.job.expects_sharing(None):
             return False
+        for apart in self._apart:
+            apart.bind(values)
         names = {op.name for op in self.job.ops if op.library}
         registrations = [Guard((*_REGISTERED, ("item", name), guards.KIND), None) for name in names]
         self._watch = Watch([*state_guards, *registrations], values)

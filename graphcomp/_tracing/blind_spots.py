@@ -4,17 +4,15 @@ It takes classes for fixed, and says nothing of what it looked for and did not f
 from the traced code itself: code that never names `requires_grad` cannot depend on it.
 """
 
-import dis
-import itertools
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
-from graphcomp._tracing import describe, lines
-from graphcomp._tracing.guards import KIND, SHADOWS, TYPE, VALUE
-from graphcomp._tracing.paths import Path, Values, is_per_call
+from graphcomp._tracing import classes, describe, identity, lines
+from graphcomp._tracing.guards import KIND, SHADOWS, VALUE
+from graphcomp._tracing.paths import Missing, Path, Values, named_path, named_values
 
 _TORCH: Path = (("root", "modules"), ("item", "torch"))
 _ENVIRON: Path = (("root", "modules"), ("item", "os"), ("attr", "environ"))
@@ -24,49 +22,45 @@ def tests(tested: list[Path], code: set[types.CodeType], values: Values) -> Iter
     subjects = {path[:-1]: values[path[:-1]] for path in tested}
     theirs = {each for each in code if not lines.is_library(each.co_filename)}
     names = {name for each in theirs for name in each.co_names}
-    methods = list(_classes([path[:-1] for path in tested if path[-1] in (KIND, VALUE)], code, values))
-    yield from methods
+    members = list(classes.tests(tested, code, theirs, values))
+    cells = {id(value) for value in values.known.values() if type(value) is types.CellType}
+    while found := [test for path in members for test in _closure(path[:-1], code, cells, values)]:
+        members += [*found, *classes.tests(found, code, theirs, values)]
+    yield from members
     functions = {
         values[path[:-1]]: path[:-1]
-        for path in (*methods, *tested)
+        for path in (*members, *tested)
         if type(values[path[:-1]]) is types.FunctionType
     }
     for function, path in functions.items():
         if function.__code__ in theirs:
             yield from _surroundings(function, path)
     yield from _overrides(list(subjects))
-    yield from _environment(theirs)
+    yield from _environment(theirs, subjects.values())
     if "is_grad_enabled" in names:
         yield *_TORCH, ("call", "{}.is_grad_enabled()")
     for path, value in subjects.items():
+        yield from _aliases(value, path, names)
         if isinstance(value, torch.nn.Module):
             yield *path, SHADOWS
         elif isinstance(value, torch.Tensor):
             yield from ((*path, ("attr", name)) for name in sorted(names & {"requires_grad", "is_leaf"}))
             if "Parameter" in names:
                 yield *path, KIND
-    if any(map(_compares_identity, theirs)):
-        objects = [path for path, value in subjects.items() if len(path) > 1 and _has_identity(value)]
-        for is_call in (False, True):
-            if len(group := [path for path in objects if is_per_call(path) == is_call]) > 1:
-                yield *group[0], ("distinct", tuple(group[1:]))
+    yield from identity.tests(subjects, theirs, values)
 
 
-def _classes(subjects: list[Path], code: set[types.CodeType], values: Values) -> Iterator[Path]:
-    """The methods that were traced."""
-    classes: dict[type, Path] = {}
-    for path in subjects:
-        value = values[path]
-        classes.setdefault(*((value, path) if isinstance(value, type) else (type(value), (*path, TYPE))))
-    for cls, route in classes.items():
-        if issubclass(cls, torch.nn.Module):
-            yield *route, ("attr", "__call__"), VALUE
-        for depth, base in enumerate(cls.__mro__):
-            for name, member in vars(base).items():
-                if (function := describe.function_in(member)) and function.__code__ in code:
-                    yield *route, ("attr", name), VALUE
-                    if depth:  # it may have been reached through `super()`
-                        yield *route, ("attr", "__mro__"), ("item", depth), ("attr", name), VALUE
+def _closure(path: Path, code: set[types.CodeType], cells: set[int], values: Values) -> Iterator[Path]:
+    """A traced method's cells, but for known `cells`. Behind `super()`, torch 2.11 reports none."""
+    if type(function := values[path]) is not types.FunctionType or function.__code__ not in code:
+        return
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        if id(cell) not in cells and name != "__class__":
+            cells.add(id(cell))
+            value = values[route := named_path(path, function, name)]
+            is_traced = type(value) is types.FunctionType and value.__code__ in code
+            if is_traced or describe.is_literal(value) or (isinstance(value, type) and value is not Missing):
+                yield *route, VALUE
 
 
 def _surroundings(function: types.FunctionType, path: Path) -> Iterator[Path]:
@@ -76,13 +70,28 @@ def _surroundings(function: types.FunctionType, path: Path) -> Iterator[Path]:
         "__kwdefaults__": function.__kwdefaults__ or {},
     }
     for name, given in defaults.items():
-        constants = (key for key, value in given.items() if describe.is_constant(value))
+        constants = (key for key, value in given.items() if describe.is_literal(value))
         yield from ((*path, ("attr", name), ("item", key), VALUE) for key in constants)
     for name in describe.global_names(function.__code__):
         if name not in function.__globals__:
             yield *path, ("attr", "__globals__"), ("call", f"({name!r} in {{}})")
-        elif isinstance(function.__globals__[name], types.MethodDescriptorType | types.WrapperDescriptorType):
-            yield *path, ("attr", "__globals__"), ("item", name), VALUE
+    for name, value in named_values(function).items():
+        if isinstance(value, describe.C_METHODS):
+            yield *named_path(path, function, name), VALUE
+
+
+def _aliases(holder: Any, path: Path, names: set[str]) -> Iterator[Path]:
+    """Aliases such as `Tensor.cos` among an object's items, or among the attributes that the code names."""
+    kind, members = "item", {}
+    if isinstance(holder, dict):
+        members = holder
+    elif isinstance(holder, list | tuple):
+        members = dict(enumerate(holder))
+    elif type(own := getattr(holder, "__dict__", None)) is dict:
+        kind, members = "attr", {name: own[name] for name in sorted(names & own.keys())}
+    for key, member in members.items():
+        if isinstance(member, describe.C_METHODS) and type(key) in (str, int):
+            yield *path, (kind, key), VALUE
 
 
 def _overrides(subjects: list[Path]) -> Iterator[Path]:
@@ -94,23 +103,12 @@ def _overrides(subjects: list[Path]) -> Iterator[Path]:
                 yield from ((*path[: at + 1], ("item", depth), is_own) for depth in range(path[at + 1][1]))
 
 
-def _environment(code: set[types.CodeType]) -> Iterator[Path]:
+def _environment(code: set[types.CodeType], read: Iterable[Any]) -> Iterator[Path]:
     """A variable that was unset leaves no mark. So every name in code that reads one is checked."""
-    for each in code:
-        if {"environ", "getenv"} & set(each.co_names):
-            words = [word for word in each.co_consts if isinstance(word, str) and word.isidentifier()]
-            yield from ((*_ENVIRON, ("call", f"{{}}.get({word!r})"), VALUE) for word in words)
-
-
-def _compares_identity(code: types.CodeType) -> bool:
-    """Whether it has an `is` other than `is None` and the like."""
-    pairs = itertools.pairwise(dis.get_instructions(code))
-    return any(second.opname == "IS_OP" and first.opname != "LOAD_CONST" for first, second in pairs)
-
-
-def _has_identity(value: object) -> bool:
-    if isinstance(value, torch.Tensor | torch.nn.Module):
-        return True
-    return (
-        hasattr(value, "__dict__") and not callable(value) and not isinstance(value, dict | types.ModuleType)
-    )
+    readers = {each for each in code if {"environ", "getenv"} & set(each.co_names)}
+    words = {word for each in readers for word in each.co_consts if type(word) is str}
+    if readers:  # and those that it may have been handed
+        handed = (*read, *(word for each in code for word in each.co_consts))
+        words |= {word for word in handed if type(word) is str and word.isupper()}
+    for word in sorted(filter(str.isidentifier, words)):
+        yield *_ENVIRON, ("call", f"{{}}.get({word!r})"), VALUE

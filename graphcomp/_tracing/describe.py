@@ -8,6 +8,8 @@ import dis
 import enum
 import functools
 import hashlib
+import re
+import sys
 import types
 from typing import Any, get_args, get_origin
 
@@ -15,10 +17,13 @@ import numpy
 import torch
 
 from graphcomp._torch import core
+from graphcomp._tracing import lines
 
 BY_IDENTITY = " at 0x"
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _SCALARS = frozenset(
     (type(None), bool, int, float, complex, str, bytes, range, slice, type(...), type(NotImplemented))
 ) | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}
@@ -32,6 +37,25 @@ def is_plain(tensor: Any) -> bool:
 def is_constant(value: Any) -> bool:
     """Whether `value` is immutable, and its description says all there is to it."""
     return type(value) in _SCALARS or isinstance(value, enum.Enum | numpy.generic | numpy.dtype)
+
+
+def is_literal(value: Any) -> bool:
+    """Whether Dynamo may fold `value` into a trace without saying where it came from."""
+    if isinstance(value, tuple | frozenset):
+        return all(map(is_literal, value))
+    return is_constant(value) or isinstance(value, C_METHODS)
+
+
+def is_importable(cls: type) -> bool:
+    found = sys.modules.get(cls.__module__)
+    for name in cls.__qualname__.split("."):
+        found = getattr(found, "__dict__", {}).get(name)
+    return found is cls
+
+
+def own_bases(cls: Any) -> list[type]:
+    """The class and its bases, but for those of Python, torch and graphcomp, which their versions fix."""
+    return [base for base in cls.__mro__ if not _is_library(base)]
 
 
 def describe(value: Any) -> str:
@@ -49,7 +73,7 @@ def describe(value: Any) -> str:
     if isinstance(value, set | frozenset):
         return f"set({', '.join(sorted(map(describe, value)))})"
     if isinstance(value, type):
-        return _class_name(value)
+        return _class_name(value) + _outline(value)
     if (origin := get_origin(value)) is not None:  # such as `Tensor | None`
         return f"{origin!r}[{', '.join(map(describe, get_args(value)))}]"
     if isinstance(value, types.ModuleType | core.Op | core.OpPacket):
@@ -58,9 +82,7 @@ def describe(value: Any) -> str:
         return f"{value.co_qualname}#{_digest(value)}"
     if (function := function_in(value)) is not None:
         return f"{function.__globals__.get('__name__')}.{describe(function.__code__)}"
-    if isinstance(
-        value, types.BuiltinFunctionType | types.MethodDescriptorType | types.WrapperDescriptorType
-    ):
+    if isinstance(value, (types.BuiltinFunctionType, *C_METHODS)):
         return f"{getattr(value, '__module__', None)}.{value.__qualname__}"
     return f"<{kind(value)}{BY_IDENTITY}{id(value):x}>"
 
@@ -106,6 +128,32 @@ def _class_name(cls: Any) -> str:
     bases = [base.__name__ for base in cls.__mro__[1:-1]]
     name = cls.__qualname__ if cls.__module__ == "builtins" else f"{cls.__module__}.{cls.__qualname__}"
     return f"{name}({', '.join(bases)})" if bases else name
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_library(cls: Any) -> bool:
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
+    return bool(cls.__flags__ & _IMMUTABLE_TYPE) or (lines.is_library(file) and is_importable(cls))
+
+
+def _outline(cls: Any) -> str:
+    """A hash of the methods and properties that each base has, and of what the class declares.
+
+    A new method may hide an inherited one or an attribute, or change what `bool` or a protocol says.
+    """
+    if not (bases := own_bases(cls)):
+        return ""
+    parts: list[Any] = [
+        sorted(name for name, member in vars(base).items() if hasattr(type(member), "__get__"))
+        for base in bases
+    ]
+    if issubclass(cls, enum.Enum):
+        for name, member in cls.__members__.items():
+            parts += [name, member.value, {key: item for key, item in vars(member).items() if key[0] != "_"}]
+    elif issubclass(cls, tuple):
+        parts += [getattr(cls, name, None) for name in ("_fields", "_field_defaults")]
+    text = re.sub(f"{BY_IDENTITY}[0-9a-f]+", "", repr(parts))
+    return f"#{hashlib.sha256(text.encode()).hexdigest()[:8]}"
 
 
 def _digest(code: types.CodeType) -> str:

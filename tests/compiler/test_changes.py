@@ -229,6 +229,22 @@ def test_what_was_inherited_or_absent_may_appear(monkeypatch):
         assert_same(compiled, function, x)
 
 
+def test_an_unset_variable_is_followed_through_a_helper(monkeypatch):
+    name = "GRAPHCOMP_TEST_OTHER"
+
+    def flag(name):
+        return os.getenv(name, "0") == "1"
+
+    def function(x):
+        return x + flag("GRAPHCOMP_TEST_FLAG") + 2 * flag(name)
+
+    compiled = graphed(function)
+    for variable in ("GRAPHCOMP_TEST_FLAG", name):
+        assert_same(compiled, function, rows(3))
+        monkeypatch.setenv(variable, "1")
+    assert_same(compiled, function, rows(3))
+
+
 def test_code_that_asks_about_its_tensors_gets_todays_answers():
     class Curious(nn.Module):
         def __init__(self):
