@@ -46,7 +46,7 @@ def hardware(device: torch.device) -> dict[str, str]:
 
 def weights(module: torch.nn.Module) -> dict[str, str]:
     """Enough to tell most models apart, even before they have storage."""
-    sizes = [weight.numel() for weight in module.parameters()]
+    sizes = [weight.numel() for weight in module.parameters() if not torch.nn.parameter.is_lazy(weight)]
     return {"weights": f"{len(sizes)} of {sum(sizes)} elements"}
 
 

@@ -40,17 +40,27 @@ def compile(target: Any = None, **options: Any) -> Any:
     options = {name: getattr(Options.parse(options), name) for name in options}
     if target is None:
         return functools.partial(compile, **options)
+    if isinstance(target, torch.jit.ScriptModule):
+        raise GraphcompError("This module is TorchScript. Compile the module that it was made from.")
     if isinstance(target, nn.Module):
         _compile_module(target, options)
     elif isinstance(target, type) and issubclass(target, nn.Module):
         _compile_class(target, options)
     elif callable(target) and not isinstance(target, type):
-        if inspect.isbuiltin(target):
-            raise GraphcompError(f"{target.__name__} is a builtin. Compile a Python function that calls it.")
+        if inspect.isbuiltin(target) or not _has_signature(target):
+            name = getattr(target, "__name__", None) or f"This {type(target).__name__}"
+            raise GraphcompError(f"{name} is a builtin. Compile a Python function that calls it.")
         return _compile_function(target, options)
     else:
         raise GraphcompError(f"compile takes a module class, a module or a function, got {target!r}.")
     return target
+
+
+def _has_signature(target: Any) -> bool:
+    try:
+        return all(inspect.signature(target, follow_wrapped=follow) for follow in (False, True))
+    except ValueError:
+        return False
 
 
 def warmup(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> None:
@@ -106,7 +116,16 @@ class _Wrapped:
 
     def __init__(self, wrapper: Any, original: Any, options: dict[str, Any], key: str) -> None:
         self.wrapper, self.original, self.options, self.key = wrapper, original, options, key
+        self.heir: type | None = None  # the class that it is in, if that only inherited `original`
         setattr(wrapper, STATE, self)
+
+    def forward_for(self, module: nn.Module) -> Any:
+        """What would run without the wrapper. A base may be patched, and a subclass may bring other bases."""
+        if self.heir is None:
+            return self.original
+        inherited = super(self.heir, type(module)).forward  # type: ignore[arg-type]
+        mark = _Wrapped.of(inherited)
+        return mark.forward_for(module) if mark and mark.key else inherited
 
     @classmethod
     def of(cls, function: Any) -> "_Wrapped | None":
@@ -154,19 +173,31 @@ def _of_module(module: nn.Module, key: str, forward: Any, options: dict[str, Any
     return state.compiled[key]
 
 
+def _of_class(module: nn.Module, mark: _Wrapped) -> Compiled:
+    forward, compiled = mark.forward_for(module), _ready(module, mark.key)
+    if compiled and compiled.function.__func__ is not forward:  # type: ignore[attr-defined]
+        _state(module).compiled.pop(mark.key, compiled).reset()
+    return _of_module(module, mark.key, forward, mark.options)
+
+
 def _compile_class(cls: type[nn.Module], given: dict[str, Any]) -> None:
     earlier = _Wrapped.of(cls.forward)
     original, options = (earlier.original, earlier.options | given) if earlier else (cls.forward, given)
     dims.check_names(original, Options(**options))
     key = f"{cls.__module__}.{cls.__qualname__}"
+    inherits = "forward" not in vars(cls) or (earlier is not None and earlier.heir is cls)
 
     @functools.wraps(original)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # part of a larger trace
-            return original(self, *args, **kwargs)
-        return (_ready(self, key) or _of_module(self, key, original, options))(args, kwargs)
+            return super(cls, self).forward(*args, **kwargs) if inherits else original(self, *args, **kwargs)
+        compiled: Any = _ready(self, key)
+        if compiled is None or (inherits and compiled.function != super(cls, self).forward):
+            compiled = _of_class(self, mark)
+        return compiled(args, kwargs)
 
-    _Wrapped(forward, original, options, key)
+    mark = _Wrapped(forward, original, options, key)
+    mark.heir = cls if inherits else None
     cls.forward = forward  # type: ignore[method-assign]
 
 
@@ -203,8 +234,24 @@ def _is_instance_forward(forward: Any) -> bool:
     return isinstance(forward, functools.partial) and forward.func is _instance_forward
 
 
+class _CompiledObject:
+    """A compiled method, partial or callable object. Unlike a function, it is copied with what it holds."""
+
+    def __init__(self, original: Callable[..., Any], compiled: Compiled) -> None:
+        functools.update_wrapper(self, original)
+        self.__original, self.__compiled = original, compiled
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self.__original(*args, **kwargs)
+        return self.__compiled(args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _compile_function, (self.__original, getattr(self, STATE).options)
+
+
 def _compile_function(function: Callable[..., Any], given: dict[str, Any]) -> Callable[..., Any]:
-    earlier = _Wrapped.of(function) if isinstance(function, types.FunctionType) else None
+    earlier = _Wrapped.of(function) if isinstance(function, types.FunctionType | _CompiledObject) else None
     original, options = (earlier.original.function, earlier.options | given) if earlier else (function, given)
     dims.check_names(original, Options(**options))
     compiled = Compiled(original, Options(**options), _is_traced)
@@ -215,8 +262,12 @@ def _compile_function(function: Callable[..., Any], given: dict[str, Any]) -> Ca
             return original(*args, **kwargs)
         return compiled(args, kwargs)
 
-    _Wrapped(call, compiled, options, "")
-    return call
+    # What would bind as a method, if it were put in a class, must stay a function.
+    is_bound = isinstance(original, types.MethodType | functools.partial)
+    binds = hasattr(type(original), "__get__") and not is_bound
+    wrapper = call if binds else _CompiledObject(original, compiled)
+    _Wrapped(wrapper, compiled, options, "")
+    return wrapper
 
 
 def find(target: Any) -> Compiled | None:
@@ -228,7 +279,7 @@ def find(target: Any) -> Compiled | None:
     # A subclass may override a compiled `forward`, and call it through `super()`.
     marks = (_Wrapped.of(vars(cls).get("forward")) for cls in type(target).__mro__)
     mark = next((mark for mark in marks if mark and mark.key), None)
-    return _of_module(target, mark.key, mark.original, mark.options) if mark else None
+    return _of_class(target, mark) if mark else None
 
 
 def _compiled(target: Any) -> Compiled:

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import functools
 import inspect
 import pickle
 import subprocess
@@ -60,6 +61,63 @@ def test_a_copy_is_compiled_and_uses_its_own_weights(make, duplicate):
     assert not other(x).any()
     assert graphcomp.stats(other).pieces == 1
     torch.testing.assert_close(model(x), before)
+
+
+class Parts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(8, 8, device=DEVICE)
+
+    def forward(self, x):
+        return self.linear(x)
+
+
+@pytest.mark.parametrize(
+    "part", [lambda model: model.forward, lambda model: functools.partial(Parts.forward, model)]
+)
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_compiled_method_is_copied_with_its_module(part, duplicate):
+    model, x = Parts(), rows(3)
+    model.forward = graphed(part(model))
+    before = [model(x) for _ in range(3)][-1]
+    other = duplicate(model)
+    for weight in other.parameters():
+        weight.zero_()
+
+    assert not any(other(x).any() for _ in range(3))
+    assert graphcomp.stats(other.forward).graphs == 1
+    torch.testing.assert_close(model(x), before)
+
+
+def test_a_compiled_method_keeps_its_signature_joins_a_trace_and_may_be_compiled_again():
+    model = Parts()
+    method = graphcomp.compile(graphed(model.forward), capture_sizes=(16,))
+    assert (method.__name__, list(inspect.signature(method).parameters)) == ("forward", ["x"])
+    for traces in (1, 0):
+        assert_same(outer := graphed(lambda x: method(x), strict=True), model, rows(3))
+        assert (graphcomp.stats(outer).traces, graphcomp.stats(method).traces) == (traces, 0)
+    assert_same(method, model, rows(9))
+    assert graphcomp.stats(method).graphs == 1
+
+
+def test_a_lazy_module_gets_eagers_weights():
+    model, eager = twins(nn.Sequential(nn.LazyLinear(8), nn.Tanh()))
+    x = rows(3)
+    for each in (model, eager):
+        torch.manual_seed(0)
+        each(x)
+    assert_same(model, eager, x)
+    assert graphcomp.stats(model).graphs == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_what_has_no_python_is_refused():
+    scripted = torch.jit.script(nn.Linear(8, 8))
+    with pytest.raises(GraphcompError, match="TorchScript"):
+        graphcomp.compile(scripted)
+    for target in (scripted.forward, Tensor.sin):
+        with pytest.raises(GraphcompError, match="Compile a Python function"):
+            graphcomp.compile(target)
 
 
 def test_a_module_is_compiled_in_place_and_keeps_its_signature():
