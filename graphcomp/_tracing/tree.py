@@ -1,7 +1,9 @@
 """Take nested containers apart into leaves, and put them together again."""
 
 import dataclasses
-from collections import defaultdict
+import functools
+import types
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,15 +34,18 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
         return cls(values)
     items = values[: len(values) - len(names)]
     value: Any
+    # None of the class's own code runs: it ran when the original was made, and its work is in the leaves.
     if issubclass(cls, tuple):
-        value = tuple.__new__(cls, items) if hasattr(cls, "_fields") else cls(items)
+        is_python = isinstance(cls.__new__, types.FunctionType) or cls.__new__ is tuple.__new__
+        value = tuple.__new__(cls, items) if is_python else cls(items)
     else:
-        # No constructor runs: it ran when the original was made, and what it computed is in the leaves.
         value = cls.__new__(cls)
         if isinstance(value, list):
-            value.extend(items)
-        for key, item in zip(keys or (), items, strict=False):
-            value[key] = item
+            list.extend(value, items)
+        elif keys:
+            store: Any = OrderedDict.__setitem__ if isinstance(value, OrderedDict) else dict.__setitem__
+            for key, item in zip(keys, items, strict=True):
+                store(value, key, item)
     for name, attribute in zip(names, values[len(items) :], strict=True):
         object.__setattr__(value, name, attribute)
     return value
@@ -61,8 +66,13 @@ def is_container(value: Any) -> bool:
 def attributes_of(value: Any) -> dict[str, Any]:
     if isinstance(value, defaultdict):
         return {"default_factory": value.default_factory}
-    if hasattr(value, "__dict__"):
-        return vars(value)
-    if dataclasses.is_dataclass(value):  # with slots
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return {}
+    own = getattr(value, "__dict__", {})
+    if slots := _slots(type(value)):  # type: ignore[arg-type]
+        return {name: getattr(value, name) for name in slots if hasattr(value, name)} | own
+    return own
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(cls: type) -> list[str]:
+    members = (pair for base in cls.__mro__ if "__slots__" in vars(base) for pair in vars(base).items())
+    return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
