@@ -206,7 +206,8 @@ class Compiled:
                 from graphcomp._compile.subgraphs import with_graph_breaks
 
                 self._with_breaks = with_graph_breaks(self.function, self.host)
-            with counters.without_warnings():  # one has said that this call is slow, and why
+            # One warning has said that this call is slow, and why.
+            with counters.without_warnings(), core.eager_where_dynamo_fails():
                 return self._with_breaks(*args, **kwargs)
         # If the fault is the call's own, such as a wrong shape, this raises it as eager would.
         result = self.function(*args, **kwargs)

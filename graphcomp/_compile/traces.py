@@ -1,7 +1,8 @@
 """The main path of a call: find a trace that stands for it, in memory, on disk, or by tracing."""
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -20,6 +21,18 @@ MAX_TRACES = 16
 
 def label_of(name: str) -> str:
     return f"trace of {name}"
+
+
+@contextlib.contextmanager
+def _as_trace_error() -> Iterator[None]:
+    """Tracing runs none of the call, so whatever goes wrong in it, another path can still take the call."""
+    try:
+        yield
+    except (GraphcompError, Warning):
+        raise
+    except Exception as error:
+        first_line = str(error).strip().partition("\n")[0]
+        raise TraceError(f"Tracing it failed with {type(error).__name__}: {first_line}") from error
 
 
 class Traces:
@@ -140,7 +153,8 @@ class Traces:
                 from graphcomp._compiler.build import build
                 from graphcomp._tracing.tracer import tracing
 
-            with tracing(self._function, values["args"], values["kwargs"], chosen) as (trace, graph):
+            traced = tracing(self._function, values["args"], values["kwargs"], chosen)
+            with _as_trace_error(), traced as (trace, graph):
                 built = build(graph, host.split_ops)
         program = built.program
         host.counters.traces += 1

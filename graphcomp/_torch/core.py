@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils import _device, _python_dispatch
 
 Op = torch._ops.OpOverload
@@ -89,7 +90,7 @@ def ambient_state() -> tuple[Any, ...] | None:
         if not isinstance(mode, _device.DeviceContext):
             return None
         default_device = mode.device
-    if _dispatch_modes() or _in_transform() or _in_jit_trace():
+    if _dispatch_modes() or _in_transform() or _in_jit_trace() or forward_ad._current_level >= 0:
         return None
     if _modules._global_forward_hooks or _modules._global_forward_pre_hooks:  # Dynamo misses some modules
         return None
@@ -199,6 +200,13 @@ def hide_from_dynamo(function: Any) -> Any:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def eager_where_dynamo_fails() -> Any:
+    """Inside this, a frame that `torch.compile` crashes on runs eagerly. None of it has run by then."""
+    from torch._dynamo import config
+
+    return config.patch(suppress_errors=True)
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):

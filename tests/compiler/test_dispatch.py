@@ -6,6 +6,7 @@ import dataclasses
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 import graphcomp
 from graphcomp import GraphcompError, GraphcompWarning
@@ -270,3 +271,56 @@ def test_an_op_left_out_of_split_ops_still_sees_its_context_and_a_misspelt_one_i
     assert graphcomp.stats(compiled).graphs == 2
     with pytest.raises(GraphcompError, match="dispatch::forgoten, but no such op"):
         graphed(lambda x: x + 1, split_ops=["dispatch::forgoten"])(rows(3))
+
+
+def test_forward_mode_gradients_come_from_the_uncompiled_path():
+    compiled, x = graphed(lambda x: x.sin()), rows(3)
+    assert_same(compiled, torch.sin, x)
+    with forward_ad.dual_level(), pytest.warns(GraphcompWarning, match="must see every op"):
+        result = compiled(forward_ad.make_dual(x, torch.ones_like(x)))
+        torch.testing.assert_close(forward_ad.unpack_dual(result).tangent, x.cos())
+
+
+def test_a_crash_in_dynamo_costs_one_warning_and_repeats_no_side_effect(monkeypatch):
+    from torch._dynamo.output_graph import OutputGraph
+
+    def crash(*args, **kwargs):
+        raise LookupError("a fault of its own")
+
+    def function(x):
+        count.add_(1)
+        return x + 1
+
+    monkeypatch.setattr(OutputGraph, "compile_subgraph", crash)
+    count, compiled, x = torch.zeros(1, device=DEVICE), graphed(function), rows(3)
+    with pytest.warns(GraphcompWarning, match="a fault of its own") as warned:
+        assert_same(compiled, lambda x: x + 1, x)
+    assert (len(warned), count.item()) == (1, 3)
+    with pytest.raises(GraphcompError, match="a fault of its own"):
+        graphed(function, strict=True)(x)
+
+
+def test_a_result_is_rebuilt_without_running_its_classes_again():
+    class Doubling(dict):
+        def __setitem__(self, key, value):
+            super().__setitem__(key, value * 2)
+
+    class Two(tuple):
+        def __new__(cls, a, b):
+            return super().__new__(cls, (a, b))
+
+    class Slotted:
+        __slots__ = ("slot",)
+
+    class Mixed(Slotted):
+        pass
+
+    def function(x):
+        doubling, mixed = Doubling(), Mixed()
+        doubling["a"], mixed.slot, mixed.other = x + 1, x + 2, x + 3
+        return doubling, Two(x + 4, x + 5), mixed
+
+    def opened(function):
+        return lambda x: [(one["a"], *two, mixed.slot, mixed.other) for one, two, mixed in [function(x)]]
+
+    assert_same(opened(graphed(function, strict=True)), opened(function), rows(3))
