@@ -162,13 +162,15 @@ def mode_change(node: fx.Node) -> tuple[str, Any] | None:
     return None
 
 
-def with_graph_breaks(function: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
+def with_graph_breaks(
+    function: Callable[..., Any], backend: Callable[..., Any], *, ops_see_stores: bool = True
+) -> Callable[..., Any]:
     """`torch.compile`, with the checks that it leaves off by default."""
     compiled = torch.compile(function, backend=backend)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        with torch._dynamo.config.patch(_SETTINGS), taps.tapped(stores.BREAKS):
+        with torch._dynamo.config.patch(_SETTINGS), taps.tapped(stores.BREAKS if ops_see_stores else {}):
             return compiled(*args, **kwargs)
 
     return call
