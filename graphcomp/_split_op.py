@@ -32,6 +32,10 @@ class SplitOp:
     function: Callable[..., Any]  # called directly, which spares a replay the dispatcher
     capturable: bool | Capturable = False
     library: torch.library.Library | None = None  # the registration lives as long as this does
+    overload: Any = None  # torch's handle, which crashes the process once the name is registered again
+
+    def is_current(self) -> bool:
+        return registered.get(self.name) is self
 
 
 registered: dict[str, SplitOp] = {}
@@ -57,7 +61,7 @@ def split_op(
     """Register a function as the torch op `name`, at which compiled graphs are cut.
 
     Args:
-        name: `"library::op"`. Registering a name again replaces the op.
+        name: `"library::op"`. Registering a name again replaces the op, for earlier callers too.
         mutates: The arguments that the function writes to.
         fake: Takes the same arguments and returns empty tensors like the real results. An op that
             returns nothing needs none.
@@ -90,15 +94,16 @@ def split_op(
         library.define(short_name + schema)
         library.impl(short_name, function, "CompositeExplicitAutograd")
         torch.library.register_fake(name, functools.partial(_fake_results, fake), lib=library)
-        registered[name] = SplitOp(name, function, capturable, library)
-        op = getattr(getattr(torch.ops, namespace), short_name).default
+        overload = core.find_op(f"{namespace}.{short_name}.default")
+        registered[name] = SplitOp(name, function, capturable, library, overload)
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
+            op = registered[name]
             # The op has no derivative, but autograd can follow the function itself.
             if torch.is_grad_enabled() and _needs_gradient([*args, *kwargs.values()]):
-                return function(*args, **kwargs)
-            return op(*args, **kwargs)
+                return op.function(*args, **kwargs)
+            return op.overload(*args, **kwargs)
 
         return call
 

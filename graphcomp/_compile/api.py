@@ -40,9 +40,9 @@ def compile(target: Any = None, **options: Any) -> Any:
     options = {name: getattr(Options.parse(options), name) for name in options}
     if target is None:
         return functools.partial(compile, **options)
-    if isinstance(target, torch.jit.ScriptModule):
-        raise GraphcompError("This module is TorchScript. Compile the module that it was made from.")
     if isinstance(target, nn.Module):
+        if not _has_signature(target.forward):
+            raise GraphcompError("This module's forward is not Python. For TorchScript, compile its source.")
         _compile_module(target, options)
     elif isinstance(target, type) and issubclass(target, nn.Module):
         _compile_class(target, options)

@@ -65,6 +65,7 @@ class _Kind(Job):
         self.borrowed = frozenset(i for i, tensor in enumerate(produced) if core.storage_id(tensor) in memory)
         self.set_ops(list(run.ops))
         self.checks, self.uncapturable, self.writes = run.checks, run.obstacle, bool(self._written)
+        self.checks |= {op: op.is_current for op in self.ops if op.library}
         self.is_surveyed = True
         return result
 

@@ -111,13 +111,18 @@ def test_a_lazy_module_gets_eagers_weights():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_what_has_no_python_is_refused():
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch makes no TorchScript")
+def test_torchscript_is_refused():
     scripted = torch.jit.script(nn.Linear(8, 8))
     with pytest.raises(GraphcompError, match="TorchScript"):
         graphcomp.compile(scripted)
-    for target in (scripted.forward, Tensor.sin):
-        with pytest.raises(GraphcompError, match="Compile a Python function"):
-            graphcomp.compile(target)
+    with pytest.raises(GraphcompError, match="Compile a Python function"):
+        graphcomp.compile(scripted.forward)
+
+
+def test_a_method_of_tensors_is_refused():
+    with pytest.raises(GraphcompError, match="Compile a Python function"):
+        graphcomp.compile(Tensor.sin)
 
 
 def test_a_module_is_compiled_in_place_and_keeps_its_signature():

@@ -165,7 +165,9 @@ def test_a_replaced_weight_is_recaptured_but_not_retraced_and_is_freed():
     assert (graphcomp.stats(model).traces, graphcomp.stats(model).graphs, old()) == (1, 2, None)
 
 
-def test_an_op_that_is_registered_again_is_the_one_that_runs():
+@pytest.mark.filterwarnings("ignore::graphcomp.GraphcompWarning")
+@pytest.mark.parametrize("path", ["traced", "untraced", "graph break", "backend"])
+def test_an_op_that_is_registered_again_is_the_one_that_runs(path):
     def register(factor):
         @graphcomp.split_op("changes::scale", mutates=["out"])
         def scale(x: torch.Tensor, out: torch.Tensor, layer: int) -> None:
@@ -173,12 +175,22 @@ def test_an_op_that_is_registered_again_is_the_one_that_runs():
 
         return scale
 
-    model, eager = twins(Stack(register(1)))
-    assert_same(model, eager, ids(3))
-    op = register(2)
-    for block in (*model.blocks, *eager.blocks):
-        block.op = op
-    assert_same(model, eager, ids(3))
+    op, x = register(1), rows(3)
+
+    def function(x):
+        if path == "graph break":
+            torch._dynamo.graph_break()
+        return kit.through(op, x + 1) - 1
+
+    if path == "backend":
+        compiled = torch.compile(function, backend="graphcomp", options={"compiler": "eager"})
+    else:
+        compiled = graphed(function, **({"compiler": None, "padding": "never"} if path == "untraced" else {}))
+    for factor in (1, 2, 3):
+        for each in (compiled, function):
+            assert_same(each, lambda x, factor=factor: (x + 1) * factor - 1, x)
+        newer = register(factor + 1)
+        op = newer if factor == 2 else op  # the first time, the caller keeps the older function
 
 
 def test_one_graph_spans_compiled_callables_and_follows_their_changes():
