@@ -45,7 +45,7 @@ def traced(example: Example, host: Host, find: Callable[..., Match | None]) -> N
         else:  # the code may not take so many tokens, and then no call will bring them
             with contextlib.suppress(GraphcompError), host.counters.without_warnings():
                 found = find(*call)
-        if found:
+        if found and (size <= example.dims.tokens or found.traced.job.allows(found.plan.sizes)):
             record(found)
         # If the code fixes the token count, every size would cost a trace.
         return found is not None and f"(s[0] == {size})" in found.traced.job.program.condition

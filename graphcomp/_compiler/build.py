@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from graphcomp._compiler import effects, lower, padding, stand_ins
-from graphcomp._compiler.padding import Fill, Unpaddable
+from graphcomp._compiler import effects, fills, lower, padding, stand_ins
+from graphcomp._compiler.padding import Proved, Unpaddable
 from graphcomp._compiler.program import Expression, OpCall, PieceStep, Program, Slot, SplitStep
 from graphcomp._compiler.split import Cut, Split, Stretch, map_nodes, split
 from graphcomp._errors import TraceError
@@ -113,7 +113,7 @@ class _Builder:
             program.steps.append(PieceStep(places[key], slots, tuple(part.outputs)))
 
     def _prove_padding(self) -> None:
-        specs, fills = self.program.specs, dict.fromkeys(self._memory.values(), Fill.COPIES)
+        specs, held = self.program.specs, dict.fromkeys(self._memory.values(), fills.COPIES)
         for slot in self._split.examples:
             spec = specs[slot]
             if (
@@ -122,26 +122,28 @@ class _Builder:
                 and spec.shape[spec.token_dim] != TOKENS
             ):
                 raise Unpaddable(f"An input of shape {list(spec.shape)} has more than one row for each token")
-        proofs: dict[Any, tuple[list[Fill], list[Fill]]] = {}
+        proofs: dict[Any, Proved] = {}
         for part in self._split.parts:
             if isinstance(part, Cut):
-                if any(fills[self._memory[slot]] == Fill.STATE for slot in self._written(part)):
+                if any(held[self._memory[slot]].kind == fills.Kind.STATE for slot in self._written(part)):
                     raise Unpaddable(
                         f"{part.line}A split op writes to a slice whose length is the token count"
                     )
-                after = dict.fromkeys([*self._written(part), *part.outputs], Fill.ANYTHING)
+                after = dict.fromkeys([*self._written(part), *part.outputs], fills.ANYTHING)
                 after = {slot: fill for slot, fill in after.items() if specs[slot].token_dim is not None}
             else:
                 module, before = (
                     self._lowered[part].module,
-                    tuple(fills[self._memory[s]] for s in part.inputs),
+                    tuple(held[self._memory[s]] for s in part.inputs),
                 )
                 if (module, before) not in proofs:
                     proofs[module, before] = padding.prove(module, before, self._graph.symbols.text)
-                inputs, outputs = proofs[module, before]
+                inputs, outputs, _ = proofs[module, before]
                 after = dict(zip([*part.inputs, *part.outputs], [*inputs, *outputs], strict=True))
             for slot, fill in after.items():
-                fills[self._memory[slot]] = max(fill, fills[self._memory[slot]])
+                held[self._memory[slot]] |= fill
+        conditions = {condition for proved in proofs.values() for condition in proved.conditions}
+        self.program.padding_condition = " and ".join(sorted(conditions)) or "True"
 
     def _needs_results(self) -> bool:
         program, cuts = self.program, [part for part in self._split.parts if isinstance(part, Cut)]

@@ -2,33 +2,28 @@
 
 A tensor has at most one dimension that follows the token count, and its real rows come first. An op is
 safe if it keeps that true and computes real rows from real rows alone. Whatever is not known to be safe
-is refused.
-
-Padding must not fail either. Inputs are padded with copies of their last row, so a padded index is as
-valid as a real one until something makes the padding differ. Each buffer's `Fill` follows that.
+is refused, as is an op that could fail on what the padded rows hold.
 """
 
-import enum
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
-from graphcomp._compiler import effects
+from graphcomp._compiler import effects, fills
+from graphcomp._compiler.fills import Fill, Kind
 from graphcomp._torch import core, symbolic
 from graphcomp._tracing import lines
 from graphcomp._tracing.shapes import Spec, varies
 
 
-class Fill(enum.IntEnum):
-    """What the padded rows of a buffer hold."""
-
-    COPIES = 0  # of a real row
-    INDICES = 1  # such as the argmax of anything: in range as they are, but not after arithmetic
-    ANYTHING = 2
-    STATE = 3  # the buffer does not grow with the tokens: they are real data, seen through a longer slice
+class Proved(NamedTuple):
+    inputs: list[Fill]  # afterwards
+    outputs: list[Fill]
+    conditions: set[str]  # on the padded sizes
 
 
 class Unpaddable(Exception):
@@ -74,26 +69,20 @@ _BATCHED = _names(
     cudnn_batch_norm _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
     _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention"""
 )
-_GIVE_INDICES = _names("argmax argmin topk sort max min")  # in range whatever the row holds
-_KEEP_VALUES = _names("clone _to_copy cat stack repeat")
 _SIZE_ARGUMENTS = _names("size shape stride N")
-_INDEX_ARGUMENTS = _names("index indices")
-_INTEGER_DIVISIONS = _names("floor_divide div remainder fmod")
 
 
-def prove(
-    module: fx.GraphModule, fills: Sequence[Fill], text: Callable[[Any], Any]
-) -> tuple[list[Fill], list[Fill]]:
-    """Take the fills of a piece's tensor inputs; give theirs afterwards, and those of its outputs."""
+def prove(module: fx.GraphModule, given: Sequence[Fill], text: Callable[[Any], Any]) -> Proved:
+    """`given` are the fills of the piece's tensor inputs."""
     inputs = effects.tensors_of(module.graph.find_nodes(op="placeholder"))
     proof = _Proof(text)
-    for tensor, fill in zip(inputs, fills, strict=True):
+    for tensor, fill in zip(inputs, given, strict=True):
         proof.raise_fill(tensor, fill)
     for node in effects.ops_in(module):
         if problem := proof.step(node):
             raise Unpaddable(f"{lines.of_node(node)}`{effects.name_of(node)}` {problem}")
     outputs = effects.tensors_of(module.graph.output_node().args)
-    return list(map(proof.fill, inputs)), list(map(proof.fill, outputs))
+    return Proved(list(map(proof.fill, inputs)), list(map(proof.fill, outputs)), proof.conditions)
 
 
 def problems(module: fx.GraphModule, text: Callable[[Any], Any]) -> Iterator[tuple[fx.Node, str]]:
@@ -102,30 +91,17 @@ def problems(module: fx.GraphModule, text: Callable[[Any], Any]) -> Iterator[tup
     return ((node, problem) for node in effects.ops_in(module) if (problem := proof.step(node)))
 
 
-def checked_operands(node: fx.Node) -> list[Tensor]:
-    """The tensors that make an op fail unless they hold valid values."""
-    if not isinstance(node.target, core.Op):
-        return []
-    name = effects.name_of(node).removesuffix("_")
-    named = core.named_arguments(node.target, node.args, node.kwargs)
-    checked = [value for key, value in named.items() if key in _INDEX_ARGUMENTS]
-    if name in _INTEGER_DIVISIONS and not any(t.is_floating_point() for t in effects.tensors_of(node)):
-        checked += node.args[1:2]
-    elif name in ("bernoulli", "normal"):
-        checked += [named.get("std", named.get("p", named.get("self")))]
-    return effects.tensors_of(checked)
-
-
 class _Proof:
     def __init__(self, text: Callable[[Any], Any]) -> None:
         self._text = text
         self._fills: dict[int, Fill] = {}
+        self.conditions: set[str] = set()
 
     def fill(self, tensor: Tensor) -> Fill:
-        return self._fills.get(core.storage_id(tensor), Fill.COPIES)
+        return self._fills.get(core.storage_id(tensor), fills.COPIES)
 
     def raise_fill(self, tensor: Tensor, fill: Fill) -> None:
-        self._fills[core.storage_id(tensor)] = max(fill, self.fill(tensor))
+        self._fills[core.storage_id(tensor)] = fill | self.fill(tensor)
 
     def dim(self, tensor: Any) -> int | None:
         return Spec.of(effects.value_of(tensor), self._text).token_dim
@@ -148,27 +124,19 @@ class _Proof:
             return None
         if not all(Spec.of(tensor, self._text).is_rows for tensor in (*read, *made)):
             return "has a shape that is no plain multiple of the token count"
-        if problem := self._mixing(node, name, named) or self._failing(node, named):
+        if problem := self._mixing(node, name, named) or self._failing(node):
             return problem
 
         written = effects.written_by(node)
-        if any(self.dim(tensor) is None or self.fill(tensor) == Fill.STATE for tensor in written):
+        if any(self.dim(tensor) is None or self.fill(tensor).kind == Kind.STATE for tensor in written):
             return "writes the tokens into a tensor that does not grow with them"
         if name == "slice" and not rows:
-            self.raise_fill(read[0], Fill.STATE)
+            self.raise_fill(read[0], fills.STATE)
         elif written or not node.target.is_view:
+            given = functools.reduce(Fill.__or__, map(self.fill, rows), fills.COPIES)
             for tensor in (*written, *made):
-                self.raise_fill(tensor, self._fill_after(node, name, rows, tensor))
+                self.raise_fill(tensor, fills.after(node, given, tensor, self._text))
         return None
-
-    def _fill_after(self, node: fx.Node, name: str, rows: list[Tensor], result: Tensor) -> Fill:
-        if name == "arange" or "empty" in name or torch.Tag.nondeterministic_seeded in node.target.tags:  # type: ignore[union-attr]
-            return Fill.ANYTHING
-        worst = max(map(self.fill, rows), default=Fill.COPIES)
-        if worst == Fill.COPIES or (worst == Fill.INDICES and name in _KEEP_VALUES):
-            return worst
-        is_index = name in _GIVE_INDICES and result.dtype == torch.int64 and rows[0].is_floating_point()
-        return Fill.INDICES if is_index else Fill.ANYTHING
 
     def _counts(self, value: Any) -> bool:
         """Whether a structure of arguments holds a number that depends on the token count."""
@@ -259,11 +227,20 @@ class _Proof:
         same_dim = len({self.dim(tensor) for tensor in read}) == 1
         return same_dim and all(self.dim(read[0]) != dim % read[0].dim() for dim in dims)
 
-    def _failing(self, node: fx.Node, named: dict[str, Any]) -> str | None:
-        tolerated = Fill.COPIES if _INDEX_ARGUMENTS.isdisjoint(named) else Fill.INDICES
-        for tensor in checked_operands(node):
-            if self.dim(tensor) is not None and self.fill(tensor) > tolerated:
+    def _failing(self, node: fx.Node) -> str | None:
+        for tensor, length in fills.checked_operands(node):
+            fill = self.fill(tensor)
+            is_mask = length is not None and tensor.dtype == torch.bool
+            if self.dim(tensor) is None or fill.kind == Kind.COPIES or is_mask:
+                continue
+            if fill.kind != Kind.INDICES or length is None:
                 return "takes indices, divisors or the like that may be invalid in padded rows"
+            length = self._text(length)
+            for end in fill.ends - {length}:
+                if isinstance(end, str) or isinstance(length, str):
+                    self.conditions.add(f"({end} <= {length})")
+                elif end > length:
+                    return f"has {length} entries to pick from, but a padded row may ask for number {end - 1}"
         return None
 
     def _is_around_product(self, node: fx.Node) -> bool:

@@ -84,6 +84,7 @@ class Program:
     groups: dict[int, int] = field(default_factory=dict)  # equal for the inputs in use that shared memory
     borrowed: frozenset[int] = frozenset()  # outputs that are views of inputs
     unpaddable: str | None = None  # why padding could change real rows
+    padding_condition: str = "True"  # on the padded sizes: their indices are in range
     needs_results: bool = False  # whether a piece may fail on made-up results of the split ops
     uncapturable: str | None = None  # why no CUDA graph can hold the pieces
     foreign: list[tuple[OpCall, tuple[Any, ...]]] = field(default_factory=list)  # with example leaves

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from torch import fx
 
-from graphcomp._compiler import effects, padding
+from graphcomp._compiler import effects, fills
 from graphcomp._compiler.split import Split, Stretch
 from graphcomp._torch import core
 
@@ -20,7 +20,7 @@ def could_fail(split: Split, modules: Mapping[Stretch, fx.GraphModule], slots: C
         pairs = list(zip(outside, map(core.storage_id, tensors), strict=True))
         reached = {inside for outer, inside in pairs[: len(stretch.inputs)] if outer in made_up}
         for node in effects.ops_in(module) if reached else ():
-            if not reached.isdisjoint(map(core.storage_id, padding.checked_operands(node))):
+            if any(core.storage_id(tensor) in reached for tensor, _ in fills.checked_operands(node)):
                 return True
             if not reached.isdisjoint(map(core.storage_id, effects.tensors_of((node.args, node.kwargs)))):
                 reached.update(map(core.storage_id, (*effects.tensors_of(node), *effects.written_by(node))))

@@ -103,7 +103,8 @@ class Executable(Job):
     def allows(self, sizes: Sizes) -> bool:
         # Even a caller's word is no help if the real rows cannot be told from the padding.
         has_rows = not self.unpaddable or all(spec.is_rows for spec in self.program.specs)
-        return has_rows and evaluate(self.program.condition, sizes)
+        conditions = self.program.condition, self.program.padding_condition
+        return has_rows and all(evaluate(condition, sizes) for condition in conditions)
 
     def inputs(self, sizes: Sizes) -> list[Input]:
         return [

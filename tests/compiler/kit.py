@@ -65,6 +65,10 @@ def rows(tokens, width=WIDTH):
     return torch.randn(tokens, width, device=DEVICE)
 
 
+def positions(x):
+    return torch.arange(x.shape[0], device=x.device)
+
+
 def graphed(target, **options):
     """Compiled with graphs, and without Inductor unless asked: most faults have nothing to do with it."""
     return graphcomp.compile(

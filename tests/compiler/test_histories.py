@@ -14,7 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from torch import Tensor, nn
 
 import graphcomp
-from tests.compiler.kit import DEVICE, WIDTH, running_sum, shift, through
+from tests.compiler.kit import DEVICE, WIDTH, positions, running_sum, shift, through
 
 
 @graphcomp.split_op("histories::one", fake=lambda x: torch.empty_like(x))
@@ -78,6 +78,7 @@ LAYERS = {
     "context": lambda self, x: x * graphcomp.get_forward_context().table,
     "mean": lambda self, x: x - x.mean(0) * self.scale,
     "count": lambda self, x: x / x.shape[0],
+    "learned positions": lambda self, x: x + self.linear.weight[positions(x).clamp(max=WIDTH - 1)],
     "buffer": counted,
     "in place": lambda self, x: x.mul_(0.5),
     "op with no result": lambda self, x: through(running_sum, x, self.scale) * 0.1,

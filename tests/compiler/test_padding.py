@@ -8,10 +8,20 @@ import torch.nn.functional as F
 
 import graphcomp
 from graphcomp import GraphcompError, GraphcompWarning
-from tests.compiler.kit import DEVICE, assert_function, assert_same, graphed, rows, running_sum, through
+from tests.compiler.kit import (
+    DEVICE,
+    assert_function,
+    assert_same,
+    graphed,
+    positions,
+    rows,
+    running_sum,
+    through,
+)
 
 TABLE = torch.randn(7, 8, device=DEVICE)  # shorter than the bucket of 8
 SQUARE = torch.randn(8, 8, device=DEVICE)
+LAST = torch.eye(8, device=DEVICE)[-1] * 1000
 
 
 def into_buffer(x):
@@ -52,10 +62,12 @@ MIXING = {
         x.t()[None], TABLE[:, :, None].expand(-1, -1, 3), padding=1
     ),
     "pad": lambda x: F.pad(x, (0, 0, 1, 0)),
-    "positions as indices": lambda x: x + TABLE[torch.arange(x.shape[0], device=x.device)],
+    "positions after arithmetic": lambda x: x + TABLE[positions(x) + 1],
+    "an argmax that may pass the table": lambda x: TABLE[(through(running_sum, x) - LAST).argmax(1)],
+    "an index clamped on one side": lambda x: TABLE[through(running_sum, x).abs().long().clamp(max=6)],
     "an op's result as indices": lambda x: TABLE[through(running_sum, x).abs().long() % 7 * 1],
     "an argmax after arithmetic": lambda x: TABLE[through(running_sum, x).argmax(1) // 2],
-    "positions as probabilities": lambda x: (torch.arange(x.shape[0], device=x.device) / 6).bernoulli() * 0,
+    "positions as probabilities": lambda x: (positions(x) / 6).bernoulli() * 0,
     "tokens last in a linear layer": lambda x: (x.t().contiguous().view(-1, 8) @ SQUARE).view(8, -1),
     "a write into a fixed buffer": into_buffer,
     "a scatter by every token": scattered,
@@ -72,8 +84,15 @@ ROW_WISE = {
     "a batch dimension": lambda x: torch.cat([x[None], x[None].cos()], -1).squeeze(0),
     "lookup": lambda x: TABLE[x[:, :7].argmax(1)] + F.embedding((x[:, 0] > 0).long(), TABLE),
     "an op's argmax as indices": lambda x: SQUARE[through(running_sum, x).argmax(1).int()],
+    "an op's result, clamped or wrapped": lambda x: (
+        F.embedding(through(running_sum, x).long().clamp(0, 6), TABLE)
+        + TABLE[through(running_sum, x).long() % 7]
+    ),
+    "an op's top k": lambda x: x.gather(1, through(running_sum, x).topk(2).indices),
+    "a mask from an op": lambda x: masked(through(running_sum, x)),
+    "positions that stop at the table's end": lambda x: x + TABLE[positions(x).clamp(max=6)],
     "top k": lambda x: x.topk(2).values + x.gather(1, x.topk(2).indices),
-    "positions as values": lambda x: x * torch.arange(x.shape[0], device=x.device)[:, None],
+    "positions as values": lambda x: x * positions(x)[:, None],
     "a slice of a table": lambda x: x + TABLE.repeat(3, 1)[: x.shape[0]],
     "a linear layer over heads": lambda x: F.linear(
         x.view(-1, 2, 4).transpose(0, 1).contiguous(), TABLE[:, :4]
@@ -125,6 +144,21 @@ def test_padded_rows_hold_valid_indices_whatever_came_before():
         return torch.arange(start, start + tokens, device=DEVICE), torch.tensor(start, device=DEVICE)
 
     assert assert_function(function, call(1000, 4), call(10, 3), call(500, 1)).graphs == 1
+
+
+def learned_positions(x):
+    return x + F.embedding(positions(x), TABLE)
+
+
+def test_learned_positions_are_padded_as_far_as_their_table_goes():
+    calls = [(rows(tokens),) for tokens in (2, 3, 4, 5, 7)]
+    assert assert_function(learned_positions, *calls, strict=True).graphs == 3  # of 4, 5 and 7 tokens
+
+
+def test_warmup_stops_at_the_end_of_a_table_of_positions():
+    compiled = graphed(learned_positions, strict=True)
+    graphcomp.warmup(compiled, (rows(3),))
+    assert graphcomp.stats(compiled).graphs == 1
 
 
 def test_a_bucket_past_a_branch_or_a_limit_is_not_used():
