@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 
-from graphcomp._tracing import classes, describe, identity, lines
+from graphcomp._tracing import describe, identity, lines
+from graphcomp._tracing.classes import Classes
+from graphcomp._tracing.folded import Folded
 from graphcomp._tracing.guards import KIND, SHADOWS, VALUE
-from graphcomp._tracing.paths import Missing, Path, Values, named_path, named_values
+from graphcomp._tracing.paths import Path, Values, named_path, named_values
 
 _TORCH: Path = (("root", "modules"), ("item", "torch"))
 _ENVIRON: Path = (("root", "modules"), ("item", "os"), ("attr", "environ"))
@@ -22,19 +24,7 @@ def tests(tested: list[Path], code: set[types.CodeType], values: Values) -> Iter
     subjects = {path[:-1]: values[path[:-1]] for path in tested}
     theirs = {each for each in code if not lines.is_library(each.co_filename)}
     names = {name for each in theirs for name in each.co_names}
-    members = list(classes.tests(tested, code, theirs, values))
-    cells = {id(value) for value in values.known.values() if type(value) is types.CellType}
-    while found := [test for path in members for test in _closure(path[:-1], code, cells, values)]:
-        members += [*found, *classes.tests(found, code, theirs, values)]
-    yield from members
-    functions = {
-        values[path[:-1]]: path[:-1]
-        for path in (*members, *tested)
-        if type(values[path[:-1]]) is types.FunctionType
-    }
-    for function, path in functions.items():
-        if function.__code__ in theirs:
-            yield from _surroundings(function, path)
+    yield from _unreported(tested, code, theirs, Folded(subjects, code, values), values)
     yield from _overrides(list(subjects))
     yield from _environment(theirs, subjects.values())
     if "is_grad_enabled" in names:
@@ -50,28 +40,43 @@ def tests(tested: list[Path], code: set[types.CodeType], values: Values) -> Iter
     yield from identity.tests(subjects, theirs, values)
 
 
-def _closure(path: Path, code: set[types.CodeType], cells: set[int], values: Values) -> Iterator[Path]:
-    """A traced method's cells, but for known `cells`. Behind `super()`, torch 2.11 reports none."""
-    if type(function := values[path]) is not types.FunctionType or function.__code__ not in code:
-        return
+def _unreported(
+    tested: list[Path], code: set[types.CodeType], theirs: set[types.CodeType], folded: Folded, values: Values
+) -> Iterator[Path]:
+    """What classes and functions hold. That can be more classes and functions, so it goes in rounds."""
+    cells = {id(value) for value in values.known.values() if type(value) is types.CellType}
+    classes, seen = Classes(tested, code, theirs, folded, values), set()
+    found = tested
+    while found:
+        members = list(classes.tests(found))
+        functions = [path[:-1] for path in (*found, *members) if path[-1] == VALUE]
+        found = list(members)
+        for path in functions:
+            function = values[path]
+            if type(function) is types.FunctionType and function.__code__ in code and function not in seen:
+                seen.add(function)
+                found += _closure(function, path, cells, folded)
+                found += _surroundings(function, path, folded) if function.__code__ in theirs else ()
+        yield from found
+
+
+def _closure(function: types.FunctionType, path: Path, cells: set[int], folded: Folded) -> Iterator[Path]:
+    """A traced function's cells, but for known `cells`. Behind `super()`, torch 2.11 reports none."""
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         if id(cell) not in cells and name != "__class__":
             cells.add(id(cell))
-            value = values[route := named_path(path, function, name)]
-            is_traced = type(value) is types.FunctionType and value.__code__ in code
-            if is_traced or describe.is_literal(value) or (isinstance(value, type) and value is not Missing):
-                yield *route, VALUE
+            yield from folded.tests(named_path(path, function, name))
 
 
-def _surroundings(function: types.FunctionType, path: Path) -> Iterator[Path]:
+def _surroundings(function: types.FunctionType, path: Path, folded: Folded) -> Iterator[Path]:
     """A function's defaults, the builtins that a global could hide, and aliases such as `Tensor.cos`."""
-    defaults: dict[str, dict[Any, Any]] = {
-        "__defaults__": dict(enumerate(function.__defaults__ or ())),
-        "__kwdefaults__": function.__kwdefaults__ or {},
+    defaults: dict[str, Iterable[Any]] = {
+        "__defaults__": range(len(function.__defaults__ or ())),
+        "__kwdefaults__": function.__kwdefaults__ or (),
     }
-    for name, given in defaults.items():
-        constants = (key for key, value in given.items() if describe.is_literal(value))
-        yield from ((*path, ("attr", name), ("item", key), VALUE) for key in constants)
+    for name, keys in defaults.items():
+        for key in keys:
+            yield from folded.tests((*path, ("attr", name), ("item", key)))
     for name in describe.global_names(function.__code__):
         if name not in function.__globals__:
             yield *path, ("attr", "__globals__"), ("call", f"({name!r} in {{}})")

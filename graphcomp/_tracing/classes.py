@@ -1,11 +1,12 @@
 """Tests on the classes that a trace met, which Dynamo takes for fixed.
 
-A class's description covers which methods it has. What the trace used of them, and of its constants, is
-tested here. Other data on a class is left alone: Python and libraries keep caches and counters there.
+A class's description covers which methods it has. What the trace used of them, and the data that its code
+names, is tested here. Other data is left alone: Python and libraries keep caches and counters on classes.
 """
 
 import dataclasses
 import dis
+import enum
 import itertools
 import types
 from collections.abc import Iterator
@@ -13,34 +14,84 @@ from collections.abc import Iterator
 import torch
 
 from graphcomp._tracing import describe
+from graphcomp._tracing.folded import Folded
 from graphcomp._tracing.guards import KIND, LENGTH, TYPE, VALUE
 from graphcomp._tracing.paths import Path, Values, is_per_call
 
 
-def tests(
-    tested: list[Path], code: set[types.CodeType], theirs: set[types.CodeType], values: Values
-) -> Iterator[Path]:
+class Classes:
     """`code` is all that was traced, and `theirs` the part of it that is no library's."""
-    routes: dict[type, Path] = {}
-    in_hand = set()  # the code held the class itself, and not only an instance
-    for path in (path[:-1] for path in tested if path[-1] in (KIND, VALUE)):
-        value = values[path]
-        if isinstance(value, type):
-            in_hand.add(value)
-            routes.setdefault(value, path)
-        routes.setdefault(type(value), (*path, TYPE))
-    names = _names(tested, theirs, values)
-    for cls, route in routes.items():
+
+    def __init__(
+        self,
+        reported: list[Path],
+        code: set[types.CodeType],
+        theirs: set[types.CodeType],
+        folded: Folded,
+        values: Values,
+    ) -> None:
+        self._code, self._folded, self._values = code, folded, values
+        self._names = _names(reported, theirs, values)
+        self._done: set[tuple[type, bool]] = set()
+
+    def tests(self, tested: list[Path]) -> Iterator[Path]:
+        """For the classes behind `tested` that have had none yet."""
+        routes: dict[type, Path] = {}
+        in_hand = set()  # the code held the class itself, and not only an instance
+        for path in (path[:-1] for path in tested if path[-1] in (KIND, VALUE)):
+            value = self._values[path]
+            if isinstance(value, type):
+                in_hand.add(value)
+                routes.setdefault(value, path)
+            routes.setdefault(type(value), (*path, TYPE))
+        for cls, route in routes.items():
+            if (cls, cls in in_hand) not in self._done:
+                self._done.update([(cls, cls in in_hand), (cls, False)])
+                yield from self._of(cls, route, cls in in_hand)
+
+    def _of(self, cls: type, route: Path, is_in_hand: bool) -> Iterator[Path]:
         if is_per_call(route) and describe.own_bases(cls) and describe.is_importable(cls):
             # By this route it is watched with the globals, and is not described anew in every call.
             steps = (("attr", name) for name in cls.__qualname__.split("."))
             by_name: Path = (("root", "modules"), ("item", cls.__module__), *steps)
             yield *route, ("is", by_name)
             route = by_name
-        yield from _methods(cls, route, code)
+        yield from _methods(cls, route, self._code)
         if describe.own_bases(cls):
-            yield from _members(cls, route, names, any_name=cls in in_hand and "getattr" in names)
-            yield from _factories(cls, route, code)
+            yield from self._members(cls, route, any_name=is_in_hand and "getattr" in self._names)
+            yield from _factories(cls, route, self._code)
+            for path in _declared(cls, route):
+                yield from self._folded.tests(path)
+
+    def _members(self, cls: type, route: Path, any_name: bool) -> Iterator[Path]:
+        """Which methods there are, and the data that the code may have read."""
+        yield *route, VALUE
+        seen = set()
+        for base in describe.own_bases(cls):
+            owner = _base(route, cls.__mro__.index(base))
+            # This always holds. But a watch notes the length on the way, and so notices a new member.
+            yield *owner, ("attr", "__dict__"), LENGTH, KIND
+            for name, member in list(vars(base).items()):
+                is_named = name in self._names or (any_name and not name.startswith("_"))
+                if is_named and _is_data(member):
+                    yield from self._folded.tests((*(owner if name in seen else route), ("attr", name)))
+                seen.add(name)
+
+
+def _is_data(member: object) -> bool:
+    """Whether looking it up on the class gives a value, and runs no code."""
+    return isinstance(member, (staticmethod, *describe.C_METHODS)) or not hasattr(type(member), "__get__")
+
+
+def _declared(cls: type, route: Path) -> Iterator[Path]:
+    """What a class declares that can change in place. Its description has the rest."""
+    if issubclass(cls, enum.Enum):
+        for name, member in cls.__members__.items():
+            own = [key for key in vars(member) if key == "_value_" or not key.startswith("_")]
+            keys = [key for key in own if not describe.is_constant(vars(member)[key])]
+            yield from ((*route, ("item", name), ("attr", key)) for key in keys)
+    elif issubclass(cls, tuple) and getattr(cls, "_field_defaults", None):
+        yield *route, ("attr", "_field_defaults")
 
 
 def _methods(cls: type, route: Path, code: set[types.CodeType]) -> Iterator[Path]:
@@ -53,20 +104,6 @@ def _methods(cls: type, route: Path, code: set[types.CodeType]) -> Iterator[Path
                 yield *route, ("attr", name), VALUE
                 if depth:  # it may have been reached through `super()`
                     yield *_base(route, depth), ("attr", name), VALUE
-
-
-def _members(cls: type, route: Path, names: set[str], any_name: bool) -> Iterator[Path]:
-    """Which methods there are, and the constants that the code may have read."""
-    yield *route, VALUE
-    seen = set()
-    for base in describe.own_bases(cls):
-        owner = _base(route, cls.__mro__.index(base))
-        # This always holds. But a watch notes the length on the way, and so notices a new member.
-        yield *owner, ("attr", "__dict__"), LENGTH, KIND
-        for name, member in vars(base).items():
-            if (name in names or (any_name and not name.startswith("_"))) and describe.is_literal(member):
-                yield *(owner if name in seen else route), ("attr", name), VALUE
-            seen.add(name)
 
 
 def _factories(cls: type, route: Path, code: set[types.CodeType]) -> Iterator[Path]:

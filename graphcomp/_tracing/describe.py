@@ -41,7 +41,7 @@ def is_constant(value: Any) -> bool:
 
 def is_literal(value: Any) -> bool:
     """Whether Dynamo may fold `value` into a trace without saying where it came from."""
-    if isinstance(value, tuple | frozenset):
+    if isinstance(value, tuple | list | set | frozenset):
         return all(map(is_literal, value))
     return is_constant(value) or isinstance(value, C_METHODS)
 

@@ -18,6 +18,18 @@ HEADER = "import dataclasses, enum, typing, torch\n"
 EDITS = {
     "a constant": ("class C: k = {}\nfunction = lambda x: x * C.k", "2", "3"),
     "a tuple": ("class C: k = ({},)\nfunction = lambda x: x * C.k[0]", "2", "3"),
+    "a list": ("class C: k = [{}]\nfunction = lambda x: x * C.k[0]", "2", "3"),
+    "a set": ("class C: k = set([{}])\nfunction = lambda x: x + (2 in C.k)", "2", "3"),
+    "a constructor's default": (
+        "class C:\n def __init__(self, k=dict(a=[{}])): self.k = k\nfunction = lambda x: x * C().k['a'][0]",
+        "2",
+        "3",
+    ),
+    "a class that is a default": (
+        "class S: k = {}\nclass C:\n def __init__(self, s=S): self.k = s.k\nfunction = lambda x: x * C().k",
+        "2",
+        "3",
+    ),
     "a constant under a computed name": (
         "class C: k_1 = {}\nn = 1\nfunction = lambda x: x * getattr(C, 'k_' + str(n))",
         "2",
@@ -142,6 +154,26 @@ def test_a_class_may_change_between_calls():
     ):
         setattr(owner, name, value)
         assert_same(model, eager, rows(3))
+
+
+# Each is a module with a `function`, which reads the list `k` by way of a class.
+HOLDERS = {
+    "a member": "class C: k = k\nfunction = lambda x: x * C.k[0]",
+    "a default": "class C:\n def __init__(self, k=k): self.k = k\nfunction = lambda x: x * C().k[0]",
+    "a field's default": "class N(typing.NamedTuple): k: list = k\nfunction = lambda x: x * N().k[0]",
+    "an enum's value": "class E(enum.Enum): A = k\nfunction = lambda x: x * E.A.value[0]",
+    "an enum's attribute": "class E(enum.Enum): A = 1\nE.A.k = k\nfunction = lambda x: x * E.A.k[0]",
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_what_a_class_holds_may_change_in_place(name, monkeypatch):
+    monkeypatch.setitem(sys.modules, "edited", module := types.ModuleType("edited"))
+    module.k = [2]
+    exec(HEADER + HOLDERS[name], vars(module))
+    assert_same(compiled := graphed(module.function, strict=True), module.function, rows(3))
+    module.k[0] = 3
+    assert_same(compiled, module.function, rows(3))
 
 
 @dataclasses.dataclass
