@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import graphcomp
+from graphcomp._compile.subgraphs import backend
 from tests.compiler import kit
 from tests.compiler.kit import DEVICE, Block, Stack, assert_same, graphed, ids, rows, shift, twins
 
@@ -183,7 +184,7 @@ def test_an_op_that_is_registered_again_is_the_one_that_runs(path):
         return kit.through(op, x + 1) - 1
 
     if path == "backend":
-        compiled = torch.compile(function, backend="graphcomp", options={"compiler": "eager"})
+        compiled = torch.compile(function, backend=backend, options={"compiler": "eager"})
     else:
         compiled = graphed(function, **({"compiler": None, "padding": "never"} if path == "untraced" else {}))
     for factor in (1, 2, 3):
