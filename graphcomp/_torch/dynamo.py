@@ -66,6 +66,8 @@ def _inspect(context: Any) -> None:
         # A value that is only passed through to the result has no guard until something looks at it.
         if id(variable) not in seen:
             seen.add(id(variable))
+            if isinstance(variable, variables.lists.SizeVariable):
+                variable.source = None  # or `x.shape` is read off this call's tensor, and passes for constant
             for stored in effects.store_attr_mutations.get(variable, {}).values():
                 variables.VariableTracker.visit(realize, variables.LazyVariableTracker.realize_all(stored))
 
@@ -167,10 +169,11 @@ def with_graph_breaks(
 ) -> Callable[..., Any]:
     """`torch.compile`, with the checks that it leaves off by default."""
     compiled = torch.compile(function, backend=backend)
+    added = reads.BREAKS | (stores.BREAKS if ops_see_stores else {})
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        with torch._dynamo.config.patch(_SETTINGS), taps.tapped(stores.BREAKS if ops_see_stores else {}):
+        with torch._dynamo.config.patch(_SETTINGS), taps.tapped(added):
             return compiled(*args, **kwargs)
 
     return call

@@ -5,6 +5,7 @@ the globals. `TAPS` adds those as it works.
 """
 
 import functools
+import inspect
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 from torch._dynamo import exc, guards, symbolic_convert, utils, variables
+from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import builder, user_defined
 
 from graphcomp._torch.taps import Taps
@@ -22,7 +24,9 @@ COUNTS_AS_INSERTED = hasattr(utils, "enumerate_items_with_dict_position")
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 _ATTRIBUTE_LOOKUPS = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 _ITEM_LOOKUPS = ("BINARY_SUBSCR", "DELETE_SUBSCR", "BINARY_OP")  # the last from Python 3.14
-_LOOKUPS = frozenset(_ATTRIBUTE_LOOKUPS + _ITEM_LOOKUPS)
+# `match` and f-strings, which look at all of a dict.
+_SURVEYS = ("GET_LEN", "MATCH_KEYS", "FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE")
+_LOOKUPS = frozenset(_ATTRIBUTE_LOOKUPS + _ITEM_LOOKUPS + _SURVEYS)
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,10 @@ def _on_instruction(step: Callable[..., bool], translator: Any) -> bool:
         is_found = translator.instruction_pointer == at + 1  # or else it has jumped to an `except`
         return goes_on
     finally:
-        if instruction.opname in _ITEM_LOOKUPS:
+        if instruction.opname in _SURVEYS:
+            for operand in operands:
+                _add(operand, "GETITEM", ...)  # any key
+        elif instruction.opname in _ITEM_LOOKUPS:
             if not is_found:
                 owner, key = operands
                 _add(owner, "GETITEM", key.as_python_constant() if key.is_python_constant() else key)
@@ -85,6 +92,18 @@ def _on_instruction(step: Callable[..., bool], translator: Any) -> bool:
             _add(operands[-1], "GETATTR", instruction.argval)
         elif instruction.argval == "__dict__":
             _add_vars(translator, operands[-1])
+
+
+def _guard_class_data(step: Callable[..., bool], translator: Any) -> bool:
+    """torch 2.11 folds a number that is read off a class, so `Model.calls += 1` would stop counting."""
+    at = translator.instruction_pointer
+    if at is not None and (instruction := translator.instructions[at]).opname == "LOAD_ATTR":
+        owner, name = translator.stack[-1], instruction.argval
+        is_class = isinstance(owner, variables.UserDefinedClassVariable) and owner.source
+        if is_class and type(inspect.getattr_static(owner.value, name, None)) in (bool, int, float, str):
+            source = AttrSource(owner.source, name)
+            guards.install_guard(source.make_guard(guards.GuardBuilder.CONSTANT_MATCH))
+    return step(translator)
 
 
 def _on_call(call: Callable[..., None], translator: Any, function: Any, args: Any, kwargs: Any) -> None:
@@ -117,3 +136,6 @@ TAPS: Taps = {
     (symbolic_convert, "is_stdlib"): _is_taken_for_fixed,
     (user_defined, "call_random_fn"): _on_random,
 }
+
+# For `torch.compile`, which builds its guards itself.
+BREAKS: Taps = {(symbolic_convert.InstructionTranslatorBase, "step"): _guard_class_data}

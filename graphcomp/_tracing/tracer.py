@@ -203,6 +203,30 @@ def _result(
             meanings[id(markers[-1])] = Leaf("output", len(outputs))
             outputs.append(node)  # type: ignore[arg-type]
 
+    result, found = _rebuilt(captured, markers, older)
+    # Whatever moves when the sizes do is made of them, as `slice(tokens)` is.
+    moved, again = _rebuilt(captured, [each + 1 if type(each) is int else each for each in markers], older)
+    if moved != result:
+        raise TraceError("A size is a key in its result. Return it as a value.")
+
+    leaves = []
+    for value, other in zip(found, again, strict=True):
+        if type(value) is int and 0 <= value - _SIZE_MARKER < len(markers):
+            value = markers[value - _SIZE_MARKER]
+        if id(value) in meanings:
+            leaves.append(meanings[id(value)])
+        elif describe.is_constant(value) and repr(value) == repr(other):
+            leaves.append(Leaf("constant", value))
+        elif id(value) in older:
+            leaves.append(Leaf("path", older[id(value)]))
+        else:
+            raise TraceError(f"It returns a {describe.kind(value)}. Return tensors, numbers and containers.")
+    return outputs, result, leaves
+
+
+def _rebuilt(
+    captured: dynamo.Captured, markers: list[Any], older: dict[int, paths.Path]
+) -> tuple[tree.Tree, list[Any]]:
     found: list[Any] = []
     try:
         built = captured.rerun(lambda *_: markers)
@@ -210,21 +234,9 @@ def _result(
         raise TraceError(
             f"Its result cannot be rebuilt ({error}). Return tensors, numbers and containers."
         ) from None
-    result = tree.flatten(built, found, lambda value: id(value) in older and not isinstance(value, tuple))
-
-    leaves = []
-    for value in found:
-        if type(value) is int and 0 <= value - _SIZE_MARKER < len(markers):
-            value = markers[value - _SIZE_MARKER]
-        if id(value) in meanings:
-            leaves.append(meanings[id(value)])
-        elif describe.is_constant(value):
-            leaves.append(Leaf("constant", value))
-        elif id(value) in older:
-            leaves.append(Leaf("path", older[id(value)]))
-        else:
-            raise TraceError(f"It returns a {describe.kind(value)}. Return tensors, numbers and containers.")
-    return outputs, result, leaves
+    return tree.flatten(
+        built, found, lambda value: id(value) in older and not isinstance(value, tuple)
+    ), found
 
 
 def _squeezed_sizes(module: fx.GraphModule, symbols: Any) -> Iterator[str]:

@@ -195,6 +195,36 @@ def test_the_class_of_an_argument_may_change(monkeypatch):
     assert_same(compiled, function, namesake(rows(3)))
 
 
+def test_a_class_in_a_closure_is_followed_though_some_members_have_guards():
+    class Outer:
+        class Inner:
+            scale = 1
+
+        settings = types.SimpleNamespace(offset=1)
+
+    def function(x):
+        return x * Outer.Inner.scale + Outer.settings.offset
+
+    compiled = graphed(function, strict=True)
+    for Outer.Inner.scale in (1, 2):
+        assert_same(compiled, function, rows(3))
+
+
+def test_a_count_of_calls_on_a_class_goes_on():
+    class Counted(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            type(self).calls += 1
+            return x * Counted.calls
+
+    compiled, x = graphed(Counted()), rows(3)
+    with pytest.warns(graphcomp.GraphcompWarning, match="calls"):
+        for call in range(1, 13):  # past Dynamo's limit on traces
+            torch.testing.assert_close(compiled(x), x * call)
+    assert Counted.calls == 12
+
+
 def test_counters_and_caches_on_a_class_cost_no_trace():
     class Counted(nn.Module):
         number = 0

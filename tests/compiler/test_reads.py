@@ -356,6 +356,24 @@ def test_a_key_that_was_absent_is_found_later(key):
     assert_same(compiled, forward, rows(3))
 
 
+@pytest.mark.parametrize("scales", [{}, {"other": 1}])
+def test_a_pattern_or_a_text_sees_the_keys_that_a_dict_gains(scales):
+    def by_pattern(x):
+        match scales:
+            case {"extra": scale}:
+                return x * scale
+        return -x
+
+    def by_text(x):
+        return x * len(f"{scales}")
+
+    functions = {function: graphed(function) for function in (by_pattern, by_text)}
+    for added in ({}, {"extra": 3}):
+        scales.update(added)
+        for function, compiled in functions.items():
+            assert_same(compiled, function, rows(3))
+
+
 def test_a_namespace_can_gain_a_field():
     def forward(x, options):
         return x + ("extra" in options)
