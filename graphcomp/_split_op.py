@@ -39,6 +39,7 @@ class SplitOp:
 
 
 registered: dict[str, SplitOp] = {}
+replacements = 0  # which even a frozen callable looks at
 
 
 def find(op: Any) -> SplitOp:
@@ -77,6 +78,7 @@ def split_op(
         )
 
     def register(function: Callable[P, R]) -> Callable[P, R]:
+        global replacements
         try:
             schema = torch.library.infer_schema(function, mutates_args=mutates)
         except ValueError as error:
@@ -88,6 +90,7 @@ def split_op(
             )
         if name in registered and (library := registered.pop(name).library):
             core.unregister(library)
+            replacements += 1
 
         namespace, short_name = name.split("::")
         library = torch.library.Library(namespace, "FRAGMENT")

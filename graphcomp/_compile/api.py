@@ -108,7 +108,7 @@ def stats(target: Any) -> Stats:
 
 def check_again(target: Any) -> None:
     """Make a frozen callable check its module at the next call, when it may have changed."""
-    _compiled(target).host.epoch += 1
+    _compiled(target).host.rechecks += 1
 
 
 class _Wrapped:

@@ -29,11 +29,16 @@ NEEDS_GRADIENTS = (
 class Host:
     def __init__(self, name: str, options: Options) -> None:
         self.options = options
-        self.epoch = 0  # a frozen callable checks its module only when this has moved on
+        self.rechecks = 0  # that a caller has asked for
         self.bound: weakref.WeakSet[Any] = weakref.WeakSet()  # the traces that hold the module's tensors
         self.counters = Counters(name, options.strict)
         self.replayer = Replayer(options, self.counters)
         self.recipe = Recipe(options, Fusion(), store_at(options.cache_dir), self.counters.count_variant)
+
+    @property
+    def epoch(self) -> int:
+        """A frozen callable checks its module and its ops only when this has moved on."""
+        return self.rechecks + _split_op.replacements
 
     @property
     def split_ops(self) -> set[str]:

@@ -167,7 +167,7 @@ def test_a_replaced_weight_is_recaptured_but_not_retraced_and_is_freed():
 
 
 @pytest.mark.filterwarnings("ignore::graphcomp.GraphcompWarning")
-@pytest.mark.parametrize("path", ["traced", "untraced", "graph break", "backend"])
+@pytest.mark.parametrize("path", ["traced", "frozen", "untraced", "graph break", "backend"])
 def test_an_op_that_is_registered_again_is_the_one_that_runs(path):
     def register(factor):
         @graphcomp.split_op("changes::scale", mutates=["out"])
@@ -186,7 +186,8 @@ def test_an_op_that_is_registered_again_is_the_one_that_runs(path):
     if path == "backend":
         compiled = torch.compile(function, backend=backend, options={"compiler": "eager"})
     else:
-        compiled = graphed(function, **({"compiler": None, "padding": "never"} if path == "untraced" else {}))
+        options = {"untraced": {"compiler": None, "padding": "never"}, "frozen": {"frozen": True}}
+        compiled = graphed(function, **options.get(path, {}))
     for factor in (1, 2, 3):
         for each in (compiled, function):
             assert_same(each, lambda x, factor=factor: (x + 1) * factor - 1, x)
