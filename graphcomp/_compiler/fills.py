@@ -36,7 +36,7 @@ class Fill:
 COPIES, ANYTHING, STATE = Fill(), Fill(Kind.ANYTHING), Fill(Kind.STATE)
 
 _GIVE_INDICES = ("argmax", "argmin", "topk", "sort", "max", "min")
-_KEEP_VALUES = ("clone", "_to_copy", "cat", "stack", "repeat")
+_KEEP_VALUES = ("clone", "_unsafe_view", "_to_copy", "cat", "stack", "repeat")
 _INTEGER_DIVISIONS = ("floor_divide", "div", "remainder", "fmod")
 
 
@@ -51,7 +51,10 @@ def after(node: fx.Node, given: Fill, result: Tensor, text: Callable[[Any], Size
         return ANYTHING
     if given.kind == Kind.INDICES and name in _KEEP_VALUES:
         return given
-    end = _end(name, _arguments(node), given)
+    named = _arguments(node)
+    if given.kind == Kind.INDICES and name == "add" and _is_natural(named["other"]) and named["alpha"] == 1:
+        return Fill(Kind.INDICES, frozenset(_plus(end, named["other"]) for end in given.ends))
+    end = _end(name, named, given)
     return ANYTHING if end is None else Fill(Kind.INDICES, frozenset([text(end)]))
 
 
@@ -68,6 +71,10 @@ def _end(name: str, named: dict[str, Any], given: Fill) -> Any:
         if _is_natural(floor) or (floor is None and given.kind == Kind.INDICES):
             return named["max"] + 1
     return None
+
+
+def _plus(size: Size, number: int) -> Size:
+    return size + number if isinstance(size, int) else f"({size}) + {number}"
 
 
 def checked_operands(node: fx.Node) -> list[tuple[Tensor, Any]]:

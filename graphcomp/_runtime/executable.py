@@ -106,6 +106,10 @@ class Executable(Job):
         conditions = self.program.condition, self.program.padding_condition
         return has_rows and all(evaluate(condition, sizes) for condition in conditions)
 
+    def is_for_one_token(self, sizes: Sizes) -> bool:
+        # Such a trace seldom shows which other sizes count tokens, because a size of one broadcasts.
+        return sizes[0] == 1 and not evaluate(self.program.condition, (2, *sizes[1:]))
+
     def inputs(self, sizes: Sizes) -> list[Input]:
         return [
             Input(spec.at(sizes), spec.token_dim, slot in self._used, slot in self.program.written)

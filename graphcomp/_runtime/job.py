@@ -86,5 +86,9 @@ class Job(abc.ABC):
         """Whether it may run at these sizes, which no caller gave."""
         return True
 
+    def is_for_one_token(self, sizes: Sizes) -> bool:
+        """Whether it was made for one token and not for two, so that padding has nothing to offer it."""
+        return False
+
     def compile(self, sizes: Sizes) -> None:  # noqa: B027
         """Do now what must not happen under capture."""

@@ -78,13 +78,14 @@ class Replayer:
         if not self.uses_graphs(job.device) or sizes[0] > buckets[-1]:
             return Plan(job, sizes)
         fallback, padded = None, (buckets[bisect.bisect_left(buckets, sizes[0])], *sizes[1:])
-        if job.unpaddable and options.padding == "auto":
+        is_unproved = job.unpaddable and options.padding == "auto"
+        if is_unproved and not job.is_for_one_token(sizes):
             fallback = (
                 f"{job.unpaddable}, so padding could change the result, and each token count needs its "
                 "own graph. Move that into a split op or out of the compiled code, or pass padding='never'."
             )
         if (
-            fallback
+            is_unproved
             or options.padding == "never"
             or not job.allows(padded)
             or any(item.token_dim is not None and item.layout.overlaps for item in job.inputs(padded))

@@ -19,6 +19,7 @@ from tests.compiler.kit import (
     ids,
     rows,
     running_sum,
+    shift,
     through,
     twins,
 )
@@ -67,6 +68,33 @@ def test_sizes_zero_and_one_work_in_any_order(order):
     assert graphcomp.stats(model).traces == 1
     assert_function(lambda x: (x + 1).squeeze(), *((rows(tokens),) for tokens in order))
     assert_function(lambda x, y: x + y, *((rows(tokens), rows(1)) for tokens in order))
+
+
+@pytest.mark.parametrize("order", [(1, 3, 2), (3, 1, 2)])
+def test_a_trace_for_one_token_alone_is_no_fallback(order):
+    def function(x, cos):
+        q, v = x.chunk(2, 1)
+        return through(shift, q.contiguous() * cos + v).reshape(len(x), -1)  # one row is contiguous already
+
+    assert assert_function(function, *((rows(n), rows(n, 4)) for n in order), strict=True).traces == 2
+
+
+@pytest.mark.parametrize(
+    "of", [lambda x: x.shape, lambda x: x.size(), lambda x: {"sizes": [x.shape, *x.shape, x.t().stride()]}]
+)
+def test_a_shape_in_the_result_is_that_of_each_call(of):
+    compiled = graphed(lambda x, y: (x * 2, of(x), of(y)), strict=True)
+    for tokens in (3, 5, 2, 3, 3):
+        x, y = rows(tokens), rows(tokens + 1)
+        assert compiled(x, y)[1:] == (of(x), of(y))
+
+
+@pytest.mark.filterwarnings("ignore::graphcomp.GraphcompWarning")
+@pytest.mark.parametrize("of", [slice, range, lambda n: {n: 1}, lambda n: f"{n:,} tokens", lambda n: {n}])
+def test_what_the_result_makes_of_a_size_is_made_for_each_call(of):
+    compiled = graphed(lambda x: (x * 2, of(x.shape[0])))
+    for tokens in (3, 5, 2):
+        assert compiled(rows(tokens))[1] == of(tokens)
 
 
 def test_nested_arguments_and_results_keep_their_types():

@@ -62,7 +62,7 @@ MIXING = {
         x.t()[None], TABLE[:, :, None].expand(-1, -1, 3), padding=1
     ),
     "pad": lambda x: F.pad(x, (0, 0, 1, 0)),
-    "positions after arithmetic": lambda x: x + TABLE[positions(x) + 1],
+    "positions after arithmetic": lambda x: x + TABLE[positions(x) * 1 + 1],
     "an argmax that may pass the table": lambda x: TABLE[(through(running_sum, x) - LAST).argmax(1)],
     "an index clamped on one side": lambda x: TABLE[through(running_sum, x).abs().long().clamp(max=6)],
     "an op's result as indices": lambda x: TABLE[through(running_sum, x).abs().long() % 7 * 1],
@@ -89,6 +89,7 @@ ROW_WISE = {
         + TABLE[through(running_sum, x).long() % 7]
     ),
     "an op's top k": lambda x: x.gather(1, through(running_sum, x).topk(2).indices),
+    "an op's best two, flattened": lambda x: SQUARE[through(running_sum, x).argsort(1)[:, :2].flatten()],
     "a mask from an op": lambda x: masked(through(running_sum, x)),
     "positions that stop at the table's end": lambda x: x + TABLE[positions(x).clamp(max=6)],
     "top k": lambda x: x.topk(2).values + x.gather(1, x.topk(2).indices),
@@ -153,6 +154,12 @@ def learned_positions(x):
 def test_learned_positions_are_padded_as_far_as_their_table_goes():
     calls = [(rows(tokens),) for tokens in (2, 3, 4, 5, 7)]
     assert assert_function(learned_positions, *calls, strict=True).graphs == 3  # of 4, 5 and 7 tokens
+
+
+def test_positions_with_an_offset_are_padded_as_far_as_their_table_goes():
+    calls = [(rows(tokens),) for tokens in (2, 3, 4, 5, 6)]
+    stats = assert_function(lambda x: x + F.embedding(positions(x) + 1, SQUARE), *calls, strict=True)
+    assert stats.graphs == 3  # of 4, 5 and 6 tokens: a bucket of 8 would ask for row 8
 
 
 def test_warmup_stops_at_the_end_of_a_table_of_positions():
