@@ -94,9 +94,9 @@ class Pool:
 class CudaRecorder:
     executes = False
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, staging: Sequence[Tensor]) -> None:
         self.ferries = None if pool.board is None else Ferries(pool.board)
-        self._pool = pool
+        self._pool, self._staging = pool, staging
         self._steps: list[Callable[[int], Any]] = []
         self._graph: _Graph | None = None
         self._is_idle = True
@@ -174,7 +174,7 @@ class CudaRecorder:
 
     def _unowned(self, values: Sequence[Any]) -> list[Any]:
         """The same memory, held weakly. Holding it would make the pool grow with buckets and layers."""
-        return unowned(values, self._pool.device.type, keeps=(self._pool, self._pool.first))
+        return unowned(values, self._pool.device.type, keeps=(self._pool, self._pool.first, self._staging))
 
 
 def unowned(values: Sequence[Any], device_type: str, keeps: object) -> list[Any]:

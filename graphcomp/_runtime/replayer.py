@@ -260,7 +260,7 @@ class Replayer:
         buffers, inputs = self._stage(plan, tensors)
         for capturable, count in hooks:
             capturable.prepare(context, count)
-        recorder = self._recorder(job.device)
+        recorder = self._recorder(job.device, buffers)
         run = Run(
             job.device,
             plan.sizes[0],
@@ -291,12 +291,12 @@ class Replayer:
             self._keep(job, padded, (*key[:2], job.probes.key(context)), recording)
         return recording, recorder.executes
 
-    def _recorder(self, device: torch.device) -> Recorder:
+    def _recorder(self, device: torch.device, staging: list[Tensor]) -> Recorder:
         if device.type != "cuda":
             return TapeRecorder()
         if device not in self._pools:
             self._pools[device] = Pool(device)
-        return CudaRecorder(self._pools[device])
+        return CudaRecorder(self._pools[device], staging)
 
     def _keep(self, job: Job, padded: Sizes, key: Hashable, recording: Recording) -> None:
         graphs = job.graphs.setdefault(padded, {})

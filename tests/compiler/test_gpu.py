@@ -149,6 +149,23 @@ def test_building_and_deleting_models_frees_their_pools():
     assert used[-1] <= used[1]
 
 
+def test_an_argument_that_an_op_kept_outlives_the_model():
+    kept = []
+
+    @graphcomp.split_op("gpu::keep_later")
+    def keep(x: Tensor) -> None:
+        kept.append(x if len(kept) == 3 else None)
+
+    compiled, x = graphed(lambda x: (keep(x), x * 2)[1]), rows(4)
+    with pytest.raises(GraphcompError, match="kept an argument"):
+        for _ in range(4):
+            compiled(x)
+    graphcomp.reset(compiled)
+    gc.collect()
+    others = [torch.zeros_like(x) for _ in range(10_000)]  # which take whatever has been freed
+    assert torch.equal(kept[3], x) and kept[3].data_ptr() not in map(Tensor.data_ptr, others)
+
+
 def test_a_view_of_a_result_outlives_the_model():
     compiled, x = graphed(lambda x: x + 1, copy_outputs=False), rows(3)
     result = [compiled(x) for _ in range(3)][-1]
