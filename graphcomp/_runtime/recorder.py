@@ -83,6 +83,20 @@ class Pool:
         self._threads: set[int] = set()
         self.board = ferry.new_board(device) if ferry.runs_on(device) else None
 
+    @contextlib.contextmanager
+    def on_stream(self) -> Iterator[None]:
+        """Work on the capture stream, in turn with the caller's.
+
+        Starting a capture resets the random state on the device, which replays before and after it read.
+        """
+        caller = torch.cuda.current_stream(self.device)
+        self.stream.wait_stream(caller)
+        try:
+            with torch.cuda.stream(self.stream):
+                yield
+        finally:
+            caller.wait_stream(self.stream)
+
     def ready_thread(self) -> None:
         """cuBLAS sets itself up for each thread and stream on first use, which a capture would not allow."""
         if threading.get_ident() not in self._threads:
@@ -104,7 +118,7 @@ class CudaRecorder:
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         # Collecting someone's old graph or event in the middle of a capture would end it.
-        with _capturing, _clock.without_collection(), torch.cuda.stream(self._pool.stream):
+        with _capturing, _clock.without_collection(), self._pool.on_stream():
             self._pool.ready_thread()
             self._begin()
             try:

@@ -58,6 +58,32 @@ def test_a_broken_capture_names_its_line_and_leaves_the_process_usable(op, words
     assert graphcomp.stats(model).graphs == 1 and torch.rand(2, device="cuda").isfinite().all()
 
 
+def test_a_busy_capture_stream_does_not_change_a_replays_random_numbers():
+    streams = []
+
+    @graphcomp.split_op("gpu::slow", mutates=["out"], capturable=True)
+    def slow(x: Tensor, out: Tensor, layer: int) -> None:
+        if torch.cuda.is_current_stream_capturing():
+            streams.append(torch.cuda.current_stream())
+        torch.cuda._sleep(400_000_000)
+        out.copy_(x)
+
+    compiled = graphed(lambda x: through(slow, x) + torch.rand_like(x), mode="full")
+    small, large = rows(3), rows(7)
+    for x in (small, small, large):
+        compiled(x)
+    runs = []
+    for _ in range(2):  # the first records `large`
+        torch.manual_seed(7)
+        rows(1)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(streams[0]):
+            torch.cuda._sleep(200_000_000)  # so that what a capture queues there lands inside the replay
+        runs.append(compiled(large))
+    torch.testing.assert_close(*runs)
+    assert graphcomp.stats(compiled).graphs == 2
+
+
 def test_a_tensor_on_the_host_is_never_baked_in():
     with pytest.warns(GraphcompWarning, match=r"test_gpu.py:\d+: .*uses a tensor on cpu"):
         assert_function(lambda x, scale: x * scale, *((rows(3), torch.tensor(float(n))) for n in range(3)))
