@@ -3,12 +3,13 @@
 A stored kernel then runs with no compiler imported, and no launcher has to be built for its signature.
 """
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ import torch
 from graphcomp._errors import GraphcompError
 
 # From cuda.h.
+_CAPTURE_MODE_RELAXED = 2
 _INVALID_CONTEXT = 201
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
@@ -172,6 +174,17 @@ class Node:
                 _check(result, "Changing a graph's node")
         finally:
             self._leave()
+
+
+@contextlib.contextmanager
+def beside_any_capture() -> Iterator[None]:
+    """Let this thread make the calls, such as freeing a graph, that would end another thread's capture."""
+    mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
+    _check(_cuda().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode)), "Changing the capture mode")
+    try:
+        yield
+    finally:
+        _cuda().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
 
 
 @functools.cache

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from graphcomp import _clock
+from graphcomp._compiler.driver import beside_any_capture
 from graphcomp._runtime import ferry
 from graphcomp._runtime.eager_call import EagerCall, Site
 from graphcomp._runtime.ferry import Ferries
@@ -52,7 +53,7 @@ _dropped: list[torch.cuda.CUDAGraph] = []
 
 
 class _Graph:
-    """A step of a replay. Freeing a graph ends any capture in progress, so then it is put off."""
+    """A step of a replay. Freeing a graph ends its thread's capture, if any, so then it is put off."""
 
     def __init__(self) -> None:
         self.cuda = torch.cuda.CUDAGraph(keep_graph=True)  # for its nodes
@@ -66,7 +67,9 @@ class _Graph:
 def _drop(graph: torch.cuda.CUDAGraph) -> None:
     _dropped.append(graph)
     if not torch.cuda.is_current_stream_capturing():
-        _dropped.clear()
+        with beside_any_capture():  # the collector runs in any thread, even one that compiles for a capture
+            while _dropped:
+                _dropped.pop().reset()
 
 
 class Pool:

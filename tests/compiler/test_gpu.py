@@ -1,6 +1,7 @@
 """Faults that only real CUDA graphs show."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -115,14 +116,18 @@ def test_someone_elses_capture_can_hold_our_call():
     torch.testing.assert_close(result, eager(x), rtol=1e-4, atol=1e-4)
 
 
-def test_a_model_that_is_collected_during_someone_elses_capture_does_not_end_it():
+@pytest.mark.parametrize("in_another_thread", [False, True])
+def test_a_model_that_is_collected_during_someone_elses_capture_does_not_end_it(in_another_thread):
+    def collect():
+        models.clear()
+        gc.collect()
+
     models, x, graph = list(twins(mode="auto")), ids(3), torch.cuda.CUDAGraph()
     for _ in range(3):
         assert_same(*models, x)
     assert graphcomp.stats(models[0]).graphs
-    with torch.cuda.graph(graph):
-        models.clear()
-        gc.collect()
+    with ThreadPoolExecutor(1) as thread, torch.cuda.graph(graph):
+        thread.submit(collect).result() if in_another_thread else collect()
         doubled = x * 2
     graph.replay()
     assert torch.equal(doubled, x * 2)
