@@ -5,7 +5,7 @@ in the forward context: `batch`, and the backend as `attention`.
 """
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -19,10 +19,6 @@ from graphcomp.custom_ops._batch import Batch
 from graphcomp.custom_ops._checks import positive_number, whole_number
 from graphcomp.custom_ops._gradients import without_gradient
 
-NO_GRADIENT = (
-    "Paged attention has no gradient: the KV cache keeps no history. "
-    "Train with torch.nn.functional.scaled_dot_product_attention."
-)
 _SETTINGS = ("layer_id", "heads", "kv_heads", "head_size", "value_size", "scale", "window", "logit_cap")
 
 
@@ -102,14 +98,23 @@ class _BackendHooks:
 HOOKS = _BackendHooks()  # ops that share it have their backend prepared once
 
 
+def attend_without_gradient(attend: Callable[[], None], output: Tensor, *inputs: Tensor | None) -> None:
+    # The message is no global, because each replay would check a constant that an op names.
+    why = (
+        "Paged attention has no gradient: the KV cache keeps no history. "
+        "Train with torch.nn.functional.scaled_dot_product_attention."
+    )
+    without_gradient(why, attend, output, *inputs)
+
+
 @split_op("graphcomp::unified_attention_with_output", mutates=["output"], capturable=HOOKS)
 def unified_attention_with_output(
     q: Tensor, k: Tensor, v: Tensor, output: Tensor, save_kv_cache: bool, layer_id: int
 ) -> None:
     """Attend to the cached tokens and the new ones, and store the new keys and values if asked."""
     if torch.is_grad_enabled():
-        fill = functools.partial(_attend, q, k, v, output, save_kv_cache, layer_id)
-        without_gradient(NO_GRADIENT, fill, output, q, k, v)
+        attend = functools.partial(_attend, q, k, v, output, save_kv_cache, layer_id)
+        attend_without_gradient(attend, output, q, k, v)
     else:
         _attend(q, k, v, output, save_kv_cache, layer_id)
 

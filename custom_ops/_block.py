@@ -10,9 +10,8 @@ from torch import Tensor
 
 from graphcomp._errors import GraphcompError
 from graphcomp._split_op import split_op
-from graphcomp.custom_ops._attention import HOOKS, NO_GRADIENT, Attention, context_for, get_ready
+from graphcomp.custom_ops._attention import HOOKS, Attention, attend_without_gradient, context_for, get_ready
 from graphcomp.custom_ops._checks import positive_number
-from graphcomp.custom_ops._gradients import without_gradient
 from graphcomp.custom_ops._rope import Rope
 
 
@@ -69,7 +68,7 @@ def block_attention_with_output(
 ) -> None:
     rope = Rope(positions, rotary, q_norm, k_norm, eps, interleaved, norm_first)
     attend = functools.partial(_attend, qkv, rope, output, layer_id)
-    without_gradient(NO_GRADIENT, attend, output, qkv, rotary, q_norm, k_norm)
+    attend_without_gradient(attend, output, qkv, rotary, q_norm, k_norm)
 
 
 def _attend(qkv: Tensor, rope: Rope, output: Tensor, layer_id: int) -> None:

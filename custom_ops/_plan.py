@@ -10,7 +10,7 @@ The plan is one list of integers, as long as the batch needs and no longer:
 Requests with several splits come first, so an item's index also names its share of a small scratch buffer.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from graphcomp.custom_ops._batch import Batch, pack_tables
 from graphcomp.custom_ops._cache import KVCache
@@ -21,8 +21,7 @@ SPLIT_TOKENS = 256  # a shorter split saves less than merging it costs
 MAX_DECODE_ROWS = 4096  # bounds how far past the plan's end an idle program reads
 
 
-@dataclass(frozen=True, slots=True)
-class Plan:
+class Plan(NamedTuple):
     batch: Batch
     words: list[int]
     decode_only: bool

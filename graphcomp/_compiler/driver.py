@@ -161,19 +161,19 @@ class Node:
         struct.pack_into("P", settings, _NODE_ARGUMENTS, ctypes.addressof(arguments.pointers))
         self._arguments = arguments
         self._update = functools.partial(cuda.cuGraphExecKernelNodeSetParams_v2, graph, node, settings)
-        self._enter = functools.partial(cuda.cuCtxPushCurrent_v2, _context(device))
-        self._leave = functools.partial(cuda.cuCtxPopCurrent_v2, ctypes.byref(ctypes.c_void_p()))
+        self._device, self._context, self._current = device, _context(device).value, ctypes.c_void_p()
+        self._find_current = functools.partial(cuda.cuCtxGetCurrent, ctypes.byref(self._current))
 
     def set(self, values: Sequence[Any]) -> None:
         """Replays that have been launched already keep the arguments that they had."""
         self._arguments.pack(*values)
-        if result := self._enter():  # a new thread has no context, and the update would crash
-            _check(result, "Choosing the device")
-        try:
-            if result := self._update():
-                _check(result, "Changing a graph's node")
-        finally:
-            self._leave()
+        if not self._find_current() and self._current.value == self._context:
+            result = self._update()
+        else:
+            with _on_device(self._device):  # a new thread has no context, and the update would crash
+                result = self._update()
+        if result:
+            _check(result, "Changing a graph's node")
 
 
 @contextlib.contextmanager
@@ -210,17 +210,23 @@ def _context(index: int) -> ctypes.c_void_p:
     return context
 
 
+@contextlib.contextmanager
+def _on_device(index: int) -> Iterator[None]:
+    _check(_cuda().cuCtxPushCurrent_v2(_context(index)), "Choosing the device")
+    try:
+        yield
+    finally:
+        _cuda().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+
+
 @functools.cache  # never unloaded: a recorded graph may point into it
 def _load(cubin: bytes, name: str, shared: int, device: int) -> ctypes.c_void_p:
     cuda, module, function = _cuda(), ctypes.c_void_p(), ctypes.c_void_p()
-    _check(cuda.cuCtxPushCurrent_v2(_context(device)), "Choosing the device")
-    try:
+    with _on_device(device):
         _check(cuda.cuModuleLoadData(ctypes.byref(module), cubin), f"Loading {name}")
         _check(cuda.cuModuleGetFunction(ctypes.byref(function), module, name.encode()), f"Loading {name}")
         result = cuda.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, shared)
         _check(result, f"Giving {name} its {shared} bytes of shared memory")
-    finally:
-        cuda.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
     return function
 
 

@@ -7,6 +7,7 @@ device memory. The nodes that copy look them up there.
 
 import ctypes
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from types import ModuleType
@@ -53,7 +54,7 @@ class Ferries:
     """The copies of one recording. They must be aimed before each replay."""
 
     def __init__(self, board: Tensor) -> None:
-        self._board, self._gpu = board, board.device.index
+        self._board, self._address, self._gpu = board, board.data_ptr(), board.device.index
         self._post: Node | None = None
         self._unused = [0] * MAX_TENSORS
         self._posted: list[int] = []
@@ -79,7 +80,7 @@ class Ferries:
 
     def aim(self, tokens: int, tensors: Sequence[Tensor]) -> None:
         """Have the next replay read or fill these, which hold no padding, in the order of `add`."""
-        words = [self._board.data_ptr(), tokens, *map(Tensor.data_ptr, tensors), *self._unused]
+        words = [self._address, tokens, *map(Tensor.data_ptr, tensors), *self._unused]
         if words != self._posted and self._post:
             self._posted = []
             self._post.set(words)
@@ -91,7 +92,7 @@ class Ferries:
             return list(map(torch.empty_like, outputs))
         if (layouts := self._layouts.get(tokens)) is None:
             layouts = self._layouts[tokens] = [(tuple(x.shape), x.stride(), x.dtype) for x in outputs]
-        return [core.empty_on_current_gpu(*layout) for layout in layouts]
+        return [*itertools.starmap(core.empty_on_current_gpu, layouts)]
 
     def _takes(self, fixed: Tensor, dim: int | None) -> bool:
         """Whether the real rows of a graph's tensor are its first bytes, with any number of tokens."""

@@ -234,9 +234,8 @@ def _rebuilt(
         raise TraceError(
             f"Its result cannot be rebuilt ({error}). Return tensors, numbers and containers."
         ) from None
-    return tree.flatten(
-        built, found, lambda value: id(value) in older and not isinstance(value, tuple)
-    ), found
+    form = tree.flatten(built, found, lambda value: id(value) in older and not isinstance(value, tuple))
+    return form, found
 
 
 def _squeezed_sizes(module: fx.GraphModule, symbols: Any) -> Iterator[str]:
