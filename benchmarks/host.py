@@ -7,6 +7,7 @@ Calls follow each other as in a runner, in bursts too short to fill the device's
 
 import argparse
 import gc
+import itertools
 import os
 import random
 import statistics
@@ -73,27 +74,52 @@ class Model(nn.Module):
         return x
 
 
-def microseconds(call: Callable[[Tensor, Tensor], object], ids: Tensor, fields: dict[str, object]) -> float:
+class Clock:
+    """Counts seconds, except those spent in the methods that it leaves out."""
+
+    def __init__(self) -> None:
+        self.left_out = 0.0
+
+    def read(self) -> float:
+        return time.perf_counter() - self.left_out
+
+    def leave_out(self, owner: object, name: str) -> None:
+        method = getattr(owner, name)
+
+        def timed(*args: object) -> object:
+            start = time.perf_counter()
+            result = method(*args)
+            self.left_out += time.perf_counter() - start
+            return result
+
+        setattr(owner, name, timed)
+
+
+@torch.inference_mode()
+def microseconds(
+    model: Model, tokens: int, fields: dict[str, object], now: Callable[[], float] = time.perf_counter
+) -> float:
     """The median time in the call itself. Each has a new batch, and tensors at other addresses."""
-    times, kept = [], deque(maxlen=4)
-    for step in range(300):
-        batch = Batch([[row] for row in range(len(ids))], [step % 60] * len(ids), [1] * len(ids))
+    times, kept, ids = [], deque(maxlen=4), torch.arange(tokens, device=model.tables.device)
+    for step in range(1000):
+        batch = Batch([[row] for row in range(tokens)], [step % 60] * tokens, [1] * tokens)
         inputs = ids.clone(), ids.clone()
         if step % 10 == 0:
             measure.synchronize(ids.device)
         with graphcomp.forward_context(batch=batch, **fields):
-            start = time.perf_counter()
-            output = call(*inputs)
-            times.append(time.perf_counter() - start)
+            start = now()
+            output = model(*inputs)
+            times.append(now() - start)
         kept.append((inputs, output))
     return 1e6 * statistics.median(times[50:])
 
 
-def plan_attention(ids: Tensor, positions: Tensor) -> None:
-    """The part of a call that is the backend's own work, and that an eager call does too."""
-    context = graphcomp.get_forward_context()
-    context.attention.graph_key(context.batch)
-    context.attention.prepare_graph(context.batch, len(ids))
+def less_planning(model: Model, cache: KVCache) -> float:
+    """Without the time that the backend takes to plan a batch and upload it, as it does in eager too."""
+    backend, clock = default_backend(cache), Clock()
+    clock.leave_out(backend, "graph_key")
+    clock.leave_out(backend, "prepare_graph")
+    return microseconds(model, 4, {"attention": backend}, clock.read)
 
 
 def memory(device: torch.device) -> str:
@@ -133,15 +159,13 @@ def main() -> None:
         model = Model(paged).to(device, torch.bfloat16)
         cache = KVCache(model, 8, dtype=torch.bfloat16, device=device) if paged else None
         fields = {"attention": default_backend(cache)} if cache else {}
-        for mode, frozen in (("full", False), ("full", True), ("piecewise", True)):
+        for mode, frozen in itertools.product(("full", "piecewise"), (False, True)):
             graphcomp.compile(model, mode=mode, frozen=frozen, dynamic={"input_ids": 0, "positions": 0})
-            with torch.inference_mode():
-                exact, padded = (microseconds(model, torch.arange(n, device=device), fields) for n in (4, 3))
+            exact, padded = (microseconds(model, tokens, fields) for tokens in (4, 3))
             name = f"{'paged attention' if paged else 'one-launch op'}, {mode}{', frozen' * frozen}"
             print(f"{name:38} {exact:7.1f} us at a bucket's size, {padded:7.1f} us padded")
-    if device.type == "cuda":
-        planning = microseconds(plan_attention, torch.arange(4, device=device), fields)
-        print(f"{'of which the backend plans the batch':38} {planning:7.1f} us")
+            if cache and mode == "full":
+                print(f"{'  less planning the batch':38} {less_planning(model, cache):7.1f} us")
 
 
 if __name__ == "__main__":
