@@ -68,6 +68,13 @@ def _inspect(context: Any) -> None:
             seen.add(id(variable))
             if isinstance(variable, variables.lists.SizeVariable):
                 variable.source = None  # or `x.shape` is read off this call's tensor, and passes for constant
+            if isinstance(variable, variables.StringFormatVariable):
+                exc.unimplemented(
+                    gb_type="It returns a text made of a tensor or a size",
+                    context="",
+                    explanation="A replay would not make it again.",
+                    hints=[],
+                )
             for stored in effects.store_attr_mutations.get(variable, {}).values():
                 variables.VariableTracker.visit(realize, variables.LazyVariableTracker.realize_all(stored))
 

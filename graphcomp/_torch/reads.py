@@ -24,9 +24,11 @@ COUNTS_AS_INSERTED = hasattr(utils, "enumerate_items_with_dict_position")
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 _ATTRIBUTE_LOOKUPS = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 _ITEM_LOOKUPS = ("BINARY_SUBSCR", "DELETE_SUBSCR", "BINARY_OP")  # the last from Python 3.14
-# `match` and f-strings, which look at all of a dict.
-_SURVEYS = ("GET_LEN", "MATCH_KEYS", "FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE")
-_LOOKUPS = frozenset(_ATTRIBUTE_LOOKUPS + _ITEM_LOOKUPS + _SURVEYS)
+_PATTERNS = {"GET_LEN": -1, "MATCH_KEYS": -2}  # of `match`, each with the place of its subject on the stack
+_TEXTS = ("FORMAT_VALUE", "FORMAT_SIMPLE", "CONVERT_VALUE")  # of f-strings
+_LOOKUPS = frozenset((*_ATTRIBUTE_LOOKUPS, *_ITEM_LOOKUPS, *_PATTERNS, *_TEXTS))
+_SPEC_FLAG = 4  # a format spec lies on top of the value
+_ANY_KEY = ...
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,16 @@ def _add_vars(translator: Any, variable: Any) -> None:
         _add(variable, "VARS")
 
 
+def _add_text(spelled: Any) -> None:
+    """A text shows all the keys of every dict in it."""
+
+    def add(variable: Any) -> None:
+        if isinstance(variable, variables.ConstDictVariable | variables.MappingProxyVariable):
+            _add(variable, "GETITEM", _ANY_KEY)
+
+    variables.VariableTracker.visit(add, spelled)
+
+
 def _on_second_source(original: Callable[..., Any], source: Any, first: Any) -> Any:
     if (guard := original(source, first)) or not first or first == source:
         return guard
@@ -81,9 +93,11 @@ def _on_instruction(step: Callable[..., bool], translator: Any) -> bool:
         is_found = translator.instruction_pointer == at + 1  # or else it has jumped to an `except`
         return goes_on
     finally:
-        if instruction.opname in _SURVEYS:
-            for operand in operands:
-                _add(operand, "GETITEM", ...)  # any key
+        if instruction.opname in _PATTERNS:
+            _add(operands[_PATTERNS[instruction.opname]], "GETITEM", _ANY_KEY)
+        elif instruction.opname in _TEXTS:
+            has_spec = instruction.opname == "FORMAT_VALUE" and instruction.arg & _SPEC_FLAG
+            _add_text(operands[-2 if has_spec else -1])
         elif instruction.opname in _ITEM_LOOKUPS:
             if not is_found:
                 owner, key = operands
@@ -94,16 +108,12 @@ def _on_instruction(step: Callable[..., bool], translator: Any) -> bool:
             _add_vars(translator, operands[-1])
 
 
-def _guard_class_data(step: Callable[..., bool], translator: Any) -> bool:
-    """torch 2.11 folds a number that is read off a class, so `Model.calls += 1` would stop counting."""
-    at = translator.instruction_pointer
-    if at is not None and (instruction := translator.instructions[at]).opname == "LOAD_ATTR":
-        owner, name = translator.stack[-1], instruction.argval
-        is_class = isinstance(owner, variables.UserDefinedClassVariable) and owner.source
-        if is_class and type(inspect.getattr_static(owner.value, name, None)) in (bool, int, float, str):
-            source = AttrSource(owner.source, name)
-            guards.install_guard(source.make_guard(guards.GuardBuilder.CONSTANT_MATCH))
-    return step(translator)
+def _on_class_member(get: Callable[..., Any], owner: Any, translator: Any, name: str) -> Any:
+    """torch 2.11 works on a copy of a class's plain data, so it misses changes and loses its own."""
+    value = inspect.getattr_static(owner.value, name, object)
+    if owner.source and variables.ConstantVariable.is_literal(value):
+        return variables.VariableTracker.build(translator, value, AttrSource(owner.source, name))
+    return get(owner, translator, name)
 
 
 def _on_call(call: Callable[..., None], translator: Any, function: Any, args: Any, kwargs: Any) -> None:
@@ -115,6 +125,8 @@ def _on_call(call: Callable[..., None], translator: Any, function: Any, args: An
     elif (builtin is getattr or builtin is hasattr) and len(args) > 1 and args[1].is_python_constant():
         _add(args[0], builtin.__name__.upper(), args[1].as_python_constant())
     call(translator, function, args, kwargs)
+    if builtin in (str, repr, ascii, format) or getattr(function, "name", None) == "format":
+        _add_text([args, kwargs])
 
 
 def _is_taken_for_fixed(is_stdlib: Callable[[Any], bool], module: Any) -> bool:
@@ -129,13 +141,21 @@ def _on_random(*_: Any) -> None:
     )
 
 
-TAPS: Taps = {
+def _is_taken_for_super(*_: Any) -> bool:
+    """Dynamo takes any class that it reaches through a closure for that of `super()`, and guards none."""
+    return False
+
+
+# What `torch.compile`, which builds its guards itself, needs too.
+BREAKS: Taps = {}
+if "var_getattr" in vars(variables.UserDefinedClassVariable):
+    BREAKS[variables.UserDefinedClassVariable, "var_getattr"] = _on_class_member
+
+TAPS: Taps = BREAKS | {
     (builder, "make_dupe_guard"): _on_second_source,
+    (builder, "is_from_closure_source"): _is_taken_for_super,
     (symbolic_convert.InstructionTranslatorBase, "step"): _on_instruction,
     (symbolic_convert.InstructionTranslatorBase, "call_function"): _on_call,
     (symbolic_convert, "is_stdlib"): _is_taken_for_fixed,
     (user_defined, "call_random_fn"): _on_random,
 }
-
-# For `torch.compile`, which builds its guards itself.
-BREAKS: Taps = {(symbolic_convert.InstructionTranslatorBase, "step"): _guard_class_data}

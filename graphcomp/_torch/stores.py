@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
-from torch._dynamo import exc, output_graph, variables
+from torch._dynamo import exc, output_graph, side_effects, variables
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 
 from graphcomp._torch import core
@@ -17,6 +17,7 @@ from graphcomp._torch.reads import Read
 from graphcomp._torch.taps import Taps
 
 _NEW_NODE = (output_graph.OutputGraph, "create_proxy")
+_NEW_STORE = (side_effects.SideEffects, "store_attr")
 _MISSING = object()
 # transformers' stand-in for a `ContextVar`. It is set around attention, but eager stores nothing in it.
 _ONLY_WHEN_TRACED = "CompileableContextVar"
@@ -32,7 +33,7 @@ class Stores:
         self.reads: list[Read] = []  # why the other stores change nothing, as with `self.buffer += 1`
 
     def taps(self) -> Taps:
-        return {_NEW_NODE: self._on_node}
+        return {_NEW_NODE: self._on_node, _NEW_STORE: _break_at_class_store}
 
     def finish(self, effects: Any) -> None:
         self._compare(effects, _older(effects, effects._get_modified_vars()))
@@ -71,7 +72,22 @@ def _break_after_stores(create: Callable[..., Any], output: Any, *args: Any, **k
     return create(output, *args, **kwargs)
 
 
-BREAKS: Taps = {_NEW_NODE: _break_after_stores}  # for `torch.compile`, which makes the stores at a break
+def _break_at_class_store(
+    store: Callable[..., Any], effects: Any, owner: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """As torch 2.11 does. Later releases put the store off, but go on reading the class through instances."""
+    if isinstance(owner, variables.UserDefinedClassVariable):
+        exc.unimplemented(
+            gb_type="It sets an attribute of a class",
+            context="",
+            explanation="A replay would not.",
+            hints=[],
+        )
+    return store(effects, owner, *args, **kwargs)
+
+
+# For `torch.compile`, which makes the stores at a break.
+BREAKS: Taps = {_NEW_NODE: _break_after_stores, _NEW_STORE: _break_at_class_store}
 
 
 def _foreign_library(kind: str = "", target: Any = None, *_: Any) -> str | None:

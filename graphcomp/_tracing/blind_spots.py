@@ -55,23 +55,17 @@ def _unreported(
             function = values[path]
             if type(function) is types.FunctionType and function.__code__ in code and function not in seen:
                 seen.add(function)
-                found += _closure(function, path, cells, folded, values)
+                found += _closure(function, path, cells, folded)
                 found += _surroundings(function, path, folded) if function.__code__ in theirs else ()
         yield from found
 
 
-def _closure(
-    function: types.FunctionType, path: Path, cells: set[int], folded: Folded, values: Values
-) -> Iterator[Path]:
-    """A traced function's cells, but for known `cells`. Behind `super()`, torch 2.11 reports none.
-
-    Nor does it report a class in a cell, even if it reports some of the class's members.
-    """
+def _closure(function: types.FunctionType, path: Path, cells: set[int], folded: Folded) -> Iterator[Path]:
+    """A traced function's cells, but for known `cells`. Behind `super()`, torch 2.11 reports none."""
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        content = named_path(path, function, name)
-        if name != "__class__" and (id(cell) not in cells or isinstance(values[content], type)):
+        if name != "__class__" and id(cell) not in cells:
             cells.add(id(cell))
-            yield from folded.tests(content)
+            yield from folded.tests(named_path(path, function, name))
 
 
 def _surroundings(function: types.FunctionType, path: Path, folded: Folded) -> Iterator[Path]:

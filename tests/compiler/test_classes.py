@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import sys
 import types
+import typing
 
 import pytest
 import torch
@@ -210,13 +211,84 @@ def test_a_class_in_a_closure_is_followed_though_some_members_have_guards():
         assert_same(compiled, function, rows(3))
 
 
-def test_a_count_of_calls_on_a_class_goes_on():
+def test_a_class_that_a_closures_object_holds_may_be_swapped():
+    class Double:
+        def __call__(self, x):
+            return x * 2
+
+    class Negate:
+        def __call__(self, x):
+            return -x
+
+    class Holder(nn.Module):
+        def forward(self, x):
+            return self.kind()(x)
+
+    model = Holder()
+    compiled = graphed(lambda x: model(x), strict=True)
+    for model.kind in (Double, Negate):
+        assert_same(compiled, model, rows(3))
+
+
+@pytest.mark.filterwarnings("ignore::graphcomp.GraphcompWarning")
+@pytest.mark.parametrize(
+    ("read", "values"),
+    [
+        (lambda owner: owner.k[0], [(2,), (3,)]),
+        (lambda owner: owner.k or 1, [None, 3]),
+        (lambda owner: getattr(owner, "k", 1), [2, 3]),
+    ],
+)
+def test_a_classes_data_is_followed_after_a_graph_break(read, values):
+    class Owner:
+        k = None
+
+    def function(x):
+        x = x + x.sum().item()
+        return x * read(Owner)
+
+    compiled = graphed(function)
+    for Owner.k in values:
+        assert_same(compiled, function, rows(3))
+
+
+def test_a_list_on_a_class_keeps_what_each_call_adds():
+    class Log:
+        entries: typing.ClassVar = []
+
+    def function(x):
+        Log.entries.append(1)
+        return x * len(Log.entries)
+
+    compiled, x = graphed(function), rows(3)
+    with pytest.warns(graphcomp.GraphcompWarning, match="entries"):
+        for call in range(1, 5):
+            torch.testing.assert_close(compiled(x), x * call)
+    assert Log.entries == [1] * 4
+
+
+def test_an_instance_sees_what_the_call_has_stored_in_its_class():
+    class Scaled(nn.Module):
+        scale = 1
+
+        def forward(self, x):
+            before, Scaled.scale = Scaled.scale, 3
+            x = x * self.scale
+            Scaled.scale = before
+            return x
+
+    with pytest.warns(graphcomp.GraphcompWarning):
+        assert_same(graphed(Scaled()), Scaled(), rows(3))
+
+
+@pytest.mark.parametrize("count", [type, lambda module: module])
+def test_a_count_of_calls_on_a_class_goes_on(count):
     class Counted(nn.Module):
         calls = 0
 
         def forward(self, x):
             type(self).calls += 1
-            return x * Counted.calls
+            return x * count(self).calls
 
     compiled, x = graphed(Counted()), rows(3)
     with pytest.warns(graphcomp.GraphcompWarning, match="calls"):

@@ -97,6 +97,16 @@ def test_what_the_result_makes_of_a_size_is_made_for_each_call(of):
         assert compiled(rows(tokens))[1] == of(tokens)
 
 
+def test_a_text_of_a_tensor_is_made_for_each_call():
+    def function(x):
+        return x * 2, f"first {(x + 1)[:, 0]}"
+
+    compiled = graphed(function)
+    with pytest.warns(graphcomp.GraphcompWarning, match="returns a text"):
+        for x in (rows(3), rows(3), rows(2)):
+            assert compiled(x)[1] == function(x)[1]
+
+
 def test_nested_arguments_and_results_keep_their_types():
     def function(batch, pair, label):
         y = batch["box"].value * batch["box"].scale + pair.second[0]
