@@ -244,7 +244,8 @@ def test_a_classes_data_is_followed_after_a_graph_break(read, values):
         k = None
 
     def function(x):
-        x = x + x.sum().item()
+        x = x + 1
+        torch._dynamo.graph_break()
         return x * read(Owner)
 
     compiled = graphed(function)
@@ -281,19 +282,18 @@ def test_an_instance_sees_what_the_call_has_stored_in_its_class():
         assert_same(graphed(Scaled()), Scaled(), rows(3))
 
 
-@pytest.mark.parametrize("count", [type, lambda module: module])
-def test_a_count_of_calls_on_a_class_goes_on(count):
+def test_a_count_of_calls_on_a_class_goes_on():
     class Counted(nn.Module):
         calls = 0
 
         def forward(self, x):
             type(self).calls += 1
-            return x * count(self).calls
+            return x * Counted.calls + self.calls
 
     compiled, x = graphed(Counted()), rows(3)
     with pytest.warns(graphcomp.GraphcompWarning, match="calls"):
         for call in range(1, 13):  # past Dynamo's limit on traces
-            torch.testing.assert_close(compiled(x), x * call)
+            torch.testing.assert_close(compiled(x), x * call + call)
     assert Counted.calls == 12
 
 
