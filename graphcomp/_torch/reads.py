@@ -125,7 +125,8 @@ def _on_call(call: Callable[..., None], translator: Any, function: Any, args: An
     elif (builtin is getattr or builtin is hasattr) and len(args) > 1 and args[1].is_python_constant():
         _add(args[0], builtin.__name__.upper(), args[1].as_python_constant())
     call(translator, function, args, kwargs)
-    if builtin in (str, repr, ascii, format) or getattr(function, "name", None) == "format":
+    method = getattr(function, "method_name", None) or getattr(function, "name", None)  # torch 2.11's
+    if builtin in (str, repr, ascii, format, str.format) or method == "format":
         _add_text([args, kwargs])
 
 
