@@ -1,4 +1,4 @@
-"""Save the first layers and tokens of a trained model, for a machine that the whole of it cannot reach.
+"""Save the first layers and tokens of a trained model, as a small model with real weights.
 
 python benchmarks/cut_down.py HuggingFaceTB/SmolLM2-135M-Instruct three-layers
 """
