@@ -18,23 +18,28 @@ from torch._dynamo import convert_frame, exc, symbolic_convert, utils, variables
 from torch._dynamo.comptime import comptime
 
 from graphcomp import _observers
-from graphcomp._torch import reads, stores, taps
+from graphcomp._torch import members, reads, stores, taps, texts
 
 lock = convert_frame.compile_lock  # Dynamo and Inductor keep global state while they work
 
 _SETTINGS = {
     "skip_nnmodule_hook_guards": False,  # or hooks added later are ignored
+    "skip_guards_on_constant_func_defaults": False,
+    # With these, an object whose `__dict__` has not changed is not looked into.
+    "use_recursive_dict_tags_for_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
     "specialize_float": True,  # or a float that changes becomes a CPU tensor
 }
+_SETTINGS = {name: value for name, value in _SETTINGS.items() if hasattr(torch._dynamo.config, name)}
 _OURS = ("G['comptime']", "G['_inspect']")  # what `_entry` itself reads
 
 
 class Unsupported(Exception):
     """Dynamo could not make one graph. `stack` is the traced code's, outermost first."""
 
-    def __init__(self, reason: str, stack: Sequence[traceback.FrameSummary] = ()) -> None:
+    def __init__(self, reason: str, stack: Sequence[traceback.FrameSummary], is_first_use: bool) -> None:
         super().__init__(reason)
-        self.stack = stack
+        self.stack, self.is_first_use = stack, is_first_use
 
 
 @dataclass(frozen=True)
@@ -69,11 +74,8 @@ def _inspect(context: Any) -> None:
             if isinstance(variable, variables.lists.SizeVariable):
                 variable.source = None  # or `x.shape` is read off this call's tensor, and passes for constant
             if isinstance(variable, variables.StringFormatVariable):
-                exc.unimplemented(
-                    gb_type="It returns a text made of a tensor or a size",
-                    context="",
-                    explanation="A replay would not make it again.",
-                    hints=[],
+                taps.break_graph(
+                    "It returns a text made of a tensor or a size", "A replay would not make it again."
                 )
             for stored in effects.store_attr_mutations.get(variable, {}).values():
                 variables.VariableTracker.visit(realize, variables.LazyVariableTracker.realize_all(stored))
@@ -94,21 +96,19 @@ def capture(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     scope = {"__builtins__": __builtins__, "comptime": comptime, "_inspect": _inspect, "notes": notes}
     entry = types.FunctionType(_entry.__code__, scope)
     settings = _SETTINGS | {"automatic_dynamic_shapes": False, "specialize_int": True}
-    if hasattr(torch._dynamo.config, "skip_guards_on_constant_func_defaults"):  # torch 2.11
-        settings["skip_guards_on_constant_func_defaults"] = False
     try:
         with (
             torch._dynamo.config.patch(settings),
             utils.get_metrics_context(),
             utils.dynamo_timed("graphcomp"),
-            taps.tapped(reads.TAPS | stored.taps()),
+            taps.tapped(taps.joined(reads.TAPS, members.TAPS, texts.TAPS, stored.taps())),
         ):
             result = convert_frame.fullgraph_capture(entry, (function, args, kwargs))
     except Exception as error:  # Dynamo's own faults too: eager will show whether the call has one
         reason = str(error).strip().split("\n")
         explanation = [line.split(":", 1)[1].strip() for line in reason if "Explanation:" in line]
         raise Unsupported(
-            ": ".join([reason[0], *explanation[:1]]), exc.get_real_stack(error) or ()
+            ": ".join([reason[0], *explanation[:1]]), exc.get_real_stack(error) or (), stored.fills_class
         ) from error
 
     output, backend = result.graph_capture_output, result.backend_input
@@ -176,7 +176,7 @@ def with_graph_breaks(
 ) -> Callable[..., Any]:
     """`torch.compile`, with the checks that it leaves off by default."""
     compiled = torch.compile(function, backend=backend)
-    added = reads.BREAKS | (stores.BREAKS if ops_see_stores else {})
+    added = taps.joined(members.BREAKS, texts.TAPS, stores.BREAKS if ops_see_stores else {})
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

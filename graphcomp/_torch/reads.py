@@ -5,18 +5,16 @@ the globals. `TAPS` adds those as it works.
 """
 
 import functools
-import inspect
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._dynamo import exc, guards, symbolic_convert, utils, variables
-from torch._dynamo.source import AttrSource
+from torch._dynamo import guards, symbolic_convert, utils
 from torch._dynamo.variables import builder, user_defined
 
-from graphcomp._torch.taps import Taps
+from graphcomp._torch.taps import Taps, break_graph, builtin_of
 
 # Whether "the n-th key" of an `OrderedDict` counts by insertion. torch 2.11 counts as it iterates.
 COUNTS_AS_INSERTED = hasattr(utils, "enumerate_items_with_dict_position")
@@ -25,9 +23,7 @@ _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 _ATTRIBUTE_LOOKUPS = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 _ITEM_LOOKUPS = ("BINARY_SUBSCR", "DELETE_SUBSCR", "BINARY_OP")  # the last from Python 3.14
 _PATTERNS = {"GET_LEN": -1, "MATCH_KEYS": -2}  # of `match`, each with the place of its subject on the stack
-_TEXTS = ("FORMAT_VALUE", "FORMAT_SIMPLE", "CONVERT_VALUE")  # of f-strings
-_LOOKUPS = frozenset((*_ATTRIBUTE_LOOKUPS, *_ITEM_LOOKUPS, *_PATTERNS, *_TEXTS))
-_SPEC_FLAG = 4  # a format spec lies on top of the value
+_LOOKUPS = frozenset((*_ATTRIBUTE_LOOKUPS, *_ITEM_LOOKUPS, *_PATTERNS))
 _ANY_KEY = ...
 
 
@@ -67,16 +63,6 @@ def _add_vars(translator: Any, variable: Any) -> None:
         _add(variable, "VARS")
 
 
-def _add_text(spelled: Any) -> None:
-    """A text shows all the keys of every dict in it."""
-
-    def add(variable: Any) -> None:
-        if isinstance(variable, variables.ConstDictVariable | variables.MappingProxyVariable):
-            _add(variable, "GETITEM", _ANY_KEY)
-
-    variables.VariableTracker.visit(add, spelled)
-
-
 def _on_second_source(original: Callable[..., Any], source: Any, first: Any) -> Any:
     if (guard := original(source, first)) or not first or first == source:
         return guard
@@ -95,9 +81,6 @@ def _on_instruction(step: Callable[..., bool], translator: Any) -> bool:
     finally:
         if instruction.opname in _PATTERNS:
             _add(operands[_PATTERNS[instruction.opname]], "GETITEM", _ANY_KEY)
-        elif instruction.opname in _TEXTS:
-            has_spec = instruction.opname == "FORMAT_VALUE" and instruction.arg & _SPEC_FLAG
-            _add_text(operands[-2 if has_spec else -1])
         elif instruction.opname in _ITEM_LOOKUPS:
             if not is_found:
                 owner, key = operands
@@ -108,26 +91,13 @@ def _on_instruction(step: Callable[..., bool], translator: Any) -> bool:
             _add_vars(translator, operands[-1])
 
 
-def _on_class_member(get: Callable[..., Any], owner: Any, translator: Any, name: str) -> Any:
-    """torch 2.11 works on a copy of a class's plain data, so it misses changes and loses its own."""
-    value = inspect.getattr_static(owner.value, name, object)
-    if owner.source and variables.ConstantVariable.is_literal(value):
-        return variables.VariableTracker.build(translator, value, AttrSource(owner.source, name))
-    return get(owner, translator, name)
-
-
 def _on_call(call: Callable[..., None], translator: Any, function: Any, args: Any, kwargs: Any) -> None:
-    # By its module, because newer releases give some builtins a class of their own.
-    is_builtin = type(function.realize()).__module__ == variables.BuiltinVariable.__module__
-    builtin = function.as_python_constant() if is_builtin else None
+    builtin = builtin_of(function)
     if builtin is vars and args:
         _add_vars(translator, args[0])
     elif (builtin is getattr or builtin is hasattr) and len(args) > 1 and args[1].is_python_constant():
         _add(args[0], builtin.__name__.upper(), args[1].as_python_constant())
     call(translator, function, args, kwargs)
-    method = getattr(function, "method_name", None) or getattr(function, "name", None)  # torch 2.11's
-    if builtin in (str, repr, ascii, format, str.format) or method == "format":
-        _add_text([args, kwargs])
 
 
 def _is_taken_for_fixed(is_stdlib: Callable[[Any], bool], module: Any) -> bool:
@@ -137,9 +107,7 @@ def _is_taken_for_fixed(is_stdlib: Callable[[Any], bool], module: Any) -> bool:
 
 def _on_random(*_: Any) -> None:
     """Dynamo would draw an example, and the call that then runs would get the number after it."""
-    exc.unimplemented(
-        gb_type="It draws from Python's `random`", context="", explanation="A replay would not.", hints=[]
-    )
+    break_graph("It draws from Python's `random`", "A replay would not.")
 
 
 def _is_taken_for_super(*_: Any) -> bool:
@@ -147,12 +115,7 @@ def _is_taken_for_super(*_: Any) -> bool:
     return False
 
 
-# What `torch.compile`, which builds its guards itself, needs too.
-BREAKS: Taps = {}
-if "var_getattr" in vars(variables.UserDefinedClassVariable):
-    BREAKS[variables.UserDefinedClassVariable, "var_getattr"] = _on_class_member
-
-TAPS: Taps = BREAKS | {
+TAPS: Taps = {
     (builder, "make_dupe_guard"): _on_second_source,
     (builder, "is_from_closure_source"): _is_taken_for_super,
     (symbolic_convert.InstructionTranslatorBase, "step"): _on_instruction,

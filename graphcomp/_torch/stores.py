@@ -9,15 +9,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
-from torch._dynamo import exc, output_graph, side_effects, variables
+from torch._dynamo import output_graph, side_effects, symbolic_convert, variables
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 
 from graphcomp._torch import core
 from graphcomp._torch.reads import Read
-from graphcomp._torch.taps import Taps
+from graphcomp._torch.taps import Taps, break_graph
 
 _NEW_NODE = (output_graph.OutputGraph, "create_proxy")
 _NEW_STORE = (side_effects.SideEffects, "store_attr")
+_STEP = (symbolic_convert.InstructionTranslatorBase, "step")
 _MISSING = object()
 # transformers' stand-in for a `ContextVar`. It is set around attention, but eager stores nothing in it.
 _ONLY_WHEN_TRACED = "CompileableContextVar"
@@ -31,12 +32,21 @@ class Stores:
     def __init__(self) -> None:
         self.changed: list[str] = []  # the source of each location that gets another value
         self.reads: list[Read] = []  # why the other stores change nothing, as with `self.buffer += 1`
+        self.fills_class = False  # whether it stopped at a store to an empty member, such as a lazy table
 
     def taps(self) -> Taps:
-        return {_NEW_NODE: self._on_node, _NEW_STORE: _break_at_class_store}
+        return {_NEW_NODE: self._on_node, _NEW_STORE: _break_at_class_store, _STEP: self._on_instruction}
 
     def finish(self, effects: Any) -> None:
         self._compare(effects, _older(effects, effects._get_modified_vars()))
+
+    def _on_instruction(self, step: Callable[..., bool], translator: Any) -> bool:
+        at = translator.instruction_pointer
+        if at is not None and (instruction := translator.instructions[at]).opname == "STORE_ATTR":
+            owner = translator.stack[-1]
+            if isinstance(owner, variables.UserDefinedClassVariable):
+                self.fills_class = getattr(owner.value, instruction.argval, None) is None
+        return step(translator)
 
     def _on_node(self, create: Callable[..., Any], output: Any, *args: Any, **kwargs: Any) -> Any:
         if library := _foreign_library(*args):
@@ -63,11 +73,9 @@ class Stores:
 def _break_after_stores(create: Callable[..., Any], output: Any, *args: Any, **kwargs: Any) -> Any:
     effects, library = output.side_effects, not output.root_tx.one_graph and _foreign_library(*args)
     if library and _seen_from(library, _older(effects, effects._get_modified_vars())):
-        exc.unimplemented(
-            gb_type="An op after a Python side effect",
-            context=str(args[1]),
-            explanation="The op runs Python, which must see what has been stored before it.",
-            hints=[],
+        break_graph(
+            "An op after a Python side effect",
+            "The op runs Python, which must see what has been stored before it.",
         )
     return create(output, *args, **kwargs)
 
@@ -77,12 +85,7 @@ def _break_at_class_store(
 ) -> Any:
     """As torch 2.11 does. Later releases put the store off, but go on reading the class through instances."""
     if isinstance(owner, variables.UserDefinedClassVariable):
-        exc.unimplemented(
-            gb_type="It sets an attribute of a class",
-            context="",
-            explanation="A replay would not.",
-            hints=[],
-        )
+        break_graph("It sets an attribute of a class", "A replay would not.")
     return store(effects, owner, *args, **kwargs)
 
 

@@ -40,7 +40,8 @@ def _trace(
     try:
         captured = dynamo.capture(function, args, kwargs)
     except dynamo.Unsupported as error:
-        raise TraceError(f"{lines.of_stack(error.stack)}{error}") from error
+        kind = FirstUseError if error.is_first_use else TraceError
+        raise kind(f"{lines.of_stack(error.stack)}{error}") from error
     roots = {"function": function, "args": args, "kwargs": kwargs, "context": _context.current.get()}
     sources = guards.Sources(captured.scope, reads.COUNTS_AS_INSERTED, **roots)
     values = sources.values

@@ -295,3 +295,38 @@ def test_the_forward_of_a_compiled_instances_own_class_may_be_patched():
     with mock.patch.object(Stack, "forward", lambda self, ids: self.embedding(ids)):
         assert_same(model, eager, ids(3))
     assert_same(model, eager, ids(3))
+
+
+def scaled(x, by=2):
+    return x * by
+
+
+class Negated(nn.Tanh):
+    def forward(self, x):
+        return -x
+
+
+LATE_CHANGES = {
+    "a first submodule": lambda model, _: model.extras.append(nn.Tanh()),
+    "a class": lambda model, _: setattr(model.activation, "__class__", Negated),
+    "a weight's dtype": lambda model, _: model.double(),
+    "a default": lambda _, monkeypatch: monkeypatch.setattr(scaled, "__defaults__", (3,)),
+}
+
+
+@pytest.mark.parametrize("name", LATE_CHANGES)
+def test_a_change_deep_in_a_module_is_seen_after_a_break(name, monkeypatch):
+    model = nn.Module()
+    model.extras, model.activation, model.norm = nn.ModuleList(), nn.Tanh(), nn.RMSNorm(8)
+
+    def function(x):
+        torch._dynamo.graph_break()
+        for layer in (*model.extras, model.activation):
+            x = layer(x)
+        return scaled(x) * model.norm.weight.dtype.itemsize
+
+    torch._dynamo.reset()  # or the cases add up to Dynamo's limit on traces, and run eagerly
+    with pytest.warns(graphcomp.GraphcompWarning):
+        assert_same(compiled := graphed(function), function, rows(3))
+    LATE_CHANGES[name](model, monkeypatch)
+    assert_same(compiled, function, rows(3))

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import enum
 import sys
 import types
 import typing
@@ -237,6 +238,7 @@ def test_a_class_that_a_closures_object_holds_may_be_swapped():
         (lambda owner: owner.k[0], [(2,), (3,)]),
         (lambda owner: owner.k or 1, [None, 3]),
         (lambda owner: getattr(owner, "k", 1), [2, 3]),
+        (lambda owner: owner.k.value, list(enum.Enum("Phase", "PREFILL DECODE"))),
     ],
 )
 def test_a_classes_data_is_followed_after_a_graph_break(read, values):
@@ -251,6 +253,53 @@ def test_a_classes_data_is_followed_after_a_graph_break(read, values):
     compiled = graphed(function)
     for Owner.k in values:
         assert_same(compiled, function, rows(3))
+
+
+@pytest.mark.filterwarnings("ignore::graphcomp.GraphcompWarning")
+@pytest.mark.parametrize("has_break", [False, True])
+def test_a_member_may_come_to_hide_that_of_a_base_or_a_metaclass(has_break):
+    class Meta(type):
+        scale = 2
+
+    class Base(metaclass=Meta):
+        shift = 0
+
+    class Heir(Base):
+        pass
+
+    def function(x):
+        if has_break:
+            torch._dynamo.graph_break()
+        return x * Heir.scale + heir.shift
+
+    compiled, heir = graphed(function), Heir()
+    assert_same(compiled, function, rows(3))
+    for owner, name, value in ((Meta, "scale", 3), (Heir, "scale", 4), (Heir, "shift", 1)):
+        setattr(owner, name, value)
+        assert_same(compiled, function, rows(3))
+
+
+def test_a_member_does_not_hide_the_name_of_its_class():
+    class Named:
+        __name__ = "of its instances"
+
+    def function(x):
+        return x * len(Named.__name__)
+
+    assert_same(graphed(function, strict=True), function, rows(3))
+
+
+def test_a_table_that_a_class_builds_on_first_use_costs_one_eager_call():
+    class Lazy(nn.Module):
+        table = None
+
+        def forward(self, x):
+            if Lazy.table is None:
+                Lazy.table = torch.arange(8.0, device=x.device)
+            return x + Lazy.table
+
+    assert_same(model := graphed(Lazy()), Lazy(), rows(3), calls=4)
+    assert (graphcomp.stats(model).traces, graphcomp.stats(model).fallbacks) == (1, 0)
 
 
 def test_a_list_on_a_class_keeps_what_each_call_adds():

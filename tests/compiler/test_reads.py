@@ -374,36 +374,6 @@ def test_a_pattern_or_a_text_sees_the_keys_that_a_dict_gains(scales):
             assert_same(compiled, function, rows(3))
 
 
-@pytest.mark.filterwarnings("ignore::graphcomp.GraphcompWarning")
-@pytest.mark.parametrize(
-    "spell",
-    [str, repr, lambda d: "{0}{0}".format(d), lambda d: f"{[d]}", lambda d: f"{d!r:>4}"],  # noqa: UP032
-)
-def test_any_text_of_a_dict_sees_the_keys_that_it_gains(spell):
-    table = {"old": 1}
-
-    def function(x):
-        return x * len(spell(table))
-
-    compiled = graphed(function)
-    for added in ({}, {"extra": 3}):
-        table.update(added)
-        assert_same(compiled, function, rows(3))
-
-
-def test_a_key_made_by_an_f_string_leaves_the_other_keys_free():
-    table = {"0.scale": 2}
-
-    def function(x, layer=0):
-        return x * table[f"{layer}.scale"]
-
-    compiled = graphed(function, strict=True)
-    for table["0.scale"], key in ((2, "a"), (2, "b"), (3, "c")):
-        table[key] = 1
-        assert_same(compiled, function, rows(3))
-    assert graphcomp.stats(compiled).traces == 2
-
-
 def test_a_namespace_can_gain_a_field():
     def forward(x, options):
         return x + ("extra" in options)

@@ -1,0 +1,148 @@
+"""Texts that traced code makes are eager's, in a whole trace and after a graph break."""
+
+import collections
+import dataclasses
+import types
+
+import numpy
+import pytest
+import torch
+from torch import nn
+
+import graphcomp
+from tests.compiler.kit import assert_same, graphed, rows
+
+quietly = pytest.mark.filterwarnings("ignore::graphcomp.GraphcompWarning")
+
+
+@pytest.fixture(params=["whole", "after a break"])
+def compile_(request):
+    def after_a_break(function):
+        def broken(x):
+            x = x + 0
+            torch._dynamo.graph_break()
+            return function(x)
+
+        return graphed(broken)
+
+    torch._dynamo.reset()  # or the cases add up to Dynamo's limit on traces, and run eagerly
+    return graphed if request.param == "whole" else after_a_break
+
+
+SPELLINGS = {
+    "str": str,
+    "repr": repr,
+    "format": lambda d: "{0}{0}".format(d),  # noqa: UP032
+    "nested": lambda d: f"{[{0: d}]}",
+    "with a spec": lambda d: f"{d!r:>4}",
+    "percent": lambda d: "is %s" % d,  # noqa: UP031
+    "map": lambda d: "".join(map(str, [d])),
+}
+
+
+@quietly
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_any_text_of_a_dict_sees_the_keys_that_it_gains(name, compile_):
+    table, spell = {"old": 1}, SPELLINGS[name]
+
+    def function(x):
+        return x * len(spell(table))
+
+    compiled = compile_(function)
+    for added in ({}, {"extra": 3}):
+        table.update(added)
+        assert_same(compiled, function, rows(3))
+
+
+def test_a_key_made_by_an_f_string_leaves_the_other_keys_free():
+    table = {"0.scale": 2}
+
+    def function(x, layer=0):
+        return x * table[f"{layer}.scale"]
+
+    compiled = graphed(function, strict=True)
+    for table["0.scale"], key in ((2, "a"), (2, "b"), (3, "c")):
+        table[key] = 1
+        assert_same(compiled, function, rows(3))
+    assert graphcomp.stats(compiled).traces == 2
+
+
+@dataclasses.dataclass
+class Settings:
+    width: int = 4
+
+
+@quietly
+@pytest.mark.parametrize(
+    "make",
+    [Settings, nn.Identity, types.SimpleNamespace, collections.OrderedDict, collections.defaultdict],
+)
+def test_the_text_of_an_object_follows_it(make, compile_):
+    shown = make()
+
+    def function(x):
+        return x * len(str(shown))
+
+    compiled = compile_(function)
+    assert_same(compiled, function, rows(3))
+    if isinstance(shown, dict):
+        shown["width"] = 128
+    else:
+        shown.width = nn.Tanh()
+    assert_same(compiled, function, rows(3))
+
+
+TUNED = {"(3, 8)": 2, ("(3, 8)", 0): 2, "3": 2}
+LAYER = numpy.int64(3)
+DECISIONS = {
+    "equal": lambda x: x + (f"{tuple(x.shape)}" == "(3, 8)"),
+    "in": lambda x: x + (f"{tuple(x.shape)}" in TUNED),
+    "get": lambda x: x * TUNED.get(f"{tuple(x.shape)}", 5),
+    "part of a key": lambda x: x + ((f"{tuple(x.shape)}", 0) in TUNED),
+    "a new dict's key": lambda x: x + ("(3, 8)" in {f"{tuple(x.shape)}": 0}),
+    "format": lambda x: x + ("({}, {})".format(*x.shape) == "(3, 8)"),
+    "a NumPy integer": lambda x: x + (f"{LAYER}" in TUNED),
+}
+
+
+@quietly
+@pytest.mark.parametrize("name", DECISIONS)
+def test_a_text_of_a_size_may_choose_a_branch(name, compile_):
+    compiled = compile_(DECISIONS[name])
+    for tokens in (3, 2, 4, 3):
+        assert_same(compiled, DECISIONS[name], rows(tokens))
+
+
+def test_strict_names_the_line_that_depends_on_a_text():
+    line = DECISIONS["in"].__code__.co_firstlineno
+    with pytest.raises(graphcomp.GraphcompError, match=f"test_texts.py:{line}: It depends on a text"):
+        graphed(DECISIONS["in"], strict=True)(rows(3))
+
+
+def test_a_message_that_is_never_shown_costs_nothing():
+    def check(message, holds):
+        if not holds:
+            raise ValueError(message() if callable(message) else message)
+
+    def function(x):
+        check(f"got {x.shape} from {x}", x.dim() == 2)
+        torch._assert(x.dim() == 2, f"got {x.shape}")
+        return x * 2
+
+    compiled = graphed(function, strict=True)
+    for tokens in (3, 2, 4):
+        assert_same(compiled, function, rows(tokens))
+    assert graphcomp.stats(compiled).traces == 1
+
+
+@quietly
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_text_shows_a_tensor_as_it_was(mode):
+    def function(x):
+        y = x + 1
+        text = f"{y}"
+        return y.mul_(2), text
+
+    compiled, x = graphed(function), rows(3)
+    with mode():
+        assert [compiled(x)[1] for _ in range(3)] == [function(x)[1]] * 3
