@@ -18,7 +18,7 @@ from torch._dynamo import convert_frame, exc, symbolic_convert, utils, variables
 from torch._dynamo.comptime import comptime
 
 from graphcomp import _observers
-from graphcomp._torch import members, reads, stores, taps, texts
+from graphcomp._torch import members, reads, searches, stores, taps, texts
 
 lock = convert_frame.compile_lock  # Dynamo and Inductor keep global state while they work
 
@@ -101,7 +101,7 @@ def capture(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
             torch._dynamo.config.patch(settings),
             utils.get_metrics_context(),
             utils.dynamo_timed("graphcomp"),
-            taps.tapped(taps.joined(reads.TAPS, members.TAPS, texts.TAPS, stored.taps())),
+            taps.tapped(taps.joined(reads.TAPS, members.TAPS, searches.TAPS, texts.TAPS, stored.taps())),
         ):
             result = convert_frame.fullgraph_capture(entry, (function, args, kwargs))
     except Exception as error:  # Dynamo's own faults too: eager will show whether the call has one
@@ -176,7 +176,7 @@ def with_graph_breaks(
 ) -> Callable[..., Any]:
     """`torch.compile`, with the checks that it leaves off by default."""
     compiled = torch.compile(function, backend=backend)
-    added = taps.joined(members.BREAKS, texts.TAPS, stores.BREAKS if ops_see_stores else {})
+    added = taps.joined(members.BREAKS, searches.TAPS, texts.TAPS, stores.BREAKS if ops_see_stores else {})
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -18,8 +18,8 @@ _LOOKUP = next(name for name in ("tp_getattro_impl", "getattro_impl", "var_getat
 def _on_class_member(get: Callable[..., Any], owner: Any, translator: Any, name: str) -> Any:
     """Dynamo works on a copy of a metaclass's plain data, and torch 2.11 of a class's too."""
     value = inspect.getattr_static(owner.value, name, object)
-    is_data = variables.ConstantVariable.is_literal(value) or isinstance(value, enum.Enum)
-    if owner.source and is_data and getattr(owner.value, name) is value:
+    if owner.source and (variables.ConstantVariable.is_literal(value) or isinstance(value, enum.Enum)):
+        value = getattr(owner.value, name)  # a metaclass may have the last word, as on `__name__`
         return variables.VariableTracker.build(translator, value, AttrSource(owner.source, name))
     return get(owner, translator, name)
 

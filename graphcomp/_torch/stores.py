@@ -4,12 +4,13 @@ Dynamo makes such stores after the graph has run, and a replay does not make the
 if each location holds its old value at the end, and whenever an op runs Python that could look at it.
 """
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
-from torch._dynamo import output_graph, side_effects, symbolic_convert, variables
+from torch._dynamo import output_graph, side_effects, variables
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 
 from graphcomp._torch import core
@@ -18,7 +19,7 @@ from graphcomp._torch.taps import Taps, break_graph
 
 _NEW_NODE = (output_graph.OutputGraph, "create_proxy")
 _NEW_STORE = (side_effects.SideEffects, "store_attr")
-_STEP = (symbolic_convert.InstructionTranslatorBase, "step")
+_BUILTIN = (variables.BuiltinVariable, "call_function")
 _MISSING = object()
 # transformers' stand-in for a `ContextVar`. It is set around attention, but eager stores nothing in it.
 _ONLY_WHEN_TRACED = "CompileableContextVar"
@@ -35,18 +36,27 @@ class Stores:
         self.fills_class = False  # whether it stopped at a store to an empty member, such as a lazy table
 
     def taps(self) -> Taps:
-        return {_NEW_NODE: self._on_node, _NEW_STORE: _break_at_class_store, _STEP: self._on_instruction}
+        return {_NEW_NODE: self._on_node, _NEW_STORE: self._on_store, _BUILTIN: self._on_builtin}
 
     def finish(self, effects: Any) -> None:
         self._compare(effects, _older(effects, effects._get_modified_vars()))
 
-    def _on_instruction(self, step: Callable[..., bool], translator: Any) -> bool:
-        at = translator.instruction_pointer
-        if at is not None and (instruction := translator.instructions[at]).opname == "STORE_ATTR":
-            owner = translator.stack[-1]
-            if isinstance(owner, variables.UserDefinedClassVariable):
-                self.fills_class = getattr(owner.value, instruction.argval, None) is None
-        return step(translator)
+    def _on_store(
+        self, store: Callable[..., Any], effects: Any, owner: Any, name: str, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._note_store(owner, name)
+        return _break_at_class_store(store, effects, owner, name, *args, **kwargs)
+
+    def _on_builtin(
+        self, call: Callable[..., Any], builtin: Any, translator: Any, args: Any, kwargs: Any
+    ) -> Any:
+        if builtin.fn is setattr and args[1].is_python_constant():  # torch 2.11 stops before the store
+            self._note_store(args[0], args[1].as_python_constant())
+        return call(builtin, translator, args, kwargs)
+
+    def _note_store(self, owner: Any, name: str) -> None:
+        if isinstance(owner, variables.UserDefinedClassVariable):
+            self.fills_class = inspect.getattr_static(owner.value, name, None) is None
 
     def _on_node(self, create: Callable[..., Any], output: Any, *args: Any, **kwargs: Any) -> Any:
         if library := _foreign_library(*args):

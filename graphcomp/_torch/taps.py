@@ -18,7 +18,7 @@ Taps = dict[Place, Callable[..., Any]]  # each takes the original function, then
 _lock = threading.Lock()
 _thread = threading.local()
 _users: Counter[Place] = Counter()
-_originals: dict[Place, Any] = {}
+_originals: dict[Place, Any] = {}  # None where a class inherits the function
 
 
 def joined(*groups: Taps) -> Taps:
@@ -46,8 +46,8 @@ def tapped(taps: Taps) -> Iterator[None]:
     with _lock:
         for place in taps:
             if not _users[place]:
-                _originals[place] = getattr(*place)
-                setattr(*place, _switch(place, _originals[place]))
+                _originals[place] = vars(place[0]).get(place[1])
+                setattr(*place, _switch(place, getattr(*place)))
             _users[place] += 1
     outer, _thread.taps = getattr(_thread, "taps", {}), taps
     try:
@@ -58,7 +58,14 @@ def tapped(taps: Taps) -> Iterator[None]:
             for place in taps:
                 _users[place] -= 1
                 if not _users[place]:
-                    setattr(*place, _originals.pop(place))
+                    _restore(place, _originals.pop(place))
+
+
+def _restore(place: Place, original: Any) -> None:
+    if original:
+        setattr(*place, original)
+    else:
+        delattr(*place)
 
 
 def _chained(

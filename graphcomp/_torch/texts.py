@@ -2,12 +2,13 @@
 
 Dynamo spells a text of constants at once, but guards less than the text shows. Any other text it puts off
 until the graph has run, and meanwhile takes for unequal to every string. So such a pending text may be passed
-around and dropped, as the message of a check is, but nothing may depend on it.
+around and dropped, as the message of a check is, but to compare or hash it is a graph break.
 """
 
 import operator
 import types
-from collections.abc import Callable, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch._dynamo import guards, symbolic_convert, variables
@@ -15,83 +16,78 @@ from torch._dynamo import guards, symbolic_convert, variables
 from graphcomp._torch.taps import Taps, break_graph, builtin_of
 
 _Pending = variables.StringFormatVariable
+_Translator = symbolic_convert.InstructionTranslatorBase
+_HOLDERS = variables.ConstDictVariable | variables.MappingProxyVariable | variables.UserDefinedObjectVariable
 
 _SPELLERS = (str, repr, ascii, format, str.format)
-_FORMATS = ("FORMAT_VALUE", "FORMAT_SIMPLE", "CONVERT_VALUE")
-_SPEC_FLAG = 4  # a format spec lies on top of the value
-_BUILDS = ("BUILD_MAP", "BUILD_SET")
+_CONVERSIONS = {1: "{!s}", 2: "{!r}", 3: "{!a}"}  # by the low bits of an f-string's flags
+# Through these Dynamo compares and hashes. Each release has some of them.
 _DECISIONS = (
-    *_BUILDS,
-    *"COMPARE_OP CONTAINS_OP BINARY_OP BINARY_SUBSCR STORE_SUBSCR DELETE_SUBSCR MAP_ADD SET_ADD".split(),
+    "call_method is_python_hashable hash_impl tp_hash_impl richcompare_impl tp_richcompare_impl".split()
 )
-_WATCHED = frozenset((*_FORMATS, *_DECISIONS))
+
+_shown: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by each pending text, when made
 
 
-def _guard_spelled(translator: Any, spelled: Any) -> None:
+def _parts(spelled: Any) -> list[Any]:
+    parts: list[Any] = []
+    variables.VariableTracker.visit(lambda variable: parts.append(variable.realize()), spelled)
+    return parts
+
+
+def _is_misspelled(spelled: Any) -> bool:
+    """Dynamo gets the text of these wrong, or misses their new members."""
+    kinds = {part.python_type() for part in _parts(spelled) if isinstance(part, _HOLDERS)}
+    return any(issubclass(kind, Mapping | types.SimpleNamespace) for kind in kinds - {dict})
+
+
+def _guard_keys(translator: Any, spelled: Any) -> None:
     """A text shows all the keys of every dict in it, in their order."""
-    holders = (
-        variables.ConstDictVariable | variables.MappingProxyVariable | variables.UserDefinedObjectVariable
-    )
-
-    def guard(variable: Any) -> None:
-        kind = variable.python_type() if isinstance(variable, holders) else object
-        if kind is not dict and issubclass(kind, Mapping | types.SimpleNamespace):
-            break_graph(
-                f"It formats an object of type {kind.__name__}", "Dynamo misses some of what that shows."
-            )
-        if kind is dict and variable.source:
-            guards.install_guard(variable.source.make_guard(guards.GuardBuilder.DICT_KEYS_MATCH))
-            translator.output.guard_on_key_order.add(variable.source)
-
-    variables.VariableTracker.visit(guard, spelled)
+    for part in _parts(spelled):
+        if part.source and isinstance(part, _HOLDERS) and part.python_type() is dict:
+            guards.install_guard(part.source.make_guard(guards.GuardBuilder.DICT_KEYS_MATCH))
+            translator.output.guard_on_key_order.add(part.source)
 
 
-def _refuse_pending(operands: Iterable[Any]) -> None:
-    # By `type`, because `isinstance` would make Dynamo look at a lazy value, and guard it.
-    for operand in operands:
-        if type(operand) is _Pending:
-            break_graph(
-                "It depends on a text made of a tensor, a size or an object",
-                "The text is not known until the call runs. Format numbers one by one, as `int`.",
-            )
-        if issubclass(type(operand), variables.BaseListVariable):
-            _refuse_pending(operand.items)
+def _on_convert(convert: Callable[..., Any], translator: Any, value: Any, flag: int) -> Any:
+    if flag and _is_misspelled(value):
+        return _Pending(_CONVERSIONS[flag], [value], {})
+    return convert(translator, value, flag)
 
 
-def _on_instruction(step: Callable[..., bool], translator: Any) -> bool:
-    at = translator.instruction_pointer
-    if at is None or (instruction := translator.instructions[at]).opname not in _WATCHED:
-        return step(translator)
-    if instruction.opname in _DECISIONS:
-        count = 2 * instruction.arg if instruction.opname in _BUILDS else 2
-        _refuse_pending(translator.stack[::-1][:count])
-        return step(translator)
-    has_spec = instruction.opname == "FORMAT_VALUE" and instruction.arg & _SPEC_FLAG
-    value = translator.stack[-2 if has_spec else -1]
-    goes_on = step(translator)
-    _guard_spelled(translator, value)
-    return goes_on
+def _on_format(format_value: Callable[..., None], translator: Any, spec: Any, flags: int) -> None:
+    """Dynamo cannot resume after a break inside an f-string, so there a doubtful text is put off."""
+    if _is_misspelled(value := translator.stack[-1]):
+        converted = translator._convert_value(translator.pop(), flags & 3)
+        translator.push(_Pending(f"{{:{spec.as_python_constant()}}}", [converted], {}))
+    else:
+        format_value(translator, spec, flags)
+        _after_spelling(translator, translator.stack[-1], value)
+
+
+def _after_spelling(translator: Any, result: Any, spelled: Any) -> None:
+    if type(result) is _Pending:
+        return
+    if _is_misspelled(spelled):
+        break_graph(
+            "It formats a namespace, or a mapping that is no plain dict",
+            "Such a text is followed only in an f-string.",
+        )
+    _guard_keys(translator, spelled)
 
 
 def _on_call(call: Callable[..., None], translator: Any, function: Any, args: Any, kwargs: Any) -> None:
-    call(translator, function, args, kwargs)  # first, so that a `print` breaks for its own reason
-    builtin = builtin_of(function)
+    call(translator, function, args, kwargs)
     method = getattr(function, "method_name", None) or getattr(function, "name", None)  # torch 2.11's
-    if builtin in _SPELLERS or method == "format":
-        _guard_spelled(translator, [args, kwargs])
-    elif (builtin or method) and builtin not in (callable, isinstance) and not _is_error(builtin):
-        _refuse_pending([*args, *kwargs.values()])
-
-
-def _is_error(builtin: Any) -> bool:
-    return isinstance(builtin, type) and issubclass(builtin, BaseException)
+    if builtin_of(function) in _SPELLERS or method == "format":
+        _after_spelling(translator, translator.stack[-1], [args, kwargs])
+    elif method == "format_map":
+        _guard_keys(translator, args)
 
 
 def _on_builtin(call: Callable[..., Any], builtin: Any, translator: Any, args: Any, kwargs: Any) -> Any:
     """Calls that no instruction of their own makes, as from `map` or `%`."""
-    is_object = (
-        builtin.fn is str and len(args) == 1 and isinstance(args[0], variables.UserDefinedObjectVariable)
-    )
+    is_object = builtin.fn is str and args and isinstance(args[0], variables.UserDefinedObjectVariable)
     if is_object and args[0].python_type().__str__ is object.__str__:
         builtin = variables.BuiltinVariable(repr)  # which it comes to. torch 2.11 would run it unguarded
     result = call(builtin, translator, args, kwargs)
@@ -99,29 +95,49 @@ def _on_builtin(call: Callable[..., Any], builtin: Any, translator: Any, args: A
         result, variables.ConstantVariable
     )
     if is_percent or builtin.fn in _SPELLERS:
-        _guard_spelled(translator, [args, kwargs])
+        _after_spelling(translator, result, [args, kwargs])
     return result
 
 
+def _on_decision(*_: Any) -> None:
+    break_graph(
+        "It depends on a text made of a tensor, a size or an object",
+        "A text is known while tracing only if it is made of strings and Python numbers.",
+    )
+
+
+def _state(text: Any) -> list[tuple[int, int]]:
+    """What is in a text, and how often each tensor has been written."""
+    return [
+        (id(part), part.as_proxy().node.meta["example_value"]._version if part.is_tensor() else 0)
+        for part in _parts(text)
+    ]
+
+
+def _on_pending(init: Callable[..., None], text: Any, *args: Any, **kwargs: Any) -> None:
+    init(text, *args, **kwargs)
+    _shown[text] = _state(text)
+
+
 def _on_reconstruct(reconstruct: Callable[..., None], text: Any, codegen: Any) -> None:
-    """A pending text is spelled at the next break, when what it shows may have changed."""
-    fixed = _Pending | variables.ConstantVariable | variables.SymNodeVariable | variables.TupleVariable
-
-    def check(variable: Any) -> None:
-        if isinstance(variable, variables.TensorVariable):
-            is_fixed = not variable.as_proxy().node.meta["example_value"]._version
-        else:
-            is_fixed = isinstance(variable, fixed)
-        if not is_fixed:
-            break_graph("It keeps a text of something that can change", "Dynamo would spell it too late.")
-
-    variables.VariableTracker.visit(check, text)
+    """A pending text is spelled at the next break: after the graph's writes, and before Python's stores."""
+    stored = codegen.tx.output.side_effects.store_attr_mutations
+    is_early = any(
+        part in stored or getattr(part.mutation_type, "is_modified", False) for part in _parts(text)
+    )
+    if is_early or _shown[text] != _state(text):
+        break_graph(
+            "It keeps a text", "It changes what a text shows, so Dynamo would spell the text wrongly."
+        )
     reconstruct(text, codegen)
 
 
 TAPS: Taps = {
-    (symbolic_convert.InstructionTranslatorBase, "step"): _on_instruction,
-    (symbolic_convert.InstructionTranslatorBase, "call_function"): _on_call,
+    (_Translator, "_convert_value"): _on_convert,
+    (_Translator, "_format_value"): _on_format,
+    (_Translator, "call_function"): _on_call,
     (variables.BuiltinVariable, "call_function"): _on_builtin,
+    (_Pending, "__init__"): _on_pending,
     (_Pending, "reconstruct"): _on_reconstruct,
+    **{(_Pending, name): _on_decision for name in _DECISIONS if hasattr(_Pending, name)},
 }

@@ -97,6 +97,24 @@ def test_what_the_result_makes_of_a_size_is_made_for_each_call(of):
         assert compiled(rows(tokens))[1] == of(tokens)
 
 
+@pytest.mark.parametrize(
+    "found",
+    [
+        lambda x: 1 in x.shape,
+        lambda x: 2 not in [x.size(0), 7],
+        lambda x: (3, 8) in [x.shape],
+        lambda x: None in (x, x + 1),
+    ],
+)
+def test_a_search_among_sizes_finds_the_token_count(found):
+    def function(x):
+        return -x if found(x) else x + 1
+
+    compiled = graphed(function, strict=True)
+    for tokens in (3, 2, 1, 5, 3):
+        assert_same(compiled, function, rows(tokens))
+
+
 def test_a_text_of_a_tensor_is_made_for_each_call():
     def function(x):
         return x * 2, f"first {(x + 1)[:, 0]}"

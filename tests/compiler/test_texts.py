@@ -101,6 +101,8 @@ DECISIONS = {
     "part of a key": lambda x: x + ((f"{tuple(x.shape)}", 0) in TUNED),
     "a new dict's key": lambda x: x + ("(3, 8)" in {f"{tuple(x.shape)}": 0}),
     "format": lambda x: x + ("({}, {})".format(*x.shape) == "(3, 8)"),
+    "in a list": lambda x: x + ("(3, 8)" in ["", f"{tuple(x.shape)}"]),
+    "a generator": lambda x: x + len(set(f"{each.shape}" for each in (x, x + 1))),  # noqa: C401
     "a NumPy integer": lambda x: x + (f"{LAYER}" in TUNED),
 }
 
@@ -120,19 +122,42 @@ def test_strict_names_the_line_that_depends_on_a_text():
 
 
 def test_a_message_that_is_never_shown_costs_nothing():
+    options = types.SimpleNamespace(table=collections.OrderedDict(scale=2))
+
     def check(message, holds):
         if not holds:
             raise ValueError(message() if callable(message) else message)
 
     def function(x):
-        check(f"got {x.shape} from {x}", x.dim() == 2)
-        torch._assert(x.dim() == 2, f"got {x.shape}")
+        problems = []
+        problems.append({"why": f"got {x.shape} from {x}"})
+        check(problems[0]["why"], x.dim() == 2)
+        torch._assert(x.dim() == 2, f"got {x.shape} with {options} and {options.table!r}")
         return x * 2
 
     compiled = graphed(function, strict=True)
     for tokens in (3, 2, 4):
         assert_same(compiled, function, rows(tokens))
     assert graphcomp.stats(compiled).traces == 1
+
+
+def test_a_printed_text_is_eagers_and_hides_no_later_break(capsys):
+    options = types.SimpleNamespace(scale=2)
+
+    def function(x):
+        y = x * options.scale
+        y += x
+        print(f"{list(x.shape)} {y} {options}")
+        y = y.tanh()
+        return y if y.sum() > 0 else -y
+
+    compiled, x = graphed(function), rows(3)
+    assert len(graphcomp.explain(function, (x,)).findings) == 2
+    with pytest.warns(graphcomp.GraphcompWarning):
+        compiled(x)
+    for options.extra in range(2):
+        capsys.readouterr()
+        assert (compiled(x), capsys.readouterr().out)[1] == (function(x), capsys.readouterr().out)[1]
 
 
 @quietly
