@@ -178,9 +178,13 @@ def with_graph_breaks(
     compiled = torch.compile(function, backend=backend)
     added = taps.joined(members.BREAKS, searches.TAPS, texts.TAPS, stores.BREAKS if ops_see_stores else {})
 
+    def on_frame(compile_frame: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with taps.tapped(added):  # only now, since most calls compile nothing
+            return compile_frame(*args, **kwargs)
+
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        with torch._dynamo.config.patch(_SETTINGS), taps.tapped(added):
+        with torch._dynamo.config.patch(_SETTINGS), taps.tapped({(convert_frame, "_compile"): on_frame}):
             return compiled(*args, **kwargs)
 
     return call
