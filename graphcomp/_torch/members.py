@@ -13,6 +13,10 @@ from graphcomp._torch.taps import Taps
 
 _Class = variables.UserDefinedClassVariable
 _LOOKUP = next(name for name in ("tp_getattro_impl", "getattro_impl", "var_getattr") if name in vars(_Class))
+_Guards: Any = guards.GuardBuilder
+_IS_ABSENT = getattr(_Guards, "DICT_NOT_CONTAINS", None) or functools.partial(
+    _Guards.DICT_CONTAINS, invert=True
+)
 
 
 def _on_class_member(get: Callable[..., Any], owner: Any, translator: Any, name: str) -> Any:
@@ -24,17 +28,15 @@ def _on_class_member(get: Callable[..., Any], owner: Any, translator: Any, name:
     return get(owner, translator, name)
 
 
-def _on_inherited(find: Callable[..., Any], instance: Any, name: str) -> Any:
-    """torch 2.11 checks that no class in between comes to hide an inherited member, but skips the first."""
-    if name not in vars(type(instance.value)):
-        is_absent = functools.partial(guards.GuardBuilder.DICT_CONTAINS, key=name, invert=True)
-        guards.install_guard(TypeDictSource(instance.cls_source).make_guard(is_absent))
-    return find(instance, name)
+def _on_inherited(find: Callable[..., Any], instance: Any, *args: Any) -> Any:
+    """An instance's own class may come to hide an inherited member, which torch 2.14 and older miss."""
+    if (name := args[-1]) not in vars(type(instance.value)):
+        guard = functools.partial(_IS_ABSENT, key=name)
+        guards.install_guard(TypeDictSource(instance.cls_source).make_guard(guard))
+    return find(instance, *args)
 
 
 TAPS: Taps = {(_Class, _LOOKUP): _on_class_member}
 
-# For `torch.compile`. A whole trace gets this from `_tracing/blind_spots.py`.
-BREAKS: Taps = dict(TAPS)
-if not hasattr(guards.GuardBuilder, "DICT_NOT_CONTAINS"):
-    BREAKS[variables.UserDefinedObjectVariable, "get_source_by_walking_mro"] = _on_inherited
+# For `torch.compile`. A whole trace gets the second from `_tracing/blind_spots.py`.
+BREAKS: Taps = TAPS | {(variables.UserDefinedObjectVariable, "get_source_by_walking_mro"): _on_inherited}

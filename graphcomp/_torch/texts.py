@@ -79,8 +79,8 @@ def _after_spelling(translator: Any, result: Any, spelled: Any) -> None:
 def _on_call(call: Callable[..., None], translator: Any, function: Any, args: Any, kwargs: Any) -> None:
     call(translator, function, args, kwargs)
     method = getattr(function, "method_name", None) or getattr(function, "name", None)  # torch 2.11's
-    if builtin_of(function) in _SPELLERS or method == "format":
-        _after_spelling(translator, translator.stack[-1], [args, kwargs])
+    if builtin_of(function) in _SPELLERS or method in ("format", "__format__", "__repr__", "__str__"):
+        _after_spelling(translator, translator.stack[-1], [function, args, kwargs])
     elif method == "format_map":
         _guard_keys(translator, args)
 

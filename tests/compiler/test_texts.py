@@ -32,6 +32,7 @@ def compile_(request):
 SPELLINGS = {
     "str": str,
     "repr": repr,
+    "a method": lambda d: d.__repr__(),
     "format": lambda d: "{0}{0}".format(d),  # noqa: UP032
     "nested": lambda d: f"{[{0: d}]}",
     "with a spec": lambda d: f"{d!r:>4}",
