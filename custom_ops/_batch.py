@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import index
+from typing import NamedTuple
 
 from graphcomp._errors import GraphcompError
 
@@ -50,11 +51,14 @@ class Batch:
         self.__dict__.update(block_tables=tables, cached=cached, new=new, tokens=sum(new))
 
 
-def pack_tables(batch: Batch, blocks: int, block_size: int) -> tuple[list[int], list[int]]:
-    """The blocks that the batch touches, end to end, and where each request's begin.
+class Tables(NamedTuple):
+    packed: list[int]  # the blocks that the batch touches, end to end
+    starts: list[int]  # where each request's begin
+    were_ints: bool  # in the batch. Others, such as views of a tensor, may change in place.
 
-    Kernels trust the result, so this refuses a batch that does not fit a cache of this size.
-    """
+
+def pack_tables(batch: Batch, blocks: int, block_size: int) -> Tables:
+    """Kernels trust the result, so this refuses a batch that does not fit a cache of this size."""
     packed: list[int] = []
     starts: list[int] = []
     for table, cached, new in zip(batch.block_tables, batch.cached, batch.new, strict=True):
@@ -67,7 +71,8 @@ def pack_tables(batch: Batch, blocks: int, block_size: int) -> tuple[list[int], 
                     f"{block_size}, but its table has {len(table)}. Allocate more with KVCache.allocate."
                 )
             packed += table[:needed]
-    if set(map(type, packed)) - {int}:
+    were_ints = set(map(type, packed)) <= {int}
+    if not were_ints:
         try:
             packed = list(map(index, packed))
         except TypeError as error:
@@ -80,7 +85,7 @@ def pack_tables(batch: Batch, blocks: int, block_size: int) -> tuple[list[int], 
         )
     if len(set(packed)) < len(packed):
         _refuse_shared_writes(batch, packed, starts, block_size)
-    return packed, starts
+    return Tables(packed, starts, were_ints)
 
 
 def _refuse_shared_writes(batch: Batch, packed: list[int], starts: list[int], block_size: int) -> None:

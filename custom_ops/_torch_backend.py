@@ -15,7 +15,7 @@ from torch import Tensor
 
 from graphcomp.custom_ops._attention import Attention
 from graphcomp.custom_ops._backend import AttentionBackend
-from graphcomp.custom_ops._batch import Batch, pack_tables
+from graphcomp.custom_ops._batch import Batch, Tables, pack_tables
 from graphcomp.custom_ops._cache import KVCache
 from graphcomp.custom_ops._int8 import dequantise, quantise
 
@@ -41,7 +41,7 @@ class TorchBackend(AttentionBackend):
 
     def __init__(self, cache: KVCache) -> None:
         super().__init__(cache)
-        self._tables: tuple[list[int], list[int]] = ([], [])
+        self._tables = Tables([], [], True)
         self._groups: dict[tuple[int, int | None], list[_Group]] = {}  # by KV heads and window
 
     def prepare(self, batch: Batch) -> None:
@@ -83,7 +83,7 @@ class TorchBackend(AttentionBackend):
             output[group.tokens] = result.reshape(-1, *output.shape[1:])
 
     def _index(self, batch: Batch, members: list[tuple[int, int]], layer: Attention) -> _Group:
-        packed, starts = self._tables
+        packed, starts, _ = self._tables
         size, device = self.cache.block_size, self.cache.device
         new = batch.new[members[0][0]]
         lengths = [batch.cached[request] for request, _ in members]

@@ -5,7 +5,6 @@ batch copies a new plan to the device. The copy also orders the kernels: all ear
 are complete before any kernel of this batch starts, which lets decode read old slots ahead of its wait.
 """
 
-import struct
 from collections.abc import Hashable
 
 import torch
@@ -19,12 +18,10 @@ from graphcomp.custom_ops._backend import AttentionBackend
 from graphcomp.custom_ops._batch import Batch
 from graphcomp.custom_ops._cache import KVCache
 from graphcomp.custom_ops._plan import FIELDS, HEADER, MAX_DECODE_ROWS, Plan, make_plan
+from graphcomp.custom_ops._plan_buffer import PlanBuffer
 from graphcomp.custom_ops._rope import Rope
 from graphcomp.custom_ops._torch_backend import TorchBackend
 from graphcomp.custom_ops._tuning import HEAD_STEP, MAX_HEAD_SIZE, Chip, tune
-
-# CUDA takes its own copy of up to 64 KiB of pageable memory, and returns without waiting for the device.
-_STAGED_WORDS = 2**14
 
 
 def default_backend(cache: KVCache) -> AttentionBackend:
@@ -65,7 +62,7 @@ class TritonBackend(AttentionBackend):
         )
         # Enough for any batch whose requests share no blocks.
         entries = MAX_DECODE_ROWS + self._splits + cache.blocks * (1 + cache.block_size // self._tile_tokens)
-        self._buffer = _PlanBuffer(HEADER + FIELDS * entries + cache.blocks, cache.device)
+        self._buffer = PlanBuffer(HEADER + FIELDS * entries + cache.blocks, cache.device)
         self._plan: Plan | None = None
         self._decode_only, self._items, self._tiles = False, 0, 0  # what the grids cover
 
@@ -178,35 +175,14 @@ class TritonBackend(AttentionBackend):
                 self.forward(q, k, v, output, layer, Batch([[0]], [0], [1]), True)
 
     def _plan_for(self, batch: Batch) -> Plan:
-        if self._plan is None or self._plan.batch is not batch:
+        plan = self._plan
+        if plan is None or not (plan.batch is batch or plan.move_to(batch)):
             plan = make_plan(batch, self.cache, self._splits, self._tile_tokens)
             if len(plan.words) > self._buffer.capacity:
                 self._prepared = None
-                self._buffer = _PlanBuffer(2 * len(plan.words), self.cache.device)
+                self._buffer = PlanBuffer(2 * len(plan.words), self.cache.device)
             self._plan = plan
-        return self._plan
-
-
-class _PlanBuffer:
-    """The device's copy of the plan. An upload is one transfer, and never waits for the device."""
-
-    def __init__(self, capacity: int, device: torch.device) -> None:
-        self.capacity = max(capacity, _STAGED_WORDS)
-        self.words = _zeros(self.capacity, torch.int32, device)
-        host = _zeros(_STAGED_WORDS, torch.int32, torch.device("cpu"))
-        self._staging = host.numpy()
-        # Slicing costs as much as the copy, so the views are made ahead, in powers of two.
-        self._views = [(self.words[: 2**bits], host[: 2**bits]) for bits in range(_STAGED_WORDS.bit_length())]
-
-    def upload(self, words: list[int]) -> None:
-        if len(words) <= _STAGED_WORDS:
-            struct.pack_into(f"{len(words)}i", self._staging.data, 0, *words)
-            target, source = self._views[(len(words) - 1).bit_length()]
-        else:
-            # Torch's pinned allocator reuses this memory only after the copy has read it.
-            source = torch.tensor(words, dtype=torch.int32, device="cpu", pin_memory=self.words.is_cuda)
-            target = self.words[: len(words)]
-        target.copy_(source, non_blocking=True)
+        return plan
 
 
 def _zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -11,6 +11,7 @@ A *row* is one KV head of one token, in a cache seen as `[blocks * kv_heads * bl
 one KV head of one request.
 """
 
+from array import array
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
@@ -20,7 +21,7 @@ from torch import Tensor
 
 from graphcomp.custom_ops._batch import Batch, pack_tables
 from graphcomp.custom_ops._cache import KVCache
-from graphcomp.custom_ops._triton_backend import _PlanBuffer
+from graphcomp.custom_ops._plan_buffer import PlanBuffer
 
 NEWEST = -1  # stands for the row of the token being decoded, which is read from `k` and `v`
 
@@ -42,7 +43,7 @@ class Step:
     @staticmethod
     def of(batch: Batch, cache: KVCache, heavy_tokens: int, threshold: int) -> "Step":
         size = cache.block_size
-        packed, starts = pack_tables(batch, cache.blocks, size)
+        packed, starts, _ = pack_tables(batch, cache.blocks, size)
         tables = [packed[start:end] for start, end in pairwise([*starts, len(packed)]) if start < end]
         cached = [length for length, new in zip(batch.cached, batch.new, strict=True) if new]
         new = [count for count in batch.new if count]
@@ -84,8 +85,8 @@ class Words:
     """Integers for the device, in a buffer that moves only when it has to grow."""
 
     def __init__(self, device: torch.device) -> None:
-        self._buffer = _PlanBuffer(0, device)
-        self._pending: list[int] = []
+        self._buffer = PlanBuffer(0, device)
+        self._pending = array("i")
 
     @property
     def tensor(self) -> Tensor:
@@ -96,9 +97,9 @@ class Words:
         return self._buffer.capacity
 
     def set(self, words: list[int]) -> None:
-        self._pending = words
+        self._pending = array("i", words)
         if len(words) > self._buffer.capacity:
-            self._buffer = _PlanBuffer(2 * len(words), self.tensor.device)
+            self._buffer = PlanBuffer(2 * len(words), self.tensor.device)
 
     def upload(self) -> None:
         self._buffer.upload(self._pending)

@@ -9,7 +9,7 @@ import functools
 import importlib.util
 import struct
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -160,20 +160,27 @@ class Node:
         _check(cuda.cuGraphKernelNodeGetParams_v2(node, settings), "Reading a graph's node")
         struct.pack_into("P", settings, _NODE_ARGUMENTS, ctypes.addressof(arguments.pointers))
         self._arguments = arguments
-        self._update = functools.partial(cuda.cuGraphExecKernelNodeSetParams_v2, graph, node, settings)
-        self._device, self._context, self._current = device, _context(device).value, ctypes.c_void_p()
-        self._find_current = functools.partial(cuda.cuCtxGetCurrent, ctypes.byref(self._current))
+        update = functools.partial(cuda.cuGraphExecKernelNodeSetParams_v2, graph, node, settings)
+        self._update = _for_device(device, update, "Changing a graph's node")
 
     def set(self, values: Sequence[Any]) -> None:
         """Replays that have been launched already keep the arguments that they had."""
         self._arguments.pack(*values)
-        if not self._find_current() and self._current.value == self._context:
-            result = self._update()
-        else:
-            with _on_device(self._device):  # a new thread has no context, and the update would crash
-                result = self._update()
-        if result:
-            _check(result, "Changing a graph's node")
+        self._update()
+
+
+class Upload:
+    """Copies the first bytes of a buffer on the host to a tensor on a GPU."""
+
+    def __init__(self, source: memoryview, target: torch.Tensor) -> None:
+        self._size, self._stream = ctypes.c_size_t(), ctypes.c_void_p()
+        ends = ctypes.c_void_p(target.data_ptr()), ctypes.byref(ctypes.c_char.from_buffer(source))
+        copy = functools.partial(_cuda().cuMemcpyHtoDAsync_v2, *ends, self._size, self._stream)
+        self._copy = _for_device(target.get_device(), copy, "Copying to the device")
+
+    def __call__(self, stream: int, size: int) -> None:
+        self._stream.value, self._size.value = stream, size
+        self._copy()
 
 
 @contextlib.contextmanager
@@ -217,6 +224,23 @@ def _on_device(index: int) -> Iterator[None]:
         yield
     finally:
         _cuda().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+
+
+def _for_device(index: int, function: Callable[[], int], action: str) -> Callable[[], None]:
+    """A driver call that is safe in any thread. One may have another device current, or, if new, none."""
+    wanted, current = _context(index).value, ctypes.c_void_p()
+    find_current = functools.partial(_cuda().cuCtxGetCurrent, ctypes.byref(current))
+
+    def call() -> None:
+        if not find_current() and current.value == wanted:
+            result = function()
+        else:
+            with _on_device(index):
+                result = function()
+        if result:
+            _check(result, action)
+
+    return call
 
 
 @functools.cache  # never unloaded: a recorded graph may point into it

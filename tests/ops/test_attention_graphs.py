@@ -1,5 +1,7 @@
 """What only a GPU shows: real graphs, overlapping kernels, and caches too large for 32-bit offsets."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from attention_rig import HOOKS, Rig
@@ -92,6 +94,28 @@ def test_a_step_sees_what_the_step_just_before_it_wrote(graphed):
     assert not waited.query(), "the host waited for the device"
     rig.assert_output(torch.cat(outputs), torch.cat(expected))
     rig.assert_pages(pages)
+
+
+@pytest.mark.parametrize("on_a_side_stream", [False, True])
+def test_a_new_thread_can_prepare_a_batch(on_a_side_stream):
+    rig = make_rig()
+    first = rig.batch([(5, 1)])
+    qkv = rig.inputs(first)
+    graph, output = capture(rig, first, qkv)
+    batch = rig.batch([(700, 1)])
+    expected, _ = rig.expect(batch, qkv)
+    stream = torch.cuda.Stream() if on_a_side_stream else None
+    torch.cuda.synchronize()
+    torch.cuda._sleep(10**8)  # a copy on the wrong stream would come too late
+
+    def step():
+        with torch.cuda.stream(stream):
+            replay(rig, graph, batch, 1)
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(step).result()
+    torch.cuda.synchronize()
+    rig.assert_output(output, expected)
 
 
 @pytest.mark.parametrize("requests", [[(3000, 1), (40, 1)], [(3000, 1), (40, 70)]], ids=["decode", "mixed"])

@@ -98,3 +98,37 @@ def test_a_plan_fits_the_grid_and_scratch_that_graphs_bake_in(requests, decode_o
     assert plan.items <= (batch.tokens + splits - 1 if plan.decode_only else splits)
     counts = plan.words[HEADER + FIELDS - 1 :: FIELDS][: plan.items]
     assert set(counts[splits:]) <= {1}
+
+
+@given(
+    st.lists(st.integers(0, 600) | st.integers(0, 9000), min_size=1, max_size=5),
+    st.lists(st.tuples(st.integers(0, 4), st.sampled_from(["step", "jump", "idle", "extend", "move"]))),
+    st.sampled_from([1, 16, 48, 64, 4096]),
+)
+def test_a_plan_that_moves_on_equals_a_new_one(lengths, changes, block_size):
+    cache, width = KVCache([LAYER], 10**5, block_size=block_size, device="meta"), 12_000 // block_size + 1
+    tables = [range(row * width, (row + 1) * width) for row in range(len(lengths))]
+    plan = make_plan(Batch(tables, lengths, [1] * len(lengths)), cache, 8, 16)
+    for row, change in changes:
+        row, new = row % len(lengths), [1] * len(lengths)
+        lengths[row] += {"step": 1, "jump": 31}.get(change, 0)
+        new[row] = {"idle": 0, "extend": 2}.get(change, 1)
+        tables[row] = tables[row][:: -1 if change == "move" else 1]
+        for batch in (Batch(tables, lengths, new), Batch(tables, [length ^ 1 for length in lengths], new)):
+            fresh = make_plan(batch, cache, 8, 16)
+            plan = plan if plan.move_to(batch) else fresh
+            assert (plan.batch, plan.words, plan.decode_only) == (batch, fresh.words, fresh.decode_only)
+
+
+def test_a_plan_lasts_until_a_request_needs_another_block():
+    cache, tables = KVCache([LAYER], 16, device="meta"), [[0, 1], range(2, 16)]
+    plan = make_plan(Batch(tables, [60, 700], [1, 1]), cache, 8, 16)
+    moves = [plan.move_to(Batch(tables, [60 + step, 700 + step], [1, 1])) for step in range(1, 5)]
+    assert moves == [True, True, True, False]
+
+
+def test_a_plan_does_not_outlast_a_table_that_can_change_in_place():
+    table = torch.tensor([1])
+    plan = make_plan(Batch([table], [0], [1]), KVCache([LAYER], 4), 8, 16)
+    table[0] = 2
+    assert not plan.move_to(Batch([table], [1], [1]))
