@@ -26,7 +26,7 @@ class PlanBuffer:
         count = len(words)
         if self._upload and count <= _STAGED_WORDS:
             self._staging[:count] = words
-            self._upload(core.raw_stream(self._gpu), count * words.itemsize)
+            self._upload.start(core.raw_stream(self._gpu), count * words.itemsize)
         else:
             # Torch's pinned allocator reuses this memory only after the copy has read it.
             source = torch.tensor(words, dtype=torch.int32, device="cpu", pin_memory=self.words.is_cuda)

@@ -18,6 +18,8 @@ import torch
 
 from graphcomp._errors import GraphcompError
 
+_LIBRARY = "libcuda.so.1"
+
 # From cuda.h.
 _CAPTURE_MODE_RELAXED = 2
 _INVALID_CONTEXT = 201
@@ -178,7 +180,7 @@ class Upload:
         copy = functools.partial(_cuda().cuMemcpyHtoDAsync_v2, *ends, self._size, self._stream)
         self._copy = _for_device(target.get_device(), copy, "Copying to the device")
 
-    def __call__(self, stream: int, size: int) -> None:
+    def start(self, stream: int, size: int) -> None:
         self._stream.value, self._size.value = stream, size
         self._copy()
 
@@ -205,7 +207,7 @@ def wake_triton() -> None:
 
 @functools.cache
 def _cuda() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+    return ctypes.CDLL(_LIBRARY)
 
 
 @functools.cache
@@ -229,10 +231,11 @@ def _on_device(index: int) -> Iterator[None]:
 def _for_device(index: int, function: Callable[[], int], action: str) -> Callable[[], None]:
     """A driver call that is safe in any thread. One may have another device current, or, if new, none."""
     wanted, current = _context(index).value, ctypes.c_void_p()
-    find_current = functools.partial(_cuda().cuCtxGetCurrent, ctypes.byref(current))
+    # This one cannot block, so it need not let go of the interpreter's lock.
+    find_current, found = ctypes.PyDLL(_LIBRARY).cuCtxGetCurrent, ctypes.byref(current)
 
     def call() -> None:
-        if not find_current() and current.value == wanted:
+        if not find_current(found) and current.value == wanted:
             result = function()
         else:
             with _on_device(index):

@@ -7,7 +7,6 @@ device memory. The nodes that copy look them up there.
 
 import ctypes
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from types import ModuleType
@@ -78,9 +77,9 @@ class Ferries:
             _ferry(self._board, fixed, slot, 0 if dim is None else padded, is_inward, programs)
         return True
 
-    def aim(self, tokens: int, tensors: Sequence[Tensor]) -> None:
-        """Have the next replay read or fill these, which hold no padding, in the order of `add`."""
-        words = [self._address, tokens, *map(Tensor.data_ptr, tensors), *self._unused]
+    def aim(self, tokens: int, addresses: list[int]) -> None:
+        """Have the next replay read or fill tensors that hold no padding, in the order of `add`."""
+        words = [self._address, tokens, *addresses, *self._unused]
         if words != self._posted and self._post:
             self._posted = []
             self._post.set(words)
@@ -92,7 +91,7 @@ class Ferries:
             return list(map(torch.empty_like, outputs))
         if (layouts := self._layouts.get(tokens)) is None:
             layouts = self._layouts[tokens] = [(tuple(x.shape), x.stride(), x.dtype) for x in outputs]
-        return [*itertools.starmap(core.empty_on_current_gpu, layouts)]
+        return [core.empty_on_current_gpu(*layout) for layout in layouts]
 
     def _takes(self, fixed: Tensor, dim: int | None) -> bool:
         """Whether the real rows of a graph's tensor are its first bytes, with any number of tokens."""

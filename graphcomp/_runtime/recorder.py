@@ -60,15 +60,16 @@ class _Graph:
         self.executable = ctypes.c_void_p()
         weakref.finalize(self, _drop, self.cuda).atexit = False
 
-    def __call__(self, tokens: int) -> None:
+    def replay(self, tokens: int) -> None:
         self.cuda.replay()
 
 
 def _drop(graph: torch.cuda.CUDAGraph) -> None:
     _dropped.append(graph)
     if not torch.cuda.is_current_stream_capturing():
-        with beside_any_capture():  # the collector runs in any thread, even one that compiles for a capture
-            while _dropped:
+        # The collector runs in any thread, even one that compiles for a capture, and in several at once.
+        with beside_any_capture(), contextlib.suppress(IndexError):
+            while True:
                 _dropped.pop().reset()
 
 
@@ -140,7 +141,7 @@ class CudaRecorder:
     def eager(self, site: Site, leaves: list[Any], run: Callable[[], list[Tensor]]) -> list[Tensor]:
         outputs = [layout.empty() for layout in site.results]
         self._end()
-        self._steps.append(_EagerStep(EagerCall(site), self._unowned(leaves), self._unowned(outputs)))
+        self._steps.append(_EagerStep(EagerCall(site), self._unowned(leaves), self._unowned(outputs)).replay)
         self._begin()
         return outputs
 
@@ -172,7 +173,7 @@ class CudaRecorder:
         if not self._is_idle:
             graph.cuda.instantiate()
             graph.executable.value = graph.cuda.raw_cuda_graph_exec()
-            self._steps.append(graph)
+            self._steps.append(graph.replay)
 
     def _abandon(self) -> None:
         """Leave the stream, the allocator and the random state as they were before the capture."""
@@ -222,7 +223,7 @@ class _EagerStep:
     tokens: int = -1
     bound: Callable[[], Any] = list
 
-    def __call__(self, tokens: int) -> None:
+    def replay(self, tokens: int) -> None:
         if tokens != self.tokens:
             self.bound, self.tokens = self.call.bind(self.leaves, self.outputs, tokens), tokens
         self.bound()

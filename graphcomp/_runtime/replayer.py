@@ -315,9 +315,11 @@ class Replayer:
             outputs = recording.real_outputs[tokens] = _real(plan, recording.outputs, recording.dims)
         copies: list[Tensor] = []
         if ferries := recording.ferries:
+            addresses = [tensors[index].data_ptr() for index in recording.inward]
             if recording.outward:
                 copies = ferries.empty_like(outputs, tokens)
-            ferries.aim(tokens, [*map(tensors.__getitem__, recording.inward), *copies])
+                addresses += [copy.data_ptr() for copy in copies]
+            ferries.aim(tokens, addresses)
         for step in recording.steps:
             step(tokens)
         recording.replays += 1

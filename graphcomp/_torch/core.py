@@ -31,6 +31,9 @@ copy_all = torch._foreach_copy_  # with one launch, if the tensors are dense and
 _any_autocast = torch._C._is_any_autocast_enabled
 # From a shape, strides and a dtype. It skips the dispatcher, which is half of what `empty_like` costs.
 empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+# For callers that know CUDA to be initialised. A build without CUDA has neither.
+raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # of the device with this index
+current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
 
 
 def unregister(library: torch.library.Library) -> None:
@@ -85,11 +88,11 @@ def ambient_state() -> tuple[Any, ...] | None:
     `None` under a mode, transform or global hook that must see every op, which only an eager run can offer.
     """
     default_device = None
-    for index in range(_function_modes()):
-        mode = torch._C._get_function_stack_at(index)
-        if not isinstance(mode, _device.DeviceContext):
-            return None
-        default_device = mode.device
+    if modes := _function_modes():
+        for mode in map(torch._C._get_function_stack_at, range(modes)):
+            if not isinstance(mode, _device.DeviceContext):
+                return None
+            default_device = mode.device
     if _dispatch_modes() or _in_transform() or _in_jit_trace() or forward_ad._current_level >= 0:
         return None
     if _modules._global_forward_hooks or _modules._global_forward_pre_hooks:  # Dynamo misses some modules
@@ -164,15 +167,6 @@ def with_signs_of(original: Tensor, tensor: Tensor) -> Tensor:
     """`tensor`, read as conjugated or negated if `original` is. Those are flags, and not in the memory."""
     tensor = tensor.conj() if original.is_conj() else tensor
     return torch._neg_view(tensor) if original.is_neg() else tensor
-
-
-def raw_stream(device_index: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device_index)
-
-
-def current_gpu() -> int:
-    """`torch.cuda.current_device`, for callers that know CUDA to be initialised."""
-    return torch._C._cuda_getDevice()
 
 
 def leave_pool(device_index: int, pool: Any) -> None:
