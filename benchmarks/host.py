@@ -24,7 +24,7 @@ import graphcomp
 from graphcomp._cli import measure
 from graphcomp.custom_ops import Attention, Batch, KVCache, default_backend
 
-LAYERS, WIDTH, HEAD = 32, 128, 64
+LAYERS, WIDTH, HEAD, BLOCKS = 32, 128, 64, 8
 
 
 @graphcomp.split_op("host::mix", mutates=["out"], capturable=True)
@@ -97,12 +97,17 @@ class Clock:
 
 @torch.inference_mode()
 def microseconds(
-    model: Model, tokens: int, fields: dict[str, object], now: Callable[[], float] = time.perf_counter
+    model: Model,
+    tokens: int,
+    fields: dict[str, object],
+    now: Callable[[], float] = time.perf_counter,
+    new_blocks: bool = False,
 ) -> float:
     """The median time in the call itself. Each has a new batch, and tensors at other addresses."""
     times, kept, ids = [], deque(maxlen=4), torch.arange(tokens, device=model.tables.device)
     for step in range(1000):
-        batch = Batch([[row] for row in range(tokens)], [step % 60] * tokens, [1] * tokens)
+        tables = [[(row + step * new_blocks) % BLOCKS] for row in range(tokens)]
+        batch = Batch(tables, [step % 60] * tokens, [1] * tokens)
         inputs = ids.clone(), ids.clone()
         if step % 10 == 0:
             measure.synchronize(ids.device)
@@ -157,7 +162,7 @@ def main() -> None:
         return
     for paged in (False, True):
         model = Model(paged).to(device, torch.bfloat16)
-        cache = KVCache(model, 8, dtype=torch.bfloat16, device=device) if paged else None
+        cache = KVCache(model, BLOCKS, dtype=torch.bfloat16, device=device) if paged else None
         fields = {"attention": default_backend(cache)} if cache else {}
         for mode, frozen in itertools.product(("full", "piecewise"), (False, True)):
             graphcomp.compile(model, mode=mode, frozen=frozen, dynamic={"input_ids": 0, "positions": 0})
@@ -165,6 +170,8 @@ def main() -> None:
             name = f"{'paged attention' if paged else 'one-launch op'}, {mode}{', frozen' * frozen}"
             print(f"{name:38} {exact:7.1f} us at a bucket's size, {padded:7.1f} us padded")
             if cache and mode == "full":
+                afresh = microseconds(model, 4, fields, new_blocks=True)  # so that no plan is reused
+                print(f"{'  with other blocks in each call':38} {afresh:7.1f} us")
                 print(f"{'  less planning the batch':38} {less_planning(model, cache):7.1f} us")
 
 
