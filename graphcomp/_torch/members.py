@@ -38,5 +38,5 @@ def _on_inherited(find: Callable[..., Any], instance: Any, *args: Any) -> Any:
 
 TAPS: Taps = {(_Class, _LOOKUP): _on_class_member}
 
-# For `torch.compile`. A whole trace gets the second from `_tracing/blind_spots.py`.
+# For `torch.compile`. A whole trace leaves inherited members to `_tracing/blind_spots.py`.
 BREAKS: Taps = TAPS | {(variables.UserDefinedObjectVariable, "get_source_by_walking_mro"): _on_inherited}

@@ -24,6 +24,8 @@ def _on_search(search: Callable[..., Any], items: Any, wanted: Any, translator: 
     is_value = wanted.is_python_constant() and wanted.as_python_constant() is not None
     if not is_value or all(item.is_python_constant() for item in items):
         return search(items, wanted, translator)
+    if not isinstance(wanted.as_python_constant(), int | float | complex):  # nothing else equals a tensor
+        items = [item for item in items if not item.is_tensor()]
     traced = variables.VariableTracker.build(translator, _contains)
     return traced.call_function(translator, [variables.TupleVariable(list(items)), wanted], {})
 

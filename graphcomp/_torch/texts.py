@@ -6,6 +6,7 @@ around and dropped, as the message of a check is, but to compare or hash it is a
 """
 
 import operator
+import re
 import types
 import weakref
 from collections.abc import Callable, Mapping
@@ -21,6 +22,7 @@ _HOLDERS = variables.ConstDictVariable | variables.MappingProxyVariable | variab
 
 _SPELLERS = (str, repr, ascii, format, str.format)
 _CONVERSIONS = {1: "{!s}", 2: "{!r}", 3: "{!a}"}  # by the low bits of an f-string's flags
+_ATTRIBUTE_FIELD = re.compile(r"\{[^{}:!]*\.")  # as in "{0.name}"
 # Through these Dynamo compares and hashes. Each release has some of them.
 _DECISIONS = (
     "call_method is_python_hashable hash_impl tp_hash_impl richcompare_impl tp_richcompare_impl".split()
@@ -41,6 +43,15 @@ def _is_misspelled(spelled: Any) -> bool:
     return any(issubclass(kind, Mapping | types.SimpleNamespace) for kind in kinds - {dict})
 
 
+def _reads_a_member(spelled: Any) -> bool:
+    """Dynamo takes a class or a Python module for a constant, and lets `format` look into it unguarded."""
+    parts = _parts(spelled)
+    texts = (part.value for part in parts if isinstance(part, variables.ConstantVariable))
+    has_field = any(isinstance(text, str) and _ATTRIBUTE_FIELD.search(text) for text in texts)
+    owners = variables.UserDefinedClassVariable | variables.PythonModuleVariable
+    return has_field and any(isinstance(part, owners) for part in parts)
+
+
 def _guard_keys(translator: Any, spelled: Any) -> None:
     """A text shows all the keys of every dict in it, in their order."""
     for part in _parts(spelled):
@@ -57,10 +68,18 @@ def _on_convert(convert: Callable[..., Any], translator: Any, value: Any, flag: 
 
 def _on_format(format_value: Callable[..., None], translator: Any, spec: Any, flags: int) -> None:
     """Dynamo cannot resume after a break inside an f-string, so there a doubtful text is put off."""
-    if _is_misspelled(value := translator.stack[-1]):
+    value = translator.stack[-1]
+    # Dynamo would apply the spec to a size's `str`, and make its value a condition even of a dropped text.
+    is_size = isinstance(value, variables.SymNodeVariable)
+    if is_size and translator.output.root_tx.one_graph:
+        field = _CONVERSIONS.get(flags & 3, "{}").removesuffix("}")
+        translator.push(_Pending(f"{field}:{spec.as_python_constant()}}}", [translator.pop()], {}))
+    elif _is_misspelled(value):
         converted = translator._convert_value(translator.pop(), flags & 3)
         translator.push(_Pending(f"{{:{spec.as_python_constant()}}}", [converted], {}))
     else:
+        if is_size:
+            translator.stack[-1] = variables.ConstantVariable.create(value.evaluate_expr())
         format_value(translator, spec, flags)
         _after_spelling(translator, translator.stack[-1], value)
 
@@ -73,12 +92,14 @@ def _after_spelling(translator: Any, result: Any, spelled: Any) -> None:
             "It formats a namespace, or a mapping that is no plain dict",
             "Such a text is followed only in an f-string.",
         )
+    if _reads_a_member(spelled):
+        break_graph("Its format string reads a member of a class or a module", "Use an f-string.")
     _guard_keys(translator, spelled)
 
 
 def _on_call(call: Callable[..., None], translator: Any, function: Any, args: Any, kwargs: Any) -> None:
     call(translator, function, args, kwargs)
-    method = getattr(function, "method_name", None) or getattr(function, "name", None)  # torch 2.11's
+    method = getattr(function, "method_name", None) or getattr(function, "name", None)  # `name` on torch 2.11
     if builtin_of(function) in _SPELLERS or method in ("format", "__format__", "__repr__", "__str__"):
         _after_spelling(translator, translator.stack[-1], [function, args, kwargs])
     elif method == "format_map":
@@ -108,10 +129,20 @@ def _on_decision(*_: Any) -> None:
 
 def _state(text: Any) -> list[tuple[int, int]]:
     """What is in a text, and how often each tensor has been written."""
-    return [
-        (id(part), part.as_proxy().node.meta["example_value"]._version if part.is_tensor() else 0)
-        for part in _parts(text)
-    ]
+    state = [(id(part), _writes(part.as_proxy().node) if part.is_tensor() else 0) for part in _parts(text)]
+    if _shows_an_object(text):
+        graph = symbolic_convert.InstructionTranslator.current_tx().output.graph
+        state.append((0, sum(map(_writes, graph.find_nodes(op="placeholder")))))
+    return state
+
+
+def _writes(node: Any) -> int:
+    return getattr(node.meta.get("example_value"), "_version", 0)
+
+
+def _shows_an_object(text: Any) -> bool:
+    """Dynamo does not know what an object holds, so its text may show anything."""
+    return any(isinstance(part, variables.UserDefinedObjectVariable) for part in _parts(text))
 
 
 def _on_pending(init: Callable[..., None], text: Any, *args: Any, **kwargs: Any) -> None:
@@ -121,9 +152,11 @@ def _on_pending(init: Callable[..., None], text: Any, *args: Any, **kwargs: Any)
 
 def _on_reconstruct(reconstruct: Callable[..., None], text: Any, codegen: Any) -> None:
     """A pending text is spelled at the next break: after the graph's writes, and before Python's stores."""
-    stored = codegen.tx.output.side_effects.store_attr_mutations
+    effects = codegen.tx.output.side_effects
+    shown = [*_parts(text), *(effects.id_to_variable.values() if _shows_an_object(text) else ())]
     is_early = any(
-        part in stored or getattr(part.mutation_type, "is_modified", False) for part in _parts(text)
+        part in effects.store_attr_mutations or getattr(part.mutation_type, "is_modified", False)
+        for part in shown
     )
     if is_early or _shown[text] != _state(text):
         break_graph(

@@ -104,6 +104,8 @@ def test_what_the_result_makes_of_a_size_is_made_for_each_call(of):
         lambda x: 2 not in [x.size(0), 7],
         lambda x: (3, 8) in [x.shape],
         lambda x: None in (x, x + 1),
+        lambda x: ... in (x, ...),
+        lambda x: "a" in [x, "a"],
     ],
 )
 def test_a_search_among_sizes_finds_the_token_count(found):

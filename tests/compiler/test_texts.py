@@ -93,6 +93,39 @@ def test_the_text_of_an_object_follows_it(make, compile_):
     assert_same(compiled, function, rows(3))
 
 
+@quietly
+@pytest.mark.parametrize("change", ["a store before", "a write after"])
+def test_the_text_of_an_object_shows_what_is_deep_inside_it_at_that_moment(change, compile_):
+    def make():
+        shown = Settings([torch.zeros(1)])
+
+        def function(x):
+            if change == "a store before":
+                shown.width.append(1)
+            text = f"{shown}"
+            if change == "a write after":
+                shown.width[0].add_(1)
+            return x * 2, text
+
+        return function
+
+    compiled, twin = compile_(make()), make()
+    assert [compiled(rows(3))[1] for _ in range(4)] == [twin(rows(3))[1] for _ in range(4)]
+
+
+@quietly
+@pytest.mark.parametrize("make", [lambda: type("Owner", (), {}), lambda: types.ModuleType("owner")])
+def test_a_format_string_follows_the_member_that_it_names(make, compile_):
+    owner = make()
+
+    def function(x):
+        return x * len("{.name}".format(owner))  # noqa: UP032
+
+    compiled = compile_(function)
+    for owner.name in ("a", "a", "a", "abc"):
+        assert_same(compiled, function, rows(3))
+
+
 TUNED = {"(3, 8)": 2, ("(3, 8)", 0): 2, "3": 2}
 LAYER = numpy.int64(3)
 DECISIONS = {
@@ -104,6 +137,9 @@ DECISIONS = {
     "format": lambda x: x + ("({}, {})".format(*x.shape) == "(3, 8)"),
     "in a list": lambda x: x + ("(3, 8)" in ["", f"{tuple(x.shape)}"]),
     "a generator": lambda x: x + len(set(f"{each.shape}" for each in (x, x + 1))),  # noqa: C401
+    "zeros in front": lambda x: x * {"003": 2}.get(f"{x.shape[0]:03}", 9),
+    "a width": lambda x: x + (f"{x.shape[0]:2}" == " 3"),
+    "a number's spec": lambda x: x + (f"{x.shape[0]:d} {x.shape[0]!r:2}" == "3 3 "),
     "a NumPy integer": lambda x: x + (f"{LAYER}" in TUNED),
 }
 
@@ -133,6 +169,7 @@ def test_a_message_that_is_never_shown_costs_nothing():
         problems = []
         problems.append({"why": f"got {x.shape} from {x}"})
         check(problems[0]["why"], x.dim() == 2)
+        check(f"got {x.shape[0]} tokens", x.dim() == 2)
         torch._assert(x.dim() == 2, f"got {x.shape} with {options} and {options.table!r}")
         return x * 2
 
