@@ -207,7 +207,7 @@ class Compiled:
 
                 self._with_breaks = with_graph_breaks(self.function, self.host)
             # One warning has said that this call is slow, and why.
-            with counters.without_warnings(), core.eager_where_dynamo_fails():
+            with counters.without_warnings():
                 return self._with_breaks(*args, **kwargs)
         # If the fault is the call's own, such as a wrong shape, this raises it as eager would.
         result = self.function(*args, **kwargs)

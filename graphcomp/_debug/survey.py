@@ -64,7 +64,7 @@ class Survey(debugging.Listener):
                 stack.enter_context(context)  # type: ignore[arg-type]
             try:
                 # A store is one finding, at its own line, and not one more at each op after it.
-                surveyed = dynamo.with_graph_breaks(call.function, self._backend, ops_see_stores=False)
+                surveyed = dynamo.with_graph_breaks(call.function, self._backend, is_survey=True)
                 surveyed(*call.args, **call.kwargs)
             except Exception as error:  # the call's own, or Dynamo's: only an eager run can tell
                 self.error = error

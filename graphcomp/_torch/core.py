@@ -196,13 +196,6 @@ def hide_from_dynamo(function: Any) -> Any:
     return function
 
 
-def eager_where_dynamo_fails() -> Any:
-    """Inside this, a frame that `torch.compile` crashes on runs eagerly. None of it has run by then."""
-    from torch._dynamo import config
-
-    return config.patch(suppress_errors=True)
-
-
 class DispatchMode(_python_dispatch.TorchDispatchMode):
     """Sends every op to `handle`."""
 

@@ -75,7 +75,8 @@ def _inspect(context: Any) -> None:
                 variable.source = None  # or `x.shape` is read off this call's tensor, and passes for constant
             if isinstance(variable, variables.StringFormatVariable):
                 taps.break_graph(
-                    "It returns a text made of a tensor or a size", "A replay would not make it again."
+                    "It returns a text made of a tensor, a size or an object",
+                    "A replay would not make it again.",
                 )
             for stored in effects.store_attr_mutations.get(variable, {}).values():
                 variables.VariableTracker.visit(realize, variables.LazyVariableTracker.realize_all(stored))
@@ -172,19 +173,22 @@ def mode_change(node: fx.Node) -> tuple[str, Any] | None:
 
 
 def with_graph_breaks(
-    function: Callable[..., Any], backend: Callable[..., Any], *, ops_see_stores: bool = True
+    function: Callable[..., Any], backend: Callable[..., Any], *, is_survey: bool = False
 ) -> Callable[..., Any]:
     """`torch.compile`, with the checks that it leaves off by default."""
     compiled = torch.compile(function, backend=backend)
-    added = taps.joined(members.BREAKS, searches.TAPS, texts.TAPS, stores.BREAKS if ops_see_stores else {})
+    added = taps.joined(members.BREAKS, searches.TAPS, texts.TAPS, {} if is_survey else stores.BREAKS)
+    # A frame that Dynamo crashes on runs eagerly. None of it has run by then.
+    settings = _SETTINGS if is_survey else _SETTINGS | {"suppress_errors": True}
 
     def on_frame(compile_frame: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with taps.tapped(added):  # only now, since most calls compile nothing
+        # Only now: most calls compile nothing, and torch 2.11's settings are global, so they need `lock`.
+        with torch._dynamo.config.patch(settings), taps.tapped(added):
             return compile_frame(*args, **kwargs)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        with torch._dynamo.config.patch(_SETTINGS), taps.tapped({(convert_frame, "_compile"): on_frame}):
+        with taps.tapped({(convert_frame.ConvertFrame, "__call__"): on_frame}):
             return compiled(*args, **kwargs)
 
     return call

@@ -7,6 +7,7 @@ import inspect
 import pickle
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -252,3 +253,32 @@ def test_compiling_changes_no_global_setting_and_marks_no_tensor():
     model(x)
     assert settings() == before
     assert not vars(x)
+
+
+@pytest.mark.filterwarnings("ignore::graphcomp.GraphcompWarning")
+def test_overlapping_calls_with_graph_breaks_change_no_global_setting():
+    gates = {}
+
+    @torch.compiler.disable
+    def wait():
+        if gate := gates.get(threading.current_thread()):
+            gate.wait(60)  # until the call is seen to be here
+            gate.wait(60)  # until it is let go
+
+    def function(x):
+        x = x + 1
+        wait()
+        return x * 2
+
+    compiled, before = graphed(function), torch._dynamo.config.get_config_copy()
+    for _ in range(3):
+        compiled(rows(3))
+    for _ in range(2):
+        thread = threading.Thread(target=compiled, args=(rows(3),))
+        gates[thread] = threading.Barrier(2)
+        thread.start()
+        gates[thread].wait(60)
+    for thread, gate in gates.items():  # the first to enter is the first to leave
+        gate.wait(60)
+        thread.join()
+    assert torch._dynamo.config.get_config_copy() == before
