@@ -93,6 +93,8 @@ def kind(value: Any) -> str:
 
 
 def keys(mapping: Any) -> str:
+    if type(mapping) is dict and not mapping:  # as the keywords of most calls are
+        return "keys()"
     return f"keys({', '.join(map(describe, mapping))})"
 
 

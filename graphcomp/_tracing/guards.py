@@ -23,7 +23,6 @@ KIND: Step = ("call", "kind({})")
 VALUE: Step = ("call", "describe({})")
 LENGTH: Step = ("call", "len({})")
 KEYS: Step = ("call", "keys({})")
-KEYWORDS: Step = ("call", "tuple({})")  # of a call. They are strings, which need no describing.
 IS_NONE: Step = ("call", "({} is None)")
 SHADOWS: Step = ("call", "shadows({})")
 TYPE: Step = ("call", "type({})")
@@ -77,7 +76,7 @@ def first_failure(guards: Iterable[Guard], values: Values) -> str | None:
     """Why the guards do not hold, if they do not."""
     for path, expected in guards:
         if (found := values[path]) != expected:
-            subject = path[:-1] if path[-1] in (VALUE, KIND, KEYS, KEYWORDS) else path
+            subject = path[:-1] if path[-1] in (VALUE, KIND, KEYS) else path
             return f"{words(subject)} was {expected}, and is now {'missing' if found is Missing else found}"
     return None
 
@@ -231,8 +230,7 @@ def _tests(read: Any, path: Path, sources: Sources, values: Values) -> list[Step
     if read.kind not in _TESTS:
         raise UnknownRead(f"{words(path)} ({read.kind})")
     if len(path) == 1 and path[0][1] != "function":  # the containers of the call itself
-        tests = [KEYWORDS if test == KEYS else test for test in _TESTS[read.kind] if test != KIND]
-        return [IS_NONE] if path[0][1] == "context" else tests
+        return [IS_NONE] if path[0][1] == "context" else [t for t in _TESTS[read.kind] if t != KIND]
     if isinstance(value, torch.Tensor) and is_per_call(path):
         return TENSOR
     if isinstance(value, dict) and not value and str(path[-1][1]).endswith(_IDLE_HOOKS):
