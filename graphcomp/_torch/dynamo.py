@@ -90,6 +90,18 @@ def _inspect(context: Any) -> None:
 
 def capture(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Captured:
     """Trace one call, running none of it."""
+    sizes = texts.PendingSizes()
+    try:
+        return _capture(function, args, kwargs, sizes.taps())
+    except Unsupported:
+        if not sizes.was_used:
+            raise
+    return _capture(function, args, kwargs, {})  # the code may need such a text
+
+
+def _capture(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], more: taps.Taps
+) -> Captured:
     # Dynamo stores what it imports among the globals of the outermost frame, so that frame gets its own.
     stored = stores.Stores()
     notes: dict[str, Any] = {"stores": stored}
@@ -97,12 +109,13 @@ def capture(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     scope = {"__builtins__": __builtins__, "comptime": comptime, "_inspect": _inspect, "notes": notes}
     entry = types.FunctionType(_entry.__code__, scope)
     settings = _SETTINGS | {"automatic_dynamic_shapes": False, "specialize_int": True}
+    added = taps.joined(reads.TAPS, members.TAPS, searches.TAPS, texts.TAPS, stored.taps(), more)
     try:
         with (
             torch._dynamo.config.patch(settings),
             utils.get_metrics_context(),
             utils.dynamo_timed("graphcomp"),
-            taps.tapped(taps.joined(reads.TAPS, members.TAPS, searches.TAPS, texts.TAPS, stored.taps())),
+            taps.tapped(added),
         ):
             result = convert_frame.fullgraph_capture(entry, (function, args, kwargs))
     except Exception as error:  # Dynamo's own faults too: eager will show whether the call has one

@@ -5,14 +5,15 @@ until the graph has run, and meanwhile takes for unequal to every string. So suc
 around and dropped, as the message of a check is, but to compare or hash it is a graph break.
 """
 
+import contextlib
 import operator
 import re
 import types
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from torch._dynamo import guards, symbolic_convert, variables
+from torch._dynamo import exc, guards, symbolic_convert, variables
 
 from graphcomp._torch.taps import Taps, break_graph, builtin_of
 
@@ -69,19 +70,30 @@ def _on_convert(convert: Callable[..., Any], translator: Any, value: Any, flag: 
 def _on_format(format_value: Callable[..., None], translator: Any, spec: Any, flags: int) -> None:
     """Dynamo cannot resume after a break inside an f-string, so there a doubtful text is put off."""
     value = translator.stack[-1]
-    # Dynamo would apply the spec to a size's `str`, and make its value a condition even of a dropped text.
-    is_size = isinstance(value, variables.SymNodeVariable)
-    if is_size and translator.output.root_tx.one_graph:
-        field = _CONVERSIONS.get(flags & 3, "{}").removesuffix("}")
-        translator.push(_Pending(f"{field}:{spec.as_python_constant()}}}", [translator.pop()], {}))
-    elif _is_misspelled(value):
+    if isinstance(value, variables.SymNodeVariable):  # Dynamo would apply the spec to its `str`
+        value = translator.stack[-1] = variables.ConstantVariable.create(value.evaluate_expr())
+    if _is_misspelled(value):
         converted = translator._convert_value(translator.pop(), flags & 3)
         translator.push(_Pending(f"{{:{spec.as_python_constant()}}}", [converted], {}))
     else:
-        if is_size:
-            translator.stack[-1] = variables.ConstantVariable.create(value.evaluate_expr())
         format_value(translator, spec, flags)
         _after_spelling(translator, translator.stack[-1], value)
+
+
+class PendingSizes:
+    """Puts off the text of a size. Spelled, even a message that is dropped costs a trace for each value."""
+
+    was_used = False
+
+    def taps(self) -> Taps:
+        return {(_Translator, "_format_value"): self._on_format}
+
+    def _on_format(self, format_value: Callable[..., None], translator: Any, spec: Any, flags: int) -> None:
+        if isinstance(translator.stack[-1], variables.SymNodeVariable):
+            self.was_used, field = True, _CONVERSIONS.get(flags & 3, "{}").removesuffix("}")
+            translator.push(_Pending(f"{field}:{spec.as_python_constant()}}}", [translator.pop()], {}))
+        else:
+            format_value(translator, spec, flags)
 
 
 def _after_spelling(translator: Any, result: Any, spelled: Any) -> None:
@@ -97,8 +109,19 @@ def _after_spelling(translator: Any, result: Any, spelled: Any) -> None:
     _guard_keys(translator, spelled)
 
 
+@contextlib.contextmanager
+def _as_strings(args: Any) -> Iterator[None]:
+    """Dynamo may refuse a pending text with an error that no string would cause, and that code can catch."""
+    try:
+        yield
+    except exc.ObservedException:
+        variables.VariableTracker.visit(lambda part: _on_decision() if type(part) is _Pending else None, args)
+        raise
+
+
 def _on_call(call: Callable[..., None], translator: Any, function: Any, args: Any, kwargs: Any) -> None:
-    call(translator, function, args, kwargs)
+    with _as_strings(args):
+        call(translator, function, args, kwargs)
     method = getattr(function, "method_name", None) or getattr(function, "name", None)  # `name` on torch 2.11
     if builtin_of(function) in _SPELLERS or method in ("format", "__format__", "__repr__", "__str__"):
         _after_spelling(translator, translator.stack[-1], [function, args, kwargs])
@@ -111,7 +134,8 @@ def _on_builtin(call: Callable[..., Any], builtin: Any, translator: Any, args: A
     is_object = builtin.fn is str and args and isinstance(args[0], variables.UserDefinedObjectVariable)
     if is_object and args[0].python_type().__str__ is object.__str__:
         builtin = variables.BuiltinVariable(repr)  # which it comes to. torch 2.11 would run it unguarded
-    result = call(builtin, translator, args, kwargs)
+    with _as_strings(args):
+        result = call(builtin, translator, args, kwargs)
     is_percent = builtin.fn in (operator.mod, operator.imod) and isinstance(
         result, variables.ConstantVariable
     )

@@ -152,6 +152,38 @@ def test_a_text_of_a_size_may_choose_a_branch(name, compile_):
         assert_same(compiled, DECISIONS[name], rows(tokens))
 
 
+@pytest.mark.parametrize("name", ["zeros in front", "a width", "a number's spec"])
+def test_a_size_whose_text_is_needed_gets_a_whole_trace_for_each_value(name):
+    compiled = graphed(DECISIONS[name], strict=True)
+    for tokens in (3, 2, 3):
+        assert_same(compiled, DECISIONS[name], rows(tokens))
+
+
+USES = {
+    "int": lambda x: int(f"{x.shape[0]}"),
+    "len": lambda x: len(f"{x.shape}"),
+    "percent": lambda x: len("is %s" % f"{x.shape}"),  # noqa: UP031
+    "sum": lambda x: len("is " + f"{x.shape}"),
+    "join": lambda x: len("".join([f"{x.shape}"])),
+    "item": lambda x: ord(f"{x.shape}"[12]),
+    "loop": lambda x: len([each for each in f"{x.shape}" if each != " "]),
+}
+
+
+@quietly
+@pytest.mark.parametrize("name", USES)
+def test_using_a_text_of_a_size_raises_nothing_for_the_code_to_catch(name, compile_):
+    def function(x):
+        try:
+            return x * USES[name](x)
+        except Exception:
+            return x
+
+    compiled = compile_(function)
+    for tokens in (3, 2, 3):
+        assert_same(compiled, function, rows(tokens))
+
+
 def test_strict_names_the_line_that_depends_on_a_text():
     line = DECISIONS["in"].__code__.co_firstlineno
     with pytest.raises(graphcomp.GraphcompError, match=f"test_texts.py:{line}: It depends on a text"):
