@@ -161,7 +161,7 @@ class Request:
         )
 
     def transcript(self) -> Transcript:
-        return Transcript(self._tokenizer, self.settings.stop_strings)
+        return Transcript(self._tokenizer, self.settings.stop_strings, self.prompt)
 
     def spell(self, transcript: Transcript, count: int) -> str:
         """Advance `transcript` to the first `count` tokens, and return the text that this adds."""

@@ -65,7 +65,8 @@ class Transcript:
     `text` only grows. It never ends inside a character, or with what may turn out to be a stop string.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), prompt: Sequence[int] = ()) -> None:
+        self._prompt = prompt
         self.text = ""
         self.stopped = False
         self._tokenizer = tokenizer
