@@ -3,8 +3,12 @@
 There are too many ways to spell them to list. So the candidate's ops are run on random numbers, in double
 precision, and compared with the formula. Only arithmetic and a few curves are let in, and the
 numbers span many scales, so a candidate that agrees on them all is the same function.
+
+No tolerance is absolute: where the formula gives zero, so must the candidate. A constant such as the one in
+`(relu(y) + 1e-8).log()` matters however small it is.
 """
 
+import functools
 import itertools
 import math
 import operator
@@ -24,6 +28,7 @@ _ARITHMETIC = frozenset("add sub rsub mul div neg pow square sqrt rsqrt reciproc
 _CURVES = _ARITHMETIC | frozenset("silu gelu relu sigmoid tanh erf exp".split())
 _REDUCTIONS = frozenset("mean sum var var_mean linalg_vector_norm _fused_rms_norm native_layer_norm".split())
 _TOLERANCE = 1e-7  # constants such as sqrt(2 / pi) are often written to eight or ten digits
+_FADED = -1e3  # below this every activation is exactly zero, however it is spelled
 
 
 @dataclass(frozen=True)
@@ -60,14 +65,14 @@ def find_activation(
         return None
 
     with symbolic.real_tensors():
-        scales = torch.logspace(-3, 5, 1024, dtype=torch.float64, device="cpu")
-        numbers = {column: _random((1024,), seed) * scales for seed, column in enumerate(operands)}
+        numbers = {column: _at_every_scale(seed) for seed, column in enumerate(operands)}
         result = _run(node, {leaf: numbers[column] for leaf, column in leaves.items()}, dtype, views)
         for order, (name, activation) in itertools.product(
             itertools.permutations(operands), ACTIVATIONS.items()
         ):
-            gate = numbers[order[1]] if order[1:] else 1
-            if result is not None and _agree(result / gate, activation(numbers[order[0]])):
+            x, factor = numbers[order[0]], numbers[order[1]] if order[1:] else 1
+            # Errors are measured against the input, since `1 + tanh(u)` cancels in the negative tail.
+            if _agree(result, activation(x) * factor, scale=x * factor * (x > _FADED)):
                 return name, [operands[column] for column in order]
     return None
 
@@ -129,31 +134,33 @@ def _test(
     ):
         return None
 
+    @functools.cache
+    def trial(scale: float, *zeroed: fx.Node | None) -> tuple[dict[Any, Tensor], Tensor | None]:
+        # The input is dense here whatever its real strides, which may overlap and cannot change the values.
+        given = {v: _random((depth,), seed) * (v not in zeroed) for seed, v in enumerate(vectors, 1)}
+        given[x] = (_random(layout.shape, 0) + 0.5) * scale
+        return given, _run(node, given, dtype, views)
+
+    def agrees(norm: Norm, scale: float, *zeroed: fx.Node | None) -> bool:
+        given, result = trial(scale, *zeroed)
+        gain, shift = given.get(norm.gain), given.get(norm.shift)
+        expected = normalise(given[x].view(-1, depth), gain, shift, norm.kind, norm.eps, norm.gain_offset)
+        return _agree(result, expected, scale=expected.abs().amax(-1, keepdim=True))
+
     with symbolic.real_tensors():
-        given = {vector: _random((depth,), seed) for seed, vector in enumerate(vectors, 1)}
-        for eps in _epsilons(parts, dtype):
-            # At the first scale the epsilon matters as much as the values do. At the others they show alone.
-            unit = _random((math.prod(layout.shape[:-1]), depth), 0) + 0.5
-            trials = []
-            for rows in (unit * scale for scale in (math.sqrt(eps), 1, 1e3)):
-                shaped = torch.empty_strided(layout.shape, layout.stride, dtype=rows.dtype, device="cpu")
-                trials.append(
-                    (rows, _run(node, given | {x: shaped.copy_(rows.view(layout.shape))}, dtype, views))
-                )
-            for kind, offset, order in itertools.product(
-                ("rms", "layer"), (0.0, 1.0), itertools.permutations(vectors)
-            ):
-                gain, shift = [*order, None, None][:2]
-                weights = [None if vector is None else given[vector] for vector in (gain, shift)]
-                if all(
-                    _agree(result, normalise(rows, weights[0], weights[1], kind, eps, offset))
-                    for rows, result in trials
-                ):
-                    return Norm(x, kind, eps, gain, offset, shift)
+        for eps, kind, offset, order in itertools.product(
+            _epsilons(parts), ("rms", "layer"), (0.0, 1.0), itertools.permutations(vectors)
+        ):
+            gain, shift = [*order, None, None][:2]
+            norm = Norm(x, kind, eps, gain, offset, shift)
+            # At the first scale the epsilon matters as much as the values do. Zeros expose added constants.
+            trials = (math.sqrt(eps),), (1,), (1e15,), (0, shift), (1, gain, shift)
+            if all(agrees(norm, *each) for each in trials):
+                return norm
     return None
 
 
-def _epsilons(parts: list[fx.Node], dtype: torch.dtype) -> Iterator[float]:
+def _epsilons(parts: list[fx.Node]) -> Iterator[float]:
     for part in parts:
         yield from (
             value
@@ -186,10 +193,17 @@ def _run(node: fx.Node, given: dict[fx.Node, Tensor], dtype: torch.dtype, views:
         return None
 
 
-def _agree(result: Tensor | None, expected: Tensor) -> bool:
+def _agree(result: Tensor | None, expected: Tensor, scale: Tensor) -> bool:
     if result is None or result.shape != expected.shape:
         return False
-    return torch.allclose(result.double(), expected, rtol=_TOLERANCE, atol=_TOLERANCE)
+    return bool(((result - expected).abs() <= _TOLERANCE * scale.abs()).all())
+
+
+def _at_every_scale(seed: int) -> Tensor:
+    """Numbers of both signs, from below the least float32 to far past `_FADED`, and zeros, shuffled."""
+    powers = torch.linspace(-50, -3, 256, device="cpu"), torch.linspace(-3, 5, 1024, device="cpu")
+    scales = torch.cat((torch.zeros(64, device="cpu"), 10 ** torch.cat(powers).double()))
+    return (_random(scales.shape, seed) * scales)[_random(scales.shape, seed + 2).argsort()]
 
 
 def _random(shape: tuple[int, ...], seed: int) -> Tensor:

@@ -123,6 +123,89 @@ def test_what_only_resembles_a_pattern_is_left_as_it_is(name):
     )
 
 
+def fused_in(bodies, x):
+    """Compile each body around a linear layer of its own, all in one graph, and compare with eager."""
+    parts = nn.ModuleList(map(Variation, bodies)).to(DEVICE)
+
+    def function(x):
+        return [part(row, None, None) for part, row in zip(parts, x, strict=True)]
+
+    compiled = graphcomp.compile(function, mode="none", strict=True)
+    torch.testing.assert_close(compiled(x), function(x), rtol=1e-4, atol=1e-4)
+    return fusions(compiled)
+
+
+def rms(x):
+    return F.rms_norm(x, (WIDTH,), eps=1e-5)
+
+
+def gated(y, product):
+    return product(*y.chunk(2, -1))
+
+
+def test_a_constant_is_never_dropped_however_small():
+    tiny = 1e-30
+    bodies = [
+        lambda s, x, *_: s.linear(x).relu().add(tiny).log().clamp_max(-10),
+        lambda s, x, *_: gated(s.linear(x), lambda a, b: (F.gelu(a) + tiny) * b),
+        lambda s, x, *_: (y := s.linear(x)).relu() + tiny * y,
+        lambda s, x, *_: gated(s.linear(x), lambda a, b: F.silu(a) * (b + tiny)),
+        lambda s, x, *_: s.linear(rms(x) + tiny),
+        lambda s, x, *_: s.linear(rms(x + tiny) * s.gain),
+        lambda s, x, *_: s.linear(rms(x) * (s.gain + tiny)),
+        lambda s, x, *_: s.linear((rms(x) + tiny) * s.gain + s.linear.bias),
+    ]
+    assert fused_in(bodies, [inputs(1)[0] for _ in bodies]) == {
+        "linear": 6,
+        "linear + relu": 1,
+        "rms norm + linear": 1,
+    }
+
+
+def test_the_activations_and_norms_of_transformers_fuse():
+    from transformers.activations import ACT2FN
+    from transformers.models.cohere.modeling_cohere import CohereLayerNorm
+    from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+    names = "gelu gelu_python gelu_new gelu_fast gelu_accurate gelu_pytorch_tanh silu relu".split()
+    activations = [ACT2FN[name] for name in names]
+    activations.append(lambda y: y * 0.5 * (1.0 + torch.tanh(0.79788456 * y * (1 + 0.044715 * y * y))))
+    norms = [kind(WIDTH).to(DEVICE) for kind in (LlamaRMSNorm, GemmaRMSNorm, CohereLayerNorm)]
+    bodies = [lambda s, x, *_, f=f: f(s.linear(x)) for f in activations]
+    bodies += [lambda s, x, *_, f=f: s.linear(f(x)) for f in norms]
+
+    assert fused_in(bodies, [inputs(1)[0] for _ in bodies]) == {
+        "linear + gelu": 2,
+        "linear + gelu_tanh": 5,
+        "linear + silu": 1,
+        "linear + relu": 1,
+        "rms norm + linear": 2,
+        "layer norm + linear": 1,
+    }
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_norm_takes_any_layout(rows):
+    layouts = [
+        lambda x: x[:WIDTH].expand(rows, WIDTH),
+        lambda x: x.unfold(0, WIDTH, 3)[:rows],
+        lambda x: x[:rows, None].expand(rows, WIDTH),
+        lambda x: x[:WIDTH].expand(1, rows, WIDTH),
+    ]
+    norm, linear = nn.RMSNorm(WIDTH, 1e-5).to(DEVICE).half(), nn.Linear(WIDTH, WIDTH).to(DEVICE).half()
+
+    def function(x):
+        return [linear(norm(layout(x + index))) + layout(x) for index, layout in enumerate(layouts)]
+
+    compiled, x = (
+        graphcomp.compile(function, mode="none", strict=True),
+        torch.randn(WIDTH + 9).to(norm.weight),
+    )
+    torch.testing.assert_close(compiled(x), function(x), rtol=5e-3, atol=5e-3)
+    assert sum(count for name, count in fusions(compiled).items() if "norm" in name) >= 2
+
+
 @pytest.mark.parametrize(
     "make",
     [
