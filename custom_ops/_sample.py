@@ -17,6 +17,8 @@ STEP = 0x9E3779B97F4A7C15 - 2**64
 FIRST_MULTIPLIER = 0xBF58476D1CE4E5B9 - 2**64
 SECOND_MULTIPLIER = 0x94D049BB133111EB - 2**64
 
+NO_TOKEN = -1  # for a row of logits that is no distribution
+
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _INTEGERS = (torch.int64, torch.int32)
 
@@ -40,13 +42,15 @@ def sample(
     position: Tensor,
     *,
     out: Tensor | None = None,
+    checked: Tensor | None = None,
 ) -> Tensor:
     """Token ids `[rows]` for `logits` `[rows, vocabulary]`. All other tensors are `[rows]`, of any stride.
 
-    It never waits for the device, so it can be captured in a CUDA graph.
+    It never waits for the device, so it can be captured in a CUDA graph. For that reason it cannot raise on
+    NaN. Its ids are always safe to index with, and `checked` tells which of them mean nothing.
 
     Args:
-        logits: Compared in float32. NaN counts as the largest value.
+        logits: Compared in float32.
         temperature: Floats. 0 picks the largest logit, and the lowest id among equals.
         top_k: Integers. Keep the k largest logits and any that equal the last. 0 keeps all.
         top_p: Floats. Of those, keep the fewest that hold this share of the probability, and any that equal
@@ -54,6 +58,8 @@ def sample(
         seed: Integers that name each request's stream of random numbers.
         position: Integers that name the place in that stream, such as the token's position.
         out: Receives the ids. By default a new int64 tensor.
+        checked: Receives the ids too, with -1 for each row that holds NaN or +inf, or nothing but -inf.
+            Read this one on the host.
     """
     if logits.dim() != 2 or logits.dtype not in _FLOATS or not logits.shape[1]:
         raise GraphcompError(
@@ -65,17 +71,22 @@ def sample(
     _check_column("seed", seed, _INTEGERS, logits)
     _check_column("position", position, _INTEGERS, logits)
     _check_column("out", out, _INTEGERS, logits)
+    if checked is not None:
+        _check_column("checked", checked, _INTEGERS, logits)
     if top_k is not None:
         _check_column("top_k", top_k, _INTEGERS, logits)
     if top_p is not None:
         _check_column("top_p", top_p, _FLOATS, logits)
 
     if not has_kernels(logits.device):
-        return out.copy_(sample_reference(logits.detach(), temperature, top_k, top_p, seed, position))
+        ids = sample_reference(logits.detach(), temperature, top_k, top_p, seed, position)
+        if checked is not None:
+            checked.copy_(ids)
+        return out.copy_(ids.clamp(min=0))
     from graphcomp.custom_ops._sample_kernels import sample_with_kernels
 
     if logits.shape[0]:
-        sample_with_kernels(logits, temperature, top_k, top_p, seed, position, out)
+        sample_with_kernels(logits, temperature, top_k, top_p, seed, position, out, checked)
     return out
 
 
@@ -94,7 +105,13 @@ def sample_reference(
     noisy = noisy.nan_to_num(-torch.inf, torch.inf, -torch.inf)
     if top_k is not None or top_p is not None:
         noisy = noisy.masked_fill(scores < cutoff_reference(scores, heat, top_k, top_p), -torch.inf)
-    return torch.where(heat > 0, noisy, scores).argmax(-1)
+    return checked_argmax(torch.where(heat > 0, noisy, scores))
+
+
+def checked_argmax(scores: Tensor) -> Tensor:
+    """Each row's best token, or `NO_TOKEN` if its score is not finite. A maximum keeps NaN."""
+    best, ids = scores.max(-1)
+    return torch.where(best.isfinite(), ids, NO_TOKEN)
 
 
 def cutoff_reference(scores: Tensor, heat: Tensor, top_k: Tensor | None, top_p: Tensor | None) -> Tensor:

@@ -8,6 +8,7 @@ from graphcomp.custom_ops import _sample
 STEP = tl.constexpr(_sample.STEP)
 FIRST_MULTIPLIER = tl.constexpr(_sample.FIRST_MULTIPLIER)
 SECOND_MULTIPLIER = tl.constexpr(_sample.SECOND_MULTIPLIER)
+NO_TOKEN = tl.constexpr(_sample.NO_TOKEN)
 LEAST_KEY = tl.constexpr(-(2**63))
 
 

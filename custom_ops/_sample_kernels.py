@@ -12,9 +12,11 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from graphcomp._compiler.launch import dependent_launch, launch
 from graphcomp.custom_ops._sample_bits import (
     LEAST_KEY,
+    NO_TOKEN,
     from_rank,
     gumbel,
     key_index,
+    key_score,
     random_stream,
     sort_key,
     to_rank,
@@ -40,6 +42,7 @@ def sample_with_kernels(
     seed: Tensor,
     position: Tensor,
     out: Tensor,
+    checked: Tensor | None = None,
 ) -> None:
     rows, vocabulary = logits.shape
     if logits.stride(1) != 1:
@@ -49,7 +52,7 @@ def sample_with_kernels(
     cutoffs = find_cutoffs(logits, temperature, top_k, top_p)
     parts = max(1, min(_MAX_PARTS, _PICK_PROGRAMS // rows, triton.cdiv(vocabulary, _PICK_TILE)))
     board = logits.new_empty((rows, 2, _MAX_PARTS), dtype=torch.int64)
-    args = (*shared, *_column(seed), *_column(position), *_column(out), cutoffs, board)
+    args = (*shared, *_column(seed), *_column(position), *_column(out), *_column(checked), cutoffs, board)
     launch(
         _pick_kernel,
         (rows, parts),
@@ -88,7 +91,7 @@ def _column(tensor: Tensor | None) -> tuple[Tensor | None, int]:
 @triton.jit(
     do_not_specialize=[
         *("temperature", "temperature_stride", "seed", "seed_stride"),
-        *("position", "position_stride", "out", "out_stride"),
+        *("position", "position_stride", "out", "out_stride", "checked", "checked_stride"),
     ]
 )
 def _pick_kernel(
@@ -102,6 +105,8 @@ def _pick_kernel(
     position_stride: int,
     out: tl.tensor,
     out_stride: int,
+    checked: tl.tensor,  # or None
+    checked_stride: int,
     cutoffs: tl.tensor,  # [rows], or None
     board: tl.tensor,  # [rows, 2, PARTS], uninitialised
     VOCABULARY: tl.constexpr,
@@ -142,6 +147,9 @@ def _pick_kernel(
     winner = tl.max(tl.where((winners ^ seals) == SEAL, winners, UNSEALED))
     if winner != UNSEALED:
         tl.store(out + row * out_stride, key_index(winner))
+        if checked is not None:  # NaN was loaded as +inf, so it has won
+            is_finite = tl.abs(key_score(winner)) < float("inf")
+            tl.store(checked + row * checked_stride, tl.where(is_finite, key_index(winner), NO_TOKEN))
         tl.store(posts + tl.arange(0, 2 * PARTS), 0)
 
 

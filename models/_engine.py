@@ -20,7 +20,7 @@ from graphcomp.models._features import AttentionName, Features
 from graphcomp.models._files import locate
 from graphcomp.models._loading import Loader
 from graphcomp.models._prompts import Prompt, PromptReader
-from graphcomp.models._request import Completion, Request, Settings, Stop, Token, flag, whole
+from graphcomp.models._request import Completion, Request, Settings, Stop, Token, flag, nan_error, whole
 from graphcomp.models._scheduler import Scheduler
 from graphcomp.models._text import Tokenizer
 
@@ -171,7 +171,11 @@ class Engine:
         if request.capacity == 0:
             return []
         self._complete([request])
-        return torch.cat(request.scores).tolist()
+        scores = torch.cat(request.scores).cpu()
+        if scores.isnan().any():
+            self.clear_prefix_cache()
+            raise nan_error(self.dtype)
+        return scores.tolist()
 
     def warmup(self) -> None:
         """Compile and capture now what would otherwise be done on first use."""
@@ -191,22 +195,27 @@ class Engine:
         scheduler = self._scheduler
         try:
             scheduler.submit(*requests)
-            for request in requests:
+            for index, request in enumerate(requests):
                 while not request.done:
                     scheduler.step(mix=False)
-                request.check()
+                request.check(f"Prompt {index}")
         finally:
             scheduler.cancel(*requests)
 
     def _stream(self, requests: list[Request]) -> Generator[Token, None, None]:
         scheduler = self._scheduler
         transcripts = [request.transcript() for request in requests]
-        sent = dict.fromkeys(range(len(requests)), 0)  # for each unfinished prompt, the tokens yielded
+        sent: dict[int, int] = {}  # for each prompt that has started and not finished, the tokens yielded
+        started = 0
         try:
             scheduler.submit(*requests)
-            while sent:
+            while sent or started < len(requests):
                 scheduler.step()
                 with scheduler.lock:
+                    # Prompts start in order, so those that still wait need no look.
+                    while started < len(requests) and (requests[started].cached or requests[started].done):
+                        sent[started] = 0
+                        started += 1
                     progress = [
                         (index, len(requests[index].token_ids), requests[index].done) for index in sent
                     ]
@@ -215,7 +224,7 @@ class Engine:
                         yield requests[index].token(index, place, transcripts[index])
                     sent[index] = count
                     if done:
-                        requests[index].check()
+                        requests[index].check(f"Prompt {index}")
                         del sent[index]
         finally:
             scheduler.cancel(*requests)

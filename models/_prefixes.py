@@ -3,6 +3,10 @@
 Full blocks form a tree, keyed by their tokens themselves, so two prefixes never collide. A block joins the
 tree once a launched step has filled it, and is never written again. Steps run in the order of their launch,
 so later ones can read it at once.
+
+So a block is shared before anyone knows whether it holds NaN, and attention can spread a later token's NaN
+to earlier ones. A request therefore borrows blocks only before its first token: if one is spoiled, that
+token shows it, and the request can still start again by itself.
 """
 
 from dataclasses import dataclass, field
@@ -59,6 +63,9 @@ class Pages:
     def forget(self) -> None:
         """What the cache holds can no longer be trusted."""
 
+    def isolate(self, request: Request) -> None:
+        """A request that holds no pages is to share none from now on."""
+
     def _allocate(self, count: int) -> list[int]:
         return self._cache.allocate(count)
 
@@ -99,6 +106,9 @@ class SharedPages(Pages):
         self._root.children.clear()
         self._root = Prefix()
 
+    def isolate(self, request: Request) -> None:
+        request.prefix, request.has_borrowed = Prefix(), False
+
     def take(self, request: Request) -> bool:
         self.share(request)
         if super().take(request):
@@ -108,15 +118,16 @@ class SharedPages(Pages):
         return False
 
     def share(self, request: Request) -> None:
-        self._follow(request, request.prompt)
+        borrows = not request.scoring and request.cached < len(request.prompt)
+        self._follow(request, request.prompt, borrows=borrows)
 
     def release(self, request: Request) -> None:
-        if self._keeps_answers and request.error is None:
+        if self._keeps_answers and request.error is None and not request.got_nan:
             # The answer is the start of a chat's next prompt. Its last token was never read.
-            self._follow(request, request.prompt + request.token_ids[:-1])
+            self._follow(request, request.prompt + request.token_ids[:-1], borrows=True)
         self._let_go(request)
 
-    def _follow(self, request: Request, tokens: list[int]) -> None:
+    def _follow(self, request: Request, tokens: list[int], *, borrows: bool) -> None:
         """Go down the tree: use the blocks that it has, and add those that the request has filled."""
         size, prefix, pages = self._cache.block_size, request.prefix, list(request.pages)
         # The rows whose logits are wanted have to be computed.
@@ -124,6 +135,9 @@ class SharedPages(Pages):
         while (end := (prefix.blocks + 1) * size) <= min(len(tokens), max(request.cached, skippable)):
             block, place = tuple(tokens[end - size : end]), slice(prefix.blocks, prefix.blocks + 1)
             if block in prefix.children:
+                if not borrows:
+                    break
+                request.has_borrowed = True
                 self._cache.free(pages[place])
                 pages[place] = [prefix.children[block].page]
                 request.cached = max(request.cached, end)

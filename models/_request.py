@@ -6,9 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, cast
 
+import torch
 from torch import Tensor
 
 from graphcomp._errors import GraphcompError
+from graphcomp.custom_ops._sample import NO_TOKEN
 from graphcomp.models._text import Tokenizer, Transcript
 
 FinishReason = Literal["stop", "length"]
@@ -32,6 +34,14 @@ def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise GraphcompError(f"{name} must be True or False, got {value!r:.60}.")
     return value
+
+
+def nan_error(dtype: torch.dtype) -> GraphcompError:
+    if dtype == torch.float16:
+        advice = "Most likely float16 has overflowed. Load the model with dtype 'bfloat16' or 'float32'."
+    else:
+        advice = "Most likely a weight, a quantisation scale or a hook's result is not finite. Check those."
+    return GraphcompError(f"The model's logits are NaN or infinite. {advice}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,18 +125,23 @@ class Request:
         self.cached = 0  # tokens that launched steps write to the cache
         self.pages: tuple[int, ...] = ()
         self.prefix: Any = None  # with the prefix cache, the first of them that others may share
+        self.has_borrowed = False  # whether another request filled any of them
 
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
         self.scores: list[Tensor] = []
         self.finish_reason: FinishReason | None = None
         self.error: BaseException | None = None
+        self.got_nan = False  # a step had no token for it, which the scheduler then acts on
         self.done = False  # finished, cancelled or failed
         self._stop_ids = settings.stop_ids if settings.ignore_eos else settings.stop_ids | eos
         self._tokenizer = tokenizer
         self._transcript = self.transcript()
 
     def accept(self, token: int, logprob: float | None = None) -> None:
+        self.got_nan |= token == NO_TOKEN
+        if self.got_nan:
+            return
         if self.settings.logprobs and logprob is not None:
             self.logprobs.append(logprob)
         self.token_ids.append(token)
@@ -135,11 +150,13 @@ class Request:
         elif len(self.token_ids) == self.limit:
             self.finish_reason, self.done = "length", True
 
-    def check(self) -> None:
-        """Raise if a step that another caller drove has failed this request."""
+    def check(self, name: str = "The request") -> None:
+        """Raise if its logits were NaN, or if a step that another caller drove has failed it."""
+        if self.got_nan and self.error is not None:
+            raise GraphcompError(f"{name} failed. {self.error}")
         if self.error is not None:
             raise GraphcompError(
-                f"The request was in a step that ended with {self.error!r:.200}. Submit it again."
+                f"{name} was in a step that ended with {self.error!r:.200}. Submit it again."
             ) from self.error
 
     def completion(self) -> "Completion":

@@ -108,7 +108,7 @@ class Runner:
                 ready.append(request)
                 last_rows.append(end - 1)
         if not ready:
-            return self._launch([], [hidden.new_empty(0, dtype=torch.int64)], decoded=False)
+            return self._launch([], [hidden.new_empty(0, dtype=torch.int64)] * 2, decoded=False)
 
         rows = self._rows
         rows.fill(ready, [request.cached - 1 for request in ready])
@@ -213,9 +213,10 @@ class Runner:
         return [log_probabilities(self.model.head(rows), tokens) for rows, tokens in parts]
 
     def _launch(self, requests: list[Request], chosen: Sequence[Tensor], *, decoded: bool) -> Launch:
+        tokens, *for_host = chosen
         results = next(self._results)
-        results.fetch(chosen)
-        return Launch(requests, chosen[0], results, decoded)
+        results.fetch(for_host)
+        return Launch(requests, tokens, results, decoded)
 
 
 def _decode_step(model: Decoder, rows: Rows) -> Callable[[Tensor, Method, bool], tuple[Tensor, ...]]:

@@ -14,7 +14,7 @@ import torch
 
 from graphcomp.models._memory import explain_shortage, explaining_shortage
 from graphcomp.models._prefixes import Pages
-from graphcomp.models._request import Request
+from graphcomp.models._request import Request, nan_error
 from graphcomp.models._runner import Launch, Runner
 
 
@@ -56,10 +56,11 @@ class Scheduler:
                 self.lock.release()
 
     def step(self, *, mix: bool = True) -> list[Request]:
-        """Launch a step, then wait for the one before. Returns the requests that this gave tokens.
+        """Launch a step, then wait for the one before. Returns the requests that this gave tokens or ended.
 
         With `mix`, running requests keep decoding while new prompts are read. Without, prompts go first,
         which finishes the whole batch sooner. A step that fails ends the running requests, with `error` set.
+        NaN logits raise nothing here: they end only their own request, which is returned with `error` set.
         """
         with self.lock, self._on_device, torch.inference_mode():
             return self._advance(launch=True, mix=mix)
@@ -76,13 +77,37 @@ class Scheduler:
         previous = self._in_flight
         try:
             self._in_flight = self._launch(previous, mix) if launch else None
-            served = self.runner.deliver(previous) if previous and previous.requests else []
+            served = self._deliver(previous)
+            if any(request.got_nan for request in served):
+                served = self._recover(served)
             self._retire()
             return served
         except BaseException as error:
             self._fail(error, previous)
             explain_shortage(error)
             raise
+
+    def _deliver(self, launch: Launch | None) -> list[Request]:
+        return self.runner.deliver(launch) if launch and launch.requests else []
+
+    def _recover(self, served: list[Request]) -> list[Request]:
+        """End the requests whose logits were NaN, or start them again if it may have come from another's."""
+        # The step in flight is read first, so that nothing launched still refers to them.
+        served = list(dict.fromkeys(served + self._deliver(self._in_flight)))
+        self._in_flight = None
+        for request in [each for each in reversed(served) if each.got_nan]:
+            if request in self._running:
+                self._running.remove(request)
+                self.pages.release(request)
+            if request.has_borrowed and not request.token_ids:
+                self.pages.isolate(request)
+                request.cached, request.got_nan = 0, False
+                self._waiting.appendleft(request)
+                served.remove(request)
+            else:
+                request.error, request.done = nan_error(self.runner.cache.dtype), True
+        self.pages.forget()
+        return served
 
     def _launch(self, previous: Launch | None, mix: bool) -> Launch | None:
         self._admit()

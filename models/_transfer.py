@@ -13,7 +13,7 @@ from torch import Tensor
 from graphcomp._runtime import ferry
 from graphcomp._torch import core
 from graphcomp.custom_ops import sample
-from graphcomp.custom_ops._sample import Sampling
+from graphcomp.custom_ops._sample import Sampling, checked_argmax
 from graphcomp.models._request import Request
 
 # How tokens are chosen. Each can do all that those before it can, at a higher cost.
@@ -68,11 +68,17 @@ class Rows:
             self.method = "sample" if any(each.temperature for each in settings) else self.methods[0]
 
     def choose(self, logits: Tensor, method: Method, logprobs: bool) -> tuple[Tensor, ...]:
-        """Each row's next token and, if asked, its log-probability."""
-        tokens = (
-            logits.argmax(-1) if method == "argmax" else sample(logits, *self.sampling(len(logits), method))
-        )
-        return (tokens, log_probabilities(logits, tokens)) if logprobs else (tokens,)
+        """Each row's next token for the device, the same for the host, and if asked its log-probability.
+
+        Only the host's can be `NO_TOKEN`: the next step embeds the device's before anyone has looked.
+        """
+        if method == "argmax":
+            checked = checked_argmax(logits)
+            tokens = checked.clamp(min=0)
+        else:
+            checked = logits.new_empty(len(logits), dtype=torch.int64)
+            tokens = sample(logits, *self.sampling(len(logits), method), checked=checked)
+        return (tokens, checked, log_probabilities(logits, tokens)) if logprobs else (tokens, checked)
 
     def sampling(self, count: int, method: Method) -> Sampling:
         top_k, top_p = (self._top_k[:count], self._top_p[:count]) if method == "filter" else (None, None)
@@ -85,7 +91,7 @@ def log_probabilities(logits: Tensor, tokens: Tensor) -> Tensor:
 
 
 class Results:
-    """Where the output of `Rows.choose` lands on the host."""
+    """Where the host's part of `Rows.choose` lands."""
 
     def __init__(self, size: int, device: torch.device) -> None:
         cuda = device.type == "cuda"

@@ -15,13 +15,15 @@ from graphcomp._compiler.launch import has_kernels
 from graphcomp.custom_ops._sample import Sampling, cutoff_reference, uniform_reference
 from graphcomp.custom_ops._tree.drafting import Tree
 
+PAST_END = -2  # pads a path's tokens, and is not the sampler's `NO_TOKEN`
+
 
 class Accepted(NamedTuple):
     """Each request's path, from the root. A path shorter than `steps + 1` repeats its last node."""
 
     rows: Tensor  # [requests, steps + 1]: `request * nodes + node`
-    following: Tensor  # [requests, steps + 1]: the token after each node
-    emitted: Tensor  # the same, with -1 in place of the repeats
+    following: Tensor  # [requests, steps + 1]: the token after each node, safe to index with
+    emitted: Tensor  # the choices as they came, with `PAST_END` in place of the repeats
     counts: Tensor  # [requests]: the accepted nodes, not counting the root
 
 
@@ -31,7 +33,7 @@ class Thresholds(NamedTuple):
 
 
 def accept(tree: Tree, choices: Tensor, steps: int) -> Accepted:
-    """Follow `choices`, which are `[requests * nodes]`, from the root."""
+    """Follow `choices`, which are `[requests * nodes]`, from the root. `NO_TOKEN` ends a path."""
     if not has_kernels(choices.device):
         return accept_reference(tree, choices, steps)
     from graphcomp.custom_ops._tree import verifying_kernels
@@ -60,7 +62,7 @@ def accept_reference(tree: Tree, choices: Tensor, steps: int) -> Accepted:
     rows = torch.cat(path, 1) + torch.arange(requests, device=choices.device)[:, None] * nodes
     counts = (rows.diff() != 0).sum(1)
     is_repeat = torch.arange(steps + 1, device=choices.device) > counts[:, None]
-    return Accepted(rows, choices[rows], choices[rows].masked_fill(is_repeat, -1), counts)
+    return Accepted(rows, choices[rows].clamp(min=0), choices[rows].masked_fill(is_repeat, PAST_END), counts)
 
 
 def relax_reference(

@@ -13,9 +13,11 @@ from graphcomp.custom_ops._sample import Sampling
 from graphcomp.custom_ops._sample_bits import random_stream, uniform_at
 from graphcomp.custom_ops._sample_kernels import find_cutoffs
 from graphcomp.custom_ops._tiles import LOWEST, padded
+from graphcomp.custom_ops._tree import verifying
 from graphcomp.custom_ops._tree.drafting import Tree
 from graphcomp.custom_ops._tree.verifying import Accepted, Thresholds
 
+PAST_END = tl.constexpr(verifying.PAST_END)
 _TILE = 4096
 
 
@@ -66,8 +68,8 @@ def _accept_kernel(
         wanted = tl.sum(tl.where(node == current, choice, 0))
         at = request * (STEPS + 1) + depth
         tl.store(rows + at, first + current)
-        tl.store(following + at, wanted)
-        tl.store(emitted + at, tl.where(count == depth, wanted, -1))
+        tl.store(following + at, tl.maximum(wanted, 0))
+        tl.store(emitted + at, tl.where(count == depth, wanted, PAST_END))
         if depth < STEPS:
             child = tl.min(tl.where((parent == current) & (token == wanted), node, NODES))
             current, count = tl.where(child < NODES, child, current), count + (child < NODES).to(tl.int32)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from graphcomp.custom_ops import sample
+from graphcomp.custom_ops._sample import checked_argmax
 from graphcomp.custom_ops._tree.attention import begin_pass, compact
 from graphcomp.custom_ops._tree.drafting import Draft, Tree
 from graphcomp.custom_ops._tree.verifying import Accepted, Thresholds, accept, relax
@@ -36,7 +37,7 @@ class Rounds:
         self._lengths[seats], self._roots[seats], self._states[seats] = lengths, roots, states
 
     def run(self, seats: Tensor, method: Method, logprobs: bool) -> tuple[Tensor, ...]:
-        """Each request's new tokens, padded with -1 to `steps + 1`, and if asked their log-probabilities."""
+        """As `Rows.choose`, with `steps + 1` rows for each request. The host's are padded with `PAST_END`."""
         model, drafter, count = self._model, self._drafter, len(seats)
         lengths = self._lengths[seats]
         drafted = lengths + drafter.lead if drafter.lead else lengths
@@ -59,7 +60,7 @@ class Rounds:
         self.seat(seats, lengths + accepted.counts + 1, accepted.following[:, -1], last)
         self._lengths[self.padding :].zero_()
         emitted = accepted.emitted.flatten()
-        return (emitted, log_probabilities(logits[rows], tokens)) if logprobs else (emitted,)
+        return (tokens, emitted, log_probabilities(logits[rows], tokens)) if logprobs else (tokens, emitted)
 
     def _draft(self, roots: Tensor, states: Tensor, lengths: Tensor) -> Draft:
         drafter, options, count = self._drafter, self._options, len(roots)
@@ -76,10 +77,11 @@ class Rounds:
 
     def _verify(self, tree: Tree, logits: Tensor, method: Method) -> Accepted:
         if method == "argmax":
-            choices = logits.argmax(-1)
+            choices = checked_argmax(logits)
         else:
             sampling = self.rows.sampling(len(logits), method)._replace(position=tree.positions.flatten())
-            choices = sample(logits, *sampling)
+            choices = logits.new_empty(len(logits), dtype=torch.int64)
+            sample(logits, *sampling, checked=choices)
             if self._options.thresholds != Thresholds():
                 choices = relax(tree, choices, logits, sampling, self._options.thresholds)
         return accept(tree, choices, self._options.draft_steps)

@@ -18,6 +18,7 @@ from graphcomp._compiler.launch import has_kernels
 from graphcomp.custom_ops import AttentionBackend, Batch, TritonBackend
 from graphcomp.custom_ops._tree.attention import TreeBackend
 from graphcomp.custom_ops._tree.triton_backend import TritonTreeBackend
+from graphcomp.custom_ops._tree.verifying import PAST_END
 from graphcomp.models._decoder import Decoder
 from graphcomp.models._request import Request
 from graphcomp.models._runner import Launch, Runner
@@ -102,6 +103,7 @@ class SpeculativeRunner(Runner):
             columns = [[each.pages[-1] for each in ready], [each.cached for each in ready], last_rows]
             seats, lengths, rows = upload(columns, self.device)
             self._rounds.seat(seats, lengths, launch.tokens, states[rows])
+            self._seated = []  # a request that has started again has other pages
         return launch
 
     def deliver(self, launch: Launch) -> list[Request]:
@@ -113,7 +115,7 @@ class SpeculativeRunner(Runner):
             if not request.done:
                 served.append(request)
             for at in range(first, first + path):
-                if request.done or tokens[at] < 0:
+                if request.done or tokens[at] == PAST_END:
                     break
                 request.cached += at > first
                 request.accept(tokens[at], logprobs[0][at] if logprobs else None)

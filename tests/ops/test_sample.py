@@ -16,9 +16,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 def kernels(logits, *settings):
     module = pytest.importorskip("graphcomp.custom_ops._sample_kernels")
-    out = torch.full((len(logits),), -1, device=DEVICE)
-    module.sample_with_kernels(logits, *settings, out)
-    return out
+    out, checked = torch.full((2, len(logits)), -9, device=DEVICE)
+    module.sample_with_kernels(logits, *settings, out, checked)
+    assert ((out >= 0) & (out < logits.shape[1]) & ((out == checked) | (checked == -1))).all()
+    return checked
 
 
 both = pytest.mark.parametrize("sampler", [sample_reference, kernels])
@@ -46,7 +47,7 @@ def odds(logits, temperature, top_k, top_p):
 def test_greedy_picks_the_lowest_id_among_equals(sampler):
     logits = torch.randn(4, 5001, generator=torch.manual_seed(0))
     logits[1, [4999, 2100, 2101]] = 9.0
-    logits[2] = -torch.inf
+    logits[2, :4000] = -torch.inf
     logits[3] = -1.0
     logits[3, [7, 3000]] = torch.tensor([-0.0, 0.0])
     assert torch.equal(draw(sampler, logits, 0.0), logits.argmax(-1))
@@ -54,6 +55,15 @@ def test_greedy_picks_the_lowest_id_among_equals(sampler):
 
 
 @both
+@pytest.mark.sanitize
+@pytest.mark.parametrize("settings", [(0.0,), (1.0,), (1.0, 3, 0.5), (1.0, 0, 0.5)])
+def test_a_row_that_is_no_distribution_is_marked(sampler, settings):
+    logits = torch.zeros(4, 2500)
+    logits[0, 2400], logits[1, 7], logits[2:], logits[3, 9] = torch.nan, torch.inf, -torch.inf, -1e38
+    assert draw(sampler, logits, *settings).tolist() == [-1, -1, -1, 9]
+
+
+@pytest.mark.parametrize("sampler", [sample, lambda *arguments: kernels(*arguments).clamp(min=0)])
 @pytest.mark.sanitize
 @pytest.mark.parametrize("filters", [(None, None), (3, 0.5), (0, 0.5)])
 def test_padding_rows_give_ids_inside_the_vocabulary(sampler, filters):
@@ -109,8 +119,8 @@ def test_settings_may_be_columns_of_a_table_and_torch_random_state_is_untouched(
     floats = torch.tensor([[1.0, 0.9]] * 3, device=DEVICE)
     settings = (floats[:, 0], table[:, 0], floats[:, 1], table[:, 1], table[:, 2])
     state = torch.get_rng_state()
-    sample(logits, *settings, out=table[:, 3])
-    assert table[:, 3].tolist() == sample_reference(logits, *settings).tolist()
+    sample(logits, *settings, out=table[:, 3], checked=(checked := table.clone()[:, 0]))
+    assert table[:, 3].tolist() == checked.tolist() == sample_reference(logits, *settings).tolist()
     assert torch.equal(state, torch.get_rng_state())
 
 

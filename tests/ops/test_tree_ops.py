@@ -4,10 +4,10 @@ import pytest
 import torch
 from attention_rig import DEVICE
 
-from graphcomp.custom_ops._sample import Sampling, sample_reference
+from graphcomp.custom_ops._sample import NO_TOKEN, Sampling, sample_reference
 from graphcomp.custom_ops._tree import drafting, verifying
 from graphcomp.custom_ops._tree.drafting import Draft, Tree
-from graphcomp.custom_ops._tree.verifying import Thresholds
+from graphcomp.custom_ops._tree.verifying import PAST_END, Thresholds
 
 drafting_kernels = pytest.importorskip("graphcomp.custom_ops._tree.drafting_kernels")
 verifying_kernels = pytest.importorskip("graphcomp.custom_ops._tree.verifying_kernels")
@@ -97,9 +97,23 @@ def test_the_worked_tree_is_verified_greedily(ops):
     accepted = ops[2](worked_tree(ops, requests=3), choices, 2)
 
     assert accepted.rows.tolist() == [[0, 2, 4], [5, 6, 6], [10, 10, 10]]
-    assert accepted.emitted.tolist() == [[11, 22, 9], [10, 21, -1], [20, -1, -1]]
+    assert accepted.emitted.tolist() == [[11, 22, 9], [10, 21, PAST_END], [20, PAST_END, PAST_END]]
     assert accepted.following.tolist() == [[11, 22, 9], [10, 21, 21], [20, 20, 20]]
     assert accepted.counts.tolist() == [2, 1, 0]
+
+
+@both
+@pytest.mark.parametrize("logit", [torch.nan, torch.inf])
+def test_a_node_with_no_distribution_ends_the_path_at_any_threshold(ops, logit):
+    tree, sampling = worked_tree(ops), settings(5)
+    logits = distribution({11: 0.999999}, {5: 0.999}, {22: 0.999}, *[{5: 0.999}] * 2)
+    logits[2, 3] = logit
+
+    choices = ops[3](tree, sample_reference(logits, *sampling), logits, sampling, Thresholds(single=0.1))
+    accepted = ops[2](tree, choices, 2)
+
+    assert accepted.emitted.tolist() == [[11, NO_TOKEN, PAST_END]]
+    assert accepted.following.tolist() == [[11, 0, 0]]
 
 
 @both
