@@ -28,8 +28,7 @@ class PromptReader:
         most = self.max_length - room
         ids: Any
         if isinstance(prompt, str):
-            if self._is_far_too_long(prompt, most):
-                raise self._too_long(name, f"{len(prompt):,} characters", most)
+            self.check_size(prompt, name, room=room)
             ids = self.tokenizer.encode(prompt, special_tokens=special_tokens) if prompt else []
         else:
             ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
@@ -48,12 +47,14 @@ class PromptReader:
             ids = [whole(f"{name}: a token id in this model's vocabulary", each, 0, last) for each in ids]
         return list(ids)
 
-    def _is_far_too_long(self, text: str, most: int) -> bool:
-        """Tokenising is slow, so long text is judged by its size, and then by its beginning."""
-        if len(text) > most * _LONGEST_TOKEN:
-            return True
+    def check_size(self, text: str, name: str, *, room: int = 1) -> None:
+        """Refuse text that is far too long. Tokenising is slow, so this judges its size and its beginning."""
+        most = self.max_length - room
         beginning = text[: 16 * most + 4096]
-        return len(beginning) < len(text) and len(self.tokenizer.encode(beginning)) > 2 * most
+        if len(text) > most * _LONGEST_TOKEN or (
+            len(beginning) < len(text) and len(self.tokenizer.encode(beginning)) > 2 * most
+        ):
+            raise self._too_long(name, f"{len(text):,} characters", most)
 
     def _too_long(self, name: str, size: str, most: int) -> GraphcompError:
         return GraphcompError(

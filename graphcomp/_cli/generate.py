@@ -56,6 +56,8 @@ def _answer(model: str, prompt: str, raw: bool, settings: dict[str, Any], option
 
         def show(text: str) -> None:
             waiting.close()
+            if chat and not arrivals:
+                text = text.removeprefix(" ")  # a reply is a text of its own, not the template's next word
             arrivals.append(time.perf_counter())
             if not common.results.quiet:
                 print(text, end="", flush=True)

@@ -85,7 +85,7 @@ class OtherModel:
         given: dict[str, Any] = {"max_new_tokens": most, "do_sample": settings.temperature > 0}
         if given["do_sample"]:
             given |= {"temperature": settings.temperature, "top_k": settings.top_k, "top_p": settings.top_p}
-        streamer = _Streamer(Transcript(self._tokenizer, settings.stop_strings), show)
+        streamer = _Streamer(Transcript(self._tokenizer, settings.stop_strings, ids), show)
         with (
             torch.random.fork_rng([self.device] * (self.device.type == "cuda")),
             contextlib.suppress(_Stopped),
