@@ -1,6 +1,7 @@
 """How speed is measured, for the `bench` commands and the scripts in benchmarks/."""
 
 import json
+import os
 import platform
 import random
 import statistics
@@ -103,6 +104,17 @@ def append(path: Path, *rows: Mapping[str, object]) -> None:
     """Add result lines to a file. With none, this checks that it can be written."""
     try:
         with path.open("a", encoding="utf-8") as file:
+            if rows and _ends_inside_a_line(path):
+                file.write("\n")
             file.writelines(json.dumps({"version": FORMAT_VERSION, **row}) + "\n" for row in rows)
     except OSError as error:
         raise GraphcompError(f"Cannot write results to {path}: {error.strerror}.") from None
+
+
+def _ends_inside_a_line(path: Path) -> bool:
+    """Many editors save a file with no newline at its end."""
+    if not path.is_file() or not path.stat().st_size:  # it may be a pipe or a terminal
+        return False
+    with path.open("rb") as file:
+        file.seek(-1, os.SEEK_END)
+        return file.read() != b"\n"

@@ -3,14 +3,18 @@
 import json
 import math
 import random
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from graphcomp._errors import GraphcompError
 from graphcomp.models._text import Tokenizer
 
 # The customary cut of ShareGPT, in tokens, which keeps results comparable with published ones.
 _SHORTEST, _LONGEST_PROMPT, _LONGEST_EXCHANGE = 4, 1024, 2048
+_NOT_BLANK = re.compile(r"\S")
 
 
 @dataclass(frozen=True)
@@ -65,13 +69,26 @@ def sharegpt_samples(
 
 def _first_turns(path: Path) -> list[tuple[str, str]]:
     try:
-        turns = [entry["conversations"] for entry in json.loads(path.read_bytes())]
+        turns = [
+            [turn for turn in entry["conversations"] if str(turn.get("from")).strip().lower() != "system"]
+            for entry in _entries(path.read_bytes())
+        ]
         pairs = [(each[0]["value"], each[1]["value"]) for each in turns if len(each) >= 2]
     except OSError as error:
         raise GraphcompError(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise GraphcompError(
-            f"{path} is not in ShareGPT's format ({type(error).__name__}: {error}). It should be one JSON "
-            'list of {"conversations": [{"value": "a prompt"}, {"value": "its reply"}]}.'
+            f"{path} is not in ShareGPT's format ({type(error).__name__}: {error}). It should hold "
+            '{"conversations": [{"value": "a prompt"}, {"value": "its reply"}]}, in a list or one a line.'
         ) from None
     return [pair for pair in pairs if all(isinstance(text, str) for text in pair)]
+
+
+def _entries(data: bytes) -> Iterator[Any]:
+    """The items of a JSON list, or of JSON Lines."""
+    text, decoder, end = data.decode(json.detect_encoding(data)), json.JSONDecoder(), 0
+    while start := _NOT_BLANK.search(text, end):
+        value, end = decoder.raw_decode(text, start.start())
+        yield from value if isinstance(value, list) else [value]
+    if not end:
+        raise ValueError("the file is empty")

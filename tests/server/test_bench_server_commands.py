@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
-from graphcomp._cli import bench_serving, clients, workloads
+from graphcomp._cli import bench_serving, clients, measure, workloads
 from tests.server import servers
 
 FIRST, GAP = 0.2, 0.05
@@ -235,6 +235,26 @@ def test_sharegpt_gives_first_turns_of_usual_length(encoding, bench, mock):
     assert [(body["prompt"], body["max_tokens"]) for body in mock.bodies[1:]] == [("héllo", 7)]
     assert (rows()[0]["dataset_name"], rows()[0]["total_input_tokens"]) == ("sharegpt", 6)
     assert "only 1 usable" in result.err
+
+
+def test_sharegpt_may_be_json_lines_with_system_turns(bench, mock):
+    turns = [("system", "Be brief."), ("human", "Why\u2028not?"), ("gpt", "a reply")]
+    entry = {"conversations": [{"from": speaker, "value": text} for speaker, text in turns]}
+    Path("data.jsonl").write_text(f"{json.dumps(entry, ensure_ascii=False)}\n\n" * 2, "utf-8")
+
+    bench("--backend", "vllm", "--dataset-path", "data.jsonl")
+
+    assert [(body["prompt"], body["max_tokens"]) for body in mock.bodies[1:]] == [("Why\u2028not?", 7)] * 2
+
+
+def test_a_result_starts_a_line_of_its_own(tmp_path):
+    path = tmp_path / "result.jsonl"
+    path.write_text('{"run_name": "old"}')
+
+    for name in ("new", "newer"):
+        measure.append(path, {"run_name": name})
+
+    assert [json.loads(line)["run_name"] for line in path.read_text().splitlines()] == ["old", "new", "newer"]
 
 
 @pytest.mark.parametrize(
