@@ -49,6 +49,7 @@ def startup(
 ) -> None:
     """Show what compiling adds to a process's start: with every cache empty, and with only ours kept."""
     measure.append(result_filename)
+    common.check_gpu(device)
     settings = {
         "model": str(locate(model, weights=not dummy_weights)),  # so that no process is timed downloading
         "input_len": input_len,

@@ -54,6 +54,7 @@ def calibrate(
     config = read_config(folder)
     blocks = blocks_of(text, Tokenizer(folder), config, tokens)
 
+    common.check_gpu(device)
     folder = locate(model, weights=not dummy_weights)
     with common.progress(f"Loading {model}"):
         engine = Engine.from_pretrained(

@@ -1,5 +1,6 @@
 """What the commands share: the consoles, and the options that choose and place a model."""
 
+import functools
 import inspect
 from collections.abc import Callable, Collection
 from typing import Annotated, Any, Literal, get_args
@@ -10,6 +11,7 @@ from rich.status import Status
 from rich.text import Text
 from typer.core import TyperCommand
 
+from graphcomp._cli import gpu
 from graphcomp._cli.other_models import OtherModel
 from graphcomp.models import Engine
 from graphcomp.models._config import is_known_family
@@ -113,8 +115,18 @@ def progress(activity: str) -> Status:
     return messages.status(Text(activity))
 
 
+@functools.cache  # a command may load several times
+def check_gpu(device: str | None) -> None:
+    """Call it before a model is loaded on `device`."""
+    if device != "cpu" and (why := gpu.why_unusable()):
+        outcome = "" if device else ", so the model runs on the CPU (--device cpu hides this warning)"
+        warning = f"This machine has an NVIDIA GPU that torch cannot use{outcome}. {why}"
+        messages.print(Text.assemble(("Warning: ", "bold yellow"), warning), soft_wrap=True)
+
+
 def load(model: str, activity: str, **options: Any) -> Engine | OtherModel:
     """The Engine, if it has the model's architecture. The options are `Engine.from_pretrained`'s."""
+    check_gpu(options.get("device"))
     folder = locate(model, weights=False)
     if not is_known_family(folder):
         messages.print(f"{activity} with transformers", soft_wrap=True)

@@ -51,6 +51,7 @@ def fetch(model: str, options: dict[str, Any]) -> Path:
     """Call it outside an event loop, where Ctrl-C could not interrupt a download."""
     for module in ("fastapi", "uvicorn"):
         require(module, "serve")
+    common.check_gpu(options.get("device"))
     return locate(model, weights=not options.get("dummy_weights"))
 
 
