@@ -4,10 +4,11 @@ The status line waits for the first token, so whatever goes wrong before then ge
 """
 
 import asyncio
+import contextlib
 import hmac
 import json
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -16,7 +17,7 @@ from starlette.types import Receive, Scope, Send
 
 from graphcomp._errors import GraphcompError
 from graphcomp.models._server.formats import Call, Chat, Completions, Generate, Json, Served
-from graphcomp.models._server.link import Job, Link, Refusal
+from graphcomp.models._server.link import Link, Refusal
 
 MAX_BODY = 16 * 2**20
 
@@ -24,9 +25,42 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"ca
 _STATUS_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
-def build(link: Link, served: Served, api_key: str | None) -> FastAPI:
+class Deadline:
+    """The moment at which a server that is shutting down gives up on the requests in progress."""
+
+    def __init__(self) -> None:
+        self._when: float | None = None
+        self._timeouts: set[asyncio.Timeout] = set()
+
+    def set(self, seconds: float) -> None:
+        self._when = asyncio.get_running_loop().time() + seconds
+        for timeout in self._timeouts:
+            if timeout.when() is None:
+                timeout.reschedule(self._when)
+
+    @contextlib.asynccontextmanager
+    async def applied(self) -> AsyncIterator[asyncio.Timeout]:
+        """Interrupt the block at that moment, whatever it is waiting for."""
+        timeout = asyncio.timeout_at(self._when)
+        try:
+            async with timeout:
+                self._timeouts.add(timeout)
+                yield timeout
+        except TimeoutError:
+            raise Refusal(503, "The server shut down before the request was done. Send it again.") from None
+        finally:
+            self._timeouts.discard(timeout)
+
+
+def build(link: Link, served: Served, api_key: str | None, deadline: Deadline) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    started = int(time.time())
+    card = {
+        "id": served.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "graphcomp",
+        "max_model_len": served.reader.max_length,
+    }
 
     def authorise(request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
@@ -38,10 +72,9 @@ def build(link: Link, served: Served, api_key: str | None) -> FastAPI:
     def generating(kind: type[Call]) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(request: Request) -> Response:
             authorise(request)
-            body = await _body(request)
-            link.check_room(1)  # a full server does not tokenise
-            # In a thread, so that tokenising a long prompt does not hold up the streams.
-            return Answer(link, await asyncio.to_thread(kind, body, served))
+            async with deadline.applied():
+                body = await _body(request)
+            return Answer(link, deadline, lambda: kind(body, served))
 
         return endpoint
 
@@ -51,8 +84,12 @@ def build(link: Link, served: Served, api_key: str | None) -> FastAPI:
 
     async def models(request: Request) -> Response:
         authorise(request)
-        model = {"id": served.name, "object": "model", "created": started, "owned_by": "graphcomp"}
-        return _json({"object": "list", "data": [model | {"max_model_len": served.reader.max_length}]})
+        return _json({"object": "list", "data": [card]})
+
+    async def model(request: Request) -> Response:
+        authorise(request)
+        served.check_name(request.path_params["name"])
+        return _json(card)
 
     async def stats(request: Request) -> Response:
         authorise(request)
@@ -61,10 +98,11 @@ def build(link: Link, served: Served, api_key: str | None) -> FastAPI:
     app.add_route("/health", health)
     app.add_route("/stats", stats)
     app.add_route("/v1/models", models)
+    app.add_route("/v1/models/{name:path}", model)
     app.add_route("/v1/completions", generating(Completions), ["POST"])
     app.add_route("/v1/chat/completions", generating(Chat), ["POST"])
     app.add_route("/generate", generating(Generate), ["POST"])
-    for kind in (GraphcompError, HTTPException, ClientDisconnect):
+    for kind in (GraphcompError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _refuse)
     return app
 
@@ -72,44 +110,56 @@ def build(link: Link, served: Served, api_key: str | None) -> FastAPI:
 class Answer(Response):
     """Runs a call for as long as its client stays."""
 
-    def __init__(self, link: Link, call: Call) -> None:
+    def __init__(self, link: Link, deadline: Deadline, parse: Callable[[], Call]) -> None:
         super().__init__()
-        self._link, self._call = link, call
+        self._link, self._deadline, self._parse = link, deadline, parse
+        self._is_streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._link.job(self._call.prompts, self._call.settings) as job:
-            watching = asyncio.create_task(_fail_on_disconnect(job, receive))
-            try:
-                if self._call.stream:
-                    await self._stream(job, send)
-                else:
-                    async for _ in job.progress():
-                        pass
-                    await _json(self._call.reply(job.outputs))(scope, receive, send)
-            finally:
-                watching.cancel()
-
-    async def _stream(self, job: Job, send: Send) -> None:
-        begun = False
         try:
-            async for grown in job.progress():
-                if not begun:
-                    begun = True
-                    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                if events := b"".join(_event(self._call.event(output, text)) for output, text in grown):
-                    await send({"type": "http.response.body", "body": events, "more_body": True})
-            last = self._call.last_event(job.outputs)
+            async with self._deadline.applied() as timeout:
+                watching = asyncio.create_task(_expire_on_disconnect(timeout, receive))
+                try:
+                    last = await self._run(await self._prepare(), send)
+                finally:
+                    watching.cancel()
         except Refusal as error:
-            if not begun:
+            if not self._is_streaming:
                 raise
-            last = _error(error.status, str(error))
-        await send({"type": "http.response.body", "body": _event(last) + b"data: [DONE]\n\n"})
+            last = _error(error)
+        if self._is_streaming:
+            await send({"type": "http.response.body", "body": _event(last) + b"data: [DONE]\n\n"})
+        else:
+            await _json(last)(scope, receive, send)
+
+    async def _prepare(self) -> Call:
+        """In threads, so that the streams go on, and in turns, so that it stops when the client leaves."""
+        self._link.check_room(1)
+        call = await asyncio.to_thread(self._parse)
+        self._link.check_room(len(call.prompts))  # a full server does not tokenise
+        while not await asyncio.to_thread(call.tokenise):
+            pass
+        return call
+
+    async def _run(self, call: Call, send: Send) -> object:
+        """Returns the whole reply or, having sent the others, a stream's last event."""
+        with self._link.job(call.prompts, call.settings, continues=call.continues) as job:
+            async for grown in job.progress():
+                if not call.stream:
+                    continue
+                if not self._is_streaming:
+                    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                    self._is_streaming = True
+                if events := b"".join(_event(call.event(output, text)) for output, text in grown):
+                    await send({"type": "http.response.body", "body": events, "more_body": True})
+        return call.last_event(job.outputs) if call.stream else call.reply(job.outputs)
 
 
-async def _fail_on_disconnect(job: Job, receive: Receive) -> None:
+async def _expire_on_disconnect(timeout: asyncio.Timeout, receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-    job.fail(Refusal(400, "The client disconnected."))
+    if not timeout.expired():
+        timeout.reschedule(0)
 
 
 async def _body(request: Request) -> bytes:
@@ -125,16 +175,22 @@ async def _body(request: Request) -> bytes:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        message = f"{error.detail}: {request.method} {request.scope['path']}"
-        return _json(_error(error.status_code, message), error.status_code, dict(error.headers or {}))
-    status = error.status if isinstance(error, Refusal) else 400
-    return _json(_error(status, str(error)), status, _STATUS_HEADERS.get(status))
+    headers = None
+    if isinstance(error, Refusal):
+        refusal, headers = error, _STATUS_HEADERS.get(error.status)
+    elif isinstance(error, HTTPException):
+        refusal = Refusal(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}")
+        headers = dict(error.headers or {})
+    elif isinstance(error, GraphcompError | ClientDisconnect):
+        refusal = Refusal(400, str(error))
+    else:
+        refusal = Refusal(500, f"The server failed with {error!r}.")
+    return _json(_error(refusal), refusal.status, headers)
 
 
-def _error(status: int, message: str) -> Json:
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    return {"error": {"message": message[:1000], "type": kind, "param": None, "code": status}}
+def _error(refusal: Refusal) -> Json:
+    kind = "invalid_request_error" if refusal.status < 500 else "server_error"
+    return {"error": {"message": str(refusal)[:1000], "type": kind, "param": None, "code": refusal.code}}
 
 
 def _json(value: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -142,5 +198,5 @@ def _json(value: object, status: int = 200, headers: dict[str, str] | None = Non
     return Response(json.dumps(value), status, headers, "application/json")
 
 
-def _event(value: Json | None) -> bytes:
+def _event(value: object) -> bytes:
     return b"data: %b\n\n" % json.dumps(value).encode() if value else b""

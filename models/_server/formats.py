@@ -5,8 +5,10 @@ A field is honoured, or has a value that changes nothing, or is refused by name.
 
 import abc
 import json
+import math
 import time
 import uuid
+from collections import deque
 from dataclasses import dataclass
 from operator import length_hint
 from typing import Any
@@ -18,17 +20,30 @@ from graphcomp.models._server.link import Output, Refusal
 
 Json = dict[str, Any]
 
-# Clients send these by default. Each is accepted at the one value that asks for nothing.
-_IDLE: Json = {
-    **dict.fromkeys(["n", "best_of", "repetition_penalty"], 1),
-    **dict.fromkeys(["frequency_penalty", "presence_penalty", "min_p", "min_tokens"], 0),
-    **dict.fromkeys(["echo", "logprobs", "return_logprob", "store"], False),
-    "logit_bias": {},
-    "logprob_start_len": -1,
-    "response_format": {"type": "text"},
-    "skip_special_tokens": True,
-    "tool_choice": "none",
-    "tools": [],
+# The most strings, lists and objects in a request, and the most values of any kind. Python's parser holds
+# the interpreter until it is done, so a wider body would stall every other client.
+MAX_OBJECTS, MAX_VALUES = 2**18, 2**22
+_TURN_SECONDS = 0.01  # how long a batch is tokenised before other requests get a turn
+
+# These label a request, or advise OpenAI on how to run it. No value changes the answer.
+_IGNORED = frozenset(
+    "user safety_identifier metadata store service_tier prediction parallel_tool_calls include_obfuscation "
+    "prompt_cache_key prompt_cache_options prompt_cache_retention".split()
+)
+# Clients send these by default. Each is accepted at the values that ask for nothing.
+_IDLE: dict[str, tuple] = {
+    **dict.fromkeys(["n", "best_of", "repetition_penalty"], (1,)),
+    **dict.fromkeys(["frequency_penalty", "presence_penalty", "min_p", "min_tokens", "top_logprobs"], (0,)),
+    **dict.fromkeys(["echo", "logprobs", "return_logprob"], (False,)),
+    **dict.fromkeys(["tools", "functions", "tool_calls", "annotations"], ([],)),
+    **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
+    "logit_bias": ({},),
+    "logprob_start_len": (-1,),
+    "modalities": (["text"],),
+    "response_format": ({"type": "text"},),
+    "skip_special_tokens": (True,),
+    "suffix": ("",),
+    "verbosity": ("medium",),
 }
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
@@ -38,6 +53,12 @@ class Served:
     name: str
     reader: PromptReader
     max_requests: int
+
+    def check_name(self, name: object) -> None:
+        if name != self.name:
+            raise Refusal(
+                404, f"There is no model {name!r:.200} here. Ask for {self.name!r}.", "model_not_found"
+            )
 
 
 class Fields:
@@ -66,24 +87,26 @@ class Fields:
 
     def finish(self) -> None:
         for key, value in self._left.items():
+            if key in _IGNORED:
+                continue
             if key not in _IDLE:
                 raise GraphcompError(f"{self._name} has the unsupported field {key!r:.60}. Leave it out.")
             idle = _IDLE[key]
-            if value != idle or isinstance(value, bool) != isinstance(idle, bool):  # `logprobs: 0` asks
-                raise GraphcompError(f"{key} is supported only as {json.dumps(idle)}, got {value!r:.60}.")
+            # `logprobs: 0` asks for something, though it equals False.
+            if value not in idle or isinstance(value, bool) != isinstance(idle[0], bool):
+                allowed = " or ".join(map(json.dumps, idle))
+                raise GraphcompError(f"{key} is supported only as {allowed}, got {value!r:.60}.")
 
 
 class Call(abc.ABC):
-    """One request. Making it checks the body, and sets `prompts`, `settings` and `stream`."""
+    """One request. Making it checks the body. `prompts` holds token ids once `tokenise` has finished."""
 
-    prompts: list[list[int]]
+    prompts: list
     settings: Settings
+    continues = True  # whether the answer goes on from the prompt's text, or is a text of its own
 
     def __init__(self, body: bytes, served: Served) -> None:
-        try:
-            fields = Fields(json.loads(body), "The request")
-        except (ValueError, RecursionError) as error:
-            raise GraphcompError(f"The request is not valid JSON: {error}") from None
+        fields = Fields(_load(body), "The request")
         self._served = served
         self._id = uuid.uuid4().hex
         self.stream = flag("stream", fields.take("stream", False))
@@ -103,19 +126,32 @@ class Call(abc.ABC):
     def last_event(self, outputs: list[Output]) -> Json | None:
         return None
 
-    def _read(
-        self, prompts: list, fields: Fields, limit: str, default: int, temperature: float, *, raw: bool = True
-    ) -> None:
-        """Take the sampling settings, which are all that `fields` has left, then tokenise the prompts."""
+    def tokenise(self) -> bool:
+        """Read prompts for a moment. Returns whether all are now read."""
+        reader, end = self._served.reader, time.monotonic() + _TURN_SECONDS
+        while self._unread:
+            index = self._unread.popleft()
+            name = f"Prompt {index}{self._beside}"
+            self.prompts[index] = reader.read(
+                self.prompts[index], name, room=self._room, special_tokens=self.continues
+            )
+            if time.monotonic() > end:
+                break
+        return not self._unread
+
+    def _accept(self, prompts: list, fields: Fields, limit: str, default: int, temperature: float) -> None:
+        """Keep the prompts, and take the sampling settings, which are all that `fields` has left."""
         reader, asked = self._served.reader, fields.take(limit)
         stop, stop_ids = fields.take("stop", []), fields.take("stop_token_ids", [])
-        top_k = fields.take("top_k")
+        top_k, top_p, seed = fields.take("top_k"), fields.take("top_p", 1.0), fields.take("seed")
+        if top_p == 0:  # only the likeliest token is left
+            top_k, top_p = 1, 1.0
         self.settings = Settings.parse(
             max_new_tokens=default if asked is None else whole(limit, asked, 1, reader.max_length - 1),
             temperature=fields.take("temperature", temperature),
             top_k=None if top_k in (-1, 0) else top_k,
-            top_p=fields.take("top_p", 1.0),
-            seed=fields.take("seed"),
+            top_p=top_p,
+            seed=None if seed is None else whole("seed", seed, -(2**63), 2**63 - 1) % 2**63,
             stop=_listed("stop", stop, str) + _listed("stop_token_ids", stop_ids, int),
             ignore_eos=fields.take("ignore_eos", False),
         )
@@ -123,13 +159,12 @@ class Call(abc.ABC):
         if self.settings.stop_strings:
             reader.tokenizer.load()
         whole("The number of prompts in one request", len(prompts), 1, self._served.max_requests)
-        # A limit that the client set is met in full or refused. The default gives way to a long prompt.
-        beside = f", beside {limit} of {asked:,}," if asked else ""
-        # The longest first, so that one too long is refused before the others are tokenised.
-        for index in sorted(range(len(prompts)), key=lambda index: -length_hint(prompts[index])):
-            name = f"Prompt {index}{beside}"
-            prompts[index] = reader.read(prompts[index], name, room=asked or 1, special_tokens=raw)
         self.prompts = prompts
+        # A limit that the client set is met in full or refused. The default gives way to a long prompt.
+        self._room, self._beside = asked or 1, f", beside {limit} of {asked:,}," if asked else ""
+        # Those likeliest to be refused are read first: the empty ones, then the longest.
+        sizes = [length_hint(prompt) or math.inf for prompt in prompts]
+        self._unread = deque(sorted(range(len(prompts)), key=sizes.__getitem__, reverse=True))
 
 
 class Generate(Call):
@@ -143,7 +178,7 @@ class Generate(Call):
         fields.finish()
         given = input_ids if text is None else text
         self._batched = _is_batch(given)
-        self._read(given if self._batched else [given], sampling, "max_new_tokens", 128, 0.0)
+        self._accept(given if self._batched else [given], sampling, "max_new_tokens", 128, 0.0)
 
     def event(self, output: Output, text: str) -> Json:
         info = {
@@ -170,18 +205,18 @@ class Completions(Call):
     _prefix, _reply_object, _event_object = "cmpl", "text_completion", "text_completion"
 
     def _parse(self, fields: Fields) -> None:
-        if (model := fields.take("model", self._served.name)) != self._served.name:
-            raise Refusal(404, f"There is no model {model!r:.200} here. Ask for {self._served.name!r}.")
-        fields.take("user")  # names the caller, and has no bearing on the answer
+        self._served.check_name(model := fields.take("model", self._served.name))
         options = Fields(fields.take("stream_options", {}), "stream_options")
         self._include_usage = flag("include_usage", options.take("include_usage", False))
         options.finish()
         self._head = {"id": f"{self._prefix}-{self._id}", "created": int(time.time()), "model": model}
+        if self._include_usage:
+            self._head["usage"] = None  # until the last event
         self._parse_prompts(fields)
 
     def _parse_prompts(self, fields: Fields) -> None:
         prompt = fields.need("prompt")
-        self._read(prompt if _is_batch(prompt) else [prompt], fields, "max_tokens", 16, 1.0)
+        self._accept(prompt if _is_batch(prompt) else [prompt], fields, "max_tokens", 16, 1.0)
 
     def event(self, output: Output, text: str) -> Json | None:
         if not text and not output.finish_reason:
@@ -208,7 +243,7 @@ class Chat(Completions):
     """`/v1/chat/completions`."""
 
     _prefix, _reply_object, _event_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
-    _begun = False
+    _begun = continues = False
 
     def _parse_prompts(self, fields: Fields) -> None:
         messages = fields.need("messages")
@@ -216,11 +251,12 @@ class Chat(Completions):
             raise GraphcompError(f"messages must be a list of at least one message, got {messages!r:.60}.")
         whole("The number of messages", len(messages), 1, self._served.reader.max_length)
         plain = [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+        self._served.reader.check_size("".join(message["content"] for message in plain), "The chat")
         if (prompt := self._served.reader.tokenizer.chat(plain)) is None:
             raise GraphcompError(f"{self._served.name} has no chat template. Use /v1/completions.")
         limit = fields.spelling("max_completion_tokens", "max_tokens")
         # A request holds pages for all that it may write, so the default is not the model's whole length.
-        self._read([prompt], fields, limit, 1024, 1.0, raw=False)
+        self._accept([prompt], fields, limit, 1024, 1.0)
 
     def _content(self, text: str) -> Json:
         message = {"content": text} if self._begun else {"role": "assistant", "content": text}
@@ -228,17 +264,39 @@ class Chat(Completions):
         return {"delta" if self.stream else "message": message}
 
 
+def _load(body: bytes) -> object:
+    try:
+        text = body.decode("utf-8-sig")
+        # With the escapes gone, every second piece between quotes lies outside the strings.
+        pieces = text.replace("\\\\", "").replace('\\"', "").split('"', 2 * MAX_OBJECTS + 2)
+        syntax = "".join(pieces[::2])
+        objects = len(pieces) // 2 + syntax.count("[") + syntax.count("{")
+        if objects <= MAX_OBJECTS and syntax.count(",") < MAX_VALUES:
+            return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise GraphcompError(f"The request is not valid JSON: {error}") from None
+    raise Refusal(
+        413,
+        f"The request has more than {MAX_OBJECTS:,} strings, lists and objects, or more than "
+        f"{MAX_VALUES:,} values. Split it up.",
+    )
+
+
 def _message(value: object, name: str) -> dict[str, str]:
     fields = Fields(value, name)
     role, content = fields.need("role"), fields.need("content")
     if not isinstance(role, str) or role not in _ROLES:
         raise GraphcompError(f"{name}: role must be one of {', '.join(_ROLES)}, got {role!r:.60}.")
+    author = fields.take("name")
+    if not isinstance(author, str | None):
+        raise GraphcompError(f"{name}: name must be a string, got {author!r:.60}.")
     fields.finish()
     parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
     for part in parts:
         if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
             raise GraphcompError(f"{name}: content must be a string or text parts, got {content!r:.60}.")
-    return {"role": _ROLES[role], "content": "\n".join(part["text"] for part in parts)}
+    message = {"role": _ROLES[role], "content": "\n".join(part["text"] for part in parts)}
+    return message | {"name": author} if author else message
 
 
 def _is_batch(prompt: object) -> bool:

@@ -19,27 +19,34 @@ from graphcomp.models._server import wire
 from graphcomp.models._text import Tokenizer, Transcript
 
 ENGINE_GONE = "The Engine's process has ended."
+_CODES = {
+    401: "invalid_api_key",
+    404: "unknown_url",
+    413: "request_too_large",
+    429: "rate_limit_exceeded",
+    500: "server_error",
+    503: "service_unavailable",
+}
 
 
 class Refusal(GraphcompError):
     """Why a request gets no answer, or not all of it, with the HTTP status that says so."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.code = status, code or _CODES.get(status, "invalid_request")
 
 
 class Output:
     """The continuation of one prompt. `count`, `text` and `finish_reason` are as of the last `advance`."""
 
-    def __init__(self, key: int, index: int, prompt_tokens: int, tokenizer: Tokenizer, stop: tuple[str, ...]):
+    def __init__(self, key: int, index: int, prompt_tokens: int, transcript: Transcript) -> None:
         self.key, self.index, self.prompt_tokens = key, index, prompt_tokens
         self.token_ids: list[int] = []
         self.ending: FinishReason | None = None  # the Engine's, which knows nothing of stop strings
         self.count = 0
         self.finish_reason: FinishReason | None = None
-        self._transcript = Transcript(tokenizer, stop)
-        self._stop = stop
+        self._transcript = transcript
 
     @property
     def text(self) -> str:
@@ -49,7 +56,7 @@ class Output:
         """Read the tokens that have come, and return the text that they add."""
         before, last = len(self.text), len(self.token_ids)
         # Stop strings are sought token by token, so that `count` does not depend on timing.
-        for count in range(self.count + 1 if self._stop else last, last + 1):
+        for count in range(self.count + 1, last + 1):
             self.count, self.finish_reason = count, self.ending if count == last else None
             silent = self.finish_reason == "stop"
             self._transcript.read(self.token_ids, count - silent, final=self.finish_reason is not None)
@@ -108,14 +115,17 @@ class Link(asyncio.Protocol):
         self._asking: deque[asyncio.Future[dict[str, int]]] = deque()
 
     @contextlib.contextmanager
-    def job(self, prompts: list[list[int]], settings: Settings) -> Iterator[Job]:
-        """Start the prompts, and cancel what is left of them on the way out."""
+    def job(self, prompts: list[list[int]], settings: Settings, *, continues: bool) -> Iterator[Job]:
+        """Start the prompts, and cancel what is left of them on the way out.
+
+        With `continues`, each text goes on from its prompt's, and so may begin with a space.
+        """
         self.check_room(len(prompts))
         keyed = {next(self._keys): prompt for prompt in prompts}
-        outputs = [
-            Output(key, index, len(prompt), self._tokenizer, settings.stop_strings)
-            for index, (key, prompt) in enumerate(keyed.items())
-        ]
+        outputs = []
+        for index, (key, prompt) in enumerate(keyed.items()):
+            transcript = Transcript(self._tokenizer, settings.stop_strings, prompt if continues else ())
+            outputs.append(Output(key, index, len(prompt), transcript))
         job = Job(self, outputs)
         self._live |= {output.key: (job, output) for output in outputs}
         self._transport.write(wire.pack("submit", keyed, dataclasses.replace(settings, stop_strings=())))

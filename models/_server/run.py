@@ -18,6 +18,7 @@ from graphcomp.models._server.link import Link
 from graphcomp.models._text import Tokenizer
 
 DRAIN_SECONDS = 60
+_PARTING_SECONDS = 2  # after the drain, for clients to read their errors
 
 
 @dataclass(frozen=True)
@@ -74,14 +75,14 @@ async def front_end(
     link = Link(tokenizer, max_requests)
     transport, _ = await asyncio.get_running_loop().create_connection(lambda: link, sock=connection)
     with contextlib.closing(transport):
-        served = Served(name, await link.ready, max_requests)
+        served, deadline = Served(name, await link.ready, max_requests), app.Deadline()
         config = uvicorn.Config(
-            app.build(link, served, api_key),
+            app.build(link, served, api_key, deadline),
             lifespan="off",
             log_config=None,
             access_log=False,
             proxy_headers=False,
-            timeout_graceful_shutdown=DRAIN_SECONDS,
+            timeout_graceful_shutdown=DRAIN_SECONDS + 2 * _PARTING_SECONDS,
             timeout_keep_alive=75,  # longer than clients keep a connection, so none closes as it is reused
         )
         host, port = listener.getsockname()[:2]
@@ -95,6 +96,11 @@ async def front_end(
             yield Running(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}", link.closed)
         finally:
             server.should_exit = True
+            deadline.set(DRAIN_SECONDS)
+            await asyncio.wait([serving], timeout=DRAIN_SECONDS + _PARTING_SECONDS)
+            # These clients read nothing. uvicorn's own timeout would log a traceback for each.
+            for client in list(server.server_state.connections):
+                client.transport.abort()
             await serving
 
 

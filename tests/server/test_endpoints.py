@@ -2,9 +2,13 @@ import json
 
 import openai
 import pytest
+import tokenizers
+import transformers
+from openai.types import ErrorObject
 
 from graphcomp.models import Engine
 from graphcomp.models._server.app import MAX_BODY
+from graphcomp.models._server.formats import MAX_OBJECTS, MAX_VALUES
 from tests.models import checkpoints
 from tests.server import servers
 
@@ -23,6 +27,18 @@ def test_the_model_is_listed_and_healthy(server, client):
     assert server.ask("/health") == (200, {"status": "ok"})
 
 
+def test_the_model_can_be_retrieved_by_a_name_with_a_slash(solo, tiny):
+    with (
+        servers.around(solo, tiny, name="us/tiny") as server,
+        openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as client,
+    ):
+        assert client.models.retrieve("us/tiny") == client.models.list().data[0]
+        with pytest.raises(openai.NotFoundError) as refusal:
+            client.models.retrieve("tiny")
+
+    assert refusal.value.code == "model_not_found"
+
+
 def test_completions_equal_the_engines(client, solo):
     prompts, settings = ["one", "twenty-two"], {"temperature": 0.8, "top_p": 0.9, "seed": 3}
     expected = solo.generate(prompts, max_new_tokens=16, top_k=50, **settings)
@@ -37,6 +53,7 @@ def test_completions_equal_the_engines(client, solo):
         assert whole.choices[index].finish_reason == pieces[-1].finish_reason == each.finish_reason
         assert not any(piece.finish_reason for piece in pieces[:-1])
     assert last.usage == whole.usage
+    assert all("usage" in chunk.model_fields_set and chunk.usage is None for chunk in chunks)
     assert whole.usage.prompt_tokens == 13
     assert whole.usage.completion_tokens == sum(len(each.token_ids) for each in expected)
 
@@ -96,6 +113,61 @@ def test_fields_that_ask_for_nothing_are_accepted(server):
     assert server.ask(COMPLETIONS, {"prompt": "hi", "max_tokens": 1, "user": "me", **idle})[0] == 200
 
 
+def test_a_chat_may_carry_what_openais_clients_add(client):
+    request = {"model": "tiny", "max_tokens": 4, "temperature": 0}
+    earlier = {"role": "assistant", "content": "a"}
+    plain = client.chat.completions.create(messages=[*HELLO, earlier, *HELLO], **request)
+
+    dressed = client.chat.completions.create(
+        messages=[HELLO[0] | {"name": "me"}, earlier | {"annotations": [], "tool_calls": []}, *HELLO],
+        safety_identifier="me",
+        prompt_cache_key="me",
+        metadata={"run": "1"},
+        store=True,
+        service_tier="auto",
+        modalities=["text"],
+        tools=[],
+        tool_choice="auto",
+        parallel_tool_calls=False,
+        top_logprobs=0,
+        stream_options={"include_obfuscation": False},
+        **request,
+    )
+
+    assert dressed.choices == plain.choices
+
+
+def test_a_top_p_of_zero_is_greedy_and_a_seed_may_be_negative(client):
+    def text(**settings):
+        return client.completions.create(model="tiny", prompt="hi", **settings).choices[0].text
+
+    assert text(top_p=0) == text(temperature=0)
+    assert text(seed=-1) == text(seed=-1) != text(seed=1)
+
+
+def test_a_message_cannot_spell_a_special_token(server):
+    _, reply = server.ask(CHAT, {"messages": [{"role": "user", "content": "<end>"}], "max_tokens": 1})
+
+    assert reply["usage"]["prompt_tokens"] == len("<user><end><reply>")  # a token for each byte
+
+
+def test_a_completion_keeps_its_first_space_and_a_chats_reply_has_none(copy):
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"▁w{i}": i for i in range(264)}, "▁w0"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    backend.decoder = tokenizers.decoders.Metaspace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(copy)
+    engine, greedy = Engine.from_pretrained(copy, device="cpu", **checkpoints.EAGER), {"temperature": 0}
+    [expected] = engine.generate("w1 w2", max_new_tokens=16)
+
+    with servers.around(engine, copy) as server:
+        [completion] = server.ask(COMPLETIONS, {"prompt": "w1 w2", **greedy})[1]["choices"]
+        [chat] = server.ask(CHAT, {"messages": HELLO, "max_tokens": 2, **greedy})[1]["choices"]
+
+    assert completion["text"] == expected.text
+    assert completion["text"].startswith(" w")
+    assert chat["message"]["content"].startswith("w")
+
+
 def test_the_default_length_gives_way_to_a_long_prompt(server):
     _, result = server.ask(COMPLETIONS, {"prompt": "x" * 510, "ignore_eos": True})
 
@@ -127,9 +199,11 @@ def test_the_default_length_gives_way_to_a_long_prompt(server):
         (COMPLETIONS, {"prompt": "a", "stop_token_ids": [264], "stream": True}, 400, "A stop token"),
         (COMPLETIONS, {"prompt": "a", "n": 2}, 400, "n is supported only as 1"),
         (COMPLETIONS, {"prompt": "a", "logprobs": 0}, 400, "logprobs"),
-        (COMPLETIONS, {"prompt": "a", "suffix": "b"}, 400, "unsupported field 'suffix'"),
+        (COMPLETIONS, {"prompt": "a", "suffix": "b"}, 400, "suffix is supported only as"),
         (COMPLETIONS, {"prompt": "a", "model": "other"}, 404, "Ask for 'tiny'"),
-        (COMPLETIONS, {"prompt": ["x" * 600, "x" * 700, 5]}, 400, "Prompt 1 is too long"),
+        (COMPLETIONS, {"prompt": ["x" * 600, "x" * 700]}, 400, "Prompt 1 is too long"),
+        (COMPLETIONS, {"prompt": ["x" * 600, ""]}, 400, "Prompt 1 is empty"),
+        (CHAT, {"messages": HELLO, "tool_choice": "required"}, 400, 'only as "none" or "auto"'),
         (CHAT, {"messages": HELLO * 513}, 400, "The number of messages"),
         (CHAT, {"messages": []}, 400, "messages must be"),
         (CHAT, {"messages": [{"role": "tool", "content": "a"}]}, 400, "messages[0]: role"),
@@ -147,7 +221,7 @@ def test_a_bad_request_is_refused_with_its_cause(path, body, status, message, se
     answered, reply = server.ask(path, body)
 
     assert answered == status
-    assert message in reply["error"]["message"]
+    assert message in ErrorObject.model_validate(reply["error"]).message
 
 
 def test_an_oversized_body_is_refused_whether_or_not_its_size_is_declared(server):
@@ -159,9 +233,18 @@ def test_an_oversized_body_is_refused_whether_or_not_its_size_is_declared(server
     assert "16 MiB" in json.dumps(declared[1])
 
 
+def test_a_wide_body_is_refused_but_brackets_in_text_do_not_count(server):
+    for wide in (b"[]," * MAX_OBJECTS, b'"",' * MAX_OBJECTS, b"1," * MAX_VALUES):
+        assert server.ask(COMPLETIONS, b'{"prompt": [%b 1]}' % wide)[0] == 413
+
+    text = {"user": "\\", "metadata": {"code": '"[{,' * MAX_OBJECTS}}
+    assert server.ask(COMPLETIONS, text | {"prompt": "a", "max_tokens": 1})[0] == 200
+
+
 def test_a_key_guards_everything_but_health(solo, tiny):
+    readable = ["/v1/models", "/v1/models/tiny", "/stats"]
     with servers.around(solo, tiny, api_key="secret") as server:
-        for path, body in [("/v1/models", None), ("/stats", None), (COMPLETIONS, {"prompt": "a"})]:
+        for path, body in [*((path, None) for path in readable), (COMPLETIONS, {"prompt": "a"})]:
             for wrong in ("", "secret", "Basic secret", "Bearer secre", "Bearer secrets", "Bearer é"):
                 assert server.ask(path, body, {"authorization": wrong})[0] == 401
             assert server.ask(path, body)[0] == 401

@@ -73,7 +73,7 @@ def test_when_the_engine_dies_clients_are_told_and_the_server_exits(tiny):
 
         child.kill()
 
-        assert servers.events(streaming)[-1]["error"]["code"] == 503
+        assert servers.events(streaming)[-1]["error"]["code"] == "service_unavailable"
         assert process.wait(servers.PATIENCE) == 1
         assert process.stderr.read().endswith("The Engine's process has ended, so the server stops too.\n")
 

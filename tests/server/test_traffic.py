@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from graphcomp.models._request import Settings
-from graphcomp.models._server import wire, worker
+from graphcomp.models._server import app, formats, run, wire, worker
 from graphcomp.models._server.link import Output
+from graphcomp.models._text import Tokenizer, Transcript
 from tests.server import servers
 
 LONG = {"prompt": "a", "max_tokens": 500, "ignore_eos": True, "temperature": 0}
@@ -42,6 +43,53 @@ def test_a_client_that_leaves_frees_its_pages(stream, server, engine, stalled):
     connection.close()
 
     servers.until(server.is_idle)
+
+
+def test_a_batch_is_tokenised_no_further_once_its_client_has_left(server, monkeypatch):
+    read, answered, prepare = [], threading.Event(), app.Answer._prepare
+
+    async def watched(answer):
+        try:
+            return await prepare(answer)
+        finally:
+            answered.set()
+
+    def encode(tokenizer, text, **options):
+        read.append(text)
+        answered.wait(servers.PATIENCE)
+        return [1]
+
+    monkeypatch.setattr(app.Answer, "_prepare", watched)
+    monkeypatch.setattr(Tokenizer, "encode", encode)
+    monkeypatch.setattr(formats, "_TURN_SECONDS", -1)
+    with contextlib.closing(server.send("/v1/completions", {"prompt": ["a"] * 16})):
+        servers.until(lambda: read)
+    servers.until(answered.is_set)
+
+    assert server.ask("/v1/completions", {"prompt": "b", "max_tokens": 1})[0] == 200
+    assert read == ["a", "b"]
+
+
+def test_requests_that_outlast_the_drain_are_told_so(solo, tiny, monkeypatch, capfd):
+    step = solo._scheduler.step
+
+    def one_token_each():
+        time.sleep(0.005)
+        return [] if any(request.token_ids for request in solo._scheduler._running) else step()
+
+    monkeypatch.setattr(run, "DRAIN_SECONDS", 0)
+    monkeypatch.setattr(solo._scheduler, "step", one_token_each)
+    with servers.around(solo, tiny) as server:
+        streaming = server.send("/v1/completions", LONG | {"stream": True}).getresponse()
+        uploading = server.send("/v1/completions", b"{", {"content-length": "100"})
+        waiting = server.send("/v1/completions", LONG)
+        wait_for_requests(server, 2)
+
+    responses = [uploading.getresponse(), waiting.getresponse()]
+    assert [each.status for each in responses] == [503, 503]
+    for reply in (servers.events(streaming)[-1], *map(json.load, responses)):
+        assert "shut down" in reply["error"]["message"]
+    assert "Traceback" not in capfd.readouterr().err
 
 
 def test_a_full_queue_gets_429_until_there_is_room(server, stalled):
@@ -113,7 +161,7 @@ def test_the_engine_does_not_wait_for_a_front_end_that_reads_nothing(solo):
 @given(st.text("aé€😀<", min_size=1), st.lists(st.integers(1, 7), min_size=1), st.sampled_from([(), ("€a",)]))
 def test_text_never_splits_a_character_however_tokens_are_grouped(solo, text, sizes, stop):
     ids, pieces = solo._tokenizer.encode(text), []
-    output = Output(0, 0, 1, solo._tokenizer, stop)
+    output = Output(0, 0, 1, Transcript(solo._tokenizer, stop))
 
     while not output.finish_reason:
         output.token_ids = ids[: len(output.token_ids) + sizes[len(pieces) % len(sizes)]]
