@@ -13,7 +13,7 @@ from graphcomp._split_op import split_op
 from graphcomp.custom_ops._checks import FLOATS, positive_number, whole_number
 from graphcomp.custom_ops._gradients import without_gradient
 from graphcomp.custom_ops._moe import padding
-from graphcomp.custom_ops._moe.layer import MAX_EXPERTS, Layer, reference, shares_scale, uses_kernels
+from graphcomp.custom_ops._moe.layer import MAX_EXPERTS, Layer, reference, uses_kernels
 from graphcomp.custom_ops._quantized.schemes import Packed, check_device
 from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 
@@ -83,7 +83,6 @@ class Experts(nn.Module):
     def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         """Take `[tokens, H]`, and `[tokens, k]` twice; return `[tokens, H]`. Id -1 contributes nothing."""
         w13, w2 = _tensors(self.w13), _tensors(self.w2)
-        op = _mixing_experts if shares_scale(self.scheme, w13[-1]) else _experts
         arguments = (
             x,
             topk_weights,
@@ -95,9 +94,9 @@ class Experts(nn.Module):
             self.routed_scaling_factor,
         )
         if self.scheme is None or not torch.is_grad_enabled():
-            return op(*arguments)
+            return _experts(*arguments)
         output = x.new_empty(x.shape)
-        without_gradient(_NO_GRADIENT, lambda: output.copy_(op(*arguments)), output, x, topk_weights)
+        without_gradient(_NO_GRADIENT, lambda: output.copy_(_experts(*arguments)), output, x, topk_weights)
         return output
 
     def extra_repr(self) -> str:
@@ -174,7 +173,4 @@ def _empty(x: Tensor, *rest: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
-_experts = split_op("graphcomp::experts", fake=_empty, capturable=padding.Hooks(mixes_rows=False))(_run)
-_mixing_experts = split_op(
-    "graphcomp::mixing_experts", fake=_empty, capturable=padding.Hooks(mixes_rows=True)
-)(_run)
+_experts = split_op("graphcomp::experts", fake=_empty, capturable=padding.Hooks())(_run)

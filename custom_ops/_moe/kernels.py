@@ -53,7 +53,6 @@ def sort_kernel(
     live_pairs: tl.tensor,  # [pairs]: whether the pair's token is real, and its expert is held
     order: tl.tensor,  # [tiles, BM]: each tile's pairs, then -1
     owners: tl.tensor,  # [tiles]: each tile's expert, or -1
-    scales: tl.tensor,  # [2], cleared for `scale_kernel`
     span: tl.tensor,
     pairs: tl.tensor,
     tiles: tl.tensor,
@@ -91,7 +90,6 @@ def sort_kernel(
         is_used = at + step < mine
         is_spare = (expert == E - 1) & (start + at + step < tiles)
         tl.store(owners + start + at + step, tl.where(is_used, expert, -1), is_used | is_spare)
-    tl.store(scales + tl.arange(0, 2), 0.0, expert == 0)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graphcomp._compiler.launch import has_kernels
-from graphcomp.custom_ops._quantized.schemes import FP8, LARGEST, TINY, Packed, linear_reference
+from graphcomp.custom_ops._quantized.schemes import Packed, linear_reference
 
 MAX_EXPERTS = 4096  # kernels hold a number for each in their registers
 
@@ -30,11 +30,6 @@ class Real(NamedTuple):
     span: int = 1
 
 
-def shares_scale(scheme: str | None, input_scale: Tensor | None) -> bool:
-    """Whether one activation scale is worked out from all rows, so that each depends on the others."""
-    return scheme == "w4a8" and input_scale is None
-
-
 def uses_kernels(*tensors: Tensor) -> bool:
     """The kernels have no gradient, so autograd follows the references."""
     needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
@@ -49,19 +44,11 @@ def reference(x: Tensor, weights: Tensor, ids: Tensor, layer: Layer, real: Real 
     tokens, slots = torch.where((ids >= 0) & (ids < len(layer.w13.values)))
     if len(tokens):
         owners, scheme = ids[tokens, slots], layer.scheme
-        gate, up = _product(x[tokens], owners, _scaled(layer.w13, scheme, x[:count]), scheme).chunk(2, dim=1)
+        gate, up = _product(x[tokens], owners, layer.w13, scheme).chunk(2, dim=1)
         inner = F.silu(gate) * up
-        down = _product(inner, owners, _scaled(layer.w2, scheme, inner), scheme)
+        down = _product(inner, owners, layer.w2, scheme)
         total = total.index_add(0, tokens, down * weights[tokens, slots, None].float())
     return (total * layer.factor).to(x.dtype)
-
-
-def _scaled(weight: Packed, scheme: str | None, inputs: Tensor) -> Packed:
-    if not shares_scale(scheme, weight.input_scale):
-        return weight
-    # One request's overflow must not spoil the rest of its batch.
-    peak = inputs.float().nan_to_num(0, 0, 0).abs().amax().clamp_min(TINY)
-    return weight._replace(input_scale=peak / torch.full_like(peak, LARGEST[FP8]))
 
 
 def _product(rows: Tensor, owners: Tensor, weight: Packed, scheme: str | None) -> Tensor:

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from graphcomp._compiler.launch import has_kernels
 from graphcomp._context import get_forward_context
-from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops._backend import AttentionBackend
 from graphcomp.custom_ops._batch import Batch
 from graphcomp.custom_ops._moe.layer import Real
@@ -33,13 +32,11 @@ _counts: weakref.WeakKeyDictionary[AttentionBackend, _Count] = weakref.WeakKeyDi
 
 @dataclass(frozen=True)
 class Hooks:
-    """Where no batch gives the count, an op that `mixes_rows` runs between graphs, on the real rows alone."""
-
-    mixes_rows: bool
+    """Where no batch gives the count, padded rows are computed like real ones."""
 
     def key(self, context: Any) -> Hashable | None:
         if (found := _batch_and_backend(context)) is None:
-            return None if self.mixes_rows else ()
+            return ()
         _, backend = found
         waits = backend.cache.device.type != "cpu" and not has_kernels(backend.cache.device)
         return None if waits else backend._identity
@@ -48,11 +45,6 @@ class Hooks:
         if (found := _batch_and_backend(context)) is None:
             return
         batch, backend = found
-        if self.mixes_rows and batch.tokens > padded_tokens:
-            raise GraphcompError(
-                f"The experts got {padded_tokens} rows, but the batch describes {batch.tokens} tokens, so "
-                "padding cannot be told from them. Call them inside `forward_context(batch=None)`."
-            )
         _written(batch, backend).prepared = (batch, padded_tokens)
 
 

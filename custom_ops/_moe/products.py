@@ -1,4 +1,4 @@
-"""The grouped product, and the kernels that quantise its input. Their reference is in `layer.py`.
+"""The grouped product, and the kernel that quantises its input. Their reference is in `layer.py`.
 
 Each program multiplies one tile's pairs by some rows of their expert's weight. The weight is the left
 operand, whose side of a tensor core is 64 long, so that a tile of few pairs wastes little.
@@ -9,7 +9,7 @@ import triton.language as tl
 
 from graphcomp.custom_ops._fusion.products import dot
 from graphcomp.custom_ops._moe.kernels import follow
-from graphcomp.custom_ops._quantized.kernels import TINY, product, store_row
+from graphcomp.custom_ops._quantized.kernels import product, store_row
 
 
 @triton.jit(do_not_specialize=["tiles", "rows"])
@@ -85,24 +85,6 @@ def _floating(
         inputs = tl.load(x[None, :] + at + k[:, None], is_live[None, :] & is_inside[:, None], 0.0)
         total = dot(weights, inputs, total)
     return total
-
-
-@triton.jit
-def scale_kernel(
-    x: tl.tensor,  # [rows, K]
-    live: tl.tensor,  # [rows]: those that count
-    scale: tl.tensor,  # [1], zero at first
-    K: tl.constexpr,
-    BK: tl.constexpr,  # at least K
-    PDL: tl.constexpr,
-) -> None:
-    """One e4m3 scale for all rows: the largest of their own. A maximum is the same in any order."""
-    follow(PDL)
-    row, k = tl.program_id(0).to(tl.int64), tl.arange(0, BK)
-    if tl.load(live + row) != 0:
-        size = tl.abs(tl.load(x + row * K + k, k < K, 0.0).to(tl.float32))
-        peak = tl.maximum(tl.max(tl.where(size < float("inf"), size, 0.0)), TINY)
-        tl.atomic_max(scale, tl.div_rn(peak, 448.0), sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -9,8 +9,8 @@ from torch import Tensor
 from graphcomp._compiler.binaries import compiling_ahead
 from graphcomp._compiler.launch import dependent_launch, interpreted, launch, power_of_two
 from graphcomp.custom_ops._moe.kernels import combine_kernel, route_kernel, sort_kernel
-from graphcomp.custom_ops._moe.layer import Layer, Real, shares_scale
-from graphcomp.custom_ops._moe.products import product_kernel, rows_kernel, scale_kernel
+from graphcomp.custom_ops._moe.layer import Layer, Real
+from graphcomp.custom_ops._moe.products import product_kernel, rows_kernel
 from graphcomp.custom_ops._moe.tiles import Tiles, choose, depth_for
 from graphcomp.custom_ops._quantized.schemes import SCHEMES, Packed
 
@@ -24,7 +24,6 @@ class _Sorted(NamedTuple):
     live_pairs: Tensor
     order: Tensor
     owners: Tensor
-    scales: Tensor
 
 
 def route(logits: Tensor, weights: Tensor, ids: Tensor, renormalize: bool) -> None:
@@ -91,7 +90,6 @@ def _sort(ids: Tensor, layer: Layer, real: Real | None, size: int) -> _Sorted:
         ids.new_empty(count, dtype=torch.int8),
         ids.new_empty((tiles, size), dtype=torch.int32),
         ids.new_empty(tiles, dtype=torch.int32),
-        ids.new_empty(2, dtype=torch.float32),
     )
     launch(
         sort_kernel,
@@ -153,17 +151,8 @@ def _product(
 
 
 def _quantize(x: Tensor, weight: Packed, scheme: str, pairs: _Sorted, gated: bool) -> tuple[Tensor, Tensor]:
-    (rows, depth), groups, scale = x.shape, weight.scales.shape[2], weight.input_scale
+    (rows, depth), groups = x.shape, weight.scales.shape[2]
     live = pairs.live_tokens if gated else pairs.live_pairs
-    shape = {
-        "K": depth,
-        "BK": power_of_two(depth),
-        "PDL": dependent_launch(x.device),
-        "num_warps": _warps(depth),
-    }
-    if shares_scale(scheme, scale):
-        scale = pairs.scales[int(gated)]
-        launch(scale_kernel, (rows,), x, live, scale, **shape)
     is_floating = SCHEMES[scheme].activations is None
     numbers = x.new_empty(x.shape, dtype=x.dtype if is_floating else torch.int8)
     summary = x.new_empty((1 + groups * is_floating, rows), dtype=torch.float32)
@@ -172,13 +161,16 @@ def _quantize(x: Tensor, weight: Packed, scheme: str, pairs: _Sorted, gated: boo
         (rows,),
         x,
         live,
-        scale,
+        weight.input_scale,
         numbers,
         summary,
         rows,
         SCHEME=scheme,
         GROUP=depth // groups,
-        **shape,
+        K=depth,
+        BK=power_of_two(depth),
+        PDL=dependent_launch(x.device),
+        num_warps=_warps(depth),
     )
     return numbers, summary
 

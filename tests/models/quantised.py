@@ -47,15 +47,7 @@ def fp8_rows(x):
     return fp8(x, x.abs().amax(-1, keepdim=True) / 448)
 
 
-def fp8_whole(x):
-    return fp8(x, x.abs().max() / 448)
-
-
-ROUNDING = {  # of the inputs of a linear layer, and of the experts'
-    "w8a16": (unrounded, unrounded),
-    "w8a8": (int8_rows, int8_rows),
-    "w4a8": (fp8_rows, fp8_whole),
-}
+ROUNDING = {"w8a16": unrounded, "w8a8": int8_rows, "w4a8": fp8_rows}  # of a product's inputs
 
 
 class SeparateExperts(nn.ModuleList):
@@ -102,12 +94,12 @@ def projections(model):
 
 
 def round_activations(model, scheme):
-    linears, experts = ROUNDING[scheme]
+    rounded = ROUNDING[scheme]
     for module in projections(model).values():
-        module.register_forward_pre_hook(lambda _, inputs: linears(*inputs))
+        module.register_forward_pre_hook(lambda _, inputs: rounded(*inputs))
     for module in model.modules():
         if isinstance(module, SeparateExperts):
-            module.rounding = experts, experts
+            module.rounding = rounded, rounded
     return model
 
 

@@ -78,8 +78,7 @@ def _rounded(rows, scheme, weight):
     peak = rows.abs().amax(1, keepdim=True).clamp_min(1e-10)
     if scheme == "w8a8":
         return rows.sign() * (rows.abs() / (peak / 127) + 0.5).floor() * (peak / 127)
-    scale = (peak.max() if scheme == "w4a8" else peak) / 448
-    scale = scale if weight.input_scale is None else weight.input_scale.double()
+    scale = peak / 448 if weight.input_scale is None else weight.input_scale.double()
     return (rows / scale).clamp(-448, 448).to(torch.float8_e4m3fn).double() * scale
 
 

@@ -33,6 +33,15 @@ def test_each_token_sums_its_experts(kind):
     assert experts(x[:0], *route(x[:0], 3)).shape == (0, 128)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_large_token_leaves_its_neighbours_as_they_are(kind):
+    experts, x, (weights, ids) = make(kind), torch.randn(4, 128, device=DEVICE), routing(4, 2, 0, 4)
+    expected = experts(x, weights, ids)
+    x[0] *= 1000
+
+    assert torch.equal(experts(x, weights, ids)[1:], expected[1:])
+
+
 def test_routing_keeps_the_likeliest_and_breaks_ties_by_id():
     logits = torch.tensor([[1.0, 4.0, 1.0, 4.0, 0.0], [2.0, 1.0, 1.0, 1.0, 5.0]], device=DEVICE).log()
     weights, ids = route(logits, 3, renormalize=False)
@@ -102,8 +111,7 @@ def test_one_trace_and_one_recording_serve_a_bucket_and_padding_changes_nothing(
     backend = AttentionBackend(KVCache([Attention(0, 1, 1, 16)], 1, device=DEVICE))
     inputs = [torch.randn(tokens, 128, device=DEVICE) / 64 for tokens in (2, 3, 1, 4, 2)]
     expected = list(map(model, inputs))
-    mode = "full" if has_batch or kind == "float" else "piecewise"
-    graphcomp.compile(model, dynamic={"x": 0}, compiler="eager", mode=mode, capture_sizes=(4,), strict=True)
+    graphcomp.compile(model, dynamic={"x": 0}, compiler="eager", mode="full", capture_sizes=(4,), strict=True)
 
     for x, result in zip(inputs, expected, strict=True):
         fields = {"batch": Batch([[0]], [0], [len(x)]), "attention": backend} if has_batch else {}
