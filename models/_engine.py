@@ -183,7 +183,7 @@ class Engine:
             runner.warmup()
 
     def clear_prefix_cache(self) -> None:
-        """Changes to the model do this by themselves, unless a weight is written through `.data`."""
+        """Changes to the model do this by themselves, except a write of a few values through `.data`."""
         with self._scheduler.lock:
             self._scheduler.pages.forget()
 

@@ -11,10 +11,11 @@ token shows it, and the request can still start again by itself.
 
 from dataclasses import dataclass, field
 
-from torch import nn
-
 from graphcomp._tracing.survey import Snapshot
 from graphcomp.custom_ops import KVCache
+from graphcomp.models import _shard
+from graphcomp.models._decoder import Decoder
+from graphcomp.models._fingerprint import Fingerprint
 from graphcomp.models._options import option
 from graphcomp.models._request import Request, flag
 
@@ -26,7 +27,7 @@ class PrefixOptions:
     def __post_init__(self) -> None:
         flag("prefix_cache", self.prefix_cache)
 
-    def pages(self, cache: KVCache, model: nn.Module, *, decodes_exactly: bool) -> "Pages":
+    def pages(self, cache: KVCache, model: Decoder, *, decodes_exactly: bool) -> "Pages":
         """An answer's blocks are kept only if decoding gives the keys and values that a prefill would."""
         return SharedPages(cache, model, keeps_answers=decodes_exactly) if self.prefix_cache else Pages(cache)
 
@@ -83,10 +84,11 @@ class Prefix:
 
 
 class SharedPages(Pages):
-    def __init__(self, cache: KVCache, model: nn.Module, *, keeps_answers: bool) -> None:
+    def __init__(self, cache: KVCache, model: Decoder, *, keeps_answers: bool) -> None:
         super().__init__(cache)
         self._keeps_answers = keeps_answers
-        self._model, self._snapshot = model, Snapshot(model)
+        self._model = model
+        self._remember_model()
         self._root = Prefix()
         self._idle: dict[Prefix, None] = {}  # the least recently used first, and a block before its parent
 
@@ -95,9 +97,12 @@ class SharedPages(Pages):
         return self._cache.free_blocks + len(self._idle)
 
     def arrive(self, *requests: Request) -> None:
-        if not self._snapshot.holds():
+        is_same = self._snapshot.holds() and self._fingerprint.holds()
+        if self._model.config.shard:  # a write may touch one rank's share alone, and all must share alike
+            is_same = all(_shard.least([is_same], self._cache.device))
+        if not is_same:
             self.forget()
-            self._snapshot = Snapshot(self._model)
+            self._remember_model()
         for request in requests:
             request.prefix = self._root
 
@@ -126,6 +131,10 @@ class SharedPages(Pages):
             # The answer is the start of a chat's next prompt. Its last token was never read.
             self._follow(request, request.prompt + request.token_ids[:-1], borrows=True)
         self._let_go(request)
+
+    def _remember_model(self) -> None:
+        self._snapshot = Snapshot(self._model)
+        self._fingerprint = Fingerprint(self._snapshot.tensors)
 
     def _follow(self, request: Request, tokens: list[int], *, borrows: bool) -> None:
         """Go down the tree: use the blocks that it has, and add those that the request has filled."""

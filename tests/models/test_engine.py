@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from graphcomp import GraphcompError
 from graphcomp.models import Engine
-from graphcomp.models._request import Settings
+from graphcomp.models._request import Request, Settings
 from graphcomp.models._text import Tokenizer, Transcript
 from tests.models import checkpoints
 from tests.models.checkpoints import all_pages_are_free, token_ids
@@ -183,6 +183,27 @@ def test_scores_equal_transformers(options, load, tiny):
     assert engine.score(PROMPTS[0]) == []
     assert len(engine.score("four")) == 3
     assert all_pages_are_free(engine)
+
+
+def test_a_stream_does_no_work_for_prompts_that_wait(load, monkeypatch):
+    class Counted(Request):
+        looks = 0
+
+        def __getattribute__(self, name):
+            Counted.looks += 1
+            return super().__getattribute__(name)
+
+    def looks(count):
+        tokens = engine.stream([[1]] * count, **PLAIN)
+        next(tokens)
+        Counted.looks = 0
+        next(tokens)
+        return Counted.looks
+
+    monkeypatch.setattr("graphcomp.models._engine.Request", Counted)
+    engine = load(max_batch=1)
+
+    assert looks(200) == looks(2) > 0
 
 
 def test_an_abandoned_stream_frees_its_pages(engine):

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from graphcomp import GraphcompError
-from tests.models.checkpoints import prompts
+from tests.models.checkpoints import prompts, write
 
 BLOCK = 64
 FIRST, SECOND, THIRD = prompts(200, 200, 200)
@@ -113,10 +113,22 @@ def set_attribute(engine):
 
 def write_through_data(engine):
     engine.model.body.layers[0].down.weight.data.mul_(3)
+
+
+def replace_data(engine):
+    weight = engine.model.body.layers[0].down.weight
+    weight.data = weight * 3
+
+
+def write_one_value_and_clear(engine):
+    engine.model.body.layers[0].down.weight.data[0, 1] = 30
     engine.clear_prefix_cache()
 
 
-@pytest.mark.parametrize("change", [scale_in_place, add_hook, set_attribute, write_through_data])
+@pytest.mark.parametrize(
+    "change",
+    [scale_in_place, add_hook, set_attribute, write_through_data, replace_data, write_one_value_and_clear],
+)
 def test_a_changed_model_reads_its_prompts_again(engine, sharing, change):
     tokens(sharing, FIRST)
     change(engine)
@@ -124,6 +136,22 @@ def test_a_changed_model_reads_its_prompts_again(engine, sharing, change):
 
     assert tokens(sharing, FIRST) == tokens(engine, FIRST)
     assert sharing.read == len(FIRST)
+
+
+@pytest.mark.parametrize("quantize", [None, "w8a8"])
+def test_a_write_through_data_to_the_end_of_any_weight_is_noticed(load, tmp_path, quantize):
+    """The end of a weight is its last expert, or the last of the projections that it joins."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    write(tmp_path, "Mixtral", num_hidden_layers=1, num_local_experts=8)
+    sharing = counted(load(tmp_path, prefix_cache=True, quantize=quantize, device=device))
+    tokens(sharing, FIRST[:65], count=1)
+
+    for name, weight in sharing.model.state_dict().items():
+        tokens(sharing, FIRST[:65], count=1)
+        assert sharing.read == 1
+        weight.data[-len(weight) // 8 :].neg_()
+        tokens(sharing, FIRST[:65], count=1)
+        assert sharing.read == 65, name
 
 
 def test_a_failed_step_leaves_nothing_to_share(engine, sharing, monkeypatch):
