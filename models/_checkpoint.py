@@ -84,6 +84,8 @@ def randomise(model: Decoder) -> None:
 
 def load(model: Decoder, folder: Path) -> None:
     config, tensors, head = model.config, Tensors(folder), model.head.output
+    if config.tied and "lm_head.weight" in tensors and "model.embed_tokens.weight" not in tensors:
+        tensors.rename("lm_head.weight", "model.embed_tokens.weight")  # a saver may keep either name
     if config.tied and ("lm_head.weight" in tensors or "lm_head.weight_packed" in tensors):
         # As in transformers, a head stored in a tied checkpoint wins over the embedding.
         head.weight = nn.Parameter(torch.empty_like(head.weight), requires_grad=False)

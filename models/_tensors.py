@@ -45,6 +45,9 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
+    def rename(self, name: str, new_name: str) -> None:
+        self._entries[new_name] = self._entries.pop(name)
+
     def order(self, name: str) -> int:
         """Reading in this order goes through each file from its start to its end."""
         return self._entries[name].order

@@ -1,6 +1,7 @@
 """EAGLE heads, and the names of their tensors in published checkpoints.
 
-A head shares the target's embedding, unless it is of another width. EAGLE-1 shares the output layer too.
+A head shares the target's embedding, unless it is of another width. EAGLE-1 shares the output layer too,
+as does an EAGLE-3 head that comes without one.
 """
 
 import dataclasses
@@ -132,19 +133,23 @@ class Eagle3(EagleHead):
     ) -> None:
         """It reads the inputs of the target's layers `taps`, and proposes from `size` tokens."""
         super().__init__(config, tensors)
-        self.taps, hidden = taps, config.hidden_size
+        self.taps, self._size, hidden = taps, size, config.hidden_size
         self.fc = nn.Linear(
             len(taps) * target.hidden_size, hidden, bias=tensors is not None and "fc.bias" in tensors
         )
         self.body, self.head = Eagle3Body(config, target), Head(dataclasses.replace(config, vocab_size=size))
         if hidden != target.hidden_size:
             self.body.embedding = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, hidden))
+        elif size == target.vocab_size and tensors is not None and "lm_head.weight" not in tensors:
+            del self.head.output  # `load` puts the target's here
 
     def places(self) -> Iterator[tuple[str, Tensor]]:
         body, tensors = self.body, self._tensors
         layer = "layers.0" if tensors is not None and "layers.0.hidden_norm.weight" in tensors else "midlayer"
-        modules = {"fc": self.fc, "norm": self.head.norm, "lm_head": self.head.output}
+        modules = {"fc": self.fc, "norm": self.head.norm}
         modules |= {f"{layer}.input_layernorm": body.token_norm, f"{layer}.hidden_norm": body.state_norm}
+        if hasattr(self.head, "output"):
+            modules["lm_head"] = self.head.output
         if hasattr(body, "embedding"):
             modules["embed_tokens"] = body.embedding
         for name, module in modules.items():
@@ -158,10 +163,12 @@ class Eagle3(EagleHead):
     def load(self, target: Decoder) -> None:
         self.vocabulary = self._read_vocabulary().to(target.body.rotary.device)
         super().load(target)
+        if not hasattr(self.head, "output"):
+            self.head.output = target.head.output
         target.body.taps = self.taps
 
     def _read_vocabulary(self) -> Tensor:
-        tensors, size, tokens = self._tensors, self.head.output.out_features, self.config.vocab_size
+        tensors, size, tokens = self._tensors, self._size, self.config.vocab_size
         vocabulary = torch.arange(size)
         if tensors is not None and "d2t" in tensors:
             vocabulary += tensors.read("d2t", (size,), (torch.int64, torch.int32))

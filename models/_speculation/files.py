@@ -79,7 +79,8 @@ def _head(name: str, folder: Path, fields: Fields, tensors: Tensors | None, targ
         has_biases = f"{layer}.self_attn.q_proj.bias" in tensors
     # A head's layers are Llama's, whatever the family of its target.
     config = read_config(folder, model_type="llama", architectures=None)
-    config = dataclasses.replace(config, qkv_bias=config.qkv_bias or has_biases)
+    windows = _windows(fields, config.layers)
+    config = dataclasses.replace(config, qkv_bias=config.qkv_bias or has_biases, windows=windows)
 
     hidden = fields.count("target_hidden_size", config.hidden_size) if is_third else config.hidden_size
     sizes = (
@@ -106,6 +107,14 @@ def _head(name: str, folder: Path, fields: Fields, tensors: Tensors | None, targ
         )
     size = fields.count("draft_vocab_size", config.vocab_size, most=config.vocab_size)
     return Eagle3(config, tensors, target, tuple(taps), size)
+
+
+def _windows(fields: Fields, layers: int) -> tuple[int | None, ...]:
+    """A head may have a window, though Llama has none. Its `layer_types` may be the target's longer list."""
+    if fields.get("sliding_window") is None or not fields.flag("use_sliding_window", True):
+        return (None,) * layers
+    window, kinds = fields.count("sliding_window"), fields.strings("layer_types")
+    return tuple(None if kinds[at : at + 1] == ["full_attention"] else window for at in range(layers))
 
 
 def _check_tokens(

@@ -12,7 +12,7 @@ from transformers.models.llama import modeling_llama as llama
 class Head(nn.Module):
     """Its state dict has the published names. It reads a whole sequence at once, with no cache."""
 
-    def __init__(self, target, version, *, draft_vocab_size=None, **settings):
+    def __init__(self, target, version, *, draft_vocab_size=None, has_output=True, **settings):
         super().__init__()
         names = ("vocab_size", "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")
         sizes = {name: getattr(target.config, name) for name in names} | {"intermediate_size": 64}
@@ -35,7 +35,8 @@ class Head(nn.Module):
             for name in ("q_proj", "k_proj", "v_proj"):
                 width = getattr(self.midlayer.self_attn, name).out_features
                 setattr(self.midlayer.self_attn, name, nn.Linear(2 * hidden, width, bias=False))
-            self.lm_head = nn.Linear(hidden, size, bias=False)
+            if has_output:
+                self.lm_head = nn.Linear(hidden, size, bias=False)
             tokens = torch.randperm(config.vocab_size, generator=torch.Generator().manual_seed(0))[
                 :size
             ].sort()[0]
@@ -70,14 +71,19 @@ class Head(nn.Module):
         if self.version == 1:
             return target.lm_head(output[0, 0]).log_softmax(-1)
         odds = torch.full((self.config.vocab_size,), -torch.inf)
-        return odds.masked_scatter(self.t2d, self.lm_head(self.norm(output[0, 0])).log_softmax(-1))
+        lm_head = getattr(self, "lm_head", target.lm_head)
+        return odds.masked_scatter(self.t2d, lm_head(self.norm(output[0, 0])).log_softmax(-1))
 
     def forward(self, tokens, states):
         embedded = getattr(self, "embed_tokens", self.target[0].model.embed_tokens)(tokens)
         length = tokens.shape[1]
+        hidden, window = (
+            torch.full((1, 1, length, length), -torch.inf),
+            getattr(self.config, "sliding_window", length),
+        )
         context = {
             "position_embeddings": self.rotary(states, torch.arange(length)[None]),
-            "attention_mask": torch.full((1, 1, length, length), -torch.inf).triu(1),
+            "attention_mask": hidden.triu(1) + hidden.tril(-window),
         }
         if self.version == 1:
             x = self.fc(torch.cat((embedded, states), -1))

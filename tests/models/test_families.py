@@ -128,6 +128,18 @@ def test_a_tied_checkpoint_that_also_stores_its_head(same, load, copy):
     assert (engine.model.head.output.weight is engine.model.body.embedding.weight) == same
 
 
+def test_a_tied_checkpoint_that_stores_only_its_head(load, copy):
+    tensors = safetensors.torch.load((copy / "model.safetensors").read_bytes())
+    del tensors["model.embed_tokens.weight"]
+    safetensors.torch.save_file(tensors, copy / "model.safetensors", {"format": "pt"})
+    checkpoints.edit_config(copy, tie_word_embeddings=True)
+
+    engine = load(copy)
+
+    assert_matches_transformers(engine, copy, PROMPTS[1:2])
+    assert engine.model.head.output.weight is engine.model.body.embedding.weight
+
+
 def test_dummy_weights_need_only_a_config_and_are_seeded(load, copy):
     for path in copy.iterdir():
         if path.name != "config.json":

@@ -40,6 +40,7 @@ def heads(target):
         "eagle": Head(model, 1, num_hidden_layers=2, attention_bias=True),
         "eagle3": Head(model, 3, draft_vocab_size=9, rope_theta=500.0),
         "narrow eagle3": Head(model, 3, hidden_size=32, num_key_value_heads=1),
+        "windowed eagle3 with no output layer": Head(model, 3, has_output=False, sliding_window=5),
     }
 
 
@@ -50,6 +51,7 @@ def drafts(heads, tmp_path_factory):
         "eagle": "pytorch_model.bin",
         "eagle3": "pytorch_model.bin",
         "narrow eagle3": "model.safetensors",
+        "windowed eagle3 with no output layer": "model.safetensors",
     }
     sizes = SIZES | {"hidden_size": 32, "num_key_value_heads": 1, "num_hidden_layers": 2}
     model = checkpoints.write(root / "model", "Qwen3", **sizes)
@@ -91,7 +93,7 @@ def test_tokens_equal_plain_decoding(kind, load, target, drafts, expected):
     assert all_pages_are_free(engine)
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "narrow eagle3"])
+@pytest.mark.parametrize("kind", [*KINDS, "narrow eagle3", "windowed eagle3 with no output layer"])
 def test_every_candidate_has_the_odds_that_transformers_modules_give(
     kind, load, target, drafts, heads, monkeypatch
 ):
@@ -122,6 +124,20 @@ def test_every_candidate_has_the_odds_that_transformers_modules_give(
             assert tokens[children] == likeliest.indices.tolist()
             assert scores[children] == pytest.approx((scores[parent] + likeliest.values).tolist(), abs=1e-3)
             paths += [[*paths[parent], token] for token in tokens[children]]
+
+
+@pytest.mark.parametrize(
+    ("settings", "window"),
+    [
+        ({"use_sliding_window": False}, None),
+        ({"layer_types": ["full_attention"] * 8}, None),
+        ({"use_sliding_window": True, "max_window_layers": 28, "layer_types": ["sliding_attention"]}, 8),
+    ],
+)
+def test_a_head_s_config_says_whether_its_window_applies(settings, window, load, target, heads, tmp_path):
+    edit_config(heads["eagle3"].save(tmp_path), sliding_window=8, **settings)
+
+    assert load(target, draft=tmp_path)._scheduler.runner.cache.layers[8].window == window
 
 
 def test_a_model_that_drafts_for_itself_gets_every_step_accepted(load, target):
