@@ -13,12 +13,15 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 from torch._dynamo import convert_frame, exc, pgo, side_effects, symbolic_convert
+from torch._dynamo.codegen import PyCodegen
+from torch._dynamo.variables import IteratorVariable, lists
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from graphcomp import _observers
 from graphcomp._torch import dynamo
 
 MAX_RESUMES = 128  # inside loops, in one survey; each is a nested Python call
+MAX_ITEMS = 4096  # left in a loop's iterator at a break; more may mean that it never ends
 
 Stack = list[tuple[str, int]]  # file and line, outermost first
 
@@ -73,7 +76,12 @@ def _before(owner: Any, name: str, listen: Callable[..., None]) -> Any:
 
 def _on_break(translator: Any, code_options: Any, reason: str, exc: Any) -> None:
     loop_in = _loops.pop() if _loops else None
-    if _compiling and not exc.logged:
+    if not _compiling or exc.logged:
+        return
+    ended_at = getattr(translator.output, "compile_subgraph_reason", None)
+    if ended_at and ended_at.graph_break:  # Dynamo failed to resume after a break, by no fault of this line
+        _listeners[-1].abandoned(_function_name(_compiling[-1]))
+    else:
         _listeners[-1].broke(live_stack() + _traced(getattr(exc, "real_stack", None)), str(exc), loop_in)
 
 
@@ -92,6 +100,31 @@ def _on_store(effects: Any, item: Any, name: str | None = None, *rest: Any, **na
 
 def _function_name(code: CodeType) -> str:
     return re.sub(r"^torch_dynamo_resume_in_(.*)_at_\d+$", r"\1", code.co_name)
+
+
+def _flattened(value: Any, translator: Any) -> Any:
+    """`value`, or if it is an iterator, one over a list of the items that it has left.
+
+    A loop goes on after a break only over a list or a range. Dynamo cannot rebuild the iterator of a dict,
+    which is what a `ModuleList` gives, and cannot trace a `zip` or a `map` that it has rebuilt.
+    """
+    resumable = (lists.ListIteratorVariable, lists.RangeIteratorVariable)
+    if not isinstance(value, IteratorVariable) or isinstance(value, resumable):
+        return value
+    if "flattened" not in vars(value):  # Dynamo emits a frame's code twice
+        items = []
+        with (
+            symbolic_convert.save_and_restart_speculation_log(translator),
+            symbolic_convert.temporarely_allow_writes_to_output_graph(translator),
+        ):
+            try:
+                while len(items) < MAX_ITEMS:
+                    items.append(value.next_variable(translator))
+                raise NotImplementedError  # which is how Dynamo learns that a value cannot be rebuilt
+            except exc.ObservedUserStopIteration:
+                exc.handle_observed_exception(translator)
+        vars(value)["flattened"] = lists.ListIteratorVariable(items)
+    return vars(value)["flattened"]
 
 
 @contextlib.contextmanager
@@ -145,6 +178,7 @@ def surveying(prepare: Callable[[dict[str, Any]], None]) -> Iterator[None]:
     `prepare` gets the local variables of each frame before Dynamo does.
     """
     compile_frame, is_in_loop = convert_frame._compile, _Translator.maybe_has_backedge
+    emit = PyCodegen.call_reconstruct
     seen: list[CodeType] = []
     resumes = iter(range(MAX_RESUMES))
 
@@ -180,6 +214,9 @@ def surveying(prepare: Callable[[dict[str, Any]], None]) -> Iterator[None]:
             torch._dynamo.config.patch(settings),
             patch.object(convert_frame, "_compile", noting_compile),
             patch.object(_Translator, "maybe_has_backedge", gives_up),
+            patch.object(
+                PyCodegen, "call_reconstruct", lambda code, value: emit(code, _flattened(value, code.tx))
+            ),
             # Going on runs out the loop's iterator, and torch 2.11 refuses that for `enumerate`.
             patch.object(side_effects.SideEffects, "is_reconstructing_generator", lambda effects: False),
             patch.object(pgo, "_CODE_STATE", None),  # or later compiles would learn from the sizes seen here
