@@ -1,6 +1,7 @@
 """`compile`, `warmup`, `reset` and `stats`, and how compiled state is attached to what users pass.
 
-A module keeps its class, its attributes and its hooks: only `forward` is wrapped.
+A module keeps its class, its attributes and its hooks: only `forward` is wrapped. Pickles of compiled modules
+name functions and classes of this file, so those keep their names.
 """
 
 import functools
@@ -206,11 +207,39 @@ def _compile_module(module: nn.Module, given: dict[str, Any]) -> None:
     key, state = mark.key if mark else _INSTANCE, _state(module)
     dims.check_names(module.forward, Options(**given))
     if mark is None and not _is_instance_forward(module.forward):
-        forward = functools.partial(_instance_forward, module, module.__dict__.get("forward"))
-        module.forward = functools.update_wrapper(forward, module.forward, updated=())  # type: ignore[method-assign]
+        _wrap_instance(module, module.__dict__.get("forward"))
     state.options[key] = state.options.get(key, {}) | given
     if earlier := state.compiled.pop(key, None):
         earlier.reset()  # which tells any graph that spans it
+
+
+def _wrap_instance(module: nn.Module, replaced: Any) -> None:
+    original = replaced or types.MethodType(type(module).forward, module)
+    forward = functools.partial(_instance_forward, module, replaced)
+    vars(module)["forward"] = functools.update_wrapper(forward, original, updated=())
+    vars(module)["__reduce_ex__"] = functools.partial(_reduce, module)
+
+
+def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+    """How a compiled instance is copied or pickled. A shallow copy must not share its bound `forward`."""
+    make, args, *rest = type(module).__reduce_ex__(module, protocol)
+    return (_empty_copy, (make, args), *rest) if rest else (make, args)
+
+
+def _empty_copy(make: Callable[..., nn.Module], args: tuple[Any, ...]) -> nn.Module:
+    """A new module that, once it is given its state, binds our wrappers in that state to itself."""
+    module = make(*args)
+
+    def set_state(state: Any) -> None:
+        del vars(module)["__setstate__"]
+        module.__setstate__(state)
+        vars(module)["__reduce_ex__"] = functools.partial(_reduce, module)
+        forward = vars(module).get("forward")
+        if _is_instance_forward(forward) and forward.args and forward.args[0] is not module:  # type: ignore[union-attr]
+            _wrap_instance(module, forward.args[1])  # type: ignore[union-attr]
+
+    vars(module)["__setstate__"] = set_state
+    return module
 
 
 def _instance_forward(module: nn.Module, replaced: Any, /, *args: Any, **kwargs: Any) -> Any:

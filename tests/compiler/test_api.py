@@ -64,6 +64,26 @@ def test_a_copy_is_compiled_and_uses_its_own_weights(make, duplicate):
     torch.testing.assert_close(model(x), before)
 
 
+class Scaled(nn.Module):
+    scale = 1
+
+    def forward(self, x):
+        return x * self.scale
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_shallow_copy_runs_itself_and_so_does_a_copy_of_it(duplicate):
+    model, x = graphed(Scaled()), rows(3)
+    twin = copy.copy(model)
+    twin.scale = 3
+    third = duplicate(twin)
+    assert third.scale == 3
+    third.scale = 5
+    for each, scale in ((model, 1), (twin, 3), (third, 5)):
+        torch.testing.assert_close(each(x), x * scale)
+        assert graphcomp.stats(each).pieces == 1
+
+
 class Parts(nn.Module):
     def __init__(self):
         super().__init__()
