@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from graphcomp._cache import facts, store
@@ -23,7 +24,23 @@ class Lowered:
     written: tuple[int, ...]
 
 
-class _WithAutocast(fx.Interpreter):
+def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
+    """With the check on its classes, which torch 2.11 drops when it traces."""
+    if num_classes < 0:  # it is counted from the values
+        return torch.nn.functional.one_hot(input, num_classes)
+    is_valid = (input >= 0) & (input < num_classes)
+    core.assert_on_device(is_valid.all(), "one_hot: a class is negative, or not below num_classes.")
+    return (input.unsqueeze(-1) == torch.arange(num_classes, device=input.device)).long()
+
+
+class _AsInEager(fx.Interpreter):
+    """Runs each node under the autocast that it was traced in, and with eager's checks on values."""
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return super().call_function(
+            _one_hot if target is torch.nn.functional.one_hot else target, args, kwargs
+        )
+
     def run_node(self, node: fx.Node) -> Any:
         if not (autocasts := node.meta.get("autocasts")):
             return super().run_node(node)
@@ -50,7 +67,7 @@ def identity(stretch: Stretch, examples: list[Tensor], graph: Graph) -> tuple[An
 
 
 def lower(stretch: Stretch, examples: list[Tensor], graph: Graph) -> Lowered:
-    interpreter = _WithAutocast(graph.module, graph=stretch.graph)
+    interpreter = _AsInEager(graph.module, graph=stretch.graph)
     interpreter.extra_traceback = False
     with core.only_autocast(()):
         module = symbolic.lower(interpreter.run, [*graph.symbols.values, *examples], graph.fake_mode)

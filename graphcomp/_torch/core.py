@@ -28,6 +28,7 @@ _in_jit_trace = torch._C._is_tracing
 _precision = torch._C._get_fp32_precision_getter
 _is_deterministic = torch._C._get_deterministic_algorithms
 copy_all = torch._foreach_copy_  # with one launch, if the tensors are dense and of one dtype
+assert_on_device = torch._assert_async  # with no wait for the device
 _any_autocast = torch._C._is_any_autocast_enabled
 # From a shape, strides and a dtype. It skips the dispatcher, which is half of what `empty_like` costs.
 empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
