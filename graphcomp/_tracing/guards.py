@@ -17,7 +17,7 @@ import torch
 
 from graphcomp._torch import core
 from graphcomp._tracing import describe
-from graphcomp._tracing.paths import Missing, Path, Step, Values, is_per_call, words
+from graphcomp._tracing.paths import Missing, Path, Step, Values, is_per_call
 
 KIND: Step = ("call", "kind({})")
 VALUE: Step = ("call", "describe({})")
@@ -77,7 +77,8 @@ def first_failure(guards: Iterable[Guard], values: Values) -> str | None:
     for path, expected in guards:
         if (found := values[path]) != expected:
             subject = path[:-1] if path[-1] in (VALUE, KIND, KEYS) else path
-            return f"{words(subject)} was {expected}, and is now {'missing' if found is Missing else found}"
+            now = "missing" if found is Missing else found
+            return f"{values.words(subject)} was {expected}, and is now {now}"
     return None
 
 
@@ -196,7 +197,7 @@ def answered(tested: Iterable[Path], sources: Sources, values: Values) -> list[G
     guards = []
     for path in sorted(dict.fromkeys(tested), key=len):  # the first to fail is then the root of the trouble
         if (expected := values[path]) is Missing:
-            raise UnknownRead(words(path))
+            raise UnknownRead(values.words(path))
         is_local = isinstance(expected, str) and describe.BY_IDENTITY in expected
         if is_local or (path[-1] == VALUE and core.is_assumed_constant(values[path[:-1]])):
             sources.hold(values[path[:-1]])  # which keeps its address, and keeps the trace off the disk
@@ -215,7 +216,7 @@ def _is_literal(key: Any) -> bool:
 def _tests(read: Any, path: Path, sources: Sources, values: Values) -> list[Step]:
     value = values[path]
     if isinstance(value, numpy.ndarray):
-        raise UnknownRead(f"{words(path)}, a NumPy array (make it a buffer)")
+        raise UnknownRead(f"{values.words(path)}, a NumPy array (make it a buffer)")
     if read.kind == "DUPLICATE_INPUT":
         return [("is", other)] if _is_checked(other := sources.path(read.detail)) else []
     if read.kind == "VARS":
@@ -228,7 +229,7 @@ def _tests(read: Any, path: Path, sources: Sources, values: Values) -> list[Step
     if form := _PRESENCE.get("GETITEM" if read.kind.endswith("_CONTAINS") else read.kind):
         return [("call", form % (read.detail,))] if _is_literal(read.detail) else [KEYS]
     if read.kind not in _TESTS:
-        raise UnknownRead(f"{words(path)} ({read.kind})")
+        raise UnknownRead(f"{values.words(path)} ({read.kind})")
     if len(path) == 1 and path[0][1] != "function":  # the containers of the call itself
         return [IS_NONE] if path[0][1] == "context" else [t for t in _TESTS[read.kind] if t != KIND]
     if isinstance(value, torch.Tensor) and is_per_call(path):

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import inspect
 import re
 import sys
 import types
@@ -75,13 +76,25 @@ def text(path: Path) -> str:
     return result
 
 
-def words(path: Path) -> str:
-    """The path as its author would write it."""
+def words(path: Path, function: Any = None) -> str:
+    """The path as its author would write it. Arguments get the names that `function` has for them."""
     if path[-1][0] == "distinct":
         return "the number of different objects that it compares with `is`"
     result = text(path).replace("function.__self__", "self")
     result = re.sub(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", r".\1", result)
+    result = re.sub(r"(?<![\w.])kwargs\['(\w+)'\]", r"\1", result)
+    result = re.sub(r"(?<![\w.])args\[(\d+)\]", lambda found: _argument(function, int(found[1])), result)
     return re.sub(r"modules\['([^']*)'\]", r"\1", result)
+
+
+def _argument(function: Any, position: int) -> str:
+    parameters = inspect.signature(function).parameters.values() if function is not None else ()
+    for index, parameter in enumerate(parameters):
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            return f"{parameter.name}[{position - index}]"
+        if index == position and parameter.kind < parameter.VAR_POSITIONAL:
+            return parameter.name
+    return f"args[{position}]"
 
 
 def named_values(function: types.FunctionType) -> dict[str, Any]:
@@ -123,6 +136,9 @@ class Values:
         if path not in self.known:
             self.known[path] = self._follow(self[path[:-1]], *path[-1])
         return self.known[path]
+
+    def words(self, path: Path) -> str:
+        return words(path, self.known.get((("root", "function"),)))
 
     def _follow(self, value: Any, kind: str, operand: Any) -> Any:
         if value is Missing:

@@ -330,3 +330,16 @@ def test_a_change_deep_in_a_module_is_seen_after_a_break(name, monkeypatch):
         assert_same(compiled := graphed(function), function, rows(3))
     LATE_CHANGES[name](model, monkeypatch)
     assert_same(compiled, function, rows(3))
+
+
+def test_a_retrace_names_its_argument():
+    def function(x, scale, *rest, offset=0):
+        return x * scale * rest[0] + offset
+
+    compiled = graphed(function)
+    x = rows(3)
+    for scale, extra, offset in [(1, 1, 1), (2, 1, 1), (2, 3, 1), (2, 3, 4)]:
+        compiled(x, scale, extra, offset=offset)
+    compiled(x.double(), 2, 3, offset=4)
+    subjects = [reason.partition(" was ")[0] for reason in graphcomp.stats(compiled).retraces]
+    assert subjects == ["scale", "rest[0]", "offset", "x.dtype"]
