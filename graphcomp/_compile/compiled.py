@@ -21,7 +21,7 @@ from graphcomp._errors import FirstUseError, GraphcompError, TraceError
 from graphcomp._options import Options
 from graphcomp._runtime.probes import Probes
 from graphcomp._runtime.run import Run, active
-from graphcomp._torch import core
+from graphcomp._torch import core, patching
 from graphcomp._tracing import describe, dims
 
 _OBSERVED = "It runs uncompiled, because a torch mode, a transform or a global module hook must see every op."
@@ -65,6 +65,7 @@ class Compiled:
         self._is_disabled = _is_disabled() or (not self.options.compiler and self.options.mode == "none")
         self._broken: dict[Any, str] = {}  # why, for each form of call that has a graph break
         self._started: set[Any] = set()  # forms whose first call filled something in
+        self._unsupported: str | None = None  # why nothing can be traced with this release of torch
         self._with_breaks: Callable[..., Any] | None = None
 
     @core.hide_from_dynamo
@@ -181,12 +182,20 @@ class Compiled:
         ]
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             return NEEDS_GRADIENTS
+        if self._unsupported:
+            return self._unsupported
         form = _form(args, kwargs)
         if form in self._broken:
             return TraceError(self._broken[form])
         try:
             return self._traces.add(args, kwargs, ambient)
-        except TraceError as error:
+        except (TraceError, patching.UnsupportedTorch, ImportError, AttributeError) as error:
+            # With an unsupported torch, even importing the tracer may fail.
+            if why := patching.why_unsupported():
+                self._unsupported = f"It runs uncompiled, because {why}"
+                return self._unsupported
+            if not isinstance(error, TraceError):
+                raise
             for observer in _observers.watching():
                 observer.refused(_observers.Call(self.host, self.function, args, kwargs), str(error))
             return error

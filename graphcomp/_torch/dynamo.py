@@ -8,6 +8,7 @@ import functools
 import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,19 +19,12 @@ from torch._dynamo import convert_frame, exc, symbolic_convert, utils, variables
 from torch._dynamo.comptime import comptime
 
 from graphcomp import _observers
-from graphcomp._torch import members, reads, searches, stores, taps, texts
+from graphcomp._torch import fstrings, patches, reads, stores
+from graphcomp._torch.patch_helpers import break_graph
+from graphcomp._torch.patches import When
 
 lock = convert_frame.compile_lock  # Dynamo and Inductor keep global state while they work
 
-_SETTINGS = {
-    "skip_nnmodule_hook_guards": False,  # or hooks added later are ignored
-    "skip_guards_on_constant_func_defaults": False,
-    # With these, an object whose `__dict__` has not changed is not looked into.
-    "use_recursive_dict_tags_for_guards": False,
-    "skip_tensor_guards_with_matching_dict_tags": False,
-    "specialize_float": True,  # or a float that changes becomes a CPU tensor
-}
-_SETTINGS = {name: value for name, value in _SETTINGS.items() if hasattr(torch._dynamo.config, name)}
 _OURS = ("G['comptime']", "G['_inspect']")  # what `_entry` itself reads
 
 
@@ -74,7 +68,7 @@ def _inspect(context: Any) -> None:
             if isinstance(variable, variables.lists.SizeVariable):
                 variable.source = None  # or `x.shape` is read off this call's tensor, and passes for constant
             if isinstance(variable, variables.StringFormatVariable):
-                taps.break_graph(
+                break_graph(
                     "It returns a text made of a tensor, a size or an object",
                     "A replay would not make it again.",
                 )
@@ -83,39 +77,46 @@ def _inspect(context: Any) -> None:
 
     result = variables.LazyVariableTracker.realize_all(translator.symbolic_locals["result"])
     variables.VariableTracker.visit(realize, result)
-    notes = translator.f_globals["notes"]
-    notes["stores"].finish(effects)
-    notes.update(output=translator.output, fake_mode=translator.fake_mode)
+    stores.current.get().finish(effects)
+    translator.f_globals["notes"].update(output=translator.output, fake_mode=translator.fake_mode)
 
 
 def capture(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Captured:
     """Trace one call, running none of it."""
-    sizes = texts.PendingSizes()
+    with _set(fstrings.deferred_sizes, []) as deferred:
+        try:
+            return _capture(function, args, kwargs, When.WHOLE | When.DEFERRING_SIZES)
+        except Unsupported:
+            if not deferred:
+                raise
+    return _capture(function, args, kwargs, When.WHOLE)  # the code may need the string of a size
+
+
+@contextlib.contextmanager
+def _set(variable: ContextVar[Any], value: Any) -> Iterator[Any]:
+    token = variable.set(value)
     try:
-        return _capture(function, args, kwargs, sizes.taps())
-    except Unsupported:
-        if not sizes.was_used:
-            raise
-    return _capture(function, args, kwargs, {})  # the code may need such a text
+        yield value
+    finally:
+        variable.reset(token)
 
 
 def _capture(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], more: taps.Taps
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], when: When
 ) -> Captured:
     # Dynamo stores what it imports among the globals of the outermost frame, so that frame gets its own.
     stored = stores.Stores()
-    notes: dict[str, Any] = {"stores": stored}
+    notes: dict[str, Any] = {}
     symbolic_convert._import_module.cache_clear()  # or guards look into a module since replaced
     scope = {"__builtins__": __builtins__, "comptime": comptime, "_inspect": _inspect, "notes": notes}
     entry = types.FunctionType(_entry.__code__, scope)
-    settings = _SETTINGS | {"automatic_dynamic_shapes": False, "specialize_int": True}
-    added = taps.joined(reads.TAPS, members.TAPS, searches.TAPS, texts.TAPS, stored.taps(), more)
     try:
         with (
-            torch._dynamo.config.patch(settings),
+            torch._dynamo.config.patch(patches.WHOLE_SETTINGS),
             utils.get_metrics_context(),
             utils.dynamo_timed("graphcomp"),
-            taps.tapped(added),
+            _set(stores.current, stored),
+            patches.checked(when).applied(),
         ):
             result = convert_frame.fullgraph_capture(entry, (function, args, kwargs))
     except Exception as error:  # Dynamo's own faults too: eager will show whether the call has one
@@ -189,19 +190,13 @@ def with_graph_breaks(
     function: Callable[..., Any], backend: Callable[..., Any], *, is_survey: bool = False
 ) -> Callable[..., Any]:
     """`torch.compile`, with the checks that it leaves off by default."""
+    patches.check_all()
     compiled = torch.compile(function, backend=backend)
-    added = taps.joined(members.BREAKS, searches.TAPS, texts.TAPS, {} if is_survey else stores.BREAKS)
-    # A frame that Dynamo crashes on runs eagerly. None of it has run by then.
-    settings = _SETTINGS if is_survey else _SETTINGS | {"suppress_errors": True}
-
-    def on_frame(compile_frame: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        # Only now: most calls compile nothing, and torch 2.11's settings are global, so they need `lock`.
-        with torch._dynamo.config.patch(settings), taps.tapped(added):
-            return compile_frame(*args, **kwargs)
+    on_frames = patches.checked(When.SURVEY_CALL if is_survey else When.CALL)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        with taps.tapped({(convert_frame.ConvertFrame, "__call__"): on_frame}):
+        with on_frames.applied():
             return compiled(*args, **kwargs)
 
     return call

@@ -1,4 +1,4 @@
-"""Guards on the members of classes that Dynamo leaves out, and that `torch.compile` can build too."""
+"""Patches that guard the members of classes, with guards that `torch.compile` can build too."""
 
 import enum
 import functools
@@ -9,17 +9,13 @@ from typing import Any
 from torch._dynamo import guards, variables
 from torch._dynamo.source import AttrSource, TypeDictSource
 
-from graphcomp._torch.taps import Taps
-
-_Class = variables.UserDefinedClassVariable
-_LOOKUP = next(name for name in ("tp_getattro_impl", "getattro_impl", "var_getattr") if name in vars(_Class))
 _Guards: Any = guards.GuardBuilder
 _IS_ABSENT = getattr(_Guards, "DICT_NOT_CONTAINS", None) or functools.partial(
     _Guards.DICT_CONTAINS, invert=True
 )
 
 
-def _on_class_member(get: Callable[..., Any], owner: Any, translator: Any, name: str) -> Any:
+def on_class_member(get: Callable[..., Any], owner: Any, translator: Any, name: str) -> Any:
     """Dynamo works on a copy of a metaclass's plain data, and torch 2.11 of a class's too."""
     value = inspect.getattr_static(owner.value, name, object)
     if owner.source and (variables.ConstantVariable.is_literal(value) or isinstance(value, enum.Enum)):
@@ -28,15 +24,12 @@ def _on_class_member(get: Callable[..., Any], owner: Any, translator: Any, name:
     return get(owner, translator, name)
 
 
-def _on_inherited(find: Callable[..., Any], instance: Any, *args: Any) -> Any:
-    """An instance's own class may come to hide an inherited member, which torch 2.14 and older miss."""
+def on_inherited(find: Callable[..., Any], instance: Any, *args: Any) -> Any:
+    """An instance's own class may come to hide an inherited member, which torch 2.14 and older miss.
+
+    A trace with no graph break leaves this to `_tracing/blind_spots.py`.
+    """
     if (name := args[-1]) not in vars(type(instance.value)):
         guard = functools.partial(_IS_ABSENT, key=name)
         guards.install_guard(TypeDictSource(instance.cls_source).make_guard(guard))
     return find(instance, *args)
-
-
-TAPS: Taps = {(_Class, _LOOKUP): _on_class_member}
-
-# For `torch.compile`. A whole trace leaves inherited members to `_tracing/blind_spots.py`.
-BREAKS: Taps = TAPS | {(variables.UserDefinedObjectVariable, "get_source_by_walking_mro"): _on_inherited}

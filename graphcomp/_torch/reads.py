@@ -1,7 +1,6 @@
-"""What a trace depends on: Dynamo's guards, and those that it leaves out.
+"""The values that a trace depends on: Dynamo's guards, and patches that add those which it leaves out.
 
-It says nothing of most lookups that find nothing, nor of an object that it meets both in the call and among
-the globals. `TAPS` adds those as it works.
+Dynamo guards neither most lookups that find nothing, nor that an object in the call is also a global.
 """
 
 import functools
@@ -11,13 +10,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._dynamo import guards, symbolic_convert, utils
-from torch._dynamo.variables import builder, user_defined
+from torch._dynamo import guards
 
-from graphcomp._torch.taps import Taps, break_graph, builtin_of
+from graphcomp._torch.patch_helpers import break_graph, builtin_of
+from graphcomp._torch.patching import RELEASE
 
 # Whether "the n-th key" of an `OrderedDict` counts by insertion. torch 2.11 counts as it iterates.
-COUNTS_AS_INSERTED = hasattr(utils, "enumerate_items_with_dict_position")
+COUNTS_AS_INSERTED = RELEASE >= (2, 12)
 
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 _ATTRIBUTE_LOOKUPS = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
@@ -29,7 +28,7 @@ _ANY_KEY = ...
 
 @dataclass(frozen=True)
 class Read:
-    """One thing that the trace depends on. `source` is Python text over `L`, the call, and `G`, globals."""
+    """One thing that the trace depends on. `source` is an expression over `L`, the call, and `G`, globals."""
 
     source: str
     kind: str  # Dynamo's name for the test, such as TYPE_MATCH; or GETATTR, GETITEM or VARS, which are ours
@@ -63,13 +62,13 @@ def _add_vars(translator: Any, variable: Any) -> None:
         _add(variable, "VARS")
 
 
-def _on_second_source(original: Callable[..., Any], source: Any, first: Any) -> Any:
+def on_second_source(original: Callable[..., Any], source: Any, first: Any) -> Any:
     if (guard := original(source, first)) or not first or first == source:
         return guard
     return functools.partial(_added, kind="DUPLICATE_INPUT", detail=first.name)
 
 
-def _on_instruction(step: Callable[..., bool], translator: Any) -> bool:
+def on_instruction(step: Callable[..., bool], translator: Any) -> bool:
     at = translator.instruction_pointer
     if at is None or (instruction := translator.instructions[at]).opname not in _LOOKUPS:
         return step(translator)
@@ -91,7 +90,7 @@ def _on_instruction(step: Callable[..., bool], translator: Any) -> bool:
             _add_vars(translator, operands[-1])
 
 
-def _on_call(call: Callable[..., None], translator: Any, function: Any, args: Any, kwargs: Any) -> None:
+def on_call(call: Callable[..., None], translator: Any, function: Any, args: Any, kwargs: Any) -> None:
     builtin = builtin_of(function)
     if builtin is vars and args:
         _add_vars(translator, args[0])
@@ -100,26 +99,16 @@ def _on_call(call: Callable[..., None], translator: Any, function: Any, args: An
     call(translator, function, args, kwargs)
 
 
-def _is_taken_for_fixed(is_stdlib: Callable[[Any], bool], module: Any) -> bool:
+def is_taken_for_fixed(is_stdlib: Callable[[Any], bool], module: Any) -> bool:
     """Dynamo guards nothing that it reaches through the standard library's globals, even `os.environ`."""
     return module is not os and is_stdlib(module)
 
 
-def _on_random(*_: Any) -> None:
+def on_random(*_: Any) -> None:
     """Dynamo would draw an example, and the call that then runs would get the number after it."""
     break_graph("It draws from Python's `random`", "A replay would not.")
 
 
-def _is_taken_for_super(*_: Any) -> bool:
+def is_taken_for_super(*_: Any) -> bool:
     """Dynamo takes any class that it reaches through a closure for that of `super()`, and guards none."""
     return False
-
-
-TAPS: Taps = {
-    (builder, "make_dupe_guard"): _on_second_source,
-    (builder, "is_from_closure_source"): _is_taken_for_super,
-    (symbolic_convert.InstructionTranslatorBase, "step"): _on_instruction,
-    (symbolic_convert.InstructionTranslatorBase, "call_function"): _on_call,
-    (symbolic_convert, "is_stdlib"): _is_taken_for_fixed,
-    (user_defined, "call_random_fn"): _on_random,
-}

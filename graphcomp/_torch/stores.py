@@ -1,4 +1,4 @@
-"""What traced code stores in Python objects that are older than the call.
+"""Patches that follow what traced code stores in Python objects that existed before the call.
 
 Dynamo makes such stores after the graph has run, and a replay does not make them at all. That is right only
 if each location holds its old value at the end, and whenever an op runs Python that could look at it.
@@ -7,19 +7,17 @@ if each location holds its old value at the end, and whenever an op runs Python 
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
-from torch._dynamo import output_graph, side_effects, variables
+from torch._dynamo import variables
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 
 from graphcomp._torch import core
+from graphcomp._torch.patch_helpers import break_graph
 from graphcomp._torch.reads import Read
-from graphcomp._torch.taps import Taps, break_graph
 
-_NEW_NODE = (output_graph.OutputGraph, "create_proxy")
-_NEW_STORE = (side_effects.SideEffects, "store_attr")
-_BUILTIN = (variables.BuiltinVariable, "call_function")
 _MISSING = object()
 # transformers' stand-in for a `ContextVar`. It is set around attention, but eager stores nothing in it.
 _ONLY_WHEN_TRACED = "CompileableContextVar"
@@ -28,50 +26,21 @@ Objects = list[tuple[Any, Any]]  # each of Dynamo's variables with the object th
 
 
 class Stores:
-    """Those of one capture."""
+    """The stores of one trace."""
 
     def __init__(self) -> None:
         self.changed: list[str] = []  # the source of each location that gets another value
         self.reads: list[Read] = []  # why the other stores change nothing, as with `self.buffer += 1`
         self.fills_class = False  # whether it stopped at a store to an empty member, such as a lazy table
 
-    def taps(self) -> Taps:
-        return {_NEW_NODE: self._on_node, _NEW_STORE: self._on_store, _BUILTIN: self._on_builtin}
-
     def finish(self, effects: Any) -> None:
-        self._compare(effects, _older(effects, effects._get_modified_vars()))
+        self.compare(effects, _older(effects, effects._get_modified_vars()))
 
-    def _on_store(
-        self, store: Callable[..., Any], effects: Any, owner: Any, name: str, *args: Any, **kwargs: Any
-    ) -> Any:
-        self._note_store(owner, name)
-        return _break_at_class_store(store, effects, owner, name, *args, **kwargs)
-
-    def _on_builtin(
-        self, call: Callable[..., Any], builtin: Any, translator: Any, args: Any, kwargs: Any
-    ) -> Any:
-        if builtin.fn is setattr and args[1].is_python_constant():  # torch 2.11 stops before the store
-            self._note_store(args[0], args[1].as_python_constant())
-        return call(builtin, translator, args, kwargs)
-
-    def _note_store(self, owner: Any, name: str) -> None:
+    def note_store(self, owner: Any, name: str) -> None:
         if isinstance(owner, variables.UserDefinedClassVariable):
             self.fills_class = inspect.getattr_static(owner.value, name, None) is None
 
-    def _on_node(self, create: Callable[..., Any], output: Any, *args: Any, **kwargs: Any) -> Any:
-        if library := _foreign_library(*args):
-            effects = output.side_effects
-            # Quicker than Dynamo's own list. What it misses cannot be undone, so `finish` sees it.
-            modified = [
-                variable
-                for variable in effects.id_to_variable.values()
-                if variable in effects.store_attr_mutations
-                or getattr(variable.mutation_type, "is_modified", False)
-            ]
-            self._compare(effects, _seen_from(library, _older(effects, modified)))
-        return create(output, *args, **kwargs)
-
-    def _compare(self, effects: Any, modified: Objects) -> None:
+    def compare(self, effects: Any, modified: Objects) -> None:
         for variable, original in modified:
             for location, new, old in _locations(effects, variable, original):
                 if read := _unchanged(effects, location, new, old):
@@ -80,7 +49,39 @@ class Stores:
                     self.changed.append(location)
 
 
-def _break_after_stores(create: Callable[..., Any], output: Any, *args: Any, **kwargs: Any) -> Any:
+current: ContextVar[Stores] = ContextVar("graphcomp.stores")  # of the trace under way
+
+
+def on_store(
+    store: Callable[..., Any], effects: Any, owner: Any, name: str, *args: Any, **kwargs: Any
+) -> Any:
+    current.get().note_store(owner, name)
+    return store(effects, owner, name, *args, **kwargs)
+
+
+def on_builtin(call: Callable[..., Any], builtin: Any, translator: Any, args: Any, kwargs: Any) -> Any:
+    if builtin.fn is setattr and args[1].is_python_constant():  # torch 2.11 stops before the store
+        current.get().note_store(args[0], args[1].as_python_constant())
+    return call(builtin, translator, args, kwargs)
+
+
+def compare_before_op(create: Callable[..., Any], output: Any, *args: Any, **kwargs: Any) -> Any:
+    """Note the stores that an op's Python could see, even if the code undoes them later."""
+    if library := _foreign_library(*args):
+        effects = output.side_effects
+        # Quicker than Dynamo's own list. What it misses cannot be undone, so `finish` sees it.
+        modified = [
+            variable
+            for variable in effects.id_to_variable.values()
+            if variable in effects.store_attr_mutations
+            or getattr(variable.mutation_type, "is_modified", False)
+        ]
+        current.get().compare(effects, _seen_from(library, _older(effects, modified)))
+    return create(output, *args, **kwargs)
+
+
+def break_before_op(create: Callable[..., Any], output: Any, *args: Any, **kwargs: Any) -> Any:
+    """`torch.compile` makes the stores at a graph break, so break before an op that could see them."""
     effects, library = output.side_effects, not output.root_tx.one_graph and _foreign_library(*args)
     if library and _seen_from(library, _older(effects, effects._get_modified_vars())):
         break_graph(
@@ -90,17 +91,13 @@ def _break_after_stores(create: Callable[..., Any], output: Any, *args: Any, **k
     return create(output, *args, **kwargs)
 
 
-def _break_at_class_store(
+def break_at_class_store(
     store: Callable[..., Any], effects: Any, owner: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """As torch 2.11 does. Later releases put the store off, but go on reading the class through instances."""
     if isinstance(owner, variables.UserDefinedClassVariable):
         break_graph("It sets an attribute of a class", "A replay would not.")
     return store(effects, owner, *args, **kwargs)
-
-
-# For `torch.compile`, which makes the stores at a break.
-BREAKS: Taps = {_NEW_NODE: _break_after_stores, _NEW_STORE: _break_at_class_store}
 
 
 def _foreign_library(kind: str = "", target: Any = None, *_: Any) -> str | None:

@@ -10,11 +10,12 @@ import torch.fx.experimental._config
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
-from torch._subclasses import fake_impls
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx.experimental import proxy_tensor, symbolic_shapes
 from torch.utils._sympy.functions import Max
 from torch.utils._sympy.printers import PythonPrinter
+
+from graphcomp._torch import patches
 
 SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 real_tensors = unset_fake_temporarily
@@ -102,19 +103,9 @@ def depends_on_data(value: Any) -> bool:
 @contextlib.contextmanager
 def size_one_stays_symbolic() -> Iterator[None]:
     """Let symbolic sizes stand for one too. Torch then no longer looks at their example values to choose."""
-    settings, slice_index = torch.fx.experimental._config.patch, fake_impls._compute_slice_index  # type: ignore[attr-defined]
-
-    def guarded(size: Any, index: Any) -> Any:
-        # For `table[:tokens]` it must look, or the slice's length would be unknown.
-        with settings(backed_size_oblivious=False):
-            return slice_index(size, index)
-
-    fake_impls._compute_slice_index = guarded
-    try:
-        with settings(backed_size_oblivious=True):
-            yield
-    finally:
-        fake_impls._compute_slice_index = slice_index
+    oblivious = torch.fx.experimental._config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    with patches.checked(patches.When.SYMBOLIC).applied(), oblivious:
+        yield
 
 
 @contextlib.contextmanager

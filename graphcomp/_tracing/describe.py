@@ -81,7 +81,8 @@ def describe(value: Any) -> str:
     if isinstance(value, types.CodeType):
         return f"{value.co_qualname}#{_digest(value)}"
     if (function := function_in(value)) is not None:
-        return f"{function.__globals__.get('__name__')}.{describe(function.__code__)}"
+        cached = ", cached" * hasattr(value, "cache_info")
+        return f"{function.__globals__.get('__name__')}.{describe(function.__code__)}{cached}"
     if isinstance(value, (types.BuiltinFunctionType, *C_METHODS)):
         return f"{getattr(value, '__module__', None)}.{value.__qualname__}"
     return f"<{kind(value)}{BY_IDENTITY}{id(value):x}>"

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from graphcomp import _context
 from graphcomp._errors import FirstUseError, TraceError
-from graphcomp._torch import core, dynamo, reads, symbolic
+from graphcomp._torch import core, dynamo, patches, reads, symbolic
 from graphcomp._tracing import blind_spots, describe, guards, lines, paths, tree
 from graphcomp._tracing.dims import Dims
 from graphcomp._tracing.shapes import Spec, evaluate
@@ -24,6 +24,7 @@ def tracing(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], dims: Dims
 ) -> Iterator[tuple[Trace, Graph]]:
     """Give the trace and its graph, and keep torch in the state that lowering the graph needs."""
+    patches.check_all()
     # One mode for all callers, so that `no_grad` and `inference_mode` share a trace.
     with dynamo.lock, torch.inference_mode(False), torch.no_grad(), _context.pin():
         with dynamo.marked(dims.all), symbolic.size_one_stays_symbolic():
@@ -51,7 +52,7 @@ def _trace(
         for source in captured.changed:
             path = sources.path(source)
             kind = FirstUseError if values[path] is None or values[path] is paths.Missing else TraceError
-            raise kind(f"It changes {paths.words(path)}, which a replay would not do.")
+            raise kind(f"It changes {values.words(path)}, which a replay would not do.")
         tested = guards.tests_of(captured.reads, sources, values)
         tested += guards.shared_cells(tested, values)
         checks = guards.answered(
@@ -78,7 +79,7 @@ def _trace(
     for path, tensor in zip(inputs, tensors, strict=True):
         if not describe.is_plain(tensor):
             raise TraceError(
-                f"{paths.words(path)} is {describe.describe(tensor)}; only plain tensors are compiled."
+                f"{values.words(path)} is {describe.describe(tensor)}; only plain tensors are compiled."
             )
     per_call = sum(map(paths.is_per_call, inputs))
     symbols = symbolic.Symbols(captured.shape_env)
