@@ -111,7 +111,10 @@ class Worker:
         reported, news = self._reported, []
         for request in served:
             key, count = reported[request]
-            news.append((key, request.token_ids[count:], request.finish_reason))
+            if request.error is None:
+                news.append((key, request.token_ids[count:], request.finish_reason))
+            else:  # its logits were NaN
+                self._send("failed", [key], 500, str(request.error))
             if request.done:
                 del reported[request], self._requests[key]
             else:

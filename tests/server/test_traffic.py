@@ -125,6 +125,24 @@ def test_a_failed_step_fails_its_requests_and_the_server_goes_on(server, engine,
     assert server.ask("/v1/completions", {"prompt": "a", "max_tokens": 1})[0] == 200
 
 
+def test_nan_logits_fail_their_own_request_alone(server, engine, solo, stalled, monkeypatch):
+    embedding, [expected] = engine.model.body.embedding, solo.generate([[1]], max_new_tokens=16)
+    spoiled = embedding.weight.clone()
+    spoiled[263] = float("nan")
+    monkeypatch.setattr(embedding.weight, "data", spoiled)
+    stalled.set()  # so that they share a step
+    bad, good = (server.send("/v1/completions", {"prompt": [each], "temperature": 0}) for each in (263, 1))
+    wait_for_requests(server, 2)
+    stalled.clear()
+
+    failure = bad.getresponse()
+
+    assert failure.status == 500
+    assert "NaN" in json.load(failure)["error"]["message"]
+    assert json.load(good.getresponse())["choices"][0]["text"] == expected.text
+    servers.until(server.is_idle)
+
+
 def test_a_step_may_give_a_request_several_tokens(server, engine, solo, monkeypatch):
     step = engine._scheduler.step
     monkeypatch.setattr(engine._scheduler, "step", lambda: list({*step(), *step(), *step()}))
