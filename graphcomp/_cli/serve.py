@@ -49,9 +49,9 @@ def serve(
 
 def fetch(model: str, options: dict[str, Any]) -> Path:
     """Call it outside an event loop, where Ctrl-C could not interrupt a download."""
+    common.check_gpu(options.get("device"))
     for module in ("fastapi", "uvicorn"):
         require(module, "serve")
-    common.check_gpu(options.get("device"))
     return locate(model, weights=not options.get("dummy_weights"))
 
 

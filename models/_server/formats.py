@@ -23,6 +23,8 @@ Json = dict[str, Any]
 # The most strings, lists and objects in a request, and the most values of any kind. Python's parser holds
 # the interpreter until it is done, so a wider body would stall every other client.
 MAX_OBJECTS, MAX_VALUES = 2**18, 2**22
+# A parser that calls Python functions is slower, but lets other threads run between numbers.
+_YIELDING: Json = {"parse_int": lambda digits: int(digits), "parse_float": lambda digits: float(digits)}
 _TURN_SECONDS = 0.01  # how long a batch is tokenised before other requests get a turn
 
 # These label a request, or advise OpenAI on how to run it. No value changes the answer.
@@ -272,7 +274,7 @@ def _load(body: bytes) -> object:
         syntax = "".join(pieces[::2])
         objects = len(pieces) // 2 + syntax.count("[") + syntax.count("{")
         if objects <= MAX_OBJECTS and syntax.count(",") < MAX_VALUES:
-            return json.loads(text)
+            return json.loads(text, **_YIELDING if len(syntax) > 2**20 else {})
     except (ValueError, RecursionError) as error:
         raise GraphcompError(f"The request is not valid JSON: {error}") from None
     raise Refusal(

@@ -237,6 +237,9 @@ def test_a_wide_body_is_refused_but_brackets_in_text_do_not_count(server):
     for wide in (b"[]," * MAX_OBJECTS, b'"",' * MAX_OBJECTS, b"1," * MAX_VALUES):
         assert server.ask(COMPLETIONS, b'{"prompt": [%b 1]}' % wide)[0] == 413
 
+    _, reply = server.ask(COMPLETIONS, b'{"prompt": [%b 1]}' % (b"123, 1.5, " * 150_000))
+    assert "300,001 tokens" in reply["error"]["message"]
+
     text = {"user": "\\", "metadata": {"code": '"[{,' * MAX_OBJECTS}}
     assert server.ask(COMPLETIONS, text | {"prompt": "a", "max_tokens": 1})[0] == 200
 
