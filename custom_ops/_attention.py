@@ -81,6 +81,8 @@ class Attention(nn.Module):
 class _BackendHooks:
     """Hands the runtime's questions about capture to the backend in the forward context."""
 
+    rows_are_tokens = True
+
     def key(self, context: Any) -> Hashable | None:
         batch, backend = _batch_and_backend(context)
         key = backend.graph_key(batch)

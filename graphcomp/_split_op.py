@@ -17,7 +17,11 @@ R = TypeVar("R")
 
 @runtime_checkable
 class Capturable(Protocol):
-    """What lets an op that depends on the batch run inside a CUDA graph."""
+    """What lets an op that depends on the batch run inside a CUDA graph.
+
+    With an attribute `rows_are_tokens = True`, `prepare` is given the rows of the op's first argument in
+    place of the call's token count. They differ in a model that flattens `[batch, sequence]` for the op.
+    """
 
     def key(self, context: Any) -> Hashable | None:
         """All that decides which kernels the op launches, and on which buffers. `None` runs it eagerly."""
@@ -36,6 +40,13 @@ class SplitOp:
 
     def is_current(self) -> bool:
         return registered.get(self.name) is self
+
+    def token_rows(self, args: Sequence[Any], kwargs: dict[str, Any]) -> int | None:
+        """How many tokens a call has, if the op says that its first argument has a row for each."""
+        if not getattr(self.capturable, "rows_are_tokens", False):
+            return None
+        first, *_ = core.named_arguments(self.overload, args, kwargs).values()
+        return len(first) if first.dim() else 0
 
 
 registered: dict[str, SplitOp] = {}

@@ -96,7 +96,8 @@ class Run:
             self._saved.append((tensor, tensor.clone()))
 
     def split(self, site: Site, leaves: list[Any]) -> list[Tensor]:
-        self.ops.setdefault(site.op, site.tokens)
+        rows = site.op.token_rows(*tree.unflatten(site.arguments, iter(leaves)))
+        self.ops.setdefault(site.op, site.tokens if rows is None else rows)
         self.written.update(core.storage_id(leaves[index]) for index in site.written)
         if _context.current.get() not in self._spies:
             self.refuse(
@@ -138,7 +139,7 @@ class Run:
             self._prepared.add(id(hooks))
             spy = self._context and Spy(self._context, self._probes.vouched.add)
             hooks.key(spy)
-            hooks.prepare(spy, site.tokens)
+            hooks.prepare(spy, self.ops[site.op])
         self._probes.notice_globals(site.op)
 
         def call(values: list[Any]) -> list[Tensor]:
@@ -237,8 +238,12 @@ class Run:
         form = tree.flatten(on_meta(op, arguments, leaves), promised, lambda value: isinstance(value, Tensor))
         results = [Layout.of(item)._replace(device=self.device) for item in promised if item is not None]
         dims = {i: self.token_dim(leaf.shape) for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
+        split_op = _split_op.find(op)
+        rows = split_op.token_rows(args, kwargs)
+        if rows and rows != self.padded and rows % self.padded == 0:  # a flattened [batch, sequence]
+            dims = {i: 0 if leaves[i].shape[:1] == (rows,) else None for i in dims}
         site = Site(
-            _split_op.find(op),
+            split_op,
             arguments,
             results,
             self.padded,
