@@ -12,9 +12,11 @@ from graphcomp import _split_op
 from graphcomp._cache.store import store_at
 from graphcomp._compiler.program import PieceStep, Program
 from graphcomp._compiler.variants import Recipe
+from graphcomp._errors import GraphcompError
 from graphcomp._options import Options
 from graphcomp._runtime.counters import Counters
 from graphcomp._runtime.executable import Executable
+from graphcomp._runtime.job import Job
 from graphcomp._runtime.replayer import Plan, Replayer
 from graphcomp._runtime.run import Run
 from graphcomp._torch import core
@@ -26,11 +28,19 @@ NEEDS_GRADIENTS = (
 )
 
 
+def cuts_nothing(name: str) -> str:
+    return (
+        f"split_ops names {name}, but that cuts nothing: only a direct call of "
+        f"torch.ops.{name.replace('::', '.')} does. Call it so, or take it out of the list."
+    )
+
+
 class Host:
     def __init__(self, name: str, options: Options) -> None:
         self.options = options
         self.rechecks = 0  # that a caller has asked for
         self.bound: weakref.WeakSet[Any] = weakref.WeakSet()  # the traces that hold the module's tensors
+        self._idle = set(options.split_ops)  # names that have cut nothing so far
         self.counters = Counters(name, options.strict)
         self.replayer = Replayer(options, self.counters)
         self.recipe = Recipe(options, Fusion(), store_at(options.cache_dir), self.counters.count_variant)
@@ -43,6 +53,22 @@ class Host:
     @property
     def split_ops(self) -> set[str]:
         return {*_split_op.registered, *self.options.split_ops}
+
+    def check_registered(self) -> None:
+        for name in self.options.split_ops:
+            library, _, op = name.partition("::")
+            if not hasattr(getattr(torch.ops, library), op):
+                raise GraphcompError(
+                    f"split_ops names {name}, but no such op is registered. Check its spelling."
+                )
+
+    def check_cuts(self, job: Job) -> None:
+        """Report the names in `split_ops` at which neither `job` nor an earlier one is cut."""
+        self._idle = idle = self._idle - {op.name for op in job.ops}
+        # If some do cut, the others may be meant for another kind of call, which is no reason to raise.
+        report = self.counters.fall_back if idle == set(self.options.split_ops) else self.counters.warn
+        for name in sorted(idle):
+            report(cuts_nothing(name))
 
     def executable(self, program: Program, given: int) -> Executable:
         pieces = [program.pieces[step.piece] for step in program.steps if isinstance(step, PieceStep)]

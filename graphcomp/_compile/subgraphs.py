@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, fx
 
 from graphcomp import _observers, _split_op
-from graphcomp._compile.host import NEEDS_GRADIENTS, Host
-from graphcomp._compiler import views
+from graphcomp._compile.host import NEEDS_GRADIENTS, Host, cuts_nothing
+from graphcomp._compiler import effects
 from graphcomp._compiler.build import Built, build
+from graphcomp._compiler.split import Stretch
 from graphcomp._errors import GraphcompError, TraceError
 from graphcomp._options import Options
 from graphcomp._runtime.executable import Executable
@@ -52,7 +53,17 @@ def backend(
             )
     floats.make_constant(module)
     host = Host("torch.compile(backend='graphcomp')", parsed)
-    return functools.partial(_observed(module, inputs, parsed.split_ops).call, host)
+    host.check_registered()
+    subgraph = _observed(module, inputs, parsed.split_ops)
+    # Another of Dynamo's graphs may be cut at an op that this one lacks, so only a missed call is a fault.
+    if subgraph.built and parsed.split_ops:
+        graphs = [part.graph for part in subgraph.built.split.parts if isinstance(part, Stretch)]
+        graphs += [lowered.graph for lowered in subgraph.built.modules]
+        uncut = {effects.name_of(node) for graph in graphs for node in graph.nodes if "call" in node.op}
+        for name in parsed.split_ops:
+            if name.removeprefix("aten::") in uncut:
+                host.counters.fall_back(cuts_nothing(name))
+    return functools.partial(subgraph.call, host)
 
 
 def with_graph_breaks(function: Callable[..., Any], host: Host) -> Callable[..., Any]:
@@ -97,8 +108,6 @@ class Subgraph:
         self._lasting = {at for at, index in enumerate(self._tensors) if _is_lasting(inputs[index])}
         self.built: Built | None = None
         self.problem = None
-        self._views: tuple[views.View, ...] | None = None
-        self._odd_view: str | None = None
         try:
             if not all(describe.is_plain(value) or isinstance(value, int | torch.SymInt) for value in inputs):
                 raise TraceError("It takes something other than plain tensors and sizes.")
@@ -106,7 +115,6 @@ class Subgraph:
             with torch.no_grad():
                 self.built = build(self._graph(module), {*_split_op.registered, *split_ops})
             self._program = self.built.program
-            self._program.uncapturable = self._odd_view or self._program.uncapturable
         except (TraceError, LookupError) as error:
             self.problem = f"Part of it runs uncompiled. {error}"
 
@@ -147,13 +155,6 @@ class Subgraph:
                 outputs.append(node)  # type: ignore[arg-type]
             else:
                 self._results.append(("size", symbols.text(example)))
-        # Before a graph break these are the function's locals, and it may yet write through them.
-        try:
-            outputs, self._views = views.take_out(
-                module.graph, outputs, lambda node: node.meta.get("example_value"), symbols.text
-            )
-        except views.OddView as problem:
-            self._odd_view = str(problem)
         inputs = {nodes[index]: at for at, index in enumerate(self._tensors)}
         return Graph(
             module, inputs, [Spec.of(tensor, symbols.text) for tensor in tensors], outputs, symbols, fake_mode
@@ -183,13 +184,9 @@ class Subgraph:
             if len(plans) >= MAX_PLANS:
                 plans.clear()
             plans[sizes] = host.replayer.plan(job, sizes, self._lasting)
+            # One call of the user's may run this part many times, and keep each result.
+            plans[sizes].copies_outputs = True
         outputs = host.execute(plans[sizes], tensors, bool(ambient[0]))
-        # One call of the user's may run this part many times, and keep each result.
-        if not host.options.copy_outputs and not self._odd_view:
-            outputs = list(map(Tensor.clone, outputs))
-        if self._views:
-            specs = [self._program.specs[slot] for slot in self._program.outputs]
-            outputs = views.put_back(self._views, list(map(Tensor.detach, tensors)), outputs, specs, sizes)
         return tuple(
             args[value] if kind == "input" else outputs[value] if kind == "output" else evaluate(value, sizes)
             for kind, value in self._results

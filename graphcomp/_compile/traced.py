@@ -79,6 +79,7 @@ class Traced:
         self._trace, self._function, self._host = entry.trace, function, host
         trace = entry.trace
         self.job = host.executable(entry.program, len(trace.call_tensors))
+        self.job.names = list(map(paths.words, trace.call_tensors))
         passed = [leaf.value for leaf in trace.leaves if leaf.kind == "path"]
         self._plans: dict[Any, tuple[Plan, Callable[..., bool]]] = {}  # each with a quick test of its tensors
         self._last: tuple[Plan, Callable[..., bool]] | None = None

@@ -17,6 +17,7 @@ from graphcomp._runtime.counters import logger
 from graphcomp._tracing import describe, dims, paths
 
 MAX_TRACES = 16
+MAX_SPECIAL_SIZES = 2  # values of one dimension that get a trace each, before that is reported
 
 
 def label_of(name: str) -> str:
@@ -42,6 +43,7 @@ class Traces:
         self._attempts = 0
         self._limit: str | None = None
         self._shapes: dict[paths.Path, torch.Size] = {}
+        self._fixed: dict[tuple[str, int], set[int]] = {}  # by argument and dimension
         self._lock = threading.RLock()
 
     def find(self, args: tuple[Any, ...], kwargs: dict[str, Any], ambient: Any) -> Match | None:
@@ -78,6 +80,8 @@ class Traces:
             if not (match := traced.match(args, kwargs, context)):
                 problem = why_not(entry, paths.Values(held=entry.trace.held, **values), self._host.split_ops)
                 raise TraceError(f"What it reads changes whenever it is looked at: {problem}.")
+            self._host.check_cuts(traced.job)
+            self._check_fixed(match, chosen)
             self._traces = [traced, *self._traces]
             return match
 
@@ -91,6 +95,21 @@ class Traces:
         return why_not(
             traced.entry, paths.Values(held=traced.entry.trace.held, **roots), self._host.split_ops
         )
+
+    def _check_fixed(self, match: Match, chosen: dims.Dims) -> None:
+        """Report a dimension that was meant to be symbolic, but that one trace after another has fixed."""
+        job, symbolic = match.traced.job, {(id(tensor), dim) for tensor, dim in chosen.all}
+        for name, tensor, spec in zip(job.names, match.tensors, job.program.specs, strict=False):
+            for dim, size in enumerate(spec.shape):
+                if isinstance(size, int) and (id(tensor), dim) in symbolic:
+                    seen = self._fixed.setdefault((name, dim), set())
+                    seen.add(size)
+                    if len(seen) > MAX_SPECIAL_SIZES:
+                        return self._host.counters.fall_back(
+                            f"The code fixes dimension {dim} of {name}, so each size needs its own trace and "
+                            "graph. `graphcomp.explain` finds the line that fixes a token count."
+                        )
+        return None
 
     def _at_limit(self, reason: str | None) -> str:
         # The first reason stands for all that follow, so that the caller warns once.
@@ -142,11 +161,7 @@ class Traces:
         self, label: str, facts: dict[str, str], values: dict[str, Any], chosen: dims.Dims, miss: str | None
     ) -> Entry:
         host = self._host
-        for name in host.options.split_ops:
-            if not hasattr(getattr(torch.ops, name.partition("::")[0]), name.partition("::")[2]):
-                raise GraphcompError(
-                    f"split_ops names {name}, but no such op is registered. Check its spelling."
-                )
+        host.check_registered()
         with _clock.without_collection(), _bytecode.ahead(), _clock.phase("trace"):
             wake_triton()
             with _clock.phase("import Dynamo"):

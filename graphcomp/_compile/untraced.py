@@ -61,8 +61,6 @@ class _Kind(Job):
         memory = list(map(core.storage_id, tensors))
         self._written = {index for index, storage in enumerate(memory) if storage in run.written}
         self._outputs = [Tensor if _is_tensor(leaf) else leaf for leaf in outputs]
-        produced = list(filter(_is_tensor, outputs))
-        self.borrowed = frozenset(i for i, tensor in enumerate(produced) if core.storage_id(tensor) in memory)
         self.set_ops(list(run.ops))
         self.checks, self.uncapturable, self.writes = run.checks, run.obstacle, bool(self._written)
         self.checks |= {op: op.is_current for op in self.ops if op.library}
@@ -171,6 +169,7 @@ class Untraced:
                 result = self._survey(kind, args, kwargs, tokens, dry=warm_up)
                 if not warm_up:
                     return result
+            host.check_cuts(kind)
             if len(self._plans) >= MAX_PLANS:
                 self._plans = {}
             lasting = [index for index, tensor in enumerate(tensors) if isinstance(tensor, nn.Parameter)]
@@ -228,6 +227,7 @@ class Untraced:
                 return None, 0
             self._kinds[key] = _Kind(self._function, arguments, leaves, token_dims, host)
             self._kinds[key].device = device
+            self._kinds[key].state = self._state.tensors if self._state else []
         return self._kinds[key], chosen.tokens
 
     def _survey(

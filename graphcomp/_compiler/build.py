@@ -68,7 +68,6 @@ class _Builder:
         )
         groups = {self._memory[slot]: slot for slot in graph.inputs.values()}
         program.groups = {slot: groups[self._memory[slot]] for slot in graph.inputs.values()}
-        program.borrowed = frozenset(slot for slot in parts.outputs if self._inputs_sharing([slot]))
         self._add_steps()
         self.modules = modules = [lowered.module for lowered in distinct.values()]
         program.uncapturable = next(filter(None, (effects.capture_hazard(m, device) for m in modules)), None)

@@ -82,7 +82,6 @@ class Program:
     written: frozenset[int] = frozenset()  # inputs that any step changes
     written_by_pieces: frozenset[int] = frozenset()
     groups: dict[int, int] = field(default_factory=dict)  # equal for the inputs in use that shared memory
-    borrowed: frozenset[int] = frozenset()  # outputs that are views of inputs
     unpaddable: str | None = None  # why padding could change real rows
     padding_condition: str = "True"  # on the padded sizes: their indices are in range
     needs_results: bool = False  # whether a piece may fail on made-up results of the split ops

@@ -1,6 +1,6 @@
 """Keep outputs that share memory, with an input or with each other, out of the code that computes them.
 
-A compiler or a replay may turn such a view into a copy, and a later write would then miss it. So the code
+A compiler may turn such a view into a copy, and a later write would then miss it. So the code
 returns the bases, and the views are made outside.
 """
 
@@ -11,7 +11,6 @@ from torch import Tensor, fx
 
 from graphcomp._compiler.effects import tensors_of
 from graphcomp._torch import core
-from graphcomp._tracing import lines
 from graphcomp._tracing.shapes import Size, Spec, evaluate
 
 
@@ -23,9 +22,6 @@ class View(NamedTuple):
 
 class OddView(Exception):
     """A view that cannot be made again from a base, a layout and an offset."""
-
-    def __init__(self, node: fx.Node) -> None:
-        super().__init__(f"{lines.of_node(node)}A replay would turn this view into a copy.")
 
 
 def take_out(
@@ -47,7 +43,7 @@ def take_out(
     for node, base in zip(outputs, bases, strict=True):
         view, whole = value_of(node), value_of(base)
         if (view.dtype, view.is_conj(), view.is_neg()) != (whole.dtype, whole.is_conj(), whole.is_neg()):
-            raise OddView(node)
+            raise OddView
         spec, offset = Spec.of(view, text), text(view.storage_offset() - whole.storage_offset())
         views.append(View(sources.index(base), None if view is whole else spec, offset))
     return results, tuple(views)
@@ -71,7 +67,7 @@ def put_back(
         base = bases[index]
         if view is not None:
             layout = view.at(sizes)
-            base = base.as_strided(
+            base = (base.detach() if base.requires_grad else base).as_strided(
                 layout.shape, layout.stride, base.storage_offset() + evaluate(offset, sizes)
             )
         outputs.append(base)
@@ -87,7 +83,7 @@ def _viewed_input(view: fx.Node, value_of: Callable[[fx.Node], Any]) -> fx.Node 
             pending += node.all_input_nodes[:1] if node.op == "call_method" else node.all_input_nodes
     inputs = [node for node in found if node.op == "placeholder"]
     if len(inputs) > 1:
-        raise OddView(view)
+        raise OddView
     return inputs[0] if inputs else None
 
 

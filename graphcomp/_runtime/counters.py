@@ -64,10 +64,11 @@ class Counters:
                 observer.fell_back(self.name, reason)
         if self._strict:
             raise GraphcompError(f"{self.name}: {reason} (This is an error because strict=True.)")
-        if _quiet.get():
-            return
-        self.fallbacks += 1
-        if reason not in self._warned and len(self._warned) < MAX_WARNINGS:
+        self.fallbacks += not _quiet.get()
+        self.warn(reason)
+
+    def warn(self, reason: str) -> None:
+        if not _quiet.get() and reason not in self._warned and len(self._warned) < MAX_WARNINGS:
             self._warned.add(reason)
             warnings.warn(f"{self.name}: {reason}", GraphcompWarning, stacklevel=lines.depth_of_caller())
 

@@ -29,15 +29,12 @@ class Executable(Job):
     def __init__(self, program: Program, given: int, recipe: Recipe) -> None:
         super().__init__(program.device, [])
         self.program, self._given = program, given
-        self.state: list[Tensor] = []
+        self.names: Sequence[str] = ()  # of the given inputs, if they are known
         self._variants = Variants(program, recipe)
         self._functions: dict[Sizes, list[Function]] = {}
         self._ops: dict[str, SplitOp] = {}
         self._state_by_memory: dict[int, list[int]] = {}
         self.uncapturable, self.writes = program.uncapturable, bool(program.written)
-        self.borrowed = frozenset(
-            index for index, slot in enumerate(program.outputs) if slot in program.borrowed
-        )
 
         last_use = {
             slot: at for at, step in enumerate(program.steps) for slot in (*step.inputs, *step.outputs)
@@ -105,6 +102,22 @@ class Executable(Job):
         has_rows = not self.unpaddable or all(spec.is_rows for spec in self.program.specs)
         conditions = self.program.condition, self.program.padding_condition
         return has_rows and all(evaluate(condition, sizes) for condition in conditions)
+
+    def why_untied(self, sizes: Sizes, bucket: int) -> str | None:
+        if not self.allows(tuple(bucket if size == sizes[0] else size for size in sizes)):
+            return None
+        alike = [f"s[{index}]" for index, size in enumerate(sizes) if index and size == sizes[0]]
+        places = (
+            f"Dimension {dim} of {name}"
+            for name, spec in zip(self.names, self.program.specs, strict=False)
+            for dim, size in enumerate(spec.shape)
+            if size in alike
+        )
+        return (
+            f"{next(places, 'Another size')} has to grow with the token count, but is not known to equal it. "
+            "So no bucket fits, and each token count needs its own graph. Give both one name in "
+            "`graphcomp.compile(dynamic=...)`, or pass padding='never'."
+        )
 
     def is_for_one_token(self, sizes: Sizes) -> bool:
         # Such a trace seldom shows which other sizes count tokens, because a size of one broadcasts.

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from graphcomp._runtime.aliases import Alias
 from graphcomp._runtime.ferry import Ferries
 from graphcomp._runtime.probes import Probes
 from graphcomp._runtime.run import Run
@@ -27,13 +28,14 @@ class Recording:
     steps: list[Callable[[int], Any]]
     outputs: list[Tensor]
     dims: Sequence[int | None]  # of the outputs
+    aliases: list[Alias] | None  # how to make the call's results from the outputs, unless they are the same
     staging: list[Tensor]
     hooks: list[tuple[Capturable, int]]  # to prepare, each with its token count
     ferries: Ferries | None  # what they do not copy, the host does
     inward: list[int]  # the call's tensors that they stage: all, or none
     outward: bool  # whether they copy the outputs
-    is_sound: bool = True  # until memory that it reads is freed
-    watched: list[Any] = field(default_factory=list)
+    pool: object  # which lasts as long as any of its recordings
+    watched: list[Any] = field(default_factory=list)  # weak references to the memory that it needs
     replays: int = 0
     real_outputs: dict[int, list[Tensor]] = field(default_factory=dict)  # without padding, by token count
 
@@ -45,11 +47,12 @@ class Job(abc.ABC):
         self.device = device
         self.unpaddable: str | None = None
         self.uncapturable: str | None = None
-        self.borrowed: frozenset[int] = frozenset()  # outputs that may be views of inputs
+        self.state: list[Tensor] = []  # what it reads besides its inputs, such as weights and buffers
         self.writes = False  # to any input
         self.exposed: Collection[int] = ()  # inputs that a split op can reach, and that are read after one
         self.probes = Probes()
         self.graphs: dict[Sizes, dict[Hashable, Recording]] = {}
+        self.shapes: set[Sizes] = set()  # that have been given graphs although they are no bucket
         self.rehearsed: dict[Hashable, list[tuple[Capturable, int]]] = {}
         self.failed: dict[Sizes, str] = {}
         self.wasted = 0  # graphs that were dropped before they paid for their capture
@@ -65,9 +68,13 @@ class Job(abc.ABC):
         )
 
     def drop_graphs(self) -> None:
-        for graphs in self.graphs.values():
-            graphs.clear()
+        self.graphs, self.shapes = {}, set()
         self.rehearsed.clear()
+
+    def drop_graph(self, sizes: Sizes, key: Hashable) -> None:
+        """The collector may call this at any time, in any thread."""
+        if recording := self.graphs.get(sizes, {}).pop(key, None):
+            self.wasted += recording.replays < 2
 
     @abc.abstractmethod
     def run(self, tensors: Sequence[Tensor], sizes: Sizes, run: Run | None = None) -> list[Tensor]: ...
@@ -85,6 +92,10 @@ class Job(abc.ABC):
     def allows(self, sizes: Sizes) -> bool:
         """Whether it may run at these sizes, which no caller gave."""
         return True
+
+    def why_untied(self, sizes: Sizes, bucket: int) -> str | None:
+        """A message, if `bucket` is refused only because another size would have to grow with the tokens."""
+        return None
 
     def is_for_one_token(self, sizes: Sizes) -> bool:
         """Whether it was made for one token and not for two, so that padding has nothing to offer it."""

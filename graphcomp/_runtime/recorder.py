@@ -28,6 +28,9 @@ class Recorder(Protocol):
     executes: bool  # whether recording a call also runs it
     ferries: Ferries | None
 
+    @property
+    def pool(self) -> "Pool | None": ...
+
     def recording(self) -> contextlib.AbstractContextManager[None]: ...
 
     def launch(
@@ -114,7 +117,7 @@ class CudaRecorder:
 
     def __init__(self, pool: Pool, staging: Sequence[Tensor]) -> None:
         self.ferries = None if pool.board is None else Ferries(pool.board)
-        self._pool, self._staging = pool, staging
+        self.pool, self._staging = pool, staging
         self._steps: list[Callable[[int], Any]] = []
         self._graph: _Graph | None = None
         self._is_idle = True
@@ -122,8 +125,8 @@ class CudaRecorder:
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         # Collecting someone's old graph or event in the middle of a capture would end it.
-        with _capturing, _clock.without_collection(), self._pool.on_stream():
-            self._pool.ready_thread()
+        with _capturing, _clock.without_collection(), self.pool.on_stream():
+            self.pool.ready_thread()
             self._begin()
             try:
                 yield
@@ -161,15 +164,15 @@ class CudaRecorder:
         self._graph, self._is_idle = _Graph(), True
         # The random state's buffers are made here, and must stay writable outside inference mode.
         with torch.inference_mode(False):
-            self._graph.cuda.capture_begin(self._pool.handle, capture_error_mode="thread_local")
+            self._graph.cuda.capture_begin(self.pool.handle, capture_error_mode="thread_local")
 
     def _end(self) -> None:
         if (graph := self._graph) is None:
             return
         if self._is_idle:
-            torch.zeros(1, device=self._pool.device)  # torch warns of an empty graph
+            torch.zeros(1, device=self.pool.device)  # torch warns of an empty graph
         graph.cuda.capture_end()
-        self._graph, self._pool.first = None, self._pool.first or graph
+        self._graph, self.pool.first = None, self.pool.first or graph
         if not self._is_idle:
             graph.cuda.instantiate()
             graph.executable.value = graph.cuda.raw_cuda_graph_exec()
@@ -180,19 +183,19 @@ class CudaRecorder:
         if self._graph is None:
             return
         with contextlib.suppress(RuntimeError):  # CUDA refuses all work in a capture that it has given up
-            torch.zeros(1, device=self._pool.device)
+            torch.zeros(1, device=self.pool.device)
         try:
             self._graph.cuda.capture_end()
-            self._pool.first = self._pool.first or self._graph
+            self.pool.first = self.pool.first or self._graph
         except RuntimeError:
-            core.leave_pool(self._pool.device.index, self._pool.handle)
-            self._pool.handle, self._pool.first = torch.cuda.graph_pool_handle(), None
+            core.leave_pool(self.pool.device.index, self.pool.handle)
+            self.pool.handle, self.pool.first = torch.cuda.graph_pool_handle(), None
             self._begin()  # only a capture that ends well tells the random state that none is under way
             self._end()
 
     def _unowned(self, values: Sequence[Any]) -> list[Any]:
         """The same memory, held weakly. Holding it would make the pool grow with buckets and layers."""
-        return unowned(values, self._pool.device.type, keeps=(self._pool, self._pool.first, self._staging))
+        return unowned(values, self.pool.device.type, keeps=(self.pool, self.pool.first, self._staging))
 
 
 def unowned(values: Sequence[Any], device_type: str, keeps: object) -> list[Any]:

@@ -10,7 +10,7 @@ import functools
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,8 @@ from torch import Tensor
 from graphcomp import _clock, _context
 from graphcomp._errors import CaptureError, GraphcompError
 from graphcomp._options import Options
-from graphcomp._runtime import ferry
+from graphcomp._runtime import aliases, ferry
+from graphcomp._runtime.aliases import Alias
 from graphcomp._runtime.counters import Counters
 from graphcomp._runtime.eager_call import real_rows
 from graphcomp._runtime.job import Job, Recording
@@ -32,7 +33,7 @@ from graphcomp._torch import core
 from graphcomp._tracing import lines
 from graphcomp._tracing.shapes import Sizes
 
-MAX_EXACT_SIZES = 32  # shapes that get graphs although they are no bucket
+MAX_SHAPES = 32  # that get graphs although they are no bucket
 MAX_GRAPHS_A_SIZE = 16
 MAX_REHEARSED = 1024
 MAX_WASTED = 64
@@ -49,10 +50,11 @@ class Plan:
     padded: Sizes | None = None  # None to run without graphs
     staged: list[Staged] = field(default_factory=list)
     bound: list[int] = field(default_factory=list)  # tensors that a graph reads in place
+    lasting: list[int] = field(default_factory=list)  # those of them that outlive a call, such as weights
     fallback: str | None = None  # why this is slower than it might be
     writes: bool = False  # to any input
     gpu: int | None = None
-    graphs: dict[Hashable, Recording] = field(default_factory=dict)  # the job's, for this size
+    copies_outputs: bool = True
 
 
 class Replayer:
@@ -61,10 +63,10 @@ class Replayer:
     def __init__(self, options: Options, counters: Counters) -> None:
         self._options, self._counters = options, counters
         self._staging = Staging()
-        self._pools: dict[torch.device, Pool] = {}
+        self._pools = weakref.WeakValueDictionary[torch.device, Pool]()  # their recordings hold them
         self._lock = threading.Lock()
         self._streams: dict[int, tuple[int, torch.cuda.Stream]] = {}  # where each device's last replay ran
-        self._exact: set[tuple[int, Sizes]] = set()
+        self._jobs = weakref.WeakSet[Job]()  # that have graphs of shapes that are no bucket
 
     def uses_graphs(self, device: torch.device) -> bool:
         mode = self._options.mode
@@ -74,23 +76,10 @@ class Replayer:
 
     def plan(self, job: Job, sizes: Sizes, lasting: Collection[int]) -> Plan:
         """`lasting` are the inputs that will be the same tensors in the next call, such as weights."""
-        options, buckets = self._options, self._options.capture_sizes
-        if not self.uses_graphs(job.device) or sizes[0] > buckets[-1]:
+        options = self._options
+        if not self.uses_graphs(job.device) or sizes[0] > options.capture_sizes[-1]:
             return Plan(job, sizes)
-        fallback, padded = None, (buckets[bisect.bisect_left(buckets, sizes[0])], *sizes[1:])
-        is_unproved = job.unpaddable and options.padding == "auto"
-        if is_unproved and not job.is_for_one_token(sizes):
-            fallback = (
-                f"{job.unpaddable}, so padding could change the result, and each token count needs its "
-                "own graph. Move that into a split op or out of the compiled code, or pass padding='never'."
-            )
-        if (
-            is_unproved
-            or options.padding == "never"
-            or not job.allows(padded)
-            or any(item.token_dim is not None and item.layout.overlaps for item in job.inputs(padded))
-        ):
-            padded = sizes
+        padded, fallback = self._pad(job, sizes)
         if options.mode == "full" and job.eager_op:
             fallback = (
                 f"{job.eager_op.name} is not capturable, so the graphs are piecewise. Pass mode='auto'."
@@ -98,8 +87,8 @@ class Replayer:
 
         gpu = job.device.index if job.device.type == "cuda" else None
         ferry.compile_ahead(job.device)
-        graphs = job.graphs.setdefault(padded, {})
-        plan = Plan(job, sizes, padded, fallback=fallback, writes=job.writes, gpu=gpu, graphs=graphs)
+        plan = Plan(job, sizes, padded, fallback=fallback, writes=job.writes, gpu=gpu)
+        plan.copies_outputs = options.copy_outputs
         for index, (layout, dim, is_used, is_written) in enumerate(job.inputs(padded)):
             is_small = layout.span * layout.dtype.itemsize <= MAX_STAGED_BYTES
             is_state = is_written or not is_small or index in lasting or index in job.exposed
@@ -107,7 +96,30 @@ class Replayer:
                 plan.bound.append(index)
             elif is_used:
                 plan.staged.append(Staged(index, layout, dim, is_written))
+        plan.lasting = [index for index in plan.bound if index in lasting]
         return plan
+
+    def _pad(self, job: Job, sizes: Sizes) -> tuple[Sizes, str | None]:
+        """The sizes that the graph is to have, and why they are no bucket, if that deserves a warning."""
+        padding, buckets = self._options.padding, self._options.capture_sizes
+        padded = (buckets[bisect.bisect_left(buckets, sizes[0])], *sizes[1:])
+        if padding == "never" or job.is_for_one_token(sizes):
+            return sizes, None
+        if job.unpaddable and padding == "auto":
+            return sizes, (
+                f"{job.unpaddable}, so padding could change the result, and each token count needs its "
+                "own graph. Move that into a split op or out of the compiled code, or pass padding='never'."
+            )
+        if padded == sizes:
+            return sizes, None
+        if not job.allows(padded):  # quietly, if the bucket is past the end of a table or past a branch
+            return sizes, job.why_untied(sizes, padded[0])
+        if any(item.token_dim is not None and item.layout.overlaps for item in job.inputs(padded)):
+            return sizes, (
+                "An argument's rows share memory, as after `expand`, so it cannot be padded, and each token "
+                "count needs its own graph. Make it contiguous, or pass padding='never'."
+            )
+        return padded, None
 
     def call(self, plan: Plan, tensors: Sequence[Tensor]) -> list[Tensor]:
         job, padded = plan.job, plan.padded
@@ -132,8 +144,8 @@ class Replayer:
                 self._follow_stream(gpu, stream)
             context = _context.current.get()
             key = self._key(plan, tensors, context)
-            recording = plan.graphs.get(key)
-            if recording is None or not recording.is_sound:
+            graphs = job.graphs.get(padded)
+            if graphs is None or (recording := graphs.get(key)) is None:
                 return self._first_calls(plan, tensors, key)
             if not recording.inward:
                 self._staging.fill(recording.staging, plan.staged, tensors, plan.sizes[0], padded[0])
@@ -147,23 +159,24 @@ class Replayer:
         """Record a plan without running its split ops, and leave no trace of it in any tensor."""
         job, padded = plan.job, plan.padded
         job.compile(padded or plan.sizes)
-        if padded is None or job.uncapturable or not self._has_room(plan):
+        if padded is None or job.uncapturable:
             return
         with self._lock, torch.random.fork_rng([] if plan.gpu is None else [plan.gpu]):
             if plan.gpu is not None:
                 self._follow_stream(plan.gpu, core.raw_stream(plan.gpu))
             key = self._key(plan, tensors, _context.current.get())
-            if key in plan.graphs:
+            if key in job.graphs.get(padded, ()) or not self._has_room(job, padded):
                 return
             # As a rule one rehearsal sets up all that any size needs, and tells how to prepare the ops.
-            if (known := job.rehearsed.get(("warm-up", key[0]))) is not None:
+            any_bucket = ("warm-up", padded[1:], key[0])
+            if (known := job.rehearsed.get(any_bucket)) is not None:
                 with contextlib.suppress(CaptureError):
                     self._record(plan, tensors, key, [(hooks, padded[0]) for hooks, _ in known], dry=True)
                     return
             run, _, _ = self._rehearse(plan, tensors, key, dry=True)
             hooks = _hooks_of(run, key)
             if all(count == padded[0] for _, count in hooks):
-                job.rehearsed["warm-up", key[0]] = hooks
+                job.rehearsed[any_bucket] = hooks
             if not job.uncapturable:
                 with contextlib.suppress(CaptureError):  # a real rehearsal may yet set up what it lacks
                     self._record(plan, tensors, key, hooks, dry=True)
@@ -184,7 +197,7 @@ class Replayer:
 
     def _first_calls(self, plan: Plan, tensors: Sequence[Tensor], key: tuple[Any, ...]) -> list[Tensor]:
         job, padded = plan.job, plan.padded or plan.sizes
-        if not self._has_room(plan):
+        if not self._has_room(job, padded):
             return job.run(tensors, plan.sizes)
         if job.wasted > MAX_WASTED:
             self._counters.fall_back(
@@ -195,11 +208,12 @@ class Replayer:
         job.compile(padded)
         hooks = job.rehearsed.pop((padded, key), None)
         if hooks is None:
-            run, buffers, outputs = self._rehearse(plan, tensors, key)
+            run, buffers, results = self._rehearse(plan, tensors, key)
             job.rehearsed[padded, (*key[:2], job.probes.key(_context.current.get()))] = _hooks_of(run, key)
             if len(job.rehearsed) > MAX_REHEARSED:
                 del job.rehearsed[next(iter(job.rehearsed))]
-            return self._deliver(plan, tensors, buffers, _real(plan, outputs, job.output_dims(outputs, run)))
+            outputs = _real(plan, results.tensors, results.dims)
+            return self._deliver(plan, tensors, buffers, outputs, results.aliases)
         try:
             recording, has_run = self._record(plan, tensors, key, hooks)
         except CaptureError as error:
@@ -210,20 +224,31 @@ class Replayer:
             self._counters.fall_back(f"It runs without CUDA graphs. {error}")
             return outputs
         if has_run:
-            return self._deliver(
-                plan, tensors, recording.staging, _real(plan, recording.outputs, recording.dims)
-            )
+            outputs = _real(plan, recording.outputs, recording.dims)
+            return self._deliver(plan, tensors, recording.staging, outputs, recording.aliases)
         return self._replay(plan, recording, tensors)
 
-    def _has_room(self, plan: Plan) -> bool:
-        padded = plan.padded or plan.sizes
-        if len(padded) == 1 and padded[0] in self._options.capture_sizes:
-            return True
+    def _shape(self, padded: Sizes) -> Sizes | None:
+        """What a graph of these sizes counts as, towards the limit on shapes. None for a plain bucket."""
+        if padded[0] not in self._options.capture_sizes:
+            return padded
         # A bucket with a size of its own beside it counts once for all buckets.
-        shape = (id(plan.job), padded if padded[0] not in self._options.capture_sizes else (0, *padded[1:]))
-        if len(self._exact) < MAX_EXACT_SIZES:
-            self._exact.add(shape)
-        return shape in self._exact
+        return (0, *padded[1:]) if len(padded) > 1 else None
+
+    def _has_room(self, job: Job, padded: Sizes) -> bool:
+        shape = self._shape(padded)
+        if shape is None or shape in job.shapes:
+            return True
+        for other in self._jobs:
+            if not other.failed and not any(other.graphs.values()):  # as after its model was deleted
+                other.graphs, other.shapes = {}, set()
+        if sum(len(other.shapes) for other in self._jobs) < MAX_SHAPES:
+            return True
+        self._counters.fall_back(
+            f"It has graphs for {MAX_SHAPES} shapes that are no bucket, so new ones run without. Pad your "
+            "inputs to fewer shapes, such as to lengths that are multiples of 32."
+        )
+        return False
 
     def _stage(self, plan: Plan, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The filled buffers, and the call's tensors with the buffers in their places."""
@@ -235,13 +260,13 @@ class Replayer:
 
     def _rehearse(
         self, plan: Plan, tensors: Sequence[Tensor], key: tuple[Any, ...], dry: bool = False
-    ) -> tuple[Run, list[Tensor], list[Tensor]]:
+    ) -> tuple[Run, list[Tensor], aliases.Results]:
         job, padded = plan.job, plan.padded or plan.sizes
         buffers, inputs = self._stage(plan, tensors)
         with Run(
             job.device, plan.sizes[0], padded[0], job.probes, captures_ops=key[0] is not None, dry=dry
         ) as run:
-            outputs = job.run(inputs, padded, run)
+            results = _run(plan, inputs, run)
         job.uncapturable = job.uncapturable or run.obstacle
         for buffer, (index, _, dim, is_written) in zip(buffers, plan.staged, strict=True):
             if index in job.exposed and not is_written:
@@ -251,16 +276,19 @@ class Replayer:
                         "A split op changed a tensor of the forward context that compiled code then reads. "
                         "Pass the tensor to the op, and name it in `mutates`."
                     )
-        return run, buffers, outputs
+        return run, buffers, results
 
     def _record(
         self, plan: Plan, tensors: Sequence[Tensor], key: tuple[Any, ...], hooks: list[Any], dry: bool = False
     ) -> tuple[Recording, bool]:
         job, padded, context = plan.job, plan.padded or plan.sizes, _context.current.get()
         buffers, inputs = self._stage(plan, tensors)
+        if shape := self._shape(padded):  # only now, so that shapes which come once use up nothing
+            job.shapes.add(shape)
+            self._jobs.add(job)
         for capturable, count in hooks:
             capturable.prepare(context, count)
-        recorder = self._recorder(job.device, buffers)
+        recorder = self._recorder(job.device, buffers, [tensors[index] for index in plan.bound])
         run = Run(
             job.device,
             plan.sizes[0],
@@ -274,38 +302,42 @@ class Replayer:
             with _clock.phase("capture"), run, recorder.recording():
                 staged_dims = [item.dim for item in plan.staged]
                 inward = recorder.carry(buffers, staged_dims, padded[0], is_inward=True)
-                outputs = job.run(inputs, padded, run)
-                dims, copies = job.output_dims(outputs, run), self._options.copy_outputs
-                outward = copies and recorder.carry(outputs, dims, padded[0], is_inward=False)
+                outputs, dims, views = _run(plan, inputs, run)
+                outward = plan.copies_outputs and recorder.carry(outputs, dims, padded[0], is_inward=False)
         except Exception as error:
             if recorder.executes or isinstance(error, CaptureError):
                 raise
             raise _capture_error(error) from error
         sources, ferries = [item.index for item in plan.staged if inward], recorder.ferries
-        recording = Recording(*recorder.finish(outputs), dims, buffers, hooks, ferries, sources, outward)
+        recording = Recording(
+            *recorder.finish(outputs), dims, views, buffers, hooks, ferries, sources, outward, recorder.pool
+        )
         del outputs
         job.uncapturable = job.uncapturable or run.obstacle
         if not run.obstacle:
-            if not recorder.executes:
-                _watch_memory(recording, run, [*tensors, *job.probes.values(context)])
-            self._keep(job, padded, (*key[:2], job.probes.key(context)), recording)
+            # Memory that is read at a fixed address must not be freed under the graph. And once a model's
+            # weights are, nothing will ask for its graphs again.
+            needed = [] if recorder.executes else _unkeyed(run, [*tensors, *job.probes.values(context)])
+            needed += [tensors[index].untyped_storage() for index in plan.lasting]
+            self._keep(job, padded, (*key[:2], job.probes.key(context)), recording, needed)
         return recording, recorder.executes
 
-    def _recorder(self, device: torch.device, staging: list[Tensor]) -> Recorder:
+    def _recorder(self, device: torch.device, staging: list[Tensor], bound: list[Tensor]) -> Recorder:
         if device.type != "cuda":
-            return TapeRecorder()
-        if device not in self._pools:
-            self._pools[device] = Pool(device)
-        return CudaRecorder(self._pools[device], staging)
+            return TapeRecorder(bound)
+        if (pool := self._pools.get(device)) is None:
+            pool = self._pools[device] = Pool(device)
+        return CudaRecorder(pool, staging)
 
-    def _keep(self, job: Job, padded: Sizes, key: Hashable, recording: Recording) -> None:
+    def _keep(
+        self, job: Job, padded: Sizes, key: Hashable, recording: Recording, needed: list[torch.UntypedStorage]
+    ) -> None:
+        """Keep a recording for as long as all the `needed` memory lives."""
         graphs = job.graphs.setdefault(padded, {})
-        stale = [old for old in graphs if not graphs[old].is_sound]
-        for old in (
-            stale
-            or list(graphs)[: len(graphs) + 1 - MAX_GRAPHS_A_SIZE if len(graphs) >= MAX_GRAPHS_A_SIZE else 0]
-        ):
-            job.wasted += graphs.pop(old).replays < 2
+        for oldest in list(graphs)[: 1 - MAX_GRAPHS_A_SIZE]:
+            job.drop_graph(padded, oldest)
+        drop = functools.partial(_drop_graph, weakref.ref(job), padded, key)
+        recording.watched = [weakref.ref(storage, drop) for storage in needed]
         graphs[key] = recording
         self._counters.graphs += 1
 
@@ -325,26 +357,26 @@ class Replayer:
         recording.replays += 1
         self._counters.replays += 1
         if not copies:
-            return self._deliver(plan, tensors, recording.staging, outputs)
+            return self._deliver(plan, tensors, recording.staging, outputs, recording.aliases)
         if plan.writes:
             self._write_back(plan, tensors, recording.staging)
-        return copies
+        return _with_views(plan, tensors, copies, recording.aliases) if recording.aliases else copies
 
     def _write_back(self, plan: Plan, tensors: Sequence[Tensor], buffers: list[Tensor]) -> None:
         self._staging.write_back(buffers, plan.staged, tensors, plan.sizes[0], (plan.padded or plan.sizes)[0])
 
     def _deliver(
-        self, plan: Plan, tensors: Sequence[Tensor], buffers: list[Tensor], outputs: list[Tensor]
+        self,
+        plan: Plan,
+        tensors: Sequence[Tensor],
+        buffers: list[Tensor],
+        outputs: list[Tensor],
+        views: list[Alias] | None,
     ) -> list[Tensor]:
         if plan.writes:
             self._write_back(plan, tensors, buffers)
-        if self._options.copy_outputs:
-            return list(map(Tensor.clone, outputs))
-        # A view of a staging buffer could not be fed back in.
-        return [
-            output.clone() if index in plan.job.borrowed else output.detach()
-            for index, output in enumerate(outputs)
-        ]
+        outputs = list(map(Tensor.clone if plan.copies_outputs else Tensor.detach, outputs))
+        return _with_views(plan, tensors, outputs, views) if views else outputs
 
     def _follow_stream(self, device: int, current: int) -> None:
         """The buffers are shared, so a call on another stream must wait for the one before."""
@@ -356,6 +388,25 @@ class Replayer:
                 if (pool := self._pools.get(stream.device)) and pool.board is not None:
                     pool.board.record_stream(stream)  # if it were reused early, a ferry would write anywhere
             self._streams[device] = (stream.cuda_stream, stream)
+
+
+def _run(plan: Plan, inputs: list[Tensor], run: Run) -> aliases.Results:
+    job, staged = plan.job, [item.index for item in plan.staged]
+    outputs = job.run(inputs, plan.padded or plan.sizes, run)
+    bases = {index: inputs[index] for index in (*staged, *plan.bound)}
+    bases.update(enumerate(job.state, len(inputs)))
+    return aliases.separate(outputs, job.output_dims(outputs, run), bases, staged, run)
+
+
+def _with_views(
+    plan: Plan, tensors: Sequence[Tensor], results: list[Tensor], views: list[Alias]
+) -> list[Tensor]:
+    def base(alias: Alias) -> Tensor:
+        if not alias.is_input:
+            return results[alias.base]
+        return tensors[alias.base] if alias.base < len(tensors) else plan.job.state[alias.base - len(tensors)]
+
+    return [alias.of(base(alias), plan.sizes[0], (plan.padded or plan.sizes)[0]) for alias in views]
 
 
 def _real(plan: Plan, outputs: list[Tensor], dims: Sequence[int | None]) -> list[Tensor]:
@@ -372,17 +423,16 @@ def _hooks_of(run: Run, key: tuple[Any, ...]) -> list[Any]:
     )
 
 
-def _watch_memory(recording: Recording, run: Run, keyed: list[Any]) -> None:
-    """Drop the graph when memory that it reads is freed, unless its address is part of the key anyway."""
+def _unkeyed(run: Run, keyed: list[Any]) -> list[torch.UntypedStorage]:
+    """The older memory that a run's ops read, apart from that whose address is part of the key."""
     addresses = {value.untyped_storage().data_ptr() for value in keyed if isinstance(value, Tensor)}
     storages = {id(storage): storage for storage in (ref() for ref in run.touched) if storage is not None}
-    spoil: Callable[..., None] = functools.partial(_spoil, weakref.ref(recording))
-    recording.watched = [weakref.ref(s, spoil) for s in storages.values() if s.data_ptr() not in addresses]
+    return [storage for storage in storages.values() if storage.data_ptr() not in addresses]
 
 
-def _spoil(recording: weakref.ref[Recording], _: object) -> None:
-    if (alive := recording()) is not None:
-        alive.is_sound = False
+def _drop_graph(job: weakref.ref[Job], padded: Sizes, key: Hashable, _: object) -> None:
+    if (alive := job()) is not None:
+        alive.drop_graph(padded, key)
 
 
 def _capture_error(error: Exception) -> CaptureError:

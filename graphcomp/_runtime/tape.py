@@ -15,13 +15,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 from graphcomp._compiler.program import Slot
 from graphcomp._runtime.eager_call import EagerCall, Site
 from graphcomp._runtime.ferry import Ferries
+from graphcomp._runtime.recorder import unowned
 
 
 class TapeRecorder:
     executes = True
     ferries: Ferries | None = None
+    pool = None
 
-    def __init__(self) -> None:
+    def __init__(self, bound: Sequence[Tensor]) -> None:
+        """A tape is replayed only for calls with these `bound` addresses, so it need not keep them alive."""
+        self._bound = dict(zip(map(id, bound), unowned(bound, "cpu", keeps=None), strict=True))
         self._calls: list[tuple[Callable[[list[Any], int], Any], list[Any], list[int]]] = []
         self._slots = WeakIdKeyDictionary()
         self._count = 0
@@ -86,7 +90,9 @@ class TapeRecorder:
     def _bind(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        return Slot(self._slots[value]) if value in self._slots else value.detach()
+        if value in self._slots:
+            return Slot(self._slots[value])
+        return self._bound.get(id(value), value).detach()
 
 
 def _tensors(results: Any) -> list[Tensor]:

@@ -1,9 +1,11 @@
 """`torch.compile(backend="graphcomp")`, where Dynamo owns tracing and guards."""
 
+import gc
 import importlib.metadata
 import subprocess
 import sys
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch import nn
 
 import graphcomp
 from graphcomp._compile.subgraphs import backend
+from graphcomp._runtime.job import Recording
 from tests.compiler.kit import DEVICE, Stack, assert_same, graphed, ids, rows, running_sum, seen
 
 GRAPHS = {"compiler": "eager", "mode": "piecewise", "capture_sizes": (4, 8)}
@@ -109,11 +112,34 @@ def test_results_may_be_expanded_or_views_with_their_bases_layout():
 
 
 def test_a_view_of_another_type_is_not_turned_into_a_copy():
-    x, function = rows(3), compiled(lambda x: (x + 1, x.view(torch.int32)))
-    with pytest.warns(
-        graphcomp.GraphcompWarning, match=r"test_backend.py:\d+: A replay would turn this view"
-    ):
+    function = compiled(lambda x: (x + 1, x.view(torch.int32)), strict=True)
+    for x in (rows(3) for _ in range(4)):
         assert function(x)[1].data_ptr() == x.data_ptr()
+
+
+def test_a_deleted_model_is_freed_with_its_graphs(mode):
+    def recordings():
+        gc.collect()
+        return sum(type(each) is Recording for each in gc.get_objects())
+
+    before, eager, other = recordings(), Stack(), Stack()
+    model, survivor = compiled(eager, mode=mode), compiled(other, mode=mode)  # Dynamo gives them one entry
+    assert_same(model, eager, ids(3))
+    assert_same(survivor, other, ids(3))
+    weight = weakref.ref(eager.embedding.weight.untyped_storage())
+
+    del model, eager
+
+    assert recordings() == before + 1 and weight() is None
+    assert_same(survivor, other, ids(3))
+
+
+def test_a_name_in_split_ops_that_is_misspelt_or_missed_is_reported():
+    with pytest.raises(Exception, match="kit::shfit, but no such op"):
+        compiled(lambda x: x + 1, split_ops=["kit::shfit"])(rows(3))
+    with pytest.warns(graphcomp.GraphcompWarning, match="aten::softmax, but that cuts nothing"):
+        compiled(lambda x: x.softmax(1), split_ops=["aten::softmax"])(rows(3))
+    compiled(lambda x: torch.ops.aten.softmax(x, 1), split_ops=["aten::softmax"], strict=True)(rows(3))
 
 
 def test_floats_and_integers_that_change_are_followed():

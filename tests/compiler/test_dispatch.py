@@ -51,6 +51,7 @@ def test_dtypes_other_dimensions_and_ranks_may_change():
     assert stats.traces <= 5 and "float64" in stats.retraces[0]
 
 
+@pytest.mark.filterwarnings("ignore:.*rows share memory")
 @pytest.mark.parametrize("compiler", ["eager", "inductor"])
 def test_strides_are_followed(compiler):
     def function(x):
@@ -188,6 +189,21 @@ def test_retracing_is_bounded_and_says_why():
         for n in range(25):
             torch.testing.assert_close(compiled(x, n), x * n)
     assert len(warned) == 1 and graphcomp.stats(compiled).traces == 16
+
+
+def test_a_trace_for_each_token_count_is_reported():
+    def function(x):
+        return torch.stack([row * 2 for row in x])
+
+    compiled = graphed(function, padding="never")
+    for tokens in (2, 3):  # which may be special cases
+        assert_same(compiled, function, rows(tokens))
+    with pytest.warns(
+        GraphcompWarning, match=r"fixes dimension 0 of .*each size needs its own trace"
+    ) as warned:
+        for tokens in (4, 5):
+            assert_same(compiled, function, rows(tokens))
+    assert len(warned) == 1 and graphcomp.stats(compiled).fallbacks == 2
 
 
 def test_gradients_come_from_the_uncompiled_path_with_one_warning():
@@ -329,6 +345,19 @@ def test_an_op_left_out_of_split_ops_still_sees_its_context_and_a_misspelt_one_i
     assert graphcomp.stats(compiled).graphs == 2
     with pytest.raises(GraphcompError, match="dispatch::forgoten, but no such op"):
         graphed(lambda x: x + 1, split_ops=["dispatch::forgoten"])(rows(3))
+
+
+@pytest.mark.parametrize("compiler", ["eager", None])
+def test_a_name_in_split_ops_that_cuts_nothing_is_reported(compiler):
+    def function(x):
+        return torch.ops.aten.sin.default(x).softmax(1)
+
+    with pytest.raises(GraphcompError, match="aten::softmax, but that cuts nothing"):
+        assert_function(function, (rows(3),), compiler=compiler, split_ops=["aten::softmax"], strict=True)
+    with pytest.warns(GraphcompWarning, match="aten::softmax, but that cuts nothing") as warned:
+        names = ["aten::sin", "aten::softmax"]
+        assert_function(function, (rows(3),), compiler=compiler, split_ops=names, strict=True)
+    assert len(warned) == 1
 
 
 def test_forward_mode_gradients_come_from_the_uncompiled_path():

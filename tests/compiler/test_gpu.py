@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 import graphcomp
 from graphcomp import GraphcompError, GraphcompWarning
+from graphcomp._compile.subgraphs import backend
 from tests.compiler.kit import (
     Stack,
     assert_function,
@@ -178,6 +179,23 @@ def test_building_and_deleting_models_frees_their_pools():
         torch.cuda.empty_cache()
         used.append(torch.cuda.memory_reserved())
     assert used[-1] <= used[1]
+
+
+def test_a_model_deleted_under_torch_compile_frees_its_pool():
+    def reserved():
+        gc.collect()
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved()
+
+    def use_a_model():
+        layers = nn.Sequential(nn.Linear(8, 1 << 16), nn.ReLU(), nn.Linear(1 << 16, 8)).cuda()
+        model = torch.compile(layers, backend=backend, options={"compiler": "eager"})
+        assert_same(model, layers, rows(1024), calls=4)
+        return reserved()
+
+    torch.compiler.reset()
+    for _ in range(2):  # the second model records into a new pool
+        assert use_a_model() - reserved() >= 1024 * (1 << 16) * 4
 
 
 def test_an_argument_that_an_op_kept_outlives_the_model():

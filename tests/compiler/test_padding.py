@@ -1,7 +1,5 @@
 """Padding is used only where it is proved not to change real rows."""
 
-import warnings
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -128,13 +126,31 @@ def test_a_caller_may_vouch_for_padding():
     assert stats.graphs == 1
 
 
-def test_exact_graphs_are_bounded():
-    compiled = graphed(MIXING["mean"], capture_sizes=(512,))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", GraphcompWarning)
-        for tokens in range(1, 300):
-            assert_same(compiled, MIXING["mean"], rows(tokens), calls=2)
-    assert graphcomp.stats(compiled).graphs == 32
+def test_shapes_that_come_once_leave_room_and_running_out_is_reported():
+    compiled = graphed(MIXING["mean"], capture_sizes=(512,), padding="never")
+    for tokens in range(100, 150):
+        compiled(rows(tokens))
+    for tokens in range(1, 33):
+        assert_same(compiled, MIXING["mean"], rows(tokens), calls=2)
+    with pytest.warns(GraphcompWarning, match="graphs for 32 shapes") as warned:
+        assert_same(compiled, MIXING["mean"], rows(33))
+    stats = graphcomp.stats(compiled)
+    assert (len(warned), stats.graphs, stats.fallbacks) == (1, 32, 3)
+
+
+def test_a_size_that_must_follow_the_tokens_is_named_until_it_is_declared():
+    def function(x, mask):
+        return x * mask[: len(x)]
+
+    calls = [(rows(tokens), rows(tokens)) for tokens in (5, 6)]
+    with pytest.warns(GraphcompWarning, match="Dimension 0 of .* has to grow with the token count"):
+        assert assert_function(function, *calls).graphs == 2
+    assert assert_function(function, *calls, dynamic={"x": 0, "mask": 0}, strict=True).graphs == 1
+
+
+def test_an_expanded_argument_is_not_padded_and_says_so():
+    with pytest.warns(GraphcompWarning, match="rows share memory"):
+        assert_function(lambda x: x * 2, (rows(1).expand(3, 8),))
 
 
 def test_padded_rows_hold_valid_indices_whatever_came_before():
