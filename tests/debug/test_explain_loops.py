@@ -41,7 +41,7 @@ WALKS = {
     "ModuleList": lambda model: model.blocks,
     "enumerate a slice": lambda model: enumerate(model.blocks[:3]),
     "zip": lambda model: zip(itertools.count(), model.sequence),
-    "map": lambda model: map(lambda name: model.named[name], model.named),  # noqa: C417
+    "map": lambda model: map(lambda name: model.named[name], "abc"),  # noqa: C417
     "items": lambda model: model.named.items(),
     "inside Sequential": lambda model: [model.sequence],
 }
