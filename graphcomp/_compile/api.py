@@ -222,7 +222,8 @@ def _wrap_instance(module: nn.Module, replaced: Any) -> None:
 
 def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
     """How a compiled instance is copied or pickled. A shallow copy must not share its bound `forward`."""
-    make, args, *rest = type(module).__reduce_ex__(module, protocol)
+    reduced: Any = type(module).__reduce_ex__(module, protocol)
+    make, args, *rest = reduced
     return (_empty_copy, (make, args), *rest) if rest else (make, args)
 
 
