@@ -28,7 +28,8 @@ def assert_same_sharing(compiled, eager, make):
 
 
 def of_an_argument(x):
-    return x.mul_(2), x[..., 1:3], x.detach(), x.mT, through(shift, x), x.unflatten(-1, (2, -1))[..., 1, :]
+    halves = x.unflatten(-1, (2, -1))
+    return x.mul_(2), x[..., 1:3], x.detach(), x.transpose(-1, -2), through(shift, x), halves[..., 1, :]
 
 
 def of_each_other(x):
@@ -101,3 +102,9 @@ def test_the_last_row_is_the_last_real_one():
         return x[-1], (y := x * 2), y[-1]
 
     assert_same_sharing(graphed(function, compiler=None, padding="assume"), function, rows)
+
+
+@pytest.mark.parametrize("function", [of_an_argument, of_each_other])
+def test_views_pass_through_a_graph_that_spans_a_compiled_callable(function):
+    inner = graphed(function)
+    assert_same_sharing(graphed(lambda x: inner(x), compiler=None, padding="assume"), function, rows)
