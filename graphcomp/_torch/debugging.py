@@ -112,7 +112,7 @@ def _flattened(value: Any, translator: Any) -> Any:
     if not isinstance(value, IteratorVariable) or isinstance(value, resumable):
         return value
     if "flattened" not in vars(value):  # Dynamo emits a frame's code twice
-        items = []
+        items: list[Any] = []
         with (
             symbolic_convert.save_and_restart_speculation_log(translator),
             symbolic_convert.temporarely_allow_writes_to_output_graph(translator),
