@@ -79,7 +79,7 @@ class Traced:
         self._trace, self._function, self._host = entry.trace, function, host
         trace = entry.trace
         self.job = host.executable(entry.program, len(trace.call_tensors))
-        self.job.names = list(map(paths.words, trace.call_tensors))
+        self.job.names = [paths.words(path, function) for path in trace.call_tensors]
         passed = [leaf.value for leaf in trace.leaves if leaf.kind == "path"]
         self._plans: dict[Any, tuple[Plan, Callable[..., bool]]] = {}  # each with a quick test of its tensors
         self._last: tuple[Plan, Callable[..., bool]] | None = None
@@ -231,10 +231,9 @@ def why_not(entry: Entry, values: paths.Values, split_ops: set[str]) -> str | No
             return f"an op was {before}, and is now {now}"
     tensors = [values[path] for path in trace.call_tensors]
     if sizes_of(entry, tensors) is None:
-        traced = ", ".join(
-            f"{list(spec.shape)} by {list(spec.stride)}" for spec in program.specs[: len(tensors)]
-        )
-        given = ", ".join(f"{list(tensor.shape)} by {list(tensor.stride())}" for tensor in tensors)
+        layouts = list(zip(map(values.words, trace.call_tensors), program.specs, tensors, strict=False))
+        traced = ", ".join(f"{name} {list(spec.shape)} by {list(spec.stride)}" for name, spec, _ in layouts)
+        given = ", ".join(f"{name} {list(now.shape)} by {list(now.stride())}" for name, _, now in layouts)
         condition = "" if program.condition == "True" else f" where {program.condition}"
         return f"the shapes and strides were {traced}{condition}, and are now {given}".replace("'", "")
     everything = [*tensors, *(values[path] for path in trace.state_tensors)]

@@ -343,3 +343,5 @@ def test_a_retrace_names_its_argument():
     compiled(x.double(), 2, 3, offset=4)
     subjects = [reason.partition(" was ")[0] for reason in graphcomp.stats(compiled).retraces]
     assert subjects == ["scale", "rest[0]", "offset", "x.dtype"]
+    compiled(rows(3, 5).double(), 2, 3, offset=4)
+    assert "are now x [3, 5]" in graphcomp.stats(compiled).retraces[-1]

@@ -185,7 +185,7 @@ def test_arguments_may_start_to_share_memory(compiler):
 
 def test_retracing_is_bounded_and_says_why():
     compiled, x = graphed(lambda x, n: x * n), rows(3)
-    with pytest.warns(GraphcompWarning, match=r"traced 16 times.*args\[1\] was 15, and is now 16") as warned:
+    with pytest.warns(GraphcompWarning, match=r"traced 16 times.* n was 15, and is now 16") as warned:
         for n in range(25):
             torch.testing.assert_close(compiled(x, n), x * n)
     assert len(warned) == 1 and graphcomp.stats(compiled).traces == 16
