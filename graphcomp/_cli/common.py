@@ -119,7 +119,7 @@ def progress(activity: str) -> Status:
 def check_gpu(device: str | None) -> None:
     """Call it before a model is loaded on `device`."""
     if device != "cpu" and (why := gpu.why_unusable()):
-        outcome = "" if device else ", so the model runs on the CPU (--device cpu hides this warning)"
+        outcome = "" if device else ", so the model runs on the CPU"
         warning = f"This machine has an NVIDIA GPU that torch cannot use{outcome}. {why}"
         messages.print(Text.assemble(("Warning: ", "bold yellow"), warning), soft_wrap=True)
 

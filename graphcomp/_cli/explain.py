@@ -80,6 +80,7 @@ def explain(
 def _run_model(name: str, inspector: "Inspector", compiler: str) -> None:
     from graphcomp import hf  # which says so if transformers is missing
 
+    common.check_gpu(None)
     folder = locate(name, weights=True)
     with common.progress(f"Loading {name}"):
         import transformers

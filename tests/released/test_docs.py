@@ -55,9 +55,6 @@ seq_lens, req_pool_indices, num_real_reqs = ints(8, 8), torch.tensor([0]), ints(
 """,
 }
 
-# Code that no preamble can make run. Here one name stands for lengths of two shapes.
-CORRECTIONS = {"swap_decode(one_steps_tokens, seq_lens,": "swap_decode(one_steps_tokens, seq_lens[:1],"}
-
 
 @pytest.fixture(autouse=True)
 def quick_and_offline(monkeypatch, tmp_path):
@@ -87,8 +84,6 @@ def test_the_code_of_a_page_runs(page, checkpoint, request, tmp_path):
     if "import OpenAI" in script:
         pytest.importorskip("openai")
     script = ADDRESS.sub(lambda _: request.getfixturevalue("server"), script)
-    for written, corrected in CORRECTIONS.items():
-        script = script.replace(written, corrected)
     for name in set(HUB_NAME.findall(script)):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).symlink_to(checkpoint)
