@@ -43,6 +43,7 @@ def sample(
     *,
     out: Tensor | None = None,
     checked: Tensor | None = None,
+    noise: Tensor | None = None,
 ) -> Tensor:
     """Token ids `[rows]` for `logits` `[rows, vocabulary]`. All other tensors are `[rows]`, of any stride.
 
@@ -60,6 +61,8 @@ def sample(
         out: Receives the ids. By default a new int64 tensor.
         checked: Receives the ids too, with -1 for each row that holds NaN or +inf, or nothing but -inf.
             Read this one on the host.
+        noise: Exponential random numbers in the shape of `logits`, to use in place of the seeded streams.
+            `torch.multinomial` draws these, so they give its sample.
     """
     if logits.dim() != 2 or logits.dtype not in _FLOATS or not logits.shape[1]:
         raise GraphcompError(
@@ -78,15 +81,18 @@ def sample(
     if top_p is not None:
         _check_column("top_p", top_p, _FLOATS, logits)
 
+    if noise is not None and (noise.shape, noise.device) != (logits.shape, logits.device):
+        raise GraphcompError(f"noise must be like the logits, got {list(noise.shape)} on {noise.device}.")
+
     if not has_kernels(logits.device):
-        ids = sample_reference(logits.detach(), temperature, top_k, top_p, seed, position)
+        ids = sample_reference(logits.detach(), temperature, top_k, top_p, seed, position, noise)
         if checked is not None:
             checked.copy_(ids)
         return out.copy_(ids.clamp(min=0))
     from graphcomp.custom_ops._sample_kernels import sample_with_kernels
 
     if logits.shape[0]:
-        sample_with_kernels(logits, temperature, top_k, top_p, seed, position, out, checked)
+        sample_with_kernels(logits, temperature, top_k, top_p, seed, position, out, checked, noise)
     return out
 
 
@@ -97,11 +103,13 @@ def sample_reference(
     top_p: Tensor | None,
     seed: Tensor,
     position: Tensor,
+    noise: Tensor | None = None,
 ) -> Tensor:
     # logits: [rows, vocabulary], the rest: [rows] -> [rows]
     scores = logits.float().nan_to_num(torch.inf, torch.inf, -torch.inf)
     heat = temperature.float()[:, None]
-    noisy = scores + heat * gumbel_reference(seed, position, logits.shape[1])
+    gumbel = gumbel_reference(seed, position, logits.shape[1]) if noise is None else -noise.float().log()
+    noisy = scores + heat * gumbel
     noisy = noisy.nan_to_num(-torch.inf, torch.inf, -torch.inf)
     if top_k is not None or top_p is not None:
         noisy = noisy.masked_fill(scores < cutoff_reference(scores, heat, top_k, top_p), -torch.inf)

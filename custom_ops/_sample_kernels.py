@@ -43,6 +43,7 @@ def sample_with_kernels(
     position: Tensor,
     out: Tensor,
     checked: Tensor | None = None,
+    noise: Tensor | None = None,
 ) -> None:
     rows, vocabulary = logits.shape
     if logits.stride(1) != 1:
@@ -57,6 +58,7 @@ def sample_with_kernels(
         _pick_kernel,
         (rows, parts),
         *args,
+        None if noise is None else noise.float().contiguous(),
         **constants,
         TILE=_PICK_TILE,
         PARTS=_MAX_PARTS,
@@ -109,6 +111,7 @@ def _pick_kernel(
     checked_stride: int,
     cutoffs: tl.tensor,  # [rows], or None
     board: tl.tensor,  # [rows, 2, PARTS], uninitialised
+    noise: tl.tensor,  # [rows, VOCABULARY], or None
     VOCABULARY: tl.constexpr,
     TILE: tl.constexpr,
     PARTS: tl.constexpr,
@@ -128,7 +131,10 @@ def _pick_kernel(
         if heat > 0:
             if cutoffs is not None:
                 scores = tl.where(scores < tl.load(cutoffs + row), float("-inf"), scores)
-            scores += heat * gumbel(stream, token)
+            if noise is None:
+                scores += heat * gumbel(stream, token)
+            else:
+                scores -= heat * tl.log(tl.load(noise + row * VOCABULARY + token, token < VOCABULARY, 1.0))
             scores = tl.where(scores != scores, float("-inf"), scores)  # from an infinite temperature
         best = tl.maximum(best, tl.where(token < VOCABULARY, sort_key(scores, token), best))
     winner = tl.max(best)

@@ -4,6 +4,7 @@ The one wait is `Results.read`. A CPU runs the same code, where every copy is si
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal, get_args
 
 import numpy as np
@@ -14,7 +15,7 @@ from graphcomp._runtime import ferry
 from graphcomp._torch import core
 from graphcomp.custom_ops import sample
 from graphcomp.custom_ops._sample import Sampling, checked_argmax
-from graphcomp.models._request import Request
+from graphcomp.models._request import Request, Settings
 
 # How tokens are chosen. Each can do all that those before it can, at a higher cost.
 Method = Literal["argmax", "sample", "filter"]
@@ -30,22 +31,32 @@ def upload(values: Sequence[int] | Sequence[Sequence[int]], device: torch.device
     return staged(np.array(values, dtype=np.int64), device).to(device, non_blocking=True)
 
 
+@dataclass(frozen=True)
+class Row:
+    """What the sampler reads of a request."""
+
+    settings: Settings
+    seed: int = 0
+
+
 class Rows:
     """The position and sampling settings of each request in a step, at fixed addresses on the device.
 
     Rows past the last request are padding: greedy, and at position 0 for good.
     """
 
-    def __init__(self, size: int, device: torch.device) -> None:
+    def __init__(self, size: int, device: torch.device, *, draws_from_torch: bool = False) -> None:
+        """With `draws_from_torch`, random numbers are those that `torch.multinomial` would draw."""
+        self._draws_from_torch = draws_from_torch
         # One block, so that one copy fills it. Its last row holds two rows of float32.
         self._block = torch.zeros((5, size), dtype=torch.int64, device=device)
         self.position, self.stride, self._seed, self._top_k, floats = self._block
         self._temperature, self._top_p = floats.view(torch.float32).view(2, size)
         # A GPU's sampler is as fast as an argmax, so greedy batches need no graphs of their own there.
-        self.methods: tuple[Method, ...] = get_args(Method)[device.type == "cuda" :]
+        self.methods: tuple[Method, ...] = get_args(Method)[device.type == "cuda" and not draws_from_torch :]
         self.method, self.logprobs = self.methods[0], False
 
-    def fill(self, requests: Sequence[Request], positions: Sequence[int], copies: int = 1) -> None:
+    def fill(self, requests: Sequence[Request | Row], positions: Sequence[int], copies: int = 1) -> None:
         """Give each request `copies` equal rows."""
         count, settings = len(requests), [request.settings for request in requests]
         block = np.zeros(self._block.shape, dtype=np.int64)
@@ -72,12 +83,14 @@ class Rows:
 
         Only the host's can be `NO_TOKEN`: the next step embeds the device's before anyone has looked.
         """
-        if method == "argmax":
+        if method == "argmax" and not logits.is_cuda:
             checked = checked_argmax(logits)
             tokens = checked.clamp(min=0)
         else:
             checked = logits.new_empty(len(logits), dtype=torch.int64)
-            tokens = sample(logits, *self.sampling(len(logits), method), checked=checked)
+            draws = self._draws_from_torch and method != "argmax"
+            noise = logits.new_empty(logits.shape, dtype=torch.float32).exponential_() if draws else None
+            tokens = sample(logits, *self.sampling(len(logits), method), checked=checked, noise=noise)
         return (tokens, checked, log_probabilities(logits, tokens)) if logprobs else (tokens, checked)
 
     def sampling(self, count: int, method: Method) -> Sampling:

@@ -84,10 +84,9 @@ def compile_for(target: Any, args: Sequence[Any], tokens: int) -> None:
 def reset(target: Any) -> None:
     """Drop every trace and graph, with their memory and the counters. The cache on disk stays."""
     if parts := getattr(target, "__dict__", {}).get(_PARTS):
-        counters, compiled = parts()
-        counters.fallbacks = 0
-        for part in compiled:
+        for part in parts()[1]:
             reset(part)
+        parts.reset()
     else:
         _compiled(target).reset()
 
@@ -97,14 +96,16 @@ def stats(target: Any) -> Stats:
     if parts := getattr(target, "__dict__", {}).get(_PARTS):
         counters, compiled = parts()
         each = [vars(part) for part in (counters.snapshot(), *map(stats, compiled))]
-        fusions = dict(sum((Counter(part["fusions"]) for part in each), Counter()))
-        totals = {
-            name: sum((part[name] for part in each[1:]), first)
-            for name, first in each[0].items()
-            if name != "fusions"
-        }
-        return Stats(**totals, fusions=fusions)
+        return Stats(**{name: _total([part[name] for part in each]) for name in each[0]})
     return _compiled(target).host.counters.snapshot()
+
+
+def _total(values: list[Any]) -> Any:
+    return (
+        dict(sum(map(Counter, values), Counter()))
+        if isinstance(values[0], dict)
+        else sum(values[1:], values[0])
+    )
 
 
 def check_again(target: Any) -> None:

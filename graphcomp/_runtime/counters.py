@@ -45,6 +45,8 @@ class Stats:
     """Why each trace after the first was needed."""
     misses: tuple[str, ...] = ()
     """Why each trace was not found on the disk."""
+    stock_loops: dict[str, int] = field(default_factory=dict)
+    """Under `graphcomp.hf`, the calls of `generate` that did not decode in our loop, by their reason."""
 
 
 class Counters:
@@ -54,6 +56,7 @@ class Counters:
             self.fallbacks
         ) = 0
         self.fusions: Counter[str] = Counter()
+        self.stock_loops: Counter[str] = Counter()
         self.retraces: list[str] = []
         self.misses: list[str] = []
         self._warned: set[str] = set()
@@ -101,4 +104,5 @@ class Counters:
             fusions=dict(self.fusions),
             retraces=tuple(self.retraces),
             misses=tuple(self.misses),
+            stock_loops=dict(self.stock_loops),
         )

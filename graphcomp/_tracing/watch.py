@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from graphcomp._torch import core
 from graphcomp._tracing import describe
 from graphcomp._tracing.guards import IS_NONE, KEYS, KIND, LENGTH, SHADOWS, TYPE, VALUE, Guard
-from graphcomp._tracing.paths import Path, Step, Values, stepper
+from graphcomp._tracing.paths import Missing, Path, Step, Values, stepper
 
 _IMMUTABLE = (tuple, frozenset, types.CodeType, types.MethodType, staticmethod, classmethod, property)
 _FIXED_ATTRIBUTES = ("__dict__", "__closure__", "__globals__")
@@ -90,6 +90,8 @@ class Watch:
             self._test(owner, KIND, None)
         elif slot := _slot(owner, step, value):
             self._claim(*slot, "{}[{}] is {}", *slot, value)
+        elif value is Missing:  # reading it raises
+            return False
         elif (follow := stepper(*step))(owner) is value:
             self._claim(owner, step, "{}({}) is {}", follow, owner, value)
         elif describe.is_constant(value) or isinstance(value, types.MethodType):

@@ -1,25 +1,26 @@
 """`optimize` and `restore`, and the choice between our path and the stock one.
 
-The model keeps its class, its modules and its config. Two methods are wrapped, on the instances: its
-decoder's `forward` and its own `generate`.
+The model keeps its class, its modules and its config. Only methods are wrapped, on the instances: its
+`generate`, and the `forward` of its decoder. Pickles of optimised models name `_Optimized`, `_forward` and
+`_generate_with` in this module, so those stay.
 """
 
 import functools
 import threading
-from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from transformers import GenerationMixin, PreTrainedModel
+from transformers import PreTrainedModel
 
 from graphcomp._compile.compiled import _is_disabled
 from graphcomp._errors import GraphcompError
 from graphcomp._options import Options
 from graphcomp._runtime.counters import Counters
-from graphcomp.hf import _generate
-from graphcomp.hf._body import Unserved
-from graphcomp.hf._runner import Runner
+from graphcomp.hf._generate import with_our_loop
+from graphcomp.hf._runner import Runner, generating
+from graphcomp.models._architectures.hf.parts import Unserved, overriding, trunk_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -27,28 +28,27 @@ _ATTRIBUTE = "_graphcomp_parts"  # where `graphcomp.stats` and `graphcomp.reset`
 
 
 def optimize(model: Model, **options: Any) -> Model:
-    """Give a transformers causal LM our attention, fusion and graphs, in place, and return it.
+    """Give a transformers causal LM, or its bare decoder, our attention, fusion and graphs. Works in place.
 
     The options are those of `graphcomp.compile`, except `dynamic`. Calling it again starts afresh.
     """
     if Options.parse(options).dynamic is not None:
         raise GraphcompError("optimize declares the dynamic sizes itself. Leave out dynamic.")
-    inner = _causal_lm(restore(model))
+    inner = _transformers_model(restore(model))
     state = _Optimized(inner, options)
     if not inner.training and not _is_disabled():
         try:
             state.runner()
         except Unserved as reason:
             state.fall_back(reason)
-    state.wrap(inner.get_decoder(), "forward", _forward)
-    state.wrap(inner, "generate", _generate_with)
+    state.wrap()
     vars(model)[_ATTRIBUTE] = vars(inner)[_ATTRIBUTE] = state
     return model
 
 
 def restore(model: Model) -> Model:
     """Undo `optimize`, and return the model. Caches that it has returned stay usable."""
-    inner = _causal_lm(model)
+    inner = _transformers_model(model)
     state = vars(inner).pop(_ATTRIBUTE, None)
     vars(model).pop(_ATTRIBUTE, None)
     if state is not None:
@@ -56,10 +56,9 @@ def restore(model: Model) -> Model:
     return model
 
 
-def _causal_lm(model: Any) -> Any:
+def _transformers_model(model: Any) -> Any:
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # under PEFT's wrapper
-    generates = isinstance(inner, PreTrainedModel) and isinstance(inner, GenerationMixin)
-    if not generates or inner.config.is_encoder_decoder or inner.get_decoder() is inner:
+    if not isinstance(inner, PreTrainedModel) or inner.config.is_encoder_decoder:
         raise GraphcompError(
             f"graphcomp.hf takes a transformers causal LM, such as AutoModelForCausalLM gives, got a "
             f"{type(model).__name__}. For other models use torch.compile(model, backend='graphcomp')."
@@ -73,44 +72,62 @@ class _Optimized:
     def __init__(self, model: Any, options: dict[str, Any]) -> None:
         self.model, self.options = model, options
         self.lock = threading.RLock()  # the config says which attention runs, so even stock calls take it
-        self.counters = Counters(type(model).__name__, options.get("strict", False))
-        self.replaced: list[tuple[nn.Module, str, Any]] = []
-        self._runner: Runner | Unserved | None = None
-        self._placement: Any = None
+        self.replaced: list[tuple[nn.Module, str, Any]] = []  # each method, with what the instance had there
+        self.is_running_stock = False
+        self.reset()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Optimized, (self.model, self.options), {"replaced": self.replaced}
 
     def __call__(self) -> tuple[Counters, list[Any]]:
         """The count of stock calls, and the compiled callables."""
-        runner = self._runner
-        return self.counters, [runner.body, runner.step] if isinstance(runner, Runner) else []
+        return self.counters, self._runner.parts if isinstance(self._runner, Runner) else []
+
+    def reset(self) -> None:
+        """Let go of traces, graphs and pages."""
+        with self.lock:
+            self.counters = Counters(type(self.model).__name__, self.options.get("strict", False))
+            self._runner: Runner | str | None = None  # or why there is none
+            self._placement: Any = None
 
     def runner(self) -> Runner:
         """Made anew when the model has moved. Raises `Unserved` if the model must run stock for now."""
         if self.model.training:
             raise Unserved("the model is in training mode. Call model.eval() first")
-        if any(name == "forward" and own is not None for _, name, own in self.replaced):
-            raise Unserved("something else has replaced the decoder's forward, as offloading does")
         if (placement := (self.model.device, self.model.dtype)) != self._placement:
+            self._runner = None
             try:
-                self._runner = Runner(self.model, self.options)
+                if any(_own_forward(module, self) for module in trunk_of(self.model)):
+                    raise Unserved("something else has replaced the decoder's forward, as offloading does")
+                with self.running_stock():  # for its checks
+                    self._runner = Runner(self.model, self.options)
             except Unserved as reason:
-                self._runner = reason.with_traceback(None)
+                self._runner = str(reason)
             self._placement = placement
+            if self.replaced:
+                self.wrap()
         if not isinstance(self._runner, Runner):
             raise Unserved(str(self._runner))
         return self._runner
 
+    def running_stock(self) -> AbstractContextManager[None]:
+        """In here, which is under the lock, the wrapped `forward`s pass their calls straight on."""
+        return overriding([self], is_running_stock=True)
+
     def fall_back(self, reason: Unserved) -> None:
         self.counters.fall_back(f"It runs as stock transformers, because {reason}.")
 
-    def wrap(self, owner: nn.Module, name: str, function: Callable[..., Any]) -> None:
-        own = vars(owner).get(name)
-        wrapper = functools.partial(function, self, owner, own)
-        functools.update_wrapper(wrapper, getattr(owner, name), ("__name__", "__doc__"), updated=())
-        self.replaced.append((owner, name, own))
-        vars(owner)[name] = wrapper
+    def wrap(self) -> None:
+        """Which module of the trunk is the decoder shows only in a run, so all are wrapped."""
+        methods = [(module, "forward", _forward) for module in trunk_of(self.model)]
+        methods += [(self.model, "generate", _generate_with)] if self.model.can_generate() else []
+        for owner, name, function in methods:
+            if not any(item[0] is owner and item[1] == name for item in self.replaced):
+                own = vars(owner).get(name)
+                wrapper = functools.partial(function, self, owner, own)
+                functools.update_wrapper(wrapper, getattr(owner, name), ("__name__", "__doc__"), updated=())
+                self.replaced.append((owner, name, own))
+                vars(owner)[name] = wrapper
 
     def unwrap(self) -> None:
         with self.lock:
@@ -120,23 +137,52 @@ class _Optimized:
                     vars(owner)[name] = own
             for module in self.model.modules():
                 vars(module).pop("_graphcomp_index", None)
-            self._runner = self._placement = None
+            self.reset()
 
 
-def _forward(state: _Optimized, decoder: Any, own: Any, /, *args: Any, **kwargs: Any) -> Any:
-    stock = own or functools.partial(type(decoder).forward, decoder)
+def _own_forward(module: nn.Module, state: _Optimized) -> Any:
+    """What the instance has, or had before it was wrapped, in place of its class's `forward`."""
+    wrapped = (own for owner, name, own in state.replaced if owner is module and name == "forward")
+    return next(wrapped, vars(module).get("forward"))
+
+
+def _forward(state: _Optimized, module: Any, own: Any, /, *args: Any, **kwargs: Any) -> Any:
+    stock = own or functools.partial(type(module).forward, module)
     if torch.compiler.is_dynamo_compiling() or _is_disabled():
         return stock(*args, **kwargs)
     with state.lock:
+        if state.is_running_stock:
+            return stock(*args, **kwargs)
         try:
-            return state.runner().forward(*args, **kwargs)
+            runner = state.runner()
+            decoder, trunk = runner.model.decoder, runner.model.trunk
+            if module is decoder:
+                return runner.forward(*args, **kwargs)
+            if module in trunk[: trunk.index(decoder)]:  # it goes on to call the decoder
+                return stock(*args, **kwargs)
+            raise Unserved(f"only calls of its {type(decoder).__name__} are served")
         except Unserved as reason:
             state.fall_back(reason)
-        return stock(*args, **kwargs)
+        with state.running_stock():
+            return stock(*args, **kwargs)
 
 
 def _generate_with(state: _Optimized, model: Any, own: Any, /, *args: Any, **kwargs: Any) -> Any:
     stock = own or functools.partial(type(model).generate, model)
-    if own is None and not _is_disabled() and _generate.is_plain(model, args, kwargs):
-        kwargs["custom_generate"] = _generate.loop(state.runner, state.lock, kwargs.get("streamer"))
-    return stock(*args, **kwargs)
+    if _is_disabled():
+        return stock(*args, **kwargs)
+    reasons: list[str] = []
+    try:
+        with state.lock:
+            runner = state.runner()
+        if own is not None:
+            raise Unserved("something else has replaced the model's generate")
+        kwargs = with_our_loop(runner, state.lock, reasons.append, args, kwargs)
+    except Unserved as reason:  # its `forward` is still ours, or else will say why not
+        reasons.append(str(reason))
+    token = generating.set(True)
+    try:
+        return stock(*args, **kwargs)
+    finally:
+        generating.reset(token)
+        state.counters.stock_loops.update(reasons[:1])

@@ -11,12 +11,14 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from graphcomp._errors import GraphcompError
-from graphcomp.hf._body import PLAIN_LAYERS, Unserved
-from graphcomp.hf._pages import Pool, Rows
+from graphcomp.hf._rows import PagedRows
+from graphcomp.models._architectures.hf.checks import kv_layers
+from graphcomp.models._architectures.hf.parts import Unserved
+from graphcomp.models._pool import PagePool
 
 
 class PagedCache(DynamicCache):
-    rows: Rows
+    rows: PagedRows
     is_compileable = False
     is_croppable = True
 
@@ -26,7 +28,7 @@ class PagedCache(DynamicCache):
         self.__class__ = DynamicCache  # type: ignore[assignment]
         if rows.length:
             tensors = rows.read()
-            for index, (keys, values) in enumerate(zip(tensors, tensors, strict=True)):
+            for index, keys, values in zip(rows.pool.cache.layers, tensors, tensors, strict=True):
                 self.update(keys, values, index)
         return self.layers
 
@@ -37,12 +39,14 @@ class PagedCache(DynamicCache):
         self.rows.select(beam_idx.tolist())
 
     def crop(self, tokens_to_remove: int) -> None:
-        if tokens_to_remove > 0:  # its meaning differs between versions of transformers
+        length = max(0, self.rows.length + int(tokens_to_remove))
+        # A positive number means different things in different versions of transformers.
+        if tokens_to_remove > 0 or length < self.rows.shortest:
             return DynamicCache.crop(self, tokens_to_remove)
-        return self.rows.crop(max(0, self.rows.length + int(tokens_to_remove)))
+        return self.rows.crop(length)
 
     def __len__(self) -> int:
-        return len(self.rows.pool.backend.cache.layers)
+        return len(vars(self)["layers"]) or len(self.rows.pool.cache.layers)
 
     def __repr__(self) -> str:
         return f"PagedCache(rows={len(self.rows.starts)}, length={self.rows.length})"
@@ -52,38 +56,44 @@ class PagedCache(DynamicCache):
         return self.__reduce_ex__(protocol)
 
 
-def check_kind(cache: Any) -> None:
-    if cache is None or isinstance(cache, PagedCache):
+def check_cache(cache: Any, starts: list[int]) -> None:
+    """`starts` is the padding that the call's mask gives."""
+    if isinstance(cache, PagedCache):
+        if any(start < old for start, old in zip(starts, cache.rows.starts, strict=False)):
+            raise GraphcompError(
+                "attention_mask uncovers cached tokens that were padding before, and that the cache does not "
+                "hold. Pass a mask that covers the cached tokens and the new ones."
+            )
         return
-    if type(cache) is not DynamicCache or cache.offloading or {*map(type, cache.layers)} - {*PLAIN_LAYERS}:
+    if type(cache) is not DynamicCache or cache.offloading:
         raise Unserved(f"the cache is a {type(cache).__name__}, or offloads. Use the default cache")
+    kv_layers(cache)
 
 
-def rows_of(cache: Any, pool: Pool, starts: list[int]) -> Rows:
+def rows_of(cache: Any, pool: PagePool, starts: list[int]) -> PagedRows:
     """The rows of a cache, which is made paged if it is not. `starts` is the padding that the mask gives."""
     if isinstance(cache, PagedCache) and cache.rows.pool is pool and cache.rows.length:
         rows = cache.rows
         if len(starts) != len(rows.starts):
             raise GraphcompError(f"The cache has {len(rows.starts)} rows, but the input has {len(starts)}.")
-        if any(start < old for start, old in zip(starts, rows.starts, strict=True)):
-            raise GraphcompError(
-                "attention_mask uncovers cached tokens that were padding before, and were never computed. "
-                "Pass a mask that covers the cached tokens and the new ones."
-            )
         if [min(start, rows.length) for start in starts] != rows.starts:
             raise Unserved("attention_mask hides tokens that are in the cache")
         return rows
 
-    check_kind(cache)
-    layers = cache.layers
-    rows = Rows(pool, len(starts))
+    layers = kv_layers(cache)
+    rows = PagedRows(pool, len(starts))
     if length := cache.get_seq_length():
-        tensors = [tensor for layer in layers for tensor in (layer.keys, layer.values)]
-        wanted = [((len(starts), t.shape[1], length, t.shape[3]), t.dtype, t.device) for t in pool.tensors()]
-        if [None if t is None else (t.shape, t.dtype, t.device) for t in tensors] != wanted:
-            raise Unserved("the cache has dropped tokens outside a window, or does not fit this model")
-        rows.write(tensors, [min(start, length) for start in starts])
-        cache.layers = list(map(_emptied, layers))
+        tensors = [tensor for layer in layers.values() for tensor in (layer.keys, layer.values)]
+        wanted = [((len(starts), t.shape[1], t.shape[3]), t.device) for t in pool.tensors()]
+        if [
+            t is not None and t.dim() == 4 and ((*t.shape[:2], t.shape[3]), t.device) for t in tensors
+        ] != wanted:
+            raise Unserved("the cache does not fit this model")
+        for layer, ours in zip(layers.values(), pool.cache.layers.values(), strict=True):
+            if not min(length, (ours.window or length + 1) - 1) <= layer.keys.shape[2] <= length:
+                raise Unserved("the cache has dropped tokens that attention needs")
+        rows.write(tensors, length, [min(start, length) for start in starts])
+        cache.layers = [_emptied(layer) if at in layers else layer for at, layer in enumerate(cache.layers)]
     cache.rows, cache.__class__ = rows, PagedCache  # type: ignore[attr-defined]
     return rows
 

@@ -1,13 +1,15 @@
-"""Serve the decoder's `forward`: drop the padding, run the compiled body on packed tokens, and pad again.
+"""Serve the decoder's `forward`: pack the tokens, run the compiled body, and restore stock's layout.
 
 Whatever is not served raises `Unserved` before anything has changed, and the stock code takes the call.
 Every method is called with the model's lock held.
 """
 
 import contextlib
+import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,152 +18,215 @@ from transformers import DynamicCache
 import graphcomp
 from graphcomp._compile.api import check_again
 from graphcomp._options import Options
-from graphcomp.hf._body import Body, Unserved
-from graphcomp.hf._cache import check_kind, rows_of
-from graphcomp.hf._choice import Choice, choose
-from graphcomp.hf._pages import Pool, Rows
+from graphcomp._torch import core
+from graphcomp.custom_ops import KVCache, default_backend
+from graphcomp.hf._cache import check_cache, rows_of
+from graphcomp.hf._inputs import Inputs
+from graphcomp.hf._padded import StockBackend
+from graphcomp.hf._rows import PagedRows
+from graphcomp.hf._user_code import find_user_code
+from graphcomp.models._architectures.hf.adapter import TransformersLM
+from graphcomp.models._architectures.hf.checks import cache_keyword
+from graphcomp.models._architectures.hf.parts import Unserved, without_hooks
+from graphcomp.models._pool import PAGE_TOKENS, PagePool
+from graphcomp.models._step import decode_step
+from graphcomp.models._transfer import Results, Rows
 
-# What a step hands to the next: each row's token, its position and, for several rows, which have finished.
-State = tuple[Tensor, Tensor, Tensor | None]
+# True inside `generate`, which reads no logits at padded columns. Any other caller may, as a loss does.
+generating = ContextVar("graphcomp.generating", default=False)
 
+_FIRST_PAGES = 64
+_FIRST_ROWS = 16
 _OPTIONAL_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+_UNDERSTOOD = (
+    *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache", "past_key_values"),
+    *("use_cache", "return_dict", "logits_to_keep"),
+)
+
+
+class Call(NamedTuple):
+    """A call of the decoder that we can serve."""
+
+    tokens: Tensor  # ids [rows, columns] or embeddings [rows, columns, hidden]
+    positions: Tensor  # [rows, columns] or [rows, columns, axes]
+    starts: list[int]  # each row's columns of padding, the cached ones included
+    rows: PagedRows | None  # None where the padding is computed too, and the cache stays a stock one
+    cache: Any
+
+
+class Step(NamedTuple):
+    """A decode step with its buffers. One `generate` call at a time has the use of it."""
+
+    run: Any
+    sampler: Rows
+    results: tuple[Results, Results]
 
 
 class Runner:
     def __init__(self, model: Any, options: Mapping[str, Any]) -> None:
-        self.model, self.decoder = model, model.get_decoder()
-        self.body = Body(self.decoder)
-        self._result = self.body.survey()
-        self.pool = Pool(self.body.layers, self.decoder.dtype, self.decoder.device)
-        self._names = list(inspect.signature(type(self.decoder).forward).parameters)[1:]
-        self.cache_name = "cache" if "cache" in self._names else "past_key_values"
-        self._is_stepping = False
+        self.model = lm = TransformersLM(model)
+        if lm.cache_mismatch:
+            raise Unserved(lm.cache_mismatch)
+        self.device, dtype = lm.trunk[-1].device, lm.trunk[-1].dtype
+        cache = KVCache(lm.layers, _FIRST_PAGES, block_size=PAGE_TOKENS, dtype=dtype, device=self.device)
+        self.pool = PagePool(default_backend(cache))
+        self.cache_name = cache_keyword(lm.decoder)
+        self.user_code = find_user_code(lm)
+        self._inputs, self._stock_backend = Inputs(lm), StockBackend(lm)
+        self._names = list(inspect.signature(type(lm.decoder).forward).parameters)[1:]
 
         # Frozen, since a decode step has no time to look for changes. Each call of the user's looks once.
-        parsed = self._options = Options.parse(options)
-        own = {"dynamic": {"tokens": 0, "positions": 0}, "frozen": True}
-        graphcomp.compile(self.body, **{**options, **own})
-        self.step = graphcomp.compile(
-            _step(model),
-            compiler=None,
-            mode=parsed.mode,
-            capture_sizes=parsed.capture_sizes,
-            padding="never",  # padded rows would draw random numbers that stock does not
-            frozen=True,
-            strict=parsed.strict,
-        )
+        self._options = Options.parse(options)
+        self.parts: list[Any] = [
+            graphcomp.compile(part, **{**options, "dynamic": dynamic, "frozen": True})
+            for part, dynamic in ((lm.body, {"input_ids": 0, "positions": 0}), (lm.head, {"hidden": 0}))
+        ]
+        self._idle_steps: list[Step] = []
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(self._names, args, strict=False)) | kwargs
-        if self._is_stepping:
-            hidden = self.body(given["input_ids"][:, 0], given["position_ids"][:, 0])
-            return self._result(last_hidden_state=hidden[:, None])
+        given, lm = dict(zip(self._names, args, strict=False)) | kwargs, self.model
+        self.refresh()
+        call = self.admit(given)
+        if lm.rope:
+            lm.rope.follow(int(call.positions.max()) + 1)
+        with torch.no_grad():
+            hidden = self._hidden(call, given.get("attention_mask")).unflatten(0, call.tokens.shape[:2])
+        result = lm.result_type(last_hidden_state=hidden, **{self.cache_name: call.cache})
+        return result if self._setting(given, "return_dict") else result.to_tuple()
 
-        config = self.decoder.config
-        ids, embeds, mask, positions, cache, old_cache, use_cache, return_dict = (
-            given.pop(name, None)
-            for name in (
-                *("input_ids", "inputs_embeds", "attention_mask", "position_ids"),
-                *("cache", "past_key_values", "use_cache", "return_dict"),
-            )
-        )
-        tokens, cache = embeds if ids is None else ids, old_cache if cache is None else cache
-        if (ids is None) == (embeds is None) or tokens.dim() != 2 + (ids is None) or not tokens.numel():
+    def refresh(self) -> None:
+        """Look for changes to the model. Call this once before `admit`, for each call of the user's."""
+        if not self._options.frozen:
+            self.user_code = find_user_code(self.model)
+            for part in self.parts:
+                check_again(part)
+
+    def admit(self, given: Mapping[str, Any]) -> Call:
+        """Read the arguments of a call, and take its cache into our pages. Raises `Unserved`."""
+        ids, embeds, mask = given.get("input_ids"), given.get("inputs_embeds"), given.get("attention_mask")
+        name, tokens = ("inputs_embeds", embeds) if ids is None else ("input_ids", ids)
+        cache = given.get("cache", given.get("past_key_values"))
+        if tokens is None or (ids is None) == (embeds is None) or tokens.dim() != 2 + (ids is None):
             raise Unserved("the input is not one batch of ids or of embeddings")
-        if tokens.device != self.pool.device:
-            raise Unserved(f"the input is on {tokens.device}, and the model on {self.pool.device}")
-        self.check(given, embeds)
-        check_kind(cache)
+        self._check_surroundings(tokens)
+
         count, width = tokens.shape[:2]
         past = 0 if cache is None else int(cache.get_seq_length())
-        starts = left_padding(mask, count, past + width)
+        starts, has_gaps = _read_mask(mask, count, past + width)
+        if cache is not None:
+            check_cache(cache, starts)
         if min(starts) == past + width:
             raise Unserved("attention_mask hides every token")
-        if cache is None and (getattr(config, "use_cache", False) if use_cache is None else use_cache):
-            cache = DynamicCache(config=config)
-        if positions is None:
-            positions = torch.arange(past, past + width, device=tokens.device)[None]
-        elif positions.shape not in ((1, width), (count, width)):
+        inside, around = self.user_code
+        if inside and (width > 1 or max(starts) > past):
+            raise Unserved(
+                f"its {type(inside[0]).__name__} has a hook or code of your own, which must see a prompt as "
+                "[batch, sequence]. Decoding is compiled all the same"
+            )
+        # Dropping the padding is an optimisation, so nothing may be able to tell that it happened.
+        keeps_padding = has_gaps or (max(starts) > past and (bool(around) or not generating.get()))
+        if keeps_padding:
+            with without_hooks(inside):
+                self._stock_backend.check()
+        if cache is None and self._setting(given, "use_cache"):
+            cache = DynamicCache(config=self.model.decoder.config)
+
+        extras = {name: self._setting(given, name) for name in _OPTIONAL_OUTPUTS} | dict(given)
+        extras = {key: value for key, value in extras.items() if key not in _UNDERSTOOD and is_set(value)}
+        if wanted := extras.keys() & _OPTIONAL_OUTPUTS:
+            raise Unserved(f"the call sets {min(wanted)}")
+        plain = {name: tokens, "attention_mask": mask, "position_ids": given.get("position_ids")}
+        positions = self._inputs.positions(plain, extras, past, self.user_code.inside)
+        if positions.dim() > 3 or positions.shape[-2:] not in ((1, width), (count, width)):
             raise Unserved("position_ids does not have the input's shape")
-        elif cache is None and mask is None and (positions.diff() != 1).any():
+        if cache is None and mask is None and (positions.diff() != 1).any():
             raise Unserved("position_ids packs several sequences into one row")
-
-        rows = Rows(self.pool, count) if cache is None else rows_of(cache, self.pool, starts)
-        hidden = self._hidden(tokens, positions.expand(count, width), rows, starts)
-        result = self._result(last_hidden_state=hidden, **{self.cache_name: cache})
-        return result if (config.return_dict if return_dict is None else return_dict) else result.to_tuple()
-
-    def check(self, others: Mapping[str, Any], embeds: Tensor | None = None) -> None:
-        """Refuse a call that wants more than hidden states and a cache."""
-        defaults = {name: getattr(self.decoder.config, name, None) for name in _OPTIONAL_OUTPUTS}
-        for name, value in (*defaults.items(), *others.items()):
-            if value is not None and value is not False:
-                raise Unserved(f"the call sets {name}")
-        if torch.is_autocast_enabled(self.pool.device.type):
-            raise Unserved("autocast is on. Cast the model instead")
-        inputs = () if embeds is None else (embeds,)
-        if torch.is_grad_enabled() and any(t.requires_grad for t in (*inputs, *self.decoder.parameters())):
-            raise Unserved("gradients are needed. For inference, call it under torch.no_grad()")
-
-    def decode(self, rows: Rows, state: State, choice: Choice) -> State:
-        """Add a column to `rows`, and choose the tokens that follow it. It does not wait for the device."""
-        self._is_stepping = True
-        try:
-            with self._growing(rows, rows.length + 1, rows.starts):
-                return self.step(*state, choice)
-        finally:
-            self._is_stepping = False
-
-    def _hidden(self, tokens: Tensor, positions: Tensor, rows: Rows, starts: list[int]) -> Tensor:
-        count, width = positions.shape
-        tokens, positions, real = tokens.flatten(0, 1), positions.flatten().long(), None
-        if max(starts) > rows.length:
-            columns = torch.arange(rows.length, rows.length + width, device="cpu")
-            is_real = columns >= torch.tensor(starts, device="cpu")[:, None]
-            real = is_real.flatten().nonzero()[:, 0].to(tokens.device)
-            tokens, positions = tokens[real], positions[real]
-        self.body.refresh()
-        if not self._options.frozen:
-            check_again(self.body)
-        with self._growing(rows, rows.length + width, starts), torch.no_grad():
-            hidden = self.body(_fresh(tokens), _fresh(positions))
-        if real is not None:
-            hidden = hidden.new_zeros((count * width, hidden.shape[1])).index_copy_(0, real, hidden)
-        return hidden.unflatten(0, (count, width))
+        positions = positions.long().expand(*positions.shape[:-2], count, width)
+        rows = None
+        if not keeps_padding:
+            rows = PagedRows(self.pool, count) if cache is None else rows_of(cache, self.pool, starts)
+        return Call(tokens, positions.movedim((-2, -1), (0, 1)), starts, rows, cache)
 
     @contextlib.contextmanager
-    def _growing(self, rows: Rows, length: int, starts: list[int]) -> Iterator[None]:
-        batch, device = rows.plan(length, starts), self.pool.device
-        with (
-            torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext(),
-            self.body.switched(batch=batch, attention=self.pool.backend),
-        ):
+    def extending(self, rows: PagedRows, length: int, starts: list[int]) -> Iterator[None]:
+        """The body runs in here. If it succeeds, `rows` has grown to `length` columns."""
+        tables, lm = rows.plan(length, starts), self.model
+        with self.on_device(), lm.switched(), self.pool.context(*tables, **lm.context):
             yield
         rows.length, rows.starts = length, starts
 
+    def on_device(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
 
-def left_padding(mask: Any, count: int, length: int) -> list[int]:
-    """How many columns of padding each row starts with. Raises `Unserved` for any other kind of mask."""
+    def borrow_step(self, count: int) -> Step:
+        """A step for `count` rows. Pass it to `return_step` afterwards, so that its graphs serve again."""
+        fitting = [step for step in self._idle_steps if len(step.sampler.position) >= count]
+        if fitting:
+            step = min(fitting, key=lambda step: len(step.sampler.position))
+            self._idle_steps = [other for other in self._idle_steps if other is not step]
+            return step
+        size = max(_FIRST_ROWS, 1 << (count - 1).bit_length())
+        with torch.inference_mode(False):  # or the buffers could not be written outside that mode
+            sampler = Rows(size, self.device, draws_from_torch=True)
+            results = Results(size, self.device), Results(size, self.device)
+        # Padded rows would draw random numbers that stock does not.
+        options = dataclasses.replace(self._options, padding="never", frozen=True)
+        self.parts.append(run := decode_step(self.model, sampler, options))
+        return Step(run, sampler, results)
+
+    def return_step(self, step: Step) -> None:
+        self._idle_steps.append(step)
+
+    def _hidden(self, call: Call, mask: Any) -> Tensor:
+        # -> [rows * columns, hidden], with zeros for any padding that was dropped
+        body, rows, (count, width) = self.model.body, call.rows, call.tokens.shape[:2]
+        tokens, positions = call.tokens.flatten(0, 1), call.positions.flatten(0, 1)
+        if rows is None:
+            with self.on_device(), self._stock_backend.attending(mask, width, call.cache):
+                return body(_fresh(tokens), _fresh(positions))  # type: ignore[no-any-return]
+        real = None
+        if max(call.starts) > rows.length:
+            columns = torch.arange(rows.length, rows.length + width, device="cpu")
+            is_real = columns >= torch.tensor(call.starts, device="cpu")[:, None]
+            real = is_real.flatten().nonzero()[:, 0].to(tokens.device)
+            tokens, positions = tokens[real], positions[real]
+        with self.extending(rows, rows.length + width, call.starts):
+            hidden: Tensor = body(_fresh(tokens), _fresh(positions))
+        if real is None:
+            return hidden
+        return hidden.new_zeros((count * width, hidden.shape[1])).index_copy_(0, real, hidden)
+
+    def _setting(self, given: Mapping[str, Any], name: str) -> Any:
+        if (value := given.get(name)) is not None:
+            return value
+        return getattr(self.model.decoder.config, name, getattr(self.model.trunk[-1].config, name, None))
+
+    def _check_surroundings(self, tokens: Tensor) -> None:
+        if not tokens.numel():
+            raise Unserved("the input is empty")
+        if tokens.device != self.device:
+            raise Unserved(f"the input is on {tokens.device}, and the model on {self.device}")
+        if core.ambient_state() is None:
+            raise Unserved("a torch mode, a transform or a global module hook must see every op")
+        weights = self.model.decoder.parameters()
+        if torch.is_grad_enabled() and (tokens.requires_grad or any(t.requires_grad for t in weights)):
+            raise Unserved("gradients are needed. For inference, call it under torch.no_grad()")
+
+
+def is_set(value: Any) -> bool:
+    return value is not None and value is not False and not (isinstance(value, dict) and not value)
+
+
+def _read_mask(mask: Any, count: int, length: int) -> tuple[list[int], bool]:
+    """How many columns of padding each row starts with, and whether any has padding after a token."""
     if mask is None:
-        return [0] * count
+        return [0] * count, False
     if not isinstance(mask, Tensor) or mask.shape != (count, length):
         raise Unserved("attention_mask is not a 2D tensor that covers the cached tokens and the new ones")
     kept = mask.cpu().bool()
-    if (kept[:, :-1] > kept[:, 1:]).any():
-        raise Unserved("attention_mask has padding after a token. Pad on the left")
-    return (length - kept.sum(1)).tolist()
+    return (kept.cumsum(1) == 0).sum(1).tolist(), bool((kept[:, :-1] > kept[:, 1:]).any())
 
 
 def _fresh(tensor: Tensor) -> Tensor:
     """One layout for all callers, so that they share a trace."""
     return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _step(model: Any) -> Callable[..., State]:
-    def step(tokens: Tensor, positions: Tensor, finished: Tensor | None, choice: Choice) -> State:
-        # Each family finishes its logits in its own way, so its own `forward` is what is recorded.
-        given = {"input_ids": tokens[:, None], "position_ids": positions[:, None], "return_dict": True}
-        tokens, finished = choose(type(model).forward(model, **given).logits[:, -1], finished, choice)
-        return tokens, positions + 1, finished
-
-    return step

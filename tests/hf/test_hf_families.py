@@ -3,25 +3,34 @@
 import pytest
 import torch
 import transformers
-from families import DEVICE, FAMILIES, assert_same_tokens, build, prompts, twins
+from families import (
+    DEVICE,
+    FAMILIES,
+    MULTIMODAL,
+    assert_same_logits,
+    assert_same_tokens,
+    build,
+    build_multimodal,
+    cache_of,
+    multimodal_prompts,
+    prompts,
+    twins,
+)
 
 import graphcomp
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_family_gives_the_stock_tokens_from_one_trace(family, empty_cache):
+def test_a_family_gives_the_stock_tokens_from_one_trace_of_each_half(family, empty_cache):
     ours, stock = twins(build(family), strict=True)
     batch = prompts(9, 3)
 
     assert_same_tokens(ours, stock, **batch)
     assert_same_tokens(ours, stock, **prompts(1), do_sample=True)
     with torch.no_grad():
-        real = batch["attention_mask"].bool()
-        torch.testing.assert_close(
-            ours(**batch).logits[real], stock(**batch).logits[real], rtol=1e-4, atol=1e-4
-        )
+        torch.testing.assert_close(ours(**batch).logits, stock(**batch).logits, rtol=1e-4, atol=1e-4)
     stats = graphcomp.stats(ours)
-    assert (stats.traces, stats.fallbacks) == (1, 0)
+    assert (stats.traces, stats.fallbacks, stats.stock_loops) == (2, 0, {})
     assert stats.replays > 0
 
 
@@ -43,7 +52,11 @@ def test_llama_gets_four_fused_kernels_a_layer():
 @pytest.mark.parametrize(
     ("family", "settings", "cause"),
     [
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "RoPE"),
+        (
+            "llama4_text",
+            {"attention_chunk_size": 4, "intermediate_size_mlp": 64, "num_local_experts": 2},
+            "masks",
+        ),
         ("gpt_oss", {"num_local_experts": 4}, "s_aux"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "keys and values"),
         ("bloom", {}, "attention interface"),
@@ -61,10 +74,96 @@ def test_a_model_that_cannot_be_served_runs_stock_with_one_warning(family, setti
 
 def test_a_model_that_mixes_tokens_outside_attention_is_noticed():
     stock = build()
-    stock.model.layers[0].mlp.register_forward_hook(lambda module, args, output: output.cumsum(1))
+    mlp = stock.model.layers[0].mlp
+    mlp.forward = lambda x: x.cumsum(1)
 
     with pytest.raises(graphcomp.GraphcompError, match="outside attention"):
         twins(stock, strict=True)
+
+
+def test_a_model_that_reads_positions_off_its_cache_is_noticed():
+    settings = {
+        "intermediate_size_mlp": 64,
+        "moe_layers": [],
+        "attention_chunk_size": None,
+        "floor_scale": 64,
+    }
+    stock = build("llama4_text", **settings, no_rope_layers=[0, 0], attn_scale=5.0)
+
+    with pytest.raises(graphcomp.GraphcompError, match="length of its cache"):
+        twins(stock, strict=True)
+
+
+@pytest.mark.parametrize("family", ["roberta", "opt"])
+def test_default_positions_are_the_models_own(family):
+    """RoBERTa counts from its pad token's id, and OPT skips what the mask hides."""
+    ours, stock = twins(build(family, is_decoder=True, word_embed_proj_dim=64), compiler=None)
+
+    with torch.no_grad(), pytest.warns(graphcomp.GraphcompWarning, match="count positions"):
+        for batch in (prompts(6), prompts(6, 3)):
+            torch.testing.assert_close(ours(**batch).logits, stock(**batch).logits, rtol=1e-4, atol=1e-4)
+    assert_same_tokens(ours, stock, **prompts(6, 3))
+
+
+def test_a_head_that_is_called_decoder_is_not_taken_for_one():
+    assert_same_tokens(*twins(build("modernbert-decoder"), compiler=None, strict=True), **prompts(6, 3))
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "dynamic", "factor": 4.0},
+        {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8},
+    ],
+    ids=lambda rope: rope["rope_type"],
+)
+def test_rope_follows_the_length_as_stock_does(rope, empty_cache):
+    rope = rope | {"rope_theta": 1e2, "original_max_position_embeddings": 8}
+    positions = 8 if rope["rope_type"] == "dynamic" else 32
+    ours, stock = twins(build(rope_parameters=rope, max_position_embeddings=positions), strict=True)
+
+    for length in (4, 12, 3):
+        assert_same_logits(ours, stock, **prompts(length, 2))
+    assert graphcomp.stats(ours).traces == 2
+
+
+def test_a_model_that_rereads_its_prompt_at_some_length_gets_to():
+    """Phi-3 drops its cache where `longrope` changes frequencies."""
+    rope = {"rope_type": "longrope", "rope_theta": 1e2, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    ours, stock = twins(
+        build("phi3", rope_parameters=rope, original_max_position_embeddings=8), compiler=None
+    )
+
+    assert_same_logits(ours, stock, **prompts(5), max_new_tokens=9)
+    assert list(graphcomp.stats(ours).stock_loops) == ["the model prepares a step in its own way"]
+
+
+@pytest.mark.parametrize("family", MULTIMODAL)
+def test_a_multimodal_model_is_served_on_text_and_after_an_image(family):
+    ours, stock = twins(build_multimodal(family))
+    text, image = multimodal_prompts(family)
+
+    assert_same_logits(ours, stock, **text)
+    with pytest.warns(graphcomp.GraphcompWarning, match="the call sets"):
+        assert_same_logits(ours, stock, **image)
+        assert_same_tokens(ours, stock, **image)
+    stats = graphcomp.stats(ours)
+    assert (stats.fallbacks, stats.stock_loops) == (2, {})  # the two prompts with an image
+
+
+def test_a_bare_decoder_is_served_on_embeddings():
+    stock = build().model
+    del stock.embed_tokens
+    ours, _ = twins(stock, strict=True)
+    embeddings, results = torch.randn(2, 7, 64, device=DEVICE), []
+
+    with torch.no_grad():
+        for model in (ours, stock):
+            first = model(inputs_embeds=embeddings[:, :6])
+            second = model(inputs_embeds=embeddings[:, 6:], past_key_values=cache_of(first))
+            results.append((first.last_hidden_state, second.last_hidden_state))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    assert graphcomp.stats(ours).traces == 1
 
 
 @pytest.mark.hub

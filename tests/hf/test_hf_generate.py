@@ -3,9 +3,19 @@
 from copy import deepcopy
 
 import pytest
+import tokenizers
 import torch
 import transformers
-from families import assert_same_tokens, build, cache_of, prompts, twins
+from families import (
+    DEVICE,
+    VOCABULARY,
+    assert_same_logits,
+    assert_same_tokens,
+    build,
+    cache_of,
+    prompts,
+    twins,
+)
 
 import graphcomp
 
@@ -42,11 +52,136 @@ class StopAtTen(transformers.StoppingCriteria):
         {"stopping_criteria": [StopAtTen()]},
         {"prefill_chunk_size": 3},
         {"use_cache": False},
+        {"cache_implementation": "static", "disable_compile": True},
+        {"suppress_tokens": [3, 4], "forced_eos_token_id": 9, "sequence_bias": [[[5], 4.0]]},
     ],
     ids=lambda settings: "-".join(settings),
 )
 def test_settings_give_the_stock_tokens(models, settings):
+    before = sum(graphcomp.stats(models[0]).stock_loops.values())
+
     assert_same_tokens(*models, **prompts(7, 2), **settings)
+    has_own_loop = "num_beams" in settings or "use_cache" in settings
+    assert sum(graphcomp.stats(models[0]).stock_loops.values()) - before == has_own_loop
+
+
+def test_scores_and_logits_are_stocks(models):
+    settings = {
+        "do_sample": True,
+        "top_k": 5,
+        "temperature": 0.5,
+        "repetition_penalty": 2.0,
+        "max_new_tokens": 4,
+    }
+    settings |= {"output_scores": True, "output_logits": True, "return_dict_in_generate": True}
+    results = []
+    for model in models:
+        torch.manual_seed(0)
+        output = model.generate(**prompts(5, 3), **settings)
+        results.append((output.sequences, output.scores, output.logits))
+
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def test_stop_strings_end_each_row(models):
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE(
+            {f"<{i}>": i for i in range(VOCABULARY)} | {c: VOCABULARY + i for i, c in enumerate("abcdef")}, []
+        )
+    )
+    backend.decoder = tokenizers.decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+    tokens = models[1].generate(**prompts(5, 3), max_new_tokens=8)
+    stops = [f"<{tokens[0, 6]}>", f"<{tokens[1, 8]}>"]
+    before = graphcomp.stats(models[0]).stock_loops
+
+    tokens = assert_same_tokens(
+        *models, **prompts(5, 3), stop_strings=stops, tokenizer=tokenizer, eos_token_id=1
+    )
+    assert tokens.shape[1] <= 9 and graphcomp.stats(models[0]).stock_loops == before
+
+
+def test_a_users_processor_and_criterion_are_called_as_often_as_by_stock(models):
+    def widths(model):
+        seen = []
+
+        class Criterion(StopAtTen):
+            def __call__(self, input_ids, scores):
+                seen.append(-input_ids.shape[1])
+                return super().__call__(input_ids, scores)
+
+        processor = lambda ids, scores: seen.append(ids.shape[1]) or scores  # noqa: E731
+        model.generate(
+            **prompts(7), max_new_tokens=9, logits_processor=[processor], stopping_criteria=[Criterion()]
+        )
+        return seen
+
+    assert widths(models[0]) == widths(models[1])
+
+
+def test_generation_resumes_after_a_streamer_raises(models):
+    class Interrupt(Collect):
+        def put(self, tokens):
+            super().put(tokens)
+            if len(self) == 4:
+                raise KeyboardInterrupt
+
+    results = []
+    for model in models:
+        torch.manual_seed(0)
+        cache, streamer = transformers.DynamicCache(), Interrupt()
+        with pytest.raises(KeyboardInterrupt):
+            model.generate(
+                **prompts(4), max_new_tokens=9, do_sample=True, streamer=streamer, past_key_values=cache
+            )
+        ids = torch.tensor([streamer[0][0] + [token for (token,) in streamer[1:]]], device=DEVICE)
+        results.append(
+            (cache.get_seq_length(), model.generate(ids, past_key_values=cache, max_new_tokens=4).tolist())
+        )
+
+    assert results[0][0] == 6 and results[0][1] == models[1].generate(ids, max_new_tokens=4).tolist()
+
+
+@pytest.mark.parametrize("do_sample", [False, True])
+def test_nan_logits_raise(do_sample):
+    ours, _ = twins(compiler=None)
+    ours.model.layers[0].mlp.down_proj.weight.data[0, 0] = torch.nan
+
+    with pytest.raises(graphcomp.GraphcompError, match="NaN"):
+        ours.generate(**prompts(3), max_new_tokens=4, do_sample=do_sample)
+
+
+class PerRow(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.scales = inner, torch.tensor([1.0, -3.0], device=DEVICE)
+
+    def forward(self, x):
+        return self.inner(x) * self.scales[: len(x), None, None]
+
+
+@pytest.mark.parametrize("kind", ["hook", "adapter"])
+def test_code_inside_the_decoder_sees_the_batch_as_stock_has_it(kind):
+    ours, stock = twins(build("mistral"))
+    direction = 9 * torch.randn(64, device=DEVICE)
+    for layer in (ours.model.layers[0], stock.model.layers[0]):
+        if kind == "hook":
+            layer.register_forward_hook(lambda module, args, h: torch.cat([h[:1] + direction, h[1:]]))
+        else:
+            layer.mlp = PerRow(layer.mlp)
+
+    with pytest.warns(graphcomp.GraphcompWarning, match="must see a prompt"):
+        assert_same_logits(ours, stock, **prompts(7, 6))
+    stats = graphcomp.stats(ours)
+    assert (stats.fallbacks, stats.stock_loops) == (1, {}) and stats.replays > 0
+
+
+def test_autocast_is_served():
+    ours, _ = twins(build().bfloat16(), compiler=None, strict=True)
+
+    with torch.autocast(DEVICE, torch.bfloat16):
+        inside = ours.generate(**prompts(5), max_new_tokens=4)
+    assert inside.tolist() == ours.generate(**prompts(5), max_new_tokens=4).tolist()
 
 
 @pytest.mark.parametrize("do_sample", [False, True])
@@ -110,12 +245,11 @@ def test_a_cache_continues_after_an_end_of_sequence(models):
     assert results[0] == results[1]
 
 
-@pytest.mark.parametrize("settings", [{"cache_implementation": "static"}, {"output_attentions": True}])
-def test_a_setting_that_is_not_served_runs_stock(settings):
+def test_a_setting_that_is_not_served_runs_stock():
     ours, stock = twins()
 
-    with pytest.warns(graphcomp.GraphcompWarning, match="StaticCache|output_attentions") as warned:
-        assert_same_tokens(ours, stock, **prompts(6, 2), disable_compile=True, **settings)
+    with pytest.warns(graphcomp.GraphcompWarning, match="output_attentions") as warned:
+        assert_same_tokens(ours, stock, **prompts(6, 2), output_attentions=True)
     assert sum(each.category is graphcomp.GraphcompWarning for each in warned) == 1
 
 
@@ -125,6 +259,14 @@ def test_a_decoder_with_a_forward_of_its_own_runs_stock():
 
     with pytest.warns(graphcomp.GraphcompWarning, match="replaced the decoder's forward"):
         assert_same_tokens(graphcomp.hf.optimize(ours, compiler=None), build(), **prompts(4))
+
+
+def test_a_decoder_that_is_swapped_in_later_is_the_one_that_runs():
+    ours, stock = twins(compiler=None)
+    ours.model, stock.model = (build(num_hidden_layers=2, initializer_range=0.3).model for _ in range(2))
+
+    assert_same_tokens(ours, stock, **prompts(4))
+    assert "has been replaced" in next(iter(graphcomp.stats(ours).stock_loops))
 
 
 def test_experts_can_be_replaced():
@@ -137,6 +279,7 @@ def test_experts_can_be_replaced():
     assert_same_tokens(ours, stock, **prompts(4))
 
 
+@pytest.mark.filterwarnings("ignore:.*must see a prompt")
 def test_late_changes_are_honoured():
     ours, stock = twins(build("granite"))
     assert_same_tokens(ours, stock, **prompts(5), do_sample=True)
@@ -167,6 +310,7 @@ def test_a_peft_adapter_can_be_added_and_turned_off():
 
     ours, stock = adapted(ours), adapted(stock)
     with_adapter = assert_same_tokens(ours, stock, **prompts(5))
+    assert not graphcomp.stats(ours.get_base_model()).stock_loops
     with ours.disable_adapter(), stock.disable_adapter():
         assert not torch.equal(assert_same_tokens(ours, stock, **prompts(5)), with_adapter)
     assert_same_tokens(graphcomp.hf.optimize(ours, compiler=None, strict=True), stock, **prompts(5))

@@ -30,7 +30,8 @@ def assert_close(ours, stock):
 
 
 def pages_in_use(model):
-    return model._graphcomp_parts.runner().pool.used
+    pool = model._graphcomp_parts.runner().pool
+    return pool.cache.blocks - pool.free_pages
 
 
 def test_the_loss_and_a_tuple_result_are_stocks(models):
@@ -65,6 +66,9 @@ def test_pages_are_freed_with_their_cache_and_survive_growth():
     ours.generate(**prompts(3), max_new_tokens=2)
     assert pages_in_use(ours) == 0
 
+    graphcomp.reset(ours)
+    assert ours._graphcomp_parts.runner().pool.cache.blocks < 81
+
 
 def test_a_stock_call_can_continue_our_cache(models):
     ids, results = prompts(8)["input_ids"], []
@@ -77,23 +81,35 @@ def test_a_stock_call_can_continue_our_cache(models):
     assert_close(*results)
 
 
-def test_right_padding_and_packed_rows_run_stock(models):
-    ours, stock = models
-    flipped = {name: tensor.flip(1) for name, tensor in prompts(6, 3).items()}
-    ids = flipped["input_ids"][:1]
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_padded_batch_has_stocks_loss_logits_and_cache(implementation, side):
+    stock = build("gemma3_text")
+    stock.set_attn_implementation(implementation)
+    batch = {name: tensor if side == "left" else tensor.flip(1) for name, tensor in prompts(7, 3).items()}
+    ids, mask, results = batch["input_ids"], batch["attention_mask"], []
+
+    for model in twins(stock, compiler=None, strict=True):
+        first = model(**batch, labels=ids.masked_fill(mask == 0, -100))
+        longer = torch.nn.functional.pad(mask, (0, 1), value=1)
+        second = model(ids[:, 3:4], attention_mask=longer, past_key_values=cache_of(first))
+        results.append((first.loss, first.logits, second.logits))
+    assert_close(*results)
+
+
+def test_sequences_packed_into_a_row_run_stock(models):
+    ids = prompts(6)["input_ids"]
     packed = {"input_ids": ids, "position_ids": torch.arange(6).to(ids)[None] % 3, "use_cache": False}
 
-    for inputs, cause in ((flipped, "Pad on the left"), (packed, "packs")):
-        with pytest.warns(graphcomp.GraphcompWarning, match=cause):
-            assert_close(ours(**inputs).logits, stock(**inputs).logits)
+    with pytest.warns(graphcomp.GraphcompWarning, match="packs"):
+        assert_close(*(model(**packed).logits for model in models))
 
 
-def test_padding_that_was_never_computed_cannot_be_uncovered(models):
-    batch = prompts(6, 3)
-    cache = cache_of(models[0](**batch))
+def test_padding_that_the_cache_has_dropped_cannot_be_uncovered(models):
+    output = models[0].generate(**prompts(6, 3), max_new_tokens=2, return_dict_in_generate=True)
 
     with pytest.raises(graphcomp.GraphcompError, match="uncovers"):
-        models[0](batch["input_ids"][:, -1:], past_key_values=cache)
+        models[0](output.sequences[:, -1:], past_key_values=cache_of(output))
 
 
 def test_gradients_are_stocks():
@@ -149,7 +165,6 @@ def test_restore_leaves_no_trace_and_caches_stay_usable():
     ("make", "options", "cause"),
     [
         (torch.nn.Identity, {}, "causal LM"),
-        (lambda: build().model, {}, "causal LM"),
         (build, {"dynamic": {"input_ids": 1}}, "dynamic"),
         (build, {"fusoin": False}, "fusion"),
     ],

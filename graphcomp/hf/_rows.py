@@ -1,83 +1,53 @@
-"""KV pages that free themselves, and the rows of a left-padded batch laid out in them.
+"""The rows of a left-padded batch, laid out in KV pages.
 
-A page is an object, so it is free again once no row refers to it. Rows of one batch may share pages, as
-beams do, and a row copies a shared page before it writes to it.
+A page is an object, so it goes back to the pool once no row refers to it. Rows of one batch may share pages,
+as beams do, and a row copies a shared page before it writes to it.
 """
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from graphcomp.custom_ops import Batch, KVCache, default_backend
-
-PAGE_TOKENS = 64
-_FIRST_PAGES = 64
+from graphcomp.models._pool import PAGE_TOKENS, PagePool
 
 
 class Page:
-    __slots__ = ("_free", "block")
+    __slots__ = ("_pool", "block")
 
-    def __init__(self, free: list[int]) -> None:
-        self._free, self.block = free, free.pop()
+    def __init__(self, pool: PagePool, block: int) -> None:
+        self._pool, self.block = pool, block
 
     def __del__(self) -> None:
-        self._free.append(self.block)
+        self._pool.give_back([self.block])
 
 
-class Pool:
-    """A KV cache that grows on demand. Growing moves it, so its graphs are captured again."""
-
-    def __init__(self, layers: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
-        self._layers, self.dtype, self.device = layers, dtype, device
-        self.backend = default_backend(self._cache(_FIRST_PAGES))
-        self._free = list(range(_FIRST_PAGES))
-
-    @property
-    def used(self) -> int:
-        return self.backend.cache.blocks - len(self._free)
-
-    def take(self, count: int) -> list[Page]:
-        if count > len(self._free):
-            blocks, old = self.backend.cache.blocks, list(self.tensors())
-            grown = max(2 * blocks, self.used + count + count // 4)
-            self.backend = default_backend(self._cache(grown))
-            for target, source in zip(self.tensors(), old, strict=True):
-                target[:blocks] = source
-            self._free.extend(range(blocks, grown))
-        return [Page(self._free) for _ in range(count)]
-
-    def tensors(self) -> Iterator[Tensor]:
-        """Keys, then values, of each layer in turn: `[pages, kv_heads, PAGE_TOKENS, size]`."""
-        cache = self.backend.cache
-        return (tensor for layer in cache.layers for tensor in cache.tensors(layer))
-
-    def _cache(self, blocks: int) -> KVCache:
-        return KVCache(self._layers, blocks, block_size=PAGE_TOKENS, dtype=self.dtype, device=self.device)
-
-
-class Rows:
+class PagedRows:
     """All rows have `length` columns. Row r holds tokens from column `starts[r]` on, and padding before."""
 
-    def __init__(self, pool: Pool, count: int) -> None:
+    def __init__(self, pool: PagePool, count: int) -> None:
         self.pool, self.length, self.starts = pool, 0, [0] * count
+        self.shortest = 0  # a crop to less would need tokens that a sliding window has dropped
         self._tables: list[list[Page]] = [[] for _ in range(count)]
         self._may_share = False
 
-    def plan(self, length: int, starts: Sequence[int]) -> Batch:
-        """Find pages for the columns up to `length`. They count only once `length` and `starts` are set."""
+    def plan(self, length: int, starts: Sequence[int]) -> tuple[list[list[int]], list[int], list[int]]:
+        """Find pages for the columns up to `length`, and give each row's pages, cached tokens and new ones.
+
+        The new columns count only once `length` and `starts` are set.
+        """
         cached = [self.length - start for start in self.starts]
         totals = [length - start for start in starts]
         if self._may_share:
             self._unshare(cached)
         lacking = [max(0, _pages(n) - len(table)) for n, table in zip(totals, self._tables, strict=True)]
         if any(lacking):
-            fresh = self.pool.take(sum(lacking))
+            fresh = self._take(sum(lacking))
             for table, count in zip(self._tables, lacking, strict=True):
                 table += [fresh.pop() for _ in range(count)]
         new = [total - old for total, old in zip(totals, cached, strict=True)]
-        return Batch([[page.block for page in table] for table in self._tables], cached, new)
+        return [[page.block for page in table] for table in self._tables], cached, new
 
     def select(self, rows: Sequence[int]) -> None:
         self.starts = [self.starts[row] for row in rows]
@@ -98,13 +68,21 @@ class Rows:
             dense[rows, :, columns] = pages[blocks, :, offsets]
             yield dense
 
-    def write(self, tensors: Sequence[Tensor], starts: Sequence[int]) -> None:
-        """The reverse of `read`, into rows that are still empty."""
-        self.plan(tensors[0].shape[2], starts)
-        self.length, self.starts = tensors[0].shape[2], list(starts)
-        rows, columns, blocks, offsets = self._slots()
+    def write(self, tensors: Sequence[Tensor], length: int, starts: Sequence[int]) -> None:
+        """The reverse of `read`, into empty rows. A window's tensors may hold only the last columns."""
+        self.plan(length, starts)
+        self.length, self.starts = length, list(starts)
+        slots = {length: self._slots()}  # by the number of columns kept
         for pages, dense in zip(self.pool.tensors(), tensors, strict=True):
-            pages[blocks, :, offsets] = dense[rows, :, columns]
+            if (kept := dense.shape[2]) not in slots:
+                self.shortest, slots[kept] = length, slots[length][:, slots[length][1] >= length - kept]
+            rows, columns, blocks, offsets = slots[kept]
+            pages[blocks, :, offsets] = dense[rows, :, columns - (length - kept)].to(pages.dtype)
+
+    def _take(self, count: int) -> list[Page]:
+        if count > self.pool.free_pages:
+            self.pool.grow(count)
+        return [Page(self.pool, block) for block in self.pool.take(count)]
 
     def _slots(self) -> Tensor:
         slots = [
@@ -112,7 +90,7 @@ class Rows:
             for row, (start, table) in enumerate(zip(self.starts, self._tables, strict=True))
             for at in range(self.length - start)
         ]
-        return torch.tensor(slots, dtype=torch.int64, device=self.pool.device).view(-1, 4).T
+        return torch.tensor(slots, dtype=torch.int64, device=self.pool.cache.device).view(-1, 4).T
 
     def _unshare(self, cached: list[int]) -> None:
         """Give each row a last page of its own, unless that page is full."""
@@ -125,10 +103,10 @@ class Rows:
         for table, at in open_pages:
             if uses[shared := table[at]] > 1:
                 uses[shared] -= 1
-                (table[at],) = self.pool.take(1)
+                (table[at],) = self._take(1)
                 copies.append((table[at].block, shared.block))
         if copies:
-            targets, sources = torch.tensor(copies, device=self.pool.device).T
+            targets, sources = torch.tensor(copies, device=self.pool.cache.device).T
             for pages in self.pool.tensors():
                 pages[targets] = pages[sources]
 

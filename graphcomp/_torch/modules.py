@@ -1,0 +1,13 @@
+"""Quick looks inside an `nn.Module`, for code that walks a whole model on every call."""
+
+from collections.abc import Iterable
+
+from torch import nn
+
+
+def children(module: nn.Module) -> Iterable[nn.Module | None]:
+    return module._modules.values()
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)

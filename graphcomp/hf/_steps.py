@@ -1,0 +1,160 @@
+"""Run the model for each step of one `generate` call: by a replay where possible, and else as stock does.
+
+The model's own code prepares the first step's inputs, and the runner checks them. Later steps only move the
+positions on. A model that overrides `prepare_inputs_for_generation` is asked before every step.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationMixin
+
+from graphcomp.hf._cache import PagedCache, rows_of
+from graphcomp.hf._runner import Runner, Step, is_set
+from graphcomp.models._architectures.hf.parts import Unserved
+from graphcomp.models._transfer import Row, upload
+
+
+class Steps:
+    def __init__(
+        self,
+        runner: Runner,
+        step: Step,
+        rows: Sequence[Row],
+        kwargs: dict[str, Any],
+        lock: AbstractContextManager[Any],
+        note_slow: Callable[[str], None],
+    ) -> None:
+        """`kwargs` are transformers' `model_kwargs`, and `rows` what the sampler knows of each row."""
+        self._runner, self._step, self._rows, self._lock, self._note_slow = (
+            runner,
+            step,
+            rows,
+            lock,
+            note_slow,
+        )
+        self._model, self._kwargs = runner.model.module, kwargs
+        prepare = getattr(self._model.prepare_inputs_for_generation, "__func__", None)
+        self._overrides = prepare is not GenerationMixin.prepare_inputs_for_generation
+        self._outputs: Any = {}  # of the latest stock call
+        self._inputs: dict[str, Any] = {}  # of the next
+        self._has_given_up = False
+
+        # While steps are replays:
+        self._form: set[str] | None = None  # the arguments that the first was given
+        self._starts: list[int] = []
+        self._offsets: Tensor | None = None
+        self._position = 0  # the largest of the next step
+
+    @property
+    def cache(self) -> Any:
+        name = self._runner.cache_name
+        return self._outputs[name] if name in self._outputs else self._kwargs.get(name)
+
+    @property
+    def needs_ids(self) -> bool:
+        """Whether `prepare` must be called before the next step."""
+        return self._overrides or self._form is None
+
+    @property
+    def can_run_ahead(self) -> bool:
+        """Whether the next step would leave no mark if it were taken back."""
+        lm = self._runner.model
+        if self._form is None or self._runner.user_code.inside:
+            return False
+        limit = getattr(lm.trunk[-1].config, "max_position_embeddings", None) or 2**62
+        return self._position < limit and not (lm.rope and lm.rope.changes_at(self._position + 1))
+
+    def prefill(self, ids: Tensor, config: Any) -> Tensor:
+        """The logits that follow the prompt."""
+        self._step.sampler.fill(self._rows, [0] * len(ids))
+        self._outputs = self._model._prefill(ids, config, self._kwargs)
+        return self._outputs.logits[:, -1]  # type: ignore[no-any-return]
+
+    def prepare(self, ids: Tensor) -> None:
+        """Decide how the step that reads the last column of `ids` will run."""
+        model, name = self._model, self._runner.cache_name
+        self._kwargs = _one_column_on(self._kwargs) | {name: self.cache}
+        inputs = self._inputs = model.prepare_inputs_for_generation(
+            ids, next_sequence_length=1, **self._kwargs
+        )
+        self._outputs, form = {}, {key for key, value in inputs.items() if is_set(value)}
+        is_usual = all(inputs.get(key) is self._kwargs.get(key) for key in (name, "attention_mask"))
+        if not (is_usual and {"input_ids", name} <= form and inputs["input_ids"].shape[1] == 1):
+            self._form = None
+            self._note_slow("the model prepares a step in its own way")
+        elif form != self._form and not self._has_given_up:
+            try:
+                self._admit(inputs)
+                self._form = form
+            except Unserved as reason:
+                self._form, self._has_given_up = None, True
+                self._note_slow(str(reason))
+
+    def run(self, tokens: Tensor, *, samples: bool) -> tuple[Tensor, ...]:
+        """Read one token a row. Gives the logits or, from a replay that `samples`, what the sampler chose."""
+        if self._form is None:
+            self._outputs = self._model(**self._inputs, return_dict=True)
+            return (self._outputs.logits[:, -1],)
+        runner, cache = self._runner, self.cache
+        tokens = self._inputs["input_ids"][:, 0] if self._overrides else tokens
+        with self._lock:
+            # A cache stops being paged if the user's code looks inside it.
+            rows = cache.rows if isinstance(cache, PagedCache) else rows_of(cache, runner.pool, self._starts)
+            runner.model.follow_length(self._position + 1)
+            with runner.extending(rows, rows.length + 1, self._starts):
+                results = self._step.run(
+                    tokens, self._step.sampler.method if samples else None, False, self._offsets
+                )
+        self._position += 1
+        return results  # type: ignore[no-any-return]
+
+    @contextlib.contextmanager
+    def running_ahead(self, tokens: Tensor, *, samples: bool) -> Iterator[tuple[Tensor, ...]]:
+        """`run`, but take the step back if the block raises, as it does when a generator is closed."""
+        device = self._runner.device
+        generator = (
+            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        )
+        state = generator.get_state() if samples and self._rows[0].settings.temperature else None
+        results = self.run(tokens, samples=samples)
+        try:
+            yield results
+        except BaseException:
+            self.cache.crop(-1)
+            if state is not None:
+                generator.set_state(state)
+            raise
+
+    def _admit(self, inputs: dict[str, Any]) -> None:
+        runner = self._runner
+        with self._lock:
+            runner.refresh()
+            for module in runner.user_code.around:
+                raise Unserved(f"a replay would not run the code added to its {type(module).__name__}")
+            if inputs.get("position_ids") is None:
+                raise Unserved("the model takes no position_ids")
+            call = runner.admit(inputs)
+            if call.rows is None:
+                raise Unserved("attention_mask has padding after a token. Pad on the left")
+        positions = call.positions.flatten(1).tolist()  # each row's, on each axis
+        self._starts, self._position = call.starts, max(map(max, positions))
+        self._step.sampler.fill(self._rows, [row[0] for row in positions])
+        if call.positions.dim() == 3:
+            self._offsets = upload([[at - row[0] for at in row] for row in positions], runner.device)
+
+
+def _one_column_on(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Lengthen each argument that has a value for every token."""
+    following: dict[str, Callable[[Tensor], Tensor]] = {
+        "attention_mask": torch.ones_like,
+        "position_ids": lambda last: last + 1,
+        "token_type_ids": lambda last: last,
+        "mm_token_type_ids": torch.zeros_like,
+    }
+    given = {name: kwargs[name] for name in following if kwargs.get(name) is not None}
+    return kwargs | {name: torch.cat((x, following[name](x[..., -1:])), dim=-1) for name, x in given.items()}

@@ -1,0 +1,41 @@
+"""What the Engine and `generate` need of a causal language model.
+
+A model comes in two halves, because a prompt needs the body for every token but the head only for its last.
+Both take *packed* tokens: those of all requests end to end, with no padding. Only attention knows where one
+request ends, from the `Batch` in the forward context.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from torch import nn
+
+from graphcomp.custom_ops import Attention
+
+
+class CausalLM(Protocol):
+    @property
+    def body(self) -> nn.Module:
+        """`(input_ids [tokens], positions [tokens]) -> hidden [tokens, hidden_size]`"""
+
+    @property
+    def head(self) -> nn.Module:
+        """`hidden [rows, hidden_size] -> logits [rows, vocab_size]`"""
+
+    @property
+    def layers(self) -> Sequence[Attention]:
+        """The layers that keep state between steps. The page pool is built from them."""
+
+    @property
+    def context(self) -> Mapping[str, Any]:
+        """Forward context fields that the model's own split ops read, besides attention's."""
+
+    @property
+    def module(self) -> nn.Module:
+        """The model as its users know it, with the weights under their own names."""
+
+    @property
+    def hidden_size(self) -> int: ...
+
+    @property
+    def vocab_size(self) -> int: ...

@@ -1,0 +1,114 @@
+"""A transformers model as a `CausalLM`, with its own code for everything but attention.
+
+The body gives the decoder its packed tokens as `[tokens, 1]`: a batch of sequences of one token. In a decode
+step that is exactly the layout that stock transformers has. The head is the model's own `forward` with the
+decoder taken out, so each family finishes its logits in its own way.
+"""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import graphcomp
+from graphcomp._torch import core
+from graphcomp.custom_ops import Attention
+from graphcomp.models._architectures.hf import checks, ops
+from graphcomp.models._architectures.hf.parts import (
+    View,
+    overriding,
+    text_modules,
+    trunk_of,
+    view,
+    without_hooks,
+)
+from graphcomp.models._architectures.hf.rope import ScaledRope
+
+
+class TransformersLM:
+    """Making one compares a short run with stock's, and raises `Unserved` if they differ."""
+
+    def __init__(self, model: Any) -> None:
+        self.module, self.trunk = model, trunk_of(model)
+        modules = list(text_modules(model, self.trunk))
+        checks.check_model(model, self.trunk, modules)
+        configs = (vars(module).get("config") for module in modules)
+        self.configs = list({id(c): c for c in configs if hasattr(c, ops.ATTENTION_KEY)}.values())
+        self.rope = ScaledRope.find(modules, self.trunk[-1])
+        self.find_experts(modules)
+
+        with torch.no_grad(), core.only_autocast(()), without_hooks(modules):
+            stock = checks.StockRun(model, self.trunk, self.configs)
+            self.decoder, self.result_type = stock.decoder, type(stock.result)
+            self.body = Body(self.decoder, self.trunk, self.rope)
+            self.head = Head(model, self.trunk, self.decoder, self.result_type)
+            self.follow_length(stock.length)
+            with self.switched(), graphcomp.forward_context(**self.context):
+                found, self.cache_mismatch = stock.compare(self.body.run, self.head)
+        layers, self.attention_modules = list(found.layers.values()), found.modules
+        self.body.layers = ops.PagedLayers(layers, self.trunk[-1].dtype)
+        self.layers: Sequence[Attention] = list(dict.fromkeys(layers))
+        self.hidden_size, self.vocab_size = stock.hidden.shape[-1], stock.logits.shape[-1]
+
+    def switched(self) -> contextlib.AbstractContextManager[None]:
+        """The model's configs name our attention and experts. The body runs only inside this."""
+        return overriding(self.configs, **{ops.ATTENTION_KEY: ops.NAME, ops.EXPERTS_KEY: ops.NAME})
+
+    def find_experts(self, modules: Sequence[nn.Module]) -> None:
+        """Number the experts' modules for our op. Call it again when they may have been replaced."""
+        experts = [module for module in modules if hasattr(type(module), "_apply_gate")]
+        for index, module in enumerate(experts):
+            vars(module)["_graphcomp_index"] = index
+        implementation = vars(self.trunk[-1].config).get(ops.EXPERTS_KEY)
+        self.context: Mapping[str, Any] = {"experts": (experts, implementation)}
+
+    def follow_length(self, length: int) -> None:
+        if self.rope:
+            self.rope.follow(length)
+
+
+class Body(nn.Module):
+    def __init__(self, decoder: nn.Module, trunk: Sequence[nn.Module], rope: ScaledRope | None) -> None:
+        super().__init__()
+        self.decoder, self.rope = decoder, rope and rope.copy
+        self.layers: ops.PagedLayers | None = None  # the first run shows what they are
+        self.view = view(decoder, trunk, {rope.module: View(rope.copy, {})} if rope else {})
+
+    def forward(self, input_ids: Tensor, positions: Tensor) -> Tensor:
+        # ids [tokens] or embeddings [tokens, hidden], and [tokens] or [tokens, axes] -> [tokens, hidden]
+        return self.run(input_ids, positions, graphcomp_layers=self.layers)
+
+    def run(self, tokens: Tensor, positions: Tensor, **others: Any) -> Tensor:
+        others["input_ids" if tokens.dim() == 1 else "inputs_embeds"] = tokens[:, None]
+        result = self.view(
+            position_ids=positions[:, None] if positions.dim() == 1 else positions.t()[:, :, None],
+            attention_mask=positions.new_ones((tokens.shape[0], 1)),  # or some models look for padding
+            use_cache=False,
+            **others,
+        )
+        return result.last_hidden_state[:, 0]  # type: ignore[no-any-return]
+
+
+class Head(nn.Module):
+    def __init__(
+        self, model: nn.Module, trunk: Sequence[nn.Module], decoder: nn.Module, result: type
+    ) -> None:
+        super().__init__()
+        self.model = model
+        self.view = view(model, trunk, {decoder: _Bypass(decoder, result)})
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        # [rows, hidden_size] -> [rows, vocab_size]
+        return self.view(inputs_embeds=hidden[:, None]).logits[:, 0]  # type: ignore[no-any-return]
+
+
+class _Bypass(View):
+    """A decoder that returns the embeddings that it is given as its hidden states."""
+
+    def __init__(self, decoder: nn.Module, result: type) -> None:
+        super().__init__(decoder, {"_result": result})
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._result(last_hidden_state=kwargs["inputs_embeds"])

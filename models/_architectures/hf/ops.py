@@ -1,0 +1,95 @@
+"""Our attention and experts, registered with transformers under one name.
+
+transformers looks both up by a name in the model's config. The adapter puts ours there while it runs the
+model. No mask function has that name, so transformers builds no masks meanwhile.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+import graphcomp
+from graphcomp._errors import GraphcompError
+from graphcomp.custom_ops import Attention
+
+NAME = "graphcomp"
+ATTENTION_KEY, EXPERTS_KEY = "_attn_implementation_internal", "_experts_implementation_internal"
+
+# Models hand their keywords down to attention. These mean nothing to it.
+_IGNORED = ("position_ids", "use_cache", "return_dict", "logits_to_keep")
+
+
+class PagedLayers(nn.Module):
+    """A model's attention layers, by transformers' `layer_idx`."""
+
+    def __init__(self, layers: list[Attention], dtype: torch.dtype) -> None:
+        """A layer that reuses an earlier one's keys and values is listed as that same `Attention`."""
+        super().__init__()
+        self.layers, self.dtype = nn.ModuleList(layers), dtype
+
+    def attend(self, module: Any, settings: dict[str, Any], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        # [tokens, heads, 1, size] each -> [tokens, 1, heads, value_size]
+        layer = self.layers[module.layer_idx]
+        for name, setting in settings.items():
+            if getattr(layer, name) != setting:
+                raise GraphcompError(f"The {name} of an attention layer has changed. Call optimize again.")
+        inputs = [x[:, :, 0].to(self.dtype) for x in (q, k, v)]  # autocast may give them in several dtypes
+        return (
+            layer(*inputs, layer.layer_id == module.layer_idx).view(q.shape[0], 1, q.shape[1], -1).to(v.dtype)
+        )
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    graphcomp_layers: Any,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    is_causal: bool | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """`graphcomp_layers` is the model's `PagedLayers`, or the stand-in that the first check runs with."""
+    for name, given in {"a mask of its own": attention_mask, **others}.items():
+        if name not in _IGNORED and (isinstance(given, Tensor) or given):
+            raise GraphcompError(f"its attention takes {name}")
+    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        raise GraphcompError("its attention is not causal")
+    settings = {
+        "heads": query.shape[1],
+        "kv_heads": key.shape[1],
+        "head_size": query.shape[3],
+        "value_size": value.shape[3],
+        "scale": query.shape[3] ** -0.5 if scaling is None else scaling,
+        "window": sliding_window,
+        "logit_cap": softcap,
+    }
+    return graphcomp_layers.attend(module, settings, query, key, value), None
+
+
+@graphcomp.split_op("graphcomp::stock_experts", mutates=["out"])
+def _stock_experts(hidden: Tensor, chosen: Tensor, weights: Tensor, out: Tensor, index: int) -> None:
+    """Experts sort and count their tokens, so they run between graphs, where there is no padding."""
+    context: Any = graphcomp.get_forward_context()
+    modules, name = context.experts
+    module = modules[index]
+    forward = ALL_EXPERTS_FUNCTIONS.get_interface(name, inspect.unwrap(type(module).forward))
+    out.copy_(forward(module, hidden, chosen, weights))
+
+
+def _experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    out = torch.empty_like(hidden_states)
+    _stock_experts(hidden_states, top_k_index, top_k_weights, out, module._graphcomp_index)
+    return out
+
+
+AttentionInterface.register(NAME, _attention)
+ALL_EXPERTS_FUNCTIONS.register(NAME, _experts)
