@@ -36,7 +36,8 @@ _TYPES = {
 }
 
 # An argument's type in a signature, and whether it is known to be a multiple of 16.
-Kind = tuple[str, bool]
+# For a tuple, each is a tuple too.
+Kind = tuple[Any, Any]
 
 _launchers: dict[Any, Launcher] = {}
 _binaries: dict[Any, Future[Binary]] = {}
@@ -46,27 +47,19 @@ _ahead = threading.local()
 def run(
     kernel: Any, grid: tuple[int, ...], device: int, args: tuple[Any, ...], constants: dict[str, Any]
 ) -> None:
-    """Launch on the current stream. `args` are the kernel's first parameters, `constants` the rest."""
+    """Launch on the current stream. `args` are the kernel's first parameters, `constants` the rest.
+
+    An argument may be a tuple of arguments, named or not.
+    """
     if getattr(_ahead, "is_on", False):
-        _binary(kernel, device, tuple(_kind(arg, 0) for arg in args), constants)
+        _binary(kernel, device, tuple(_kind(arg, is_fake=True) for arg in args), constants)
         return
     # Between graphs this runs for every layer of every step, so one pass gives both the values and the key.
     values: list[Any] = []
     key: list[Any] = [id(kernel), device, *constants, *constants.values()]
-    for arg in args:
-        if arg is None:
-            key.append(None)
-        elif type(arg) is int:
-            values.append(arg)
-            key.append(arg % 16 == 0 if -(2**31) <= arg < 2**31 else _kind(arg, arg))
-        elif isinstance(arg, Tensor):
-            values.append(address := arg.data_ptr())
-            key.append(_kind(arg, address) if address % 16 else arg.dtype)
-        else:
-            values.append(arg)
-            key.append(_kind(arg, arg))
+    _flatten(args, values, key)
     if (launcher := _launchers.get(tuple(key))) is None:
-        kinds = tuple(_kind(arg, arg.data_ptr() if isinstance(arg, Tensor) else arg) for arg in args)
+        kinds = tuple(map(_kind, args))
         with _clock.phase("wait for our kernels"):
             launcher = Launcher(_binary(kernel, device, kinds, constants).result(), device)
         _launchers[tuple(key)] = launcher
@@ -86,9 +79,30 @@ def compiling_ahead() -> Iterator[None]:
         _ahead.is_on = False
 
 
-def _kind(arg: Any, value: Any) -> Kind:
+def _flatten(args: tuple[Any, ...], values: list[Any], key: list[Any]) -> None:
+    for arg in args:
+        if arg is None:
+            key.append(None)
+        elif type(arg) is int:
+            values.append(arg)
+            key.append(arg % 16 == 0 if -(2**31) <= arg < 2**31 else _kind(arg))
+        elif isinstance(arg, tuple):
+            key.append((len(arg),))
+            _flatten(arg, values, key)
+        elif isinstance(arg, Tensor):
+            values.append(address := arg.data_ptr())
+            key.append(_kind(arg) if address % 16 else arg.dtype)
+        else:
+            values.append(arg)
+            key.append(_kind(arg))
+
+
+def _kind(arg: Any, is_fake: bool = False) -> Kind:
     if isinstance(arg, Tensor):
-        return _POINTERS[arg.dtype], value % 16 == 0
+        return _POINTERS[arg.dtype], is_fake or arg.data_ptr() % 16 == 0
+    if isinstance(arg, tuple):  # Triton takes the names of the fields from the signature
+        kinds = [_kind(item, is_fake) for item in arg]
+        return getattr(arg, "_make", tuple)(kind[0] for kind in kinds), tuple(kind[1] for kind in kinds)
     if type(arg) is int:
         return "i32" if -(2**31) <= arg < 2**31 else "i64", arg % 16 == 0
     if arg is None or isinstance(arg, bool | float):
@@ -108,7 +122,7 @@ def _described(value: Any, tilings: Iterator[dict[str, Any]]) -> list[Any]:
 def _binary(kernel: Any, device: int, kinds: tuple[Kind, ...], constants: dict[str, Any]) -> Future[Binary]:
     loose = [parameter.do_not_specialize for parameter in kernel.params]
     kinds = tuple(
-        (name, is_round and not is_loose) for (name, is_round), is_loose in zip(kinds, loose, strict=False)
+        (name, not is_loose and is_round) for (name, is_round), is_loose in zip(kinds, loose, strict=False)
     )
     major, minor = torch.cuda.get_device_capability(device)
     key = (kernel.fn.__module__, kernel.fn.__name__, 10 * major + minor, kinds, *sorted(constants.items()))
@@ -149,10 +163,17 @@ def compile_for(kernel: Any, kinds: tuple[Kind, ...], constants: dict[str, Any],
     signature = dict.fromkeys(names, "constexpr") | {
         name: kind for name, (kind, _) in zip(names, kinds, strict=False)
     }
-    fixed = {name: constants.get(name) for name, kind in signature.items() if kind == "constexpr"}
-    attributes = {
-        (index,): [["tt.divisibility", 16]] for index, (_, is_round) in enumerate(kinds) if is_round
-    }
+    leaves = _leaves(tuple(signature.values()))
+    fixed = {path: constants.get(names[path[0]]) for path, kind in leaves if kind == "constexpr"}
+    leaves = _leaves(tuple(is_round for _, is_round in kinds))
+    attributes = {path: [["tt.divisibility", 16]] for path, is_round in leaves if is_round}
     options = {name: constants[name] for name in _OPTIONS if name in constants}
     options["enable_fp_fusion"] = True  # Triton 3.9 warns that it will stop being the default
     return Binary.compile(kernel, signature, fixed, attributes, options, capability)
+
+
+def _leaves(tree: Any, *path: int) -> list[tuple[tuple[int, ...], Any]]:
+    """The items of nested tuples, each with the indices that lead to it."""
+    if not isinstance(tree, tuple):
+        return [(path, tree)]
+    return [leaf for index, item in enumerate(tree) for leaf in _leaves(item, *path, index)]

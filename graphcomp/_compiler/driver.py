@@ -53,8 +53,8 @@ class Binary:
     def compile(
         cls,
         function: Any,
-        signature: dict[str, str],
-        constants: dict[str, Any],
+        signature: dict[str, Any],
+        constants: dict[Any, Any],
         attributes: Any,
         options: dict[str, Any],
         capability: int,
@@ -64,8 +64,7 @@ class Binary:
 
         source = triton.compiler.ASTSource(function, signature, constants, attributes)
         kernel = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
-        types = [kind for name, kind in signature.items() if kind != "constexpr" and name not in constants]
-        formats = tuple(item for kind in types for item in _formats(kind))
+        formats = _formats(tuple(kind for name, kind in signature.items() if name not in constants))
         entry = kernel.asm["ptx"].partition(".entry")[2].partition(")")[0]
         meta = kernel.metadata
         if entry.count(".param") != len(formats + _SCRATCH) or meta.global_scratch_size:
@@ -76,7 +75,9 @@ class Binary:
         return cls(meta.name, kernel.asm["cubin"], formats, meta.num_warps, meta.shared, tilings)
 
 
-def _formats(kind: str) -> tuple[str, ...]:
+def _formats(kind: str | tuple[Any, ...]) -> tuple[str, ...]:
+    if isinstance(kind, tuple):
+        return tuple(item for inner in kind if inner != "constexpr" for item in _formats(inner))
     return _TILES if kind.startswith("tensordesc") else ("P",) if kind.startswith("*") else (_FORMATS[kind],)
 
 

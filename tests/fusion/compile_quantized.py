@@ -16,7 +16,7 @@ from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 
 
 def compile_and_report(kernel, grid, *args, **constants):
-    kinds = tuple(binaries._kind(arg, 0) for arg in args)
+    kinds = tuple(binaries._kind(arg, is_fake=True) for arg in args)
     print(binaries.compile_for(kernel, kinds, constants, CAPABILITY).shared)
 
 

@@ -13,8 +13,8 @@ import sys, torch, triton, triton.language as tl
 from graphcomp._compiler.launch import launch
 
 @triton.jit
-def add(source, target, count, amount, WIDTH: tl.constexpr):
-    at = tl.arange(0, WIDTH)
+def add(target, sources, count, amount, WIDTH: tl.constexpr):
+    source, at = sources[1][0], tl.arange(0, WIDTH)
     tl.store(target + at, tl.load(source + at, at < count) + amount, at < count)
 
 if "warm" in sys.argv:
@@ -22,7 +22,7 @@ if "warm" in sys.argv:
 # The first launch may assume that addresses and integers are multiples of 16, and the others may not.
 for start, count, amount in ((0, 512, 16), (1, 512, 16), (0, 509, 16), (0, 512, 2**40), (0, 512, 16)):
     source, target = torch.arange(1024, device="cuda")[start:], torch.zeros(1024, device="cuda").long()
-    launch(add, (1,), source, target, count, amount, WIDTH=1024)
+    launch(add, (1,), target, (None, (source,)), count, amount, WIDTH=1024)
     assert torch.equal(target[:count], source[:count] + amount) and not target[count:].any()
 """
 
