@@ -1,6 +1,7 @@
-"""What one fused kernel computes, and the same in plain torch.
+"""What a fused layer computes: its operands, its settings, and a reference in plain torch.
 
-norm -> quantisation -> up to three linear layers on the one input -> activation, gate, residual or RoPE
+The prologue is a norm and the quantising of the input. Up to three linear layers then read that one input.
+The epilogue is a bias, then an activation, a gate, a residual or RoPE.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,8 +23,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Form:
-    """All that is known of a fused layer when it is compiled."""
+class LayerConfig:
+    """A fused layer's settings. The kernel gets them whole, as a compile-time constant."""
 
     strides: tuple[int, ...]  # between the rows of each output
     scheme: str = ""  # how the weights, and with them the input, are quantised
@@ -33,9 +34,9 @@ class Form:
     activation: str = ""
     gated: bool = False  # the two weights give one output: activation(first) * second
     rotated: int = 0  # how many of the outputs, from the first, get RoPE
-    head: int = 0
+    head_size: int = 0
     interleaved: bool = False  # RoPE pairs channels (2i, 2i + 1), not (i, i + head / 2)
-    early: bool = False  # no kernel in flight can write the weights, the gain or the shift
+    prefetch: bool = False  # read the weights, gain and shift early: no kernel in flight can write them
 
 
 class Operands(NamedTuple):
@@ -51,11 +52,11 @@ class Operands(NamedTuple):
     input_scale: Tensor | None = None
 
 
-def empty_outputs(operands: Operands, form: Form) -> list[Tensor]:
+def empty_outputs(operands: Operands, config: LayerConfig) -> list[Tensor]:
     x, widths = operands.x, [weight.shape[0] for weight in operands.weights]
     return [
         x.new_empty_strided((x.shape[0], n), (stride, 1))
-        for n, stride in zip(widths, form.strides, strict=False)
+        for n, stride in zip(widths, config.strides, strict=False)
     ]
 
 
@@ -69,33 +70,30 @@ def normalise(
     return x if shift is None else x + shift
 
 
-def reference(operands: Operands, form: Form) -> list[Tensor]:
+def reference(operands: Operands, config: LayerConfig) -> list[Tensor]:
     """The outputs, computed in float32."""
     x, weights, biases, gain, shift, residual, tables, scales, offsets, input_scale = operands
     wide = x.float()
-    if form.norm:
-        wide = normalise(wide, gain, shift, form.norm, form.eps, form.gain_offset)
+    if config.norm:
+        wide = normalise(wide, gain, shift, config.norm, config.eps, config.gain_offset)
     results = []
     for i, weight in enumerate(weights):
-        if form.scheme:
+        if config.scheme:
             packed = Packed(weight, scales[i], offsets[i] if offsets else None, input_scale)
-            result = linear_reference(wide.to(x.dtype), packed, form.scheme)
+            result = linear_reference(wide.to(x.dtype), packed, config.scheme)
         else:
             result = F.linear(wide, weight.float())
         results.append(result + biases[i] if biases else result)
-    if form.activation:
-        results[0] = ACTIVATIONS[form.activation](results[0])
-    if form.gated:
+    if config.activation:
+        results[0] = ACTIVATIONS[config.activation](results[0])
+    if config.gated:
         results = [results[0] * results[1]]
     if residual is not None:
         results[0] = results[0] + residual
-    for index in range(form.rotated):
-        pairing = -1 if form.interleaved else -2
-        a, b = (
-            results[index]
-            .unflatten(1, (-1, form.head // 2, 2) if form.interleaved else (-1, 2, form.head // 2))
-            .unbind(pairing)
-        )
+    for index in range(config.rotated):
+        pairing, half = -1 if config.interleaved else -2, config.head_size // 2
+        pairs = results[index].unflatten(1, (-1, half, 2) if config.interleaved else (-1, 2, half))
+        a, b = pairs.unbind(pairing)
         cos0, sin0, cos1, sin1 = (table[:, None] for table in tables)
         results[index] = torch.stack((a * cos0 - b * sin0, b * cos1 + a * sin1), pairing).flatten(1)
-    return [out.copy_(result) for out, result in zip(empty_outputs(operands, form), results, strict=True)]
+    return [out.copy_(result) for out, result in zip(empty_outputs(operands, config), results, strict=True)]

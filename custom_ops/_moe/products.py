@@ -7,7 +7,7 @@ operand, whose side of a tensor core is 64 long, so that a tile of few pairs was
 import triton
 import triton.language as tl
 
-from graphcomp.custom_ops._fusion.products import dot
+from graphcomp.custom_ops._fusion.kernels.products import dot
 from graphcomp.custom_ops._moe.kernels import follow
 from graphcomp.custom_ops._quantized.kernels import product, store_row
 

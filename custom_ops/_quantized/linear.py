@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from graphcomp._compiler.launch import has_kernels
 from graphcomp._errors import GraphcompError, GraphcompWarning
 from graphcomp.custom_ops._checks import FLOATS
-from graphcomp.custom_ops._fusion import op, tiles
-from graphcomp.custom_ops._fusion.layer import Form, Operands
+from graphcomp.custom_ops._fusion import op
+from graphcomp.custom_ops._fusion.kernels import tiles
+from graphcomp.custom_ops._fusion.layer import LayerConfig, Operands
 from graphcomp.custom_ops._quantized.schemes import Packed, linear_reference
 from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 
@@ -103,7 +104,7 @@ def _run(x: Tensor, *args: Any) -> Tensor:
             stored[2:],
             weight.input_scale,
         )
-        return op.compute(operands, Form(strides=(len(weight.values),), scheme=scheme))[0]
+        return op.compute(operands, LayerConfig(strides=(len(weight.values),), scheme=scheme))[0]
     if has_kernels(x.device):
         warnings.warn(
             f"A {scheme} layer of {x.shape[1]} -> {len(weight.values)} channels runs through the slow "

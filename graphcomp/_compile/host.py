@@ -20,7 +20,7 @@ from graphcomp._runtime.job import Job
 from graphcomp._runtime.replayer import Plan, Replayer
 from graphcomp._runtime.run import Run
 from graphcomp._torch import core
-from graphcomp.custom_ops._fusion.op import Fusion
+from graphcomp.custom_ops._fusion.fusion_pass import Fusion
 
 NEEDS_GRADIENTS = (
     "It runs uncompiled, because gradients are needed. For inference, call it under torch.inference_mode() "

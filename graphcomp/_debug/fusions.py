@@ -15,7 +15,9 @@ from graphcomp._compiler.program import Piece
 from graphcomp._options import Options
 from graphcomp._torch import core, dynamo
 from graphcomp._tracing.shapes import Sizes
-from graphcomp.custom_ops._fusion import op, tiles
+from graphcomp.custom_ops._fusion import op
+from graphcomp.custom_ops._fusion.fusion_pass import Fusion
+from graphcomp.custom_ops._fusion.kernels import tiles
 
 _LEFT_OVER = {
     **dict.fromkeys(("rsqrt", "_fused_rms_norm", "native_layer_norm"), "a norm feeds no fused linear layer"),
@@ -23,7 +25,7 @@ _LEFT_OVER = {
 }
 
 
-class _DryRun(op.Fusion):
+class _DryRun(Fusion):
     def __init__(self) -> None:
         self.unfused: list[str] = []
 

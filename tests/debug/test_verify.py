@@ -3,8 +3,8 @@ import torch
 from torch import Tensor, nn
 
 import graphcomp
-from graphcomp.custom_ops._fusion import run
-from graphcomp.custom_ops._fusion.op import Fusion
+from graphcomp.custom_ops._fusion.fusion_pass import Fusion
+from graphcomp.custom_ops._fusion.kernels import run
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -11,7 +11,8 @@ from unittest.mock import patch
 import torch
 
 from graphcomp._compiler import binaries
-from graphcomp.custom_ops._fusion import layer, run, tiles
+from graphcomp.custom_ops._fusion import layer
+from graphcomp.custom_ops._fusion.kernels import run, tiles
 from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 
 
@@ -27,9 +28,11 @@ def gated(scheme, rows, group_size=None):
     ).packed
     offsets = [] if offsets is None else [offsets] * 2
     operands = layer.Operands(x, [values] * 2, [], x[0], None, None, [], [scales] * 2, offsets)
-    form = layer.Form(strides=(14336,), scheme=scheme, norm="rms", activation="silu", gated=True, early=True)
+    config = layer.LayerConfig(
+        strides=(14336,), scheme=scheme, norm="rms", activation="silu", gated=True, prefetch=True
+    )
     run.run(
-        operands, form, tiles.choose(tiles.Shape.of(operands, form)._replace(device=torch.device("cuda")))
+        operands, config, tiles.choose(tiles.Shape.of(operands, config)._replace(device=torch.device("cuda")))
     )
 
 

@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import graphcomp
-from graphcomp.custom_ops._fusion import layer, run, tiles
+from graphcomp.custom_ops._fusion import layer
+from graphcomp.custom_ops._fusion.kernels import run, tiles
 from tests.fusion.decoders import DEVICE, Decoder, Merged, inputs
+from tests.fusion.tilings import any_tiles
 
 
 @st.composite
@@ -34,7 +36,7 @@ def layers(draw):
     def random(*shape, scale=1.0):
         return (torch.randn(shape, generator=generator) * scale).to(DEVICE, dtype)
 
-    form = layer.Form(
+    config = layer.LayerConfig(
         strides=tuple(
             width + draw(st.sampled_from([0, 32])) for width in widths[: 1 if epilogue == "gate" else 3]
         ),
@@ -44,9 +46,9 @@ def layers(draw):
         activation=draw(st.sampled_from(list(layer.ACTIVATIONS))) if epilogue in ("act", "gate") else "",
         gated=epilogue == "gate",
         rotated=draw(st.integers(1, count)) if epilogue == "rope" else 0,
-        head=32,
+        head_size=32,
         interleaved=draw(st.booleans()),
-        early=draw(st.booleans()),
+        prefetch=draw(st.booleans()),
     )
     operands = layer.Operands(
         x=random(rows, depth + 8)[:, :depth],
@@ -57,21 +59,22 @@ def layers(draw):
         residual=random(rows, widths[0]) if epilogue == "add" else None,
         tables=list(random(rows, 4, 16).unbind(1)) if epilogue == "rope" else [],
     )
-    return operands, form, draw(st.integers(0, 1000))
+    return operands, config, draw(st.integers(0, 1000))
 
 
-def assert_matches_reference(operands, form, chosen):
+def assert_matches_reference(operands, config, chosen):
     tolerance = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}[operands.x.dtype]
-    for ours, theirs in zip(run.run(operands, form, chosen), layer.reference(operands, form), strict=True):
+    for ours, theirs in zip(
+        run.run(operands, config, chosen), layer.reference(operands, config), strict=True
+    ):
         assert ours.stride() == theirs.stride()
         assert (ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm()
 
 
 @given(layers())
 def test_any_layer_matches_its_reference_with_any_tiles(case):
-    operands, form, pick = case
-    candidates = tiles.candidates(tiles.Shape.of(operands, form))
-    assert_matches_reference(operands, form, candidates[pick % len(candidates)])
+    operands, config, pick = case
+    assert_matches_reference(operands, config, any_tiles(operands, config, pick))
 
 
 @pytest.mark.gpu
@@ -112,9 +115,9 @@ class Learning(nn.Module):
 @graphcomp.split_op("fusion_tests::overwrite", mutates=["weight"], capturable=True)
 def overwrite(weight: torch.Tensor, y: torch.Tensor) -> None:
     # One of our own kernels, which lets its successor start at once.
-    form = layer.Form(strides=(2048,), early=True)
+    config = layer.LayerConfig(strides=(2048,), prefetch=True)
     operands = layer.Operands(y[:1], [SOURCE[0]], [], None, None, None, [])
-    run.run(operands, form, tiles.choose(tiles.Shape.of(operands, form)), outputs=[weight[:1]])
+    run.run(operands, config, tiles.choose(tiles.Shape.of(operands, config)), outputs=[weight[:1]])
 
 
 SOURCE = []

@@ -7,9 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from graphcomp.custom_ops._fusion import layer, run, tiles
+from graphcomp.custom_ops._fusion import layer
+from graphcomp.custom_ops._fusion.kernels import run
 from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 from tests.fusion.decoders import DEVICE
+from tests.fusion.tilings import any_tiles
 from tests.ops.test_portability import ROOT, python
 
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
@@ -17,7 +19,7 @@ MANY = 130 if DEVICE == "cuda" else 2  # the interpreter takes its time over eac
 FORMATS = [("w8a8", None), ("w8a16", None), ("w8a16", 64), ("w4a8", 128), ("w4a8", 64), ("fp8", 128)]
 
 
-def make(scheme, group, rows, epilogue, depth=256, width=64, dtype=HALF, norm="", static=False, **form):
+def make(scheme, group, rows, epilogue, depth=256, width=64, dtype=HALF, norm="", static=False, **config):
     def random(*shape):
         return torch.randn(shape).to(DEVICE, dtype)
 
@@ -37,7 +39,7 @@ def make(scheme, group, rows, epilogue, depth=256, width=64, dtype=HALF, norm=""
         offsets=[weight.offsets + 0.25 for weight in weights if weight.offsets is not None],
         input_scale=torch.tensor([0.02], device=DEVICE) if static and scheme != "w8a16" else None,
     )
-    return operands, layer.Form(
+    return operands, layer.LayerConfig(
         strides=(width, width, width + 32)[: 3 if epilogue == "rope" else 1],
         scheme=scheme,
         norm=norm,
@@ -45,20 +47,19 @@ def make(scheme, group, rows, epilogue, depth=256, width=64, dtype=HALF, norm=""
         activation="silu" if epilogue == "gate" else "",
         gated=epilogue == "gate",
         rotated=2 if epilogue == "rope" else 0,
-        head=32 if epilogue == "rope" else 0,
-        **form,
+        head_size=32 if epilogue == "rope" else 0,
+        **config,
     )
 
 
-def compute(operands, form, pick=0):
-    candidates = tiles.candidates(tiles.Shape.of(operands, form))
-    return run.run(operands, form, candidates[pick % len(candidates)])
+def compute(operands, config, pick=0):
+    return run.run(operands, config, any_tiles(operands, config, pick))
 
 
-def assert_matches_reference(operands, form, pick=0):
+def assert_matches_reference(operands, config, pick=0):
     # FP8 tensor cores add with 14 bits. After a norm, a last bit can tip an activation to the next number.
-    tolerance = 1e-2 if operands.x.dtype == torch.bfloat16 or form.norm else 2e-3
-    for ours, theirs in zip(compute(operands, form, pick), layer.reference(operands, form), strict=True):
+    tolerance = 1e-2 if operands.x.dtype == torch.bfloat16 or config.norm else 2e-3
+    for ours, theirs in zip(compute(operands, config, pick), layer.reference(operands, config), strict=True):
         assert ours.stride() == theirs.stride()
         assert (ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm()
 
@@ -83,7 +84,7 @@ def test_every_format_matches_its_reference_in_every_regime(scheme, group, rows,
             "static": st.booleans(),
             "gain_offset": st.sampled_from([0.0, 1.0]),
             "interleaved": st.booleans(),
-            "early": st.booleans(),
+            "prefetch": st.booleans(),
         }
     ),
     st.integers(0, 99),
@@ -109,20 +110,20 @@ def test_activations_round_exactly_as_the_reference_does(scheme, peak, rows):
     small = halves * 2.0**-9 if scheme == "w4a8" else halves
     x = torch.stack((large, small, -large, small)).flatten().repeat(rows, 1)  # no lane holds both kinds
     operands = layer.Operands(x.to(DEVICE), [weight.values], [], None, None, None, [], [weight.scales])
-    form = layer.Form(strides=(128,), scheme=scheme)
-    torch.testing.assert_close(compute(operands, form), layer.reference(operands, form), rtol=0, atol=0)
+    config = layer.LayerConfig(strides=(128,), scheme=scheme)
+    torch.testing.assert_close(compute(operands, config), layer.reference(operands, config), rtol=0, atol=0)
 
 
 @pytest.mark.filterwarnings("ignore:invalid value", "ignore:overflow")
 @pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize("scheme", ["w8a8", "w8a16", "w4a8"])
 def test_zeros_give_zeros_and_a_nan_spoils_its_own_row_alone(scheme, rows):
-    operands, form = make(scheme, None, rows, "add")
+    operands, config = make(scheme, None, rows, "add")
     operands.x.zero_()
-    assert torch.equal(compute(operands, form)[0], operands.residual)
+    assert torch.equal(compute(operands, config)[0], operands.residual)
     for value in (math.nan, math.inf):
         operands.x[0, 7] = value
-        (result,) = compute(operands, form)
+        (result,) = compute(operands, config)
         assert not result[0].isfinite().any() and torch.equal(result[1:], operands.residual[1:])
 
 
@@ -140,7 +141,7 @@ def test_the_assembly_that_the_interpreter_skips_compiles(capability, shared_kib
 @pytest.mark.parametrize("rows", [1, 5, 130])
 @pytest.mark.parametrize("scheme", ["w8a16", "w4a8"])
 def test_a_depth_that_fills_no_tile_touches_only_its_own_memory(scheme, rows):
-    assert_matches_reference(*make(scheme, 64, rows, "rope", depth=576, width=96, norm="rms", early=True))
+    assert_matches_reference(*make(scheme, 64, rows, "rope", depth=576, width=96, norm="rms", prefetch=True))
 
 
 @pytest.mark.gpu

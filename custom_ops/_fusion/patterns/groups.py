@@ -1,4 +1,4 @@
-"""Decide what goes into each fused kernel."""
+"""Choose the linear layers and the epilogue that share each fused kernel."""
 
 import math
 from collections.abc import Iterator
@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor, fx
 
 from graphcomp._compiler.effects import name_of, value_of
-from graphcomp.custom_ops._fusion import tiles
-from graphcomp.custom_ops._fusion.formulas import find_activation
-from graphcomp.custom_ops._fusion.linears import Columns, Linear, column_range, columns_of
-from graphcomp.custom_ops._fusion.rope import Rope, find_rope
-from graphcomp.custom_ops._fusion.views import Views, ancestors, is_view, views_of
+from graphcomp.custom_ops._fusion.kernels import tiles
+from graphcomp.custom_ops._fusion.patterns.formulas import find_activation
+from graphcomp.custom_ops._fusion.patterns.linears import Columns, Linear, column_range, columns_of
+from graphcomp.custom_ops._fusion.patterns.rope import Rope, find_rope
+from graphcomp.custom_ops._fusion.patterns.views import Views, ancestors, is_view, views_of
 
 MAX_PARTS = 3
 
@@ -25,7 +25,7 @@ class Output:
 
 @dataclass
 class Group:
-    """One launch. `parts` are the rows of weights that it reads, in the order of its outputs."""
+    """What one kernel computes. Each part is a range of a linear layer's columns, in output order."""
 
     parts: list[Columns]
     outputs: list[Output]
@@ -37,8 +37,8 @@ class Group:
     def linears(self) -> list[Linear]:
         return list(dict.fromkeys(part.linear for part in self.parts))
 
-    def is_sound(self) -> bool:
-        """Whether nothing would still need the linear layers' own results, the kernel's operands included."""
+    def can_replace(self) -> bool:
+        """Whether the layers can go: their results must have no other use, even as this kernel's operand."""
         first = self.parts[0].linear
         operands = [self.residual, *(table.node for rope in self.ropes for table in rope.tables)]
         operands += [node for linear in self.linears for node in (linear.x, linear.bias, *linear.stored)]
@@ -56,18 +56,18 @@ def next_group(linears: dict[fx.Node, Linear], views: Views) -> Group:
     later = [node for node in reversed(linear.result.graph.nodes) if isinstance(value_of(node), Tensor)]
     for sibling in reversed(siblings):  # which leaves the plain ones to share a launch
         candidates = (group for node in later for group in _epilogues(node, sibling, siblings, views))
-        if group := next((group for group in candidates if group.is_sound()), None):
+        if group := next((group for group in candidates if group.can_replace()), None):
             return group
 
-    group = _alone(linear, later, views)
+    group = _with_rope(linear, later, views)
     for sibling in reversed(siblings[:-1]):
-        if (joined := _joined(_alone(sibling, later, views), group)) and joined.is_sound():
+        if (joined := _joined(_with_rope(sibling, later, views), group)) and joined.can_replace():
             group = joined
     return group
 
 
 def _input_of(linear: Linear, views: Views) -> object:
-    return views.see(linear.x).key, views.text(value_of(linear.x).shape[0]), linear.format
+    return views.resolve(linear.x).key, views.text(value_of(linear.x).shape[0]), linear.format
 
 
 def _epilogues(node: fx.Node, linear: Linear, siblings: list[Linear], views: Views) -> Iterator[Group]:
@@ -75,7 +75,7 @@ def _epilogues(node: fx.Node, linear: Linear, siblings: list[Linear], views: Vie
     value, known = value_of(node), {sibling.result: sibling for sibling in siblings}
     if value.dtype != linear.dtype or not value.dim() or is_view(node) or node.op != "call_function":
         return
-    if not _is_rows(node, views):
+    if not _is_contiguous(node, views):
         return
 
     def columns(operand: fx.Node) -> Columns | None:
@@ -93,22 +93,22 @@ def _epilogues(node: fx.Node, linear: Linear, siblings: list[Linear], views: Vie
                 shapes = {tuple(map(views.text, value_of(item).shape)) for item in (node, product, residual)}
                 if (
                     len(shapes) == 1
-                    and _is_rows(residual, views)
+                    and _is_contiguous(residual, views)
                     and (part := columns(product))
                     and part.linear is linear
                 ):
                     yield Group([part], outputs, residual=residual)  # type: ignore[arg-type]
 
 
-def _is_rows(node: Any, views: Views) -> bool:
+def _is_contiguous(node: Any, views: Views) -> bool:
     """Whether a value is contiguous, with a fixed last dimension."""
     layout = views.layout(node)
     strides = [math.prod(layout.shape[dim + 1 :]) for dim in range(len(layout.shape))]
     return isinstance(views.text(value_of(node).shape[-1]), int) and layout.matches(layout.shape, strides)
 
 
-def _alone(linear: Linear, later: list[fx.Node], views: Views) -> Group:
-    """A linear layer with whatever RoPE follows it, or else bare."""
+def _with_rope(linear: Linear, later: list[fx.Node], views: Views) -> Group:
+    """A group of one linear layer, with any RoPE that follows it."""
     bare = Group([Columns(linear, 0, linear.width)], [Output(linear.width, {linear.result: 0})])
     ropes = [rope for node in later if (rope := find_rope(node, linear, views))]
     ropes = sorted((rope for rope in ropes if rope.key == ropes[0].key), key=lambda rope: rope.columns.start)
@@ -129,16 +129,16 @@ def _alone(linear: Linear, later: list[fx.Node], views: Views) -> Group:
     ):
         return bare
     if plain:
-        starts, stops = zip(*(column_range(views.see(view), linear) for view in plain), strict=True)
+        starts, stops = zip(*(column_range(views.resolve(view), linear) for view in plain), strict=True)
         parts.append(Columns(linear, min(starts), max(stops)))
         outputs.append(
-            Output(linear.width, {v: views.see(v).meta.storage_offset() - min(starts) for v in plain})
+            Output(linear.width, {v: views.resolve(v).meta.storage_offset() - min(starts) for v in plain})
         )
     group = Group(parts, outputs, ropes=ropes)
     reads_once = (
         sum(part.stop - part.start for part in parts) <= linear.width and parts[-1].stop <= linear.width
     )
-    return group if reads_once and _fits(group) and group.is_sound() else bare
+    return group if reads_once and _fits(group) and group.can_replace() else bare
 
 
 def _joined(first: Group, second: Group) -> Group | None:
@@ -157,7 +157,7 @@ def _joined(first: Group, second: Group) -> Group | None:
 
 
 def _fits(group: Group) -> bool:
-    """In a kernel that rotates, every part is walked in heads."""
+    """Whether the kernel takes these parts. With RoPE, even the unrotated ones must be whole heads."""
     widths = [part.stop - part.start for part in group.parts]
-    steps = (tiles.COLUMN_STEP, *(rope.head for rope in group.ropes))
+    steps = (tiles.COLUMN_STEP, *(rope.head_size for rope in group.ropes))
     return len(widths) <= MAX_PARTS and not any(width % step for width in widths for step in steps)

@@ -13,48 +13,52 @@ from graphcomp._compiler.effects import value_of
 from graphcomp._compiler.program import Piece
 from graphcomp._torch import symbolic
 from graphcomp._tracing.shapes import Sizes, Spec, evaluate
-from graphcomp.custom_ops._fusion import op, tiles
-from graphcomp.custom_ops._fusion.formulas import Norm, find_norm
-from graphcomp.custom_ops._fusion.groups import Group, next_group
-from graphcomp.custom_ops._fusion.layer import Form, Operands
-from graphcomp.custom_ops._fusion.linears import Columns, Linear, find_linears
-from graphcomp.custom_ops._fusion.rope import Table
-from graphcomp.custom_ops._fusion.views import Views, ancestors
+from graphcomp.custom_ops._fusion import op
+from graphcomp.custom_ops._fusion.kernels import tiles
+from graphcomp.custom_ops._fusion.layer import LayerConfig, Operands
+from graphcomp.custom_ops._fusion.patterns.formulas import Norm, find_norm
+from graphcomp.custom_ops._fusion.patterns.groups import Group, next_group
+from graphcomp.custom_ops._fusion.patterns.linears import Columns, Linear, find_linears
+from graphcomp.custom_ops._fusion.patterns.rope import Table
+from graphcomp.custom_ops._fusion.patterns.views import Views, ancestors
 
 aten = torch.ops.aten
 
 
 def rewrite(module: fx.GraphModule, piece: Piece, symbols: symbolic.Symbols, sizes: Sizes) -> Counter[str]:
+    """Fuse all that can be fused in `module`, start compiling the kernels, and count them by name."""
     graph, views = module.graph, Views(symbols)
     graph.eliminate_dead_code()
-    editor, fusions = _Editor(graph, views, len(symbols.values)), Counter[str]()
-    forms: dict[fx.Node, Form] = {}
+    editor, fusions = _GraphEditor(graph, views, len(symbols.values)), Counter[str]()
+    configs: dict[fx.Node, LayerConfig] = {}
 
-    def wins(linear: Linear) -> bool:
+    def is_worth_fusing(linear: Linear) -> bool:
         x = value_of(linear.x)
         # cuBLAS has nothing to offer a quantised layer, however many its rows.
         return bool(linear.scheme) or symbols.decide(x.shape[0] <= tiles.most_rows(x.device, x.dtype), sizes)
 
-    while linears := {node: linear for node, linear in find_linears(graph, views).items() if wins(linear)}:
+    while linears := {
+        node: linear for node, linear in find_linears(graph, views).items() if is_worth_fusing(linear)
+    }:
         group = next_group(linears, views)
         first = group.parts[0].linear
         norm = find_norm(first.x, first.dtype, views)
         norm = norm if norm and tiles.can_normalise(value_of(norm.x)) else None
-        node, forms[node] = editor.replace(group, norm)
+        node, configs[node] = editor.replace(group, norm)
         fusions[_name(group, norm)] += 1
 
     settled = {graph.find_nodes(op="placeholder")[len(symbols.values) + index] for index in piece.settled}
-    for node, form in forms.items():
+    for node, config in configs.items():
         operands = Operands(*node.args[:-1])  # type: ignore[arg-type]
         stored = (*operands.weights, *operands.scales, *operands.offsets, operands.gain, operands.shift)
         sources = [source for source in stored if source is not None]
         # A program's first kernel cannot know what the caller has just launched, so it waits first.
         earlier = (other for other in ancestors(node.all_input_nodes) if other in set(effects.ops_in(module)))
-        is_covered = not piece.is_first or any(map(effects.launches, earlier))
-        is_early = is_covered and all(views.see(source).root in settled for source in sources)  # type: ignore[arg-type]
-        node.args = (*node.args[:-1], op.encode(dataclasses.replace(form, early=is_early)))
+        follows_a_kernel = not piece.is_first or any(map(effects.launches, earlier))
+        may_prefetch = follows_a_kernel and all(views.resolve(source).base in settled for source in sources)  # type: ignore[arg-type]
+        node.args = (*node.args[:-1], op.encode(dataclasses.replace(config, prefetch=may_prefetch)))
         # A quantised piece serves a single token too, with kernels of its own.
-        serves_one = form.scheme and views.text(value_of(operands.x).shape[0]) == "s[0]"
+        serves_one = config.scheme and views.text(value_of(operands.x).shape[0]) == "s[0]"
         for each in (sizes, (1, *sizes[1:])) if serves_one else (sizes,):
             op.compile_ahead(*_examples(node, views, each))
     return fusions
@@ -77,14 +81,14 @@ def _name(group: Group, norm: Norm | None) -> str:
     return " + ".join(step for step in steps if step)  # type: ignore[misc]
 
 
-class _Editor:
+class _GraphEditor:
     def __init__(self, graph: fx.Graph, views: Views, size_count: int) -> None:
         self._graph, self._views = graph, views
         self._sizes = tuple(graph.find_nodes(op="placeholder")[:size_count])
 
-    def replace(self, group: Group, norm: Norm | None) -> tuple[fx.Node, Form]:
+    def replace(self, group: Group, norm: Norm | None) -> tuple[fx.Node, LayerConfig]:
         rope = group.ropes[0] if group.ropes else None
-        form = Form(
+        config = LayerConfig(
             strides=tuple(output.stride for output in group.outputs),
             scheme=group.linears[0].scheme,
             norm=norm.kind if norm else "",
@@ -93,7 +97,7 @@ class _Editor:
             activation=group.activation,
             gated=len(group.parts) > len(group.outputs),
             rotated=len(group.ropes),
-            head=rope.head if rope else 0,
+            head_size=rope.head_size if rope else 0,
             interleaved=bool(rope and rope.interleaved),
         )
         # The graph ends by writing to the inputs that it changes, and the kernel must read them before that.
@@ -103,7 +107,7 @@ class _Editor:
             fused = self._emit(
                 op.fused_linear,
                 self._rows(norm.x) if norm else parts[0].linear.x,
-                [self._slice(self._by_output(p.linear), 0, p.start, p.stop) for p in parts],
+                [self._slice(self._row_major(p.linear), 0, p.start, p.stop) for p in parts],
                 self._slices(parts, "bias"),
                 norm and norm.gain,
                 norm and norm.shift,
@@ -112,7 +116,7 @@ class _Editor:
                 self._slices(parts, "scales"),
                 self._slices(parts, "offsets"),
                 parts[0].linear.input_scale,
-                op.encode(form),
+                op.encode(config),
             )
             fused.meta["fused"] = True
             for index, output in enumerate(group.outputs):
@@ -121,7 +125,7 @@ class _Editor:
                     node.replace_all_uses_with(self._like(node, result, offset))
         _put_in_order(self._graph)
         self._graph.eliminate_dead_code()
-        return fused, form
+        return fused, config
 
     def _emit(self, target: Any, *args: Any) -> fx.Node:
         node = self._graph.call_function(target, args)
@@ -139,11 +143,11 @@ class _Editor:
         is_whole = (start, stop) == (0, value_of(node).shape[dim])
         return node if is_whole else self._emit(aten.slice.Tensor, node, dim, start, stop)
 
-    def _by_output(self, linear: Linear) -> fx.Node:
+    def _row_major(self, linear: Linear) -> fx.Node:
         return linear.weight if linear.scheme else self._emit(aten.t.default, linear.weight)
 
     def _slices(self, parts: list[Columns], name: str) -> list[fx.Node]:
-        """Each part's rows of a tensor that its layer may lack."""
+        """Each part's slice of its layer's bias, scales or offsets. Empty if the layers have none."""
         found = [(getattr(part.linear, name), part) for part in parts]
         return [self._slice(node, 0, part.start, part.stop) for node, part in found if node is not None]
 

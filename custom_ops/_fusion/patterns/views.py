@@ -19,19 +19,19 @@ from graphcomp._tracing.shapes import Layout, Spec, evaluate
 
 
 @dataclass(frozen=True)
-class Seen:
-    """A value as a view of `root`. `meta` has the layout that it would have with no cast on the way."""
+class Alias:
+    """A value as a view of `base`. The meta tensor has that view's layout, ignoring any casts between."""
 
-    root: fx.Node
+    base: fx.Node
     meta: Tensor
 
     @property
     def key(self) -> tuple[Any, ...]:
-        return self.root, self.meta.storage_offset(), self.meta.shape, self.meta.stride()
+        return self.base, self.meta.storage_offset(), self.meta.shape, self.meta.stride()
 
 
 class Views:
-    """Works at example sizes of at least two, where no two layouts coincide just because a size is one."""
+    """Works out layouts on meta tensors. A symbolic size is never taken as 1, where layouts coincide."""
 
     def __init__(self, symbols: symbolic.Symbols) -> None:
         self.text = symbols.text
@@ -57,23 +57,28 @@ class Views:
         with symbolic.real_tensors():
             return node.target(*args, **kwargs)  # type: ignore[operator]
 
-    def see(self, node: fx.Node, dtype: torch.dtype | None = None, start: Seen | None = None) -> Seen:
-        """With a `dtype`, also look through copies, and through casts that keep at least its precision."""
-        if start is not None and node is start.root:
+    def resolve(self, node: fx.Node, dtype: torch.dtype | None = None, start: Alias | None = None) -> Alias:
+        """Follow views back from `node`, as far as `start` if that is given.
+
+        With a `dtype`, also look through copies, and through casts that keep at least its precision.
+        """
+        if start is not None and node is start.base:
             return start
         if is_view(node) or is_copy(node, dtype):
-            seen = self.see(node.args[0], dtype, start)  # type: ignore[arg-type]
+            alias = self.resolve(node.args[0], dtype, start)  # type: ignore[arg-type]
             with contextlib.suppress(RuntimeError):  # this view may be possible only of the copy
-                if not self._picks_tokens(node, seen.root):
-                    return Seen(seen.root, self.call(node, lambda _: seen.meta)) if is_view(node) else seen
+                if not self._picks_tokens(node, alias.base):
+                    return (
+                        Alias(alias.base, self.call(node, lambda _: alias.meta)) if is_view(node) else alias
+                    )
         with symbolic.real_tensors():
-            return Seen(node, self.layout(node).empty() if isinstance(value_of(node), Tensor) else None)  # type: ignore[arg-type]
+            return Alias(node, self.layout(node).empty() if isinstance(value_of(node), Tensor) else None)  # type: ignore[arg-type]
 
-    def _picks_tokens(self, view: fx.Node, root: fx.Node) -> bool:
-        """Such views as `x[7:8]` and `x[-1:]` may coincide at the example's size, and at no other."""
+    def _picks_tokens(self, view: fx.Node, base: fx.Node) -> bool:
+        """Whether a view selects some tokens. `x[7:8]` and `x[-1:]` look the same at one size only."""
         if not isinstance(value_of(view), Tensor):
             return False
-        part, whole = (Spec.of(value_of(node), self.text) for node in (view, root))
+        part, whole = (Spec.of(value_of(node), self.text) for node in (view, base))
         is_part = whole.token_dim is not None and (part.token_dim is None or not part.is_rows)
         return is_part or isinstance(self.text(value_of(view).storage_offset()), str)
 

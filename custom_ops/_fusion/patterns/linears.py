@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, fx
 
 from graphcomp._compiler.effects import name_of, value_of
-from graphcomp.custom_ops._fusion import tiles
-from graphcomp.custom_ops._fusion.views import Seen, Views, is_view
+from graphcomp.custom_ops._fusion.kernels import tiles
+from graphcomp.custom_ops._fusion.patterns.views import Alias, Views, is_view
 
 QUANTIZED = "graphcomp::_quantized_linear"
 
@@ -59,7 +59,7 @@ class Columns:
 def find_linears(graph: fx.Graph, views: Views) -> dict[fx.Node, Linear]:
     linears = {}
     for node in graph.nodes:
-        if (linear := _as_linear(node)) and _is_regular(linear, views):
+        if (linear := _as_linear(node)) and _is_supported(linear, views):
             linear = linear if linear.bias else _with_added_bias(linear)
             linears[linear.result] = linear
     return linears
@@ -78,13 +78,13 @@ def _as_linear(node: fx.Node) -> Linear | None:
     return None
 
 
-def _is_regular(linear: Linear, views: Views) -> bool:
+def _is_supported(linear: Linear, views: Views) -> bool:
     x, stored = value_of(linear.x), [value_of(node) for node in linear.stored]
     numbers = (*(number for tensor in stored for number in (*tensor.shape, *tensor.stride())), *x.stride())
     if not all(isinstance(views.text(number), int) for number in numbers):
         return False
     # A weight that is computed in each call is read from the cache, not from memory, so little is to be won.
-    is_stored = views.see(linear.weight).root.op == "placeholder"
+    is_stored = views.resolve(linear.weight).base.op == "placeholder"
     has_plain_bias = linear.bias is None or _is_bias(linear.bias, linear)
     if linear.scheme:
         fits = tiles.fits_quantized(stored, linear.scheme)
@@ -123,25 +123,27 @@ def columns_of(
     """The columns that `node` holds, if it is `[..., columns]` of a linear layer with the rows in order."""
     if not isinstance(value_of(node), Tensor) or not value_of(node).dim():
         return None
-    seen = views.see(node, dtype)
-    if (linear := linears.get(seen.root)) is None or linear.dtype != dtype:
+    alias = views.resolve(node, dtype)
+    if (linear := linears.get(alias.base)) is None or linear.dtype != dtype:
         return None
-    *leading, count = seen.meta.shape
-    start = int(seen.meta.storage_offset())
+    *leading, count = alias.meta.shape
+    start = int(alias.meta.storage_offset())
     strides = [linear.width * math.prod(leading[dim + 1 :]) for dim in range(len(leading))]
-    in_order = views.layout(node)._replace(stride=(*strides, 1)).matches(seen.meta.shape, seen.meta.stride())
+    in_order = (
+        views.layout(node)._replace(stride=(*strides, 1)).matches(alias.meta.shape, alias.meta.stride())
+    )
     if in_order and start + count <= linear.width and has_every_row(node, linear, count, views):
         return Columns(linear, start, start + count) if count % tiles.COLUMN_STEP == 0 else None
     return None
 
 
 def has_every_row(node: fx.Node, linear: Linear, columns: int, views: Views) -> bool:
-    """At every size, and not only at the example's."""
+    """Whether `node` has `columns` elements for each row of `linear`, at every size, not only this one."""
     return views.text(value_of(node).numel()) == views.text(value_of(linear.x).shape[0] * columns)  # type: ignore[no-any-return]
 
 
-def column_range(seen: Seen, linear: Linear) -> tuple[int, int]:
+def column_range(alias: Alias, linear: Linear) -> tuple[int, int]:
     """The first column that a view of a linear layer's result touches, and one past the last."""
-    steps = zip(seen.meta.shape, seen.meta.stride(), strict=True)
-    start = int(seen.meta.storage_offset()) % linear.width
+    steps = zip(alias.meta.shape, alias.meta.stride(), strict=True)
+    start = int(alias.meta.storage_offset()) % linear.width
     return start, start + 1 + sum((size - 1) * (stride % linear.width) for size, stride in steps)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from graphcomp._compiler.launch import power_of_two
-from graphcomp.custom_ops._fusion.layer import Form, Operands
-from graphcomp.custom_ops._fusion.tables import FLOATING, MANY, QUANTIZED, Tiles
+from graphcomp.custom_ops._fusion.kernels.tile_tables import FLOATING, MANY_ROWS, QUANTIZED, Tiles
+from graphcomp.custom_ops._fusion.layer import LayerConfig, Operands
 from graphcomp.custom_ops._quantized.schemes import SCHEMES, check_device
 
 COLUMN_STEP = 32  # every part's width is a multiple of this
@@ -23,7 +23,7 @@ _WIDE = 16384  # columns from which a layer, such as the head, fills the GPU man
 
 
 class Shape(NamedTuple):
-    """All that decides the tiles."""
+    """The facts about a layer that decide its tiles."""
 
     rows: int  # rounded up to what a kernel takes
     widths: tuple[int, ...]  # of the parts, in pairs where RoPE pairs them
@@ -40,23 +40,29 @@ class Shape(NamedTuple):
         return self.scheme in ("w4a8", "fp8") or 0 < self.group < self.depth
 
     @classmethod
-    def of(cls, operands: Operands, form: Form) -> "Shape":
+    def of(cls, operands: Operands, config: LayerConfig) -> "Shape":
         x, (rows, depth) = operands.x, operands.x.shape
-        weights = operands.weights[: len(form.strides)]
-        widths = tuple([weight.shape[0] // (2 if form.rotated else 1) for weight in weights])
+        weights = operands.weights[: len(config.strides)]
+        widths = tuple([weight.shape[0] // (2 if config.rotated else 1) for weight in weights])
         role = (
-            "rope" if form.rotated else "gated" if form.gated else "wide" if sum(widths) >= _WIDE else "plain"
+            "rope"
+            if config.rotated
+            else "gated"
+            if config.gated
+            else "wide"
+            if sum(widths) >= _WIDE
+            else "plain"
         )
-        if not form.scheme:
+        if not config.scheme:
             rows = 1 if rows == 1 else max(8, power_of_two(rows))
             return cls(rows, widths, depth, role, x.dtype, x.device)
         # One row is held in registers as int16, which suits neither e4m3 weights nor unrounded float32.
-        is_held = rows == 1 and depth <= MAX_NORM_DEPTH * 2 and form.scheme != "fp8"
-        is_held = is_held and (form.scheme, x.dtype) != ("w8a16", torch.float32)
+        is_held = rows == 1 and depth <= MAX_NORM_DEPTH * 2 and config.scheme != "fp8"
+        is_held = is_held and (config.scheme, x.dtype) != ("w8a16", torch.float32)
         # With under 16 rows, Triton would emulate FP8.
-        rows = 1 if is_held else min(max(16, power_of_two(rows)), MANY)
+        rows = 1 if is_held else min(max(16, power_of_two(rows)), MANY_ROWS)
         group = depth // operands.scales[0].shape[1]
-        return cls(rows, widths, depth, role, x.dtype, x.device, form.scheme, group, form.head // 2)
+        return cls(rows, widths, depth, role, x.dtype, x.device, config.scheme, group, config.head_size // 2)
 
 
 def fits(weight: Tensor) -> bool:
@@ -84,7 +90,7 @@ def can_normalise(x: Tensor) -> bool:
 
 
 def most_rows(device: torch.device, dtype: torch.dtype) -> int:
-    """Past this cuBLAS takes over. Tensor cores would round float32, and their tiles are made for Hopper."""
+    """The most rows that are fused. Tensor cores would round float32, and their tiles are for Hopper."""
     is_hopper = device.type == "cpu" or torch.cuda.get_device_capability(device)[0] == 9
     return MAX_ROWS if is_hopper and dtype != torch.float32 else 1
 
@@ -96,18 +102,12 @@ def choose(shape: Shape) -> Tiles:
     if shape.device.type == "cpu":  # the interpreter's time goes by the number of programs and steps
         if shape.scheme:
             return _fitted(Tiles(128, 1024, 4), shape)
-        return Tiles(math.gcd(64, *shape.widths), DEPTH_STEP, 4, rows=shape.rows)
-    by_depth = _regime(shape)[shape.role]
+        return Tiles(math.gcd(64, *shape.widths), DEPTH_STEP, 4, block_m=shape.rows)
+    by_depth = _table_for(shape)[shape.role]
     return _fitted(next(tiles for depth, tiles in by_depth.items() if shape.depth <= depth), shape)
 
 
-def candidates(shape: Shape) -> list[Tiles]:
-    """What is worth timing: `choose`'s tiles, then the rest of their regime."""
-    others = [tiles for by_depth in _regime(shape).values() for tiles in by_depth.values()]
-    return list(dict.fromkeys([choose(shape), *(_fitted(tiles, shape) for tiles in others)]))
-
-
-def _regime(shape: Shape) -> dict[str, dict[float, Tiles]]:
+def _table_for(shape: Shape) -> dict[str, dict[float, Tiles]]:
     # Groups need a second accumulator, as those of 4-bit weights do.
     scheme = "w4a8" if shape.is_grouped and shape.rows > 1 else shape.scheme
     table = QUANTIZED[scheme] if scheme else FLOATING
@@ -116,58 +116,61 @@ def _regime(shape: Shape) -> dict[str, dict[float, Tiles]]:
 
 def _fitted(tiles: Tiles, shape: Shape) -> Tiles:
     """Shrink tiles to a small layer. Split K where wide tiles would leave most of the GPU idle."""
-    columns, splits = math.gcd(tiles.columns, *shape.widths), 1
-    rows = min(
-        shape.rows, 64 if shape.scheme == "w8a16" and shape.is_grouped else 128
-    )  # offsets take registers
+    columns, split_k = math.gcd(tiles.block_n, *shape.widths), 1
+    # Groups with offsets take more registers.
+    rows = min(shape.rows, 64 if shape.scheme == "w8a16" and shape.is_grouped else 128)
     is_gpu = shape.device.type == "cuda"
-    room = torch.cuda.get_device_properties(shape.device).multi_processor_count if is_gpu else 16
+    sms = torch.cuda.get_device_properties(shape.device).multi_processor_count if is_gpu else 16
     step = shape.group if shape.is_grouped else DEPTH_STEP
-    if tiles.columns == 64 and rows > 1:
+    if tiles.block_n == 64 and rows > 1:
         programs = sum(shape.widths) // columns * (shape.rows // rows)
         # One program unpacks its weights too slowly to keep its share of memory busy.
-        most = 2 * room if shape.scheme and shape.role == "plain" and rows <= 64 else room
-        splits = next((n for n in (4, 2) if n * programs <= most and shape.depth % (n * step) == 0), 1)
-        splits = splits if shape.rows < MANY else 1
-    depth = power_of_two(shape.depth // splits)
+        most = 2 * sms if shape.scheme and shape.role == "plain" and rows <= 64 else sms
+        split_k = next((n for n in (4, 2) if n * programs <= most and shape.depth % (n * step) == 0), 1)
+        split_k = split_k if shape.rows < MANY_ROWS else 1
+    depth = power_of_two(shape.depth // split_k)
     tiles = tiles._replace(
-        columns=columns,
-        depth=min(tiles.depth, depth),
-        ahead=min(tiles.ahead, depth) if is_gpu else 0,
-        splits=splits,
-        rows=rows,
+        block_n=columns,
+        block_k=min(tiles.block_k, depth),
+        l2_prefetch=min(tiles.l2_prefetch, depth) if is_gpu else 0,
+        split_k=split_k,
+        block_m=rows,
     )
     if not shape.scheme:
         return tiles
-    return _in_lanes(tiles, shape, room if is_gpu else 0) if rows == 1 else _in_steps(tiles, shape, step)
-
-
-def _in_lanes(tiles: Tiles, shape: Shape, room: int) -> Tiles:
-    """A program holds the whole of its one row, so its warps follow from the depth."""
-    lanes = max(32, power_of_two(shape.depth) * SCHEMES[shape.scheme].bits // 128)
-    warps = min(power_of_two(shape.depth) // tiles.depth, lanes // 32, 16) or 1
-    columns = math.gcd(tiles.columns, shape.half_head)
-    while columns > 4 and sum(shape.widths) // columns < 0.9 * room:
-        columns //= 2
-    held = lanes // (32 * warps) * (2 if shape.role in ("rope", "gated") else 1)  # lanes of a thread, a row
-    return tiles._replace(
-        columns=columns,
-        lanes=lanes,
-        warps=warps,
-        burst=min(tiles.burst, columns, max(1, 8 // held)) if room else columns,
+    return (
+        _fit_one_row(tiles, shape, sms if is_gpu else 0)
+        if rows == 1
+        else _fit_shared_memory(tiles, shape, step)
     )
 
 
-def _in_steps(tiles: Tiles, shape: Shape, step: int) -> Tiles:
+def _fit_one_row(tiles: Tiles, shape: Shape, sms: int) -> Tiles:
+    """A program holds the whole input row in registers, so K decides its number of warps."""
+    lanes = max(32, power_of_two(shape.depth) * SCHEMES[shape.scheme].bits // 128)
+    warps = min(power_of_two(shape.depth) // tiles.block_k, lanes // 32, 16) or 1
+    columns = math.gcd(tiles.block_n, shape.half_head)
+    while columns > 4 and sum(shape.widths) // columns < 0.9 * sms:
+        columns //= 2
+    held = lanes // (32 * warps) * (2 if shape.role in ("rope", "gated") else 1)  # lanes of a thread, a row
+    return tiles._replace(
+        block_n=columns,
+        lanes=lanes,
+        warps=warps,
+        rows_per_load=min(tiles.rows_per_load, columns, max(1, 8 // held)) if sms else columns,
+    )
+
+
+def _fit_shared_memory(tiles: Tiles, shape: Shape, step: int) -> Tiles:
     """Take whole steps of K, and no more of them at once than shared memory holds."""
     is_gpu, scheme = shape.device.type == "cuda", SCHEMES[shape.scheme]
     gpu: Any = is_gpu and torch.cuda.get_device_properties(shape.device)
-    room = gpu.shared_memory_per_block_optin if gpu else 1 << 16
+    shared_bytes = gpu.shared_memory_per_block_optin if gpu else 1 << 16
     if (shape.scheme, shape.dtype) == ("w8a16", torch.float32):  # which tensor cores would round
-        tiles = tiles._replace(columns=min(tiles.columns, 32), depth=step, stages=2, rows=16, splits=1)
-    weights = tiles.columns * (2 if shape.role in ("rope", "gated") else 1) * scheme.bits // 8
-    each_column = weights + tiles.rows * (scheme.activations or shape.dtype).itemsize
-    depth, stages = max(step, math.gcd(tiles.depth, shape.depth // tiles.splits)), tiles.stages
-    while stages > 1 and stages * depth * each_column > 0.85 * room:  # the scales take some too
+        tiles = tiles._replace(block_n=min(tiles.block_n, 32), block_k=step, stages=2, block_m=16, split_k=1)
+    weights = tiles.block_n * (2 if shape.role in ("rope", "gated") else 1) * scheme.bits // 8
+    each_column = weights + tiles.block_m * (scheme.activations or shape.dtype).itemsize
+    depth, stages = max(step, math.gcd(tiles.block_k, shape.depth // tiles.split_k)), tiles.stages
+    while stages > 1 and stages * depth * each_column > 0.85 * shared_bytes:  # the scales take some too
         depth, stages = (depth // 2, stages) if depth > step else (depth, stages - 1)
-    return tiles._replace(depth=depth, stages=stages)
+    return tiles._replace(block_k=depth, stages=stages)

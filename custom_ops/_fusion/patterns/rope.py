@@ -13,9 +13,9 @@ from torch import Tensor, fx
 
 from graphcomp._compiler.effects import name_of, value_of
 from graphcomp._torch import symbolic
-from graphcomp.custom_ops._fusion import tiles
-from graphcomp.custom_ops._fusion.linears import Columns, Linear, has_every_row
-from graphcomp.custom_ops._fusion.views import Seen, Views, ancestors, is_copy, is_view
+from graphcomp.custom_ops._fusion.kernels import tiles
+from graphcomp.custom_ops._fusion.patterns.linears import Columns, Linear, has_every_row
+from graphcomp.custom_ops._fusion.patterns.views import Alias, Views, ancestors, is_copy, is_view
 
 
 class Table(NamedTuple):
@@ -27,10 +27,10 @@ class Table(NamedTuple):
 class Rope:
     result: fx.Node  # laid out as dense rows of `columns`
     columns: Columns
-    head: int
+    head_size: int
     interleaved: bool
     tables: tuple[Table, ...]
-    key: Any  # equal for those that one kernel can do together
+    key: Any  # equal for the rotations that can share a kernel
 
 
 class _Term(NamedTuple):
@@ -42,14 +42,14 @@ class _Term(NamedTuple):
 def find_rope(node: fx.Node, linear: Linear, views: Views) -> Rope | None:
     """Whether `node` joins the two halves of a rotation of `linear`."""
     with symbolic.real_tensors():
-        return _Search(linear, views).at(node)
+        return _Matcher(linear, views).match(node)
 
 
-class _Search:
+class _Matcher:
     def __init__(self, linear: Linear, views: Views) -> None:
         self._linear, self._views = linear, views
 
-    def at(self, node: fx.Node) -> Rope | None:
+    def match(self, node: fx.Node) -> Rope | None:
         interleaved = name_of(node) == "stack"
         if name_of(node) not in ("cat", "add", "stack") or not isinstance(value_of(node), Tensor):
             return None
@@ -103,14 +103,14 @@ class _Search:
         return result and Rope(result, columns, 2 * half, interleaved, found, (half, interleaved, *tables))  # type: ignore[return-value, arg-type]
 
     def _terms(self, node: Any, half: int | None, may_stack: bool = False) -> list[_Term] | None:
-        """Half of `node`'s last dimension, or all of it, as a sum."""
+        """Expand one half of `node`'s last dimension, or with None all of it, into a sum of terms."""
         if not isinstance(value_of(node), Tensor) or not value_of(node).dim():
             return None
-        seen, name = self._views.see(node, self._linear.dtype), name_of(node)
-        if seen.root is self._linear.result:
+        alias, name = self._views.resolve(node, self._linear.dtype), name_of(node)
+        if alias.base is self._linear.result:
             return (
-                [_Term(1, _half_of(seen.meta, half))]
-                if half is None or seen.meta.shape[-1] % 2 == 0
+                [_Term(1, _half_of(alias.meta, half))]
+                if half is None or alias.meta.shape[-1] % 2 == 0
                 else None
             )
         if is_copy(node, self._linear.dtype):
@@ -140,7 +140,7 @@ class _Search:
         return None
 
     def _table(self, table: Table | None, shape: list[int]) -> tuple[Any, ...] | None:
-        """Where a table's numbers lie, if it has one for each row and pair, shared by the heads."""
+        """A table's base, offset and strides, if it has an entry for each row and pair that heads share."""
         if (
             table is None
             or self._linear.result in ancestors([table.node])
@@ -154,25 +154,26 @@ class _Search:
         )
         if own is None or [*[1] * (len(shape) - own.dim()), *own.shape] != shape:
             return None
-        seen = self._views.see(table.node)
+        alias = self._views.resolve(table.node)
         try:
-            flat = _half_of(seen.meta, table.half).view(-1, shape[-1])
+            flat = _half_of(alias.meta, table.half).view(-1, shape[-1])
         except RuntimeError:
             return None
-        return seen.root, flat.storage_offset(), flat.stride()
+        return alias.base, flat.storage_offset(), flat.stride()
 
     def _last_in_layout(self, node: fx.Node, strides: tuple[int, ...]) -> fx.Node | None:
-        """The furthest of `node`'s views and casts that an output with these strides can stand for."""
+        """Among `node` and the views and casts after it, the last that an output of these strides fits."""
         views, dtype, found = self._views, self._linear.dtype, None
-        start = Seen(node, views.layout(node)._replace(stride=strides).empty())
+        start = Alias(node, views.layout(node)._replace(stride=strides).empty())
         while (
-            isinstance(value_of(node), Tensor) and (seen := views.see(node, dtype, start)).root is start.root
+            isinstance(value_of(node), Tensor)
+            and (alias := views.resolve(node, dtype, start)).base is start.base
         ):
-            is_whole = seen.meta.numel() == start.meta.numel() and seen.meta.storage_offset() == 0
+            is_whole = alias.meta.numel() == start.meta.numel() and alias.meta.storage_offset() == 0
             if (
                 is_whole
                 and value_of(node).dtype == dtype
-                and views.layout(node).matches(seen.meta.shape, seen.meta.stride())
+                and views.layout(node).matches(alias.meta.shape, alias.meta.stride())
             ):
                 found = node
             if len(node.users) != 1 or not (is_view(node := next(iter(node.users))) or is_copy(node, dtype)):

@@ -1,8 +1,8 @@
 """Recognise norms and activations by what they compute.
 
 There are too many ways to spell them to list. So the candidate's ops are run on random numbers, in double
-precision, and compared with the formula. Only arithmetic and a few curves are let in, and the
-numbers span many scales, so a candidate that agrees on them all is the same function.
+precision, and compared with the formula. Only arithmetic and a few smooth functions are allowed, and
+the numbers span many scales, so a candidate that agrees on them all is the same function.
 
 No tolerance is absolute: where the formula gives zero, so must the candidate. A constant such as the one in
 `(relu(y) + 1e-8).log()` matters however small it is.
@@ -22,13 +22,13 @@ from torch import Tensor, fx
 from graphcomp._compiler.effects import name_of, value_of
 from graphcomp._torch import symbolic
 from graphcomp.custom_ops._fusion.layer import ACTIVATIONS, normalise
-from graphcomp.custom_ops._fusion.views import Views, ancestors, is_copy, is_view
+from graphcomp.custom_ops._fusion.patterns.views import Views, ancestors, is_copy, is_view
 
 _ARITHMETIC = frozenset("add sub rsub mul div neg pow square sqrt rsqrt reciprocal".split())
-_CURVES = _ARITHMETIC | frozenset("silu gelu relu sigmoid tanh erf exp".split())
+_ELEMENTWISE = _ARITHMETIC | frozenset("silu gelu relu sigmoid tanh erf exp".split())
 _REDUCTIONS = frozenset("mean sum var var_mean linalg_vector_norm _fused_rms_norm native_layer_norm".split())
 _TOLERANCE = 1e-7  # constants such as sqrt(2 / pi) are often written to eight or ten digits
-_FADED = -1e3  # below this every activation is exactly zero, however it is spelled
+_FAR_NEGATIVE = -1e3  # below this every activation is exactly zero, however it is spelled
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def find_activation(
 ) -> tuple[str, list[fx.Node]] | None:
     """Whether `node` is `activation(a)` or `activation(a) * b`: the name, and a or both.
 
-    `column_of` gives something to tell the possible operands apart by, and None for any other node.
+    `column_of` gives the columns of a linear layer that a node holds, or None. Only those can be a or b.
     """
     leaves: dict[fx.Node, object] = {}
     pending, seen = [node], set()
@@ -56,7 +56,7 @@ def find_activation(
         seen.add(current)
         if (column := column_of(current)) is not None:
             leaves[current] = column
-        elif (_is_one_of(current, _CURVES) or is_copy(current, dtype)) and not _uses_sizes(current):
+        elif (_is_one_of(current, _ELEMENTWISE) or is_copy(current, dtype)) and not _uses_sizes(current):
             pending += current.all_input_nodes
         else:
             return None
@@ -66,13 +66,13 @@ def find_activation(
 
     with symbolic.real_tensors():
         numbers = {column: _at_every_scale(seed) for seed, column in enumerate(operands)}
-        result = _run(node, {leaf: numbers[column] for leaf, column in leaves.items()}, dtype, views)
+        result = _evaluate(node, {leaf: numbers[column] for leaf, column in leaves.items()}, dtype, views)
         for order, (name, activation) in itertools.product(
             itertools.permutations(operands), ACTIVATIONS.items()
         ):
             x, factor = numbers[order[0]], numbers[order[1]] if order[1:] else 1
             # Errors are measured against the input, since `1 + tanh(u)` cancels in the negative tail.
-            if _agree(result, activation(x) * factor, scale=x * factor * (x > _FADED)):
+            if _agree(result, activation(x) * factor, scale=x * factor * (x > _FAR_NEGATIVE)):
                 return name, [operands[column] for column in order]
     return None
 
@@ -88,7 +88,7 @@ def find_norm(node: fx.Node, dtype: torch.dtype, views: Views) -> Norm | None:
         value = value_of(current)
         is_input = len(frontier) == 1 and isinstance(value, Tensor) and value.dtype == dtype
         has_reduced = any(_is_one_of(other, _REDUCTIONS) for other in region)
-        if is_input and has_reduced and (norm := _test(node, current, region, vectors, views)):
+        if is_input and has_reduced and (norm := _match_norm(node, current, region, vectors, views)):
             return norm
         is_smooth = (
             _is_one_of(current, _ARITHMETIC | _REDUCTIONS) or is_view(current) or is_copy(current, dtype)
@@ -119,9 +119,10 @@ def find_norm(node: fx.Node, dtype: torch.dtype, views: Views) -> Norm | None:
     return None
 
 
-def _test(
+def _match_norm(
     node: fx.Node, x: fx.Node, region: list[fx.Node], vectors: list[fx.Node], views: Views
 ) -> Norm | None:
+    """The norm that `region` computes from `x` and `vectors`, which may be its gain and shift."""
     dtype, depth, layout = value_of(node).dtype, value_of(node).shape[1], views.layout(x)
     smooth = _ARITHMETIC | _REDUCTIONS
     parts = [n for n in region if not (is_view(n) or is_copy(n, dtype) or n.target is operator.getitem)]
@@ -139,7 +140,7 @@ def _test(
         # The input is dense here whatever its real strides, which may overlap and cannot change the values.
         given = {v: _random((depth,), seed) * (v not in zeroed) for seed, v in enumerate(vectors, 1)}
         given[x] = (_random(layout.shape, 0) + 0.5) * scale
-        return given, _run(node, given, dtype, views)
+        return given, _evaluate(node, given, dtype, views)
 
     def agrees(norm: Norm, scale: float, *zeroed: fx.Node | None) -> bool:
         given, result = trial(scale, *zeroed)
@@ -171,7 +172,7 @@ def _epsilons(parts: list[fx.Node]) -> Iterator[float]:
             yield torch.finfo(torch.float32).eps
 
 
-def _run(node: fx.Node, given: dict[fx.Node, Tensor], dtype: torch.dtype, views: Views) -> Tensor | None:
+def _evaluate(node: fx.Node, given: dict[fx.Node, Tensor], dtype: torch.dtype, views: Views) -> Tensor | None:
     """The value of `node` from those given, with no rounding on the way."""
     values: dict[fx.Node, Tensor] = dict(given)
 
@@ -200,7 +201,7 @@ def _agree(result: Tensor | None, expected: Tensor, scale: Tensor) -> bool:
 
 
 def _at_every_scale(seed: int) -> Tensor:
-    """Numbers of both signs, from below the least float32 to far past `_FADED`, and zeros, shuffled."""
+    """Numbers of both signs, from below the least float32 to 1e5, and zeros, shuffled."""
     powers = torch.linspace(-50, -3, 256, device="cpu"), torch.linspace(-3, 5, 1024, device="cpu")
     scales = torch.cat((torch.zeros(64, device="cpu"), 10 ** torch.cat(powers).double()))
     return (_random(scales.shape, seed) * scales)[_random(scales.shape, seed + 2).argsort()]

@@ -60,12 +60,13 @@ def with_few_rows(
     K: tl.constexpr,
     X_STRIDE: tl.constexpr,
     PAIRED: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-    LANES: tl.constexpr,
+    TILES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Products on tensor cores, `[BN, BM]` each."""
+    BM: tl.constexpr = TILES.block_m
+    BN: tl.constexpr = TILES.block_n
+    BK: tl.constexpr = TILES.block_k
+    LANES: tl.constexpr = TILES.lanes
     m, k = tl.arange(0, BM), tl.arange(0, BK)
     if LANES > 1:
         # A result this small gives only one warp work, unless each takes its own slice of K.

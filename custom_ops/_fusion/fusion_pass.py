@@ -1,0 +1,33 @@
+"""The fusion pass, as the compiler calls it on each piece."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import fx
+
+from graphcomp._compiler.launch import has_kernels, interpreted
+from graphcomp._compiler.program import Piece
+from graphcomp.custom_ops._fusion import op  # noqa: F401 (a piece from the cache calls the op without this pass)
+from graphcomp.custom_ops._fusion.kernels import tiles
+
+
+class Fusion:
+    def applies(self, device: torch.device) -> bool:
+        return has_kernels(device) or (device.type == "cpu" and interpreted())
+
+    def rules_out(self, piece: Piece, sizes: tuple[int, ...]) -> str | None:
+        """A condition on the sizes under which nothing in `piece` fuses, or None if something may."""
+        if "_quantized_linear.default(" in piece.code.source:
+            return None
+        if "mm.default(" not in piece.code.source:
+            return "True"
+        is_gpu = any(spec.device.type == "cuda" for spec in piece.inputs)
+        return f"s[0] > {tiles.MAX_ROWS}" if is_gpu and sizes[0] > tiles.MAX_ROWS else None
+
+    def rewrite(
+        self, module: fx.GraphModule, piece: Piece, symbols: Any, sizes: tuple[int, ...]
+    ) -> Counter[str]:
+        from graphcomp.custom_ops._fusion.patterns.rewrite import rewrite  # it loads sympy
+
+        return rewrite(module, piece, symbols, sizes)

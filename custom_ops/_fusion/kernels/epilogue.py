@@ -1,0 +1,69 @@
+"""What a fused layer does after its product: an activation, a gate, a residual or RoPE."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+
+class Epilogue(NamedTuple):
+    """Each may be None. RoPE turns a pair (a, b) into (a * cos0 - b * sin0, b * cos1 + a * sin1)."""
+
+    residual: Any  # [rows, N]
+    rope_tables: Any  # cos0, sin0, cos1 and sin1: [rows, head_size / 2] each
+
+
+@triton.jit
+def paired_columns(n: tl.tensor, CONFIG: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The two columns of pair `n`. A gate and its value are the same column of different weights."""
+    first, second = n, n
+    if CONFIG.rotated > 0:
+        if CONFIG.interleaved:
+            first, second = 2 * n, 2 * n + 1
+        else:
+            first = n // (CONFIG.head_size // 2) * CONFIG.head_size + n % (CONFIG.head_size // 2)
+            second = first + CONFIG.head_size // 2
+    return first, second
+
+
+@triton.jit
+def load_operands(
+    epilogue: Epilogue, m: tl.tensor, n: tl.tensor, live: tl.tensor, CONFIG: tl.constexpr, SIZES: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """A tile of the residual, or of each of RoPE's tables, for `finish`."""
+    if CONFIG.rotated > 0:
+        at = m * SIZES.table_strides[0] + (n % (CONFIG.head_size // 2))[:, None] * SIZES.table_strides[1]
+        loaded: tl.tuple = [tl.load(table + at, live, 0.0) for table in epilogue.rope_tables]
+    elif epilogue.residual is not None:
+        loaded = (tl.load(epilogue.residual + m * SIZES.residual_stride + n[:, None], live, 0.0),)
+    else:
+        loaded = (live,)
+    return loaded
+
+
+@triton.jit
+def finish(
+    a: tl.tensor, b: tl.tensor, epilogue: Epilogue, loaded: tl.tuple, part: tl.tensor, CONFIG: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Apply the epilogue to the products of a tile's pairs, `[BN, BM]` each."""
+    a = _activate(a, CONFIG)
+    if CONFIG.gated:
+        a *= b
+    if epilogue.residual is not None:
+        a += loaded[0].to(tl.float32)
+    if CONFIG.rotated > 0 and part < CONFIG.rotated:
+        a, b = a * loaded[0] - b * loaded[1], b * loaded[2] + a * loaded[3]
+    return a, b
+
+
+@triton.jit
+def _activate(value: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+    if CONFIG.activation == "silu":
+        value = value * tl.sigmoid(value)
+    elif CONFIG.activation == "gelu":
+        value = 0.5 * value * (1 + tl.erf(value * 0.7071067811865476))
+    elif CONFIG.activation == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2 u)
+        value = value * tl.sigmoid(1.5957691216057308 * (value + 0.044715 * value * value * value))
+    elif CONFIG.activation == "relu":
+        value = tl.where(value < 0, 0.0, value)
+    return value

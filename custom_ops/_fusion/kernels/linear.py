@@ -1,0 +1,235 @@
+"""The fused linear layer's kernel. Its reference is in `../layer.py`.
+
+With few rows a linear layer is bound by reading its weights, so the prologue and epilogue cost nothing. The
+aim is to keep memory busy: with `prefetch`, a program loads its first weights while the kernel before it is
+still running, and only then waits for that kernel (`gdc_wait`). Quantised weights change only the product.
+
+A launch covers up to three parts, such as q, k and v, each with its own weight, bias and output. Where the
+epilogue needs two columns together (a gate and its value, or a RoPE pair), one program computes both.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from graphcomp.custom_ops._arrivals import arrive, look
+from graphcomp.custom_ops._fusion.kernels.epilogue import Epilogue, finish, load_operands, paired_columns
+from graphcomp.custom_ops._fusion.kernels.products import load_weights, with_few_rows, with_one_row
+from graphcomp.custom_ops._fusion.kernels.prologue import Prologue
+from graphcomp.custom_ops._quantized import one_row
+from graphcomp.custom_ops._quantized.kernels import product
+
+
+class Weights(NamedTuple):
+    """Three tensors each, one for each part, or None. A gated layer has one part, and two weights."""
+
+    data: Any  # [N, K], or the values of a quantised weight
+    scales: Any  # [N, K / group_size]
+    offsets: Any
+    biases: Any  # [N]
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The operands' sizes and strides, which are compiled in."""
+
+    depth: int  # K
+    widths: tuple[int, ...]  # N of the three parts; 0 for those that are absent
+    group_size: int
+    x_stride: int
+    out_strides: tuple[int, ...]
+    residual_stride: int
+    table_strides: tuple[int, int] | None
+    has_row_blocks: bool  # there are more rows than `block_m`
+
+
+@triton.jit(do_not_specialize=["rows"])
+def linear_kernel(
+    x: tl.tensor,  # [rows, K]
+    weights: Weights,
+    outputs: tl.tuple,  # [rows, N], for each of the three parts
+    prologue: Prologue,
+    epilogue: Epilogue,
+    partials: tl.tensor,  # [split_k, tiles, 2, block_n, block_m], uninitialised; None unless K is split
+    arrivals: tl.tensor,  # [tiles], int64, likewise
+    rows: tl.tensor,
+    CONFIG: tl.constexpr,  # a `LayerConfig`
+    SIZES: tl.constexpr,
+    TILES: tl.constexpr,
+    RMS: tl.constexpr,  # x is one row, and has yet to go through its RMS norm
+    PDL: tl.constexpr,
+) -> None:
+    # Triton keeps a local as a compile-time constant only if it is annotated so. Triton 3.6 also needs such a
+    # local for a record's field that goes into a shape, or that is passed on as text.
+    K: tl.constexpr = SIZES.depth
+    GROUP: tl.constexpr = SIZES.group_size
+    SCHEME: tl.constexpr = CONFIG.scheme
+    BM: tl.constexpr = TILES.block_m
+    BN: tl.constexpr = TILES.block_n
+    BK: tl.constexpr = TILES.block_k
+    LANES: tl.constexpr = TILES.lanes
+    SPAN: tl.constexpr = K // TILES.split_k  # this program's share of K
+    PAIRED: tl.constexpr = CONFIG.gated or CONFIG.rotated > 0
+    TILE: tl.constexpr = 2 * BN if CONFIG.rotated > 0 else BN
+    if PDL and not CONFIG.prefetch:
+        gdc_wait()
+
+    # Find this program's tile, and the part that it lies in.
+    tile, top = tl.program_id(0), 0
+    if SIZES.has_row_blocks:  # Neighbouring programs share weights, and a band of rows stays in the cache.
+        band = tl.num_programs(0) // ((SIZES.widths[0] + SIZES.widths[1] + SIZES.widths[2]) // TILE)
+        tile, top = tile // band, (tl.program_id(2) * band + tile % band).to(tl.int64) * BM
+    tile, part, weight, bias, out, stride = _find_part(tile, weights, outputs, SIZES, TILE)
+    n = tile * BN + tl.arange(0, BN)
+    first, second = paired_columns(n, CONFIG)
+    start = tl.program_id(1) * SPAN
+    PACKING: tl.constexpr = 2 if SCHEME == "w4a8" else 1
+    first_rows = weight + first.to(tl.int64) * (K // PACKING)  # [BN]
+    second_rows = (weights.data[1] if CONFIG.gated else weight) + second.to(tl.int64) * (K // PACKING)
+    if SCHEME != "":
+        # Pointers to values, scales and offsets. Scales stand in for offsets that are never read.
+        scales, offsets = weights.scales, weights.scales if weights.offsets is None else weights.offsets
+        one = weight, _pick(part, scales), scales[0] if weights.offsets is None else _pick(part, offsets)
+        other = (weights.data[1], scales[1], offsets[1]) if CONFIG.gated else one
+        first_weights = first_rows, one[1] + first * (K // GROUP), one[2] + first * (K // GROUP)
+        second_weights = second_rows, other[1] + second * (K // GROUP), other[2] + second * (K // GROUP)
+    first_rows, second_rows = first_rows + start // PACKING, second_rows + start // PACKING
+
+    # Ask for the first weights, u and v, and the norm's gain, g. Then wait for the kernel before.
+    gain = prologue.gain
+    if BM == 1 and SCHEME != "":
+        STEP: tl.constexpr = 2 if CONFIG.rotated > 0 and CONFIG.interleaved else 1  # between rows of weights
+        i, j = paired_columns(tile * BN, CONFIG)  # a tile never spans two heads
+        u = one_row.fetch(one, i, True, SCHEME, K, GROUP, LANES, TILES.rows_per_load, STEP)
+        v = one_row.fetch(other, j, True, SCHEME, K, GROUP, LANES, TILES.rows_per_load, STEP) if PAIRED else u
+        g: tl.tensor = one_row.in_lanes(gain, SCHEME, K, GROUP, LANES) if gain is not None else 1.0
+    HELD: tl.constexpr = BK if BM == 1 and SCHEME == "" else 0  # columns that wait in registers
+    if PDL and CONFIG.prefetch and TILES.l2_prefetch > 0 and K > HELD:
+        _prefetch(first_rows + HELD, TILES.l2_prefetch, SPAN // PACKING - HELD)
+        if PAIRED:
+            _prefetch(second_rows + HELD, TILES.l2_prefetch, SPAN // PACKING - HELD)
+        if SCHEME != "":
+            _prefetch(first_weights[1], 128, K // GROUP)
+            if PAIRED:
+                _prefetch(second_weights[1], 128, K // GROUP)
+    if HELD > 0:
+        k = tl.arange(0, BK)
+        u = load_weights(first_rows, k, K)
+        v = load_weights(second_rows, k, K) if PAIRED else u
+        g = tl.load(gain + k, k < K, 0.0) if gain is not None else 0.0
+    if PDL:
+        if TILES.launch_next == 0:
+            gdc_launch_dependents()
+        gdc_wait()
+        if TILES.launch_next == 1:
+            gdc_launch_dependents()
+
+    if SPAN < K:
+        found = look(arrivals + tl.program_id(0))
+    m = top + tl.arange(0, BM)[None, :]
+    live = m < rows
+    # The epilogue's operands are asked for first, so that their latency passes during the product.
+    if BM <= 64:  # Larger tiles have no registers to spare.
+        loaded = load_operands(epilogue, m, n, live, CONFIG, SIZES)
+
+    # The products, [BN, BM] each: a for the first column of each pair, and b for the second.
+    OFFSET: tl.constexpr = CONFIG.gain_offset
+    if BM == 1 and SCHEME != "":
+        if gain is not None:
+            g = g.to(tl.float32) + OFFSET if OFFSET != 0 else g.to(tl.float32)
+        held = one_row.prepare(x, g, prologue.input_scale, SCHEME, K, GROUP, LANES, RMS, CONFIG.eps)
+        a, b = one_row.product(held, one, other, i, j, u, v, SCHEME, K, GROUP, PAIRED, BN, STEP, TILES.warps)
+    elif SCHEME != "":
+        row = top + tl.arange(0, BM)
+        a, b = product(
+            x + row * SIZES.x_stride, prologue.row_stats + row, row < rows, first_weights, second_weights,
+            start, rows, SCHEME, K, SPAN, GROUP, PAIRED, BK, TILES.stages,
+        )  # fmt: skip
+    elif BM == 1:
+        a, b, squares = with_one_row(x, u, v, g, first_rows, second_rows, gain, K, OFFSET, PAIRED, BK)
+    else:
+        a, b = with_few_rows(x + start, first_rows, second_rows, rows, SPAN, SIZES.x_stride, PAIRED, TILES)
+    if PDL and TILES.launch_next == 2:
+        gdc_launch_dependents()
+
+    is_last = True
+    if SPAN < K:
+        is_last, a, b = _reduce_splits(a, b, partials, arrivals, found, PAIRED, TILES.split_k)
+    if is_last:
+        if BM > 64:
+            loaded = load_operands(epilogue, m, n, live, CONFIG, SIZES)
+        if RMS and SCHEME == "":
+            scale = tl.rsqrt(squares / K + CONFIG.eps)[None, :]
+            a, b = a * scale, b * scale
+        if weights.biases is not None:
+            a += tl.load(bias + first).to(tl.float32)[:, None]
+            if PAIRED:
+                b += tl.load((weights.biases[1] if CONFIG.gated else bias) + second).to(tl.float32)[:, None]
+        a, b = finish(a, b, epilogue, loaded, part, CONFIG)
+        if CONFIG.rotated > 0:
+            tl.store(out + m * stride + second[:, None], b, live)
+        tl.store(out + m * stride + first[:, None], a, live)
+
+
+@triton.jit
+def _find_part(
+    tile: tl.tensor, weights: Weights, outputs: tl.tuple, SIZES: tl.constexpr, TILE: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """A tile's index within its part, then that part's number, weight, bias, output and row stride."""
+    data, biases = weights.data, weights.data if weights.biases is None else weights.biases
+    weight, bias, out, stride, part = data[0], biases[0], outputs[0], SIZES.out_strides[0], 0
+    SECOND: tl.constexpr = SIZES.widths[0] // TILE  # the first tile of that part
+    THIRD: tl.constexpr = (SIZES.widths[0] + SIZES.widths[1]) // TILE
+    if THIRD > SECOND:
+        if tile >= THIRD:
+            tile, weight, out, stride, part = tile - THIRD, data[2], outputs[2], SIZES.out_strides[2], 2
+            bias = biases[2]
+        elif tile >= SECOND:
+            tile, weight, out, stride, part = tile - SECOND, data[1], outputs[1], SIZES.out_strides[1], 1
+            bias = biases[1]
+    return tile, part, weight, bias, out, stride
+
+
+@triton.jit
+def _pick(part: tl.tensor, three: tl.tuple) -> tl.tensor:
+    return tl.where(part == 0, three[0], tl.where(part == 1, three[1], three[2]))
+
+
+@triton.jit
+def _reduce_splits(
+    a: tl.tensor,
+    b: tl.tensor,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
+    found: tl.tensor,
+    PAIRED: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The last of a tile's programs to arrive adds up their sums, always in the same order."""
+    BN: tl.constexpr = a.shape[0]
+    BM: tl.constexpr = a.shape[1]
+    tile, size = tl.program_id(0), tl.num_programs(0) * (2 * BN * BM)
+    places = partials + tile * (2 * BN * BM) + tl.arange(0, BN)[:, None] * BM + tl.arange(0, BM)[None, :]
+    tl.store(places + tl.program_id(1) * size, a)
+    if PAIRED:
+        tl.store(places + tl.program_id(1) * size + BN * BM, b)
+    is_last = arrive(arrivals + tile, found, SPLITS)
+    if is_last:
+        a, b = tl.zeros_like(a), tl.zeros_like(b)
+        for split in tl.static_range(SPLITS):
+            a += tl.load(places + split * size, cache_modifier=".cg")
+            if PAIRED:
+                b += tl.load(places + split * size + BN * BM, cache_modifier=".cg")
+    return is_last, a, b
+
+
+@triton.jit
+def _prefetch(starts: tl.tensor, COUNT: tl.constexpr, K: tl.constexpr) -> None:
+    """Ask the L2 cache for `COUNT` columns of each row, a 128-byte line at a time."""
+    LINE: tl.constexpr = 1024 // starts.dtype.element_ty.primitive_bitwidth
+    k = tl.minimum(tl.arange(0, max(COUNT // LINE, 1)) * LINE, max(K - LINE, 0))
+    lines = starts[:, None] + k[None, :]
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)

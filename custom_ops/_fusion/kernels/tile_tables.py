@@ -1,0 +1,125 @@
+"""The tile sizes that were measured for the fused kernels. `tiles.py` fits them to a layer.
+
+They were found on an H100 by timing whole chains of layers. A kernel's best tiles depend on what runs
+beside it, so timing one kernel alone chooses worse.
+"""
+
+import math
+from typing import NamedTuple
+
+MANY_ROWS = 1024  # from here on, a quantised layer's tiles stay the same
+
+
+class Tiles(NamedTuple):
+    """How the work is shared out. A program computes `block_m` rows by `block_n` columns of the result."""
+
+    block_n: int
+    block_k: int  # input channels in each step of the loop
+    warps: int
+    stages: int = 1
+    lanes: int = 1  # slices of K that a program takes side by side: by warps, or in `one_row` by threads
+    l2_prefetch: int = 0  # columns of weights that a program asks the L2 cache for before its wait
+    launch_next: int = 0  # the next kernel may start: 0 before the wait, 1 after it, 2 after the product
+    split_k: int = 1  # slices of K that different programs take
+    block_m: int = 1  # 1 uses no tensor cores
+    rows_per_load: int = 1  # of a quantised weight, with one row of input
+
+
+# By the most rows, then by the layer's role (see `Shape`), then by the greatest K.
+FLOATING: dict[int, dict[str, dict[float, Tiles]]] = {
+    1: {
+        "rope": {2048: Tiles(4, 1024, 4), math.inf: Tiles(4, 1024, 2)},
+        "gated": {1024: Tiles(1, 1024, 1), 2048: Tiles(4, 1024, 2), math.inf: Tiles(2, 1024, 4)},
+        "wide": {2048: Tiles(4, 1024, 4), math.inf: Tiles(4, 2048, 8)},
+        "plain": {
+            1024: Tiles(1, 1024, 4),
+            1536: Tiles(2, 2048, 4),
+            2048: Tiles(1, 2048, 1),
+            4096: Tiles(8, 2048, 8, l2_prefetch=512),
+            8192: Tiles(8, 4096, 8),
+            math.inf: Tiles(4, 8192, 8),
+        },
+    },
+    16: {
+        "rope": {
+            1024: Tiles(16, 64, 4, stages=4, lanes=4, l2_prefetch=1024, launch_next=1),
+            math.inf: Tiles(16, 128, 4, stages=5, lanes=4, l2_prefetch=1024, launch_next=1),
+        },
+        "gated": {
+            1024: Tiles(16, 64, 4, stages=4, lanes=4, l2_prefetch=1024, launch_next=1),
+            2048: Tiles(64, 256, 4, stages=3, l2_prefetch=1024, launch_next=2),
+            math.inf: Tiles(16, 128, 4, stages=5, lanes=4, l2_prefetch=1024, launch_next=2),
+        },
+        "wide": {math.inf: Tiles(16, 64, 4, stages=4, lanes=4, l2_prefetch=1024, launch_next=1)},
+        "plain": {
+            1536: Tiles(16, 64, 4, stages=4, lanes=4, l2_prefetch=2048, launch_next=1),
+            2048: Tiles(16, 128, 4, stages=5, lanes=4, l2_prefetch=2048),
+            4096: Tiles(16, 128, 4, stages=5, lanes=4, l2_prefetch=1024, launch_next=1),
+            8192: Tiles(16, 64, 4, stages=7, lanes=4, l2_prefetch=256, launch_next=1),
+            math.inf: Tiles(16, 128, 4, stages=3, lanes=4, l2_prefetch=256, launch_next=1),
+        },
+    },
+    64: {
+        "rope": {
+            1024: Tiles(32, 128, 4, stages=4, l2_prefetch=1024, launch_next=1),
+            math.inf: Tiles(64, 128, 4, stages=4, l2_prefetch=256, launch_next=1),
+        },
+        "gated": {
+            1024: Tiles(64, 64, 4, stages=5, l2_prefetch=1024, launch_next=1),
+            2048: Tiles(64, 128, 4, stages=4, l2_prefetch=256, launch_next=1),
+            math.inf: Tiles(64, 64, 4, stages=5, l2_prefetch=256, launch_next=2),
+        },
+        "wide": {math.inf: Tiles(64, 64, 4, stages=5, l2_prefetch=1024, launch_next=1)},
+        "plain": {
+            1024: Tiles(64, 64, 4, stages=5, l2_prefetch=1024, launch_next=1),
+            8192: Tiles(64, 128, 4, stages=4, l2_prefetch=256, launch_next=1),
+            math.inf: Tiles(64, 128, 4, stages=6, l2_prefetch=256),
+        },
+    },
+}
+
+
+def _roles(rope: Tiles, gated: Tiles, plain: Tiles, deep: Tiles) -> dict[str, dict[float, Tiles]]:
+    by_role = {"rope": rope, "gated": gated, "wide": deep}
+    return {role: {math.inf: tiles} for role, tiles in by_role.items()} | {
+        "plain": {8192: plain, math.inf: deep}
+    }
+
+
+def _few(block_k: int, stages: int, launch_next: int = 2) -> Tiles:
+    return Tiles(64, block_k, 4, stages, l2_prefetch=512, launch_next=launch_next)
+
+
+def _many(block_n: int, block_k: int, stages: int = 3, warps: int = 4) -> Tiles:
+    return Tiles(block_n, block_k, warps, stages, launch_next=1)
+
+
+def _one(block_n: int, rows_per_load: int, block_k: int = 1024) -> Tiles:
+    """For one row, `block_k` is the input channels that each warp holds."""
+    return Tiles(block_n, block_k, 0, l2_prefetch=512, rows_per_load=rows_per_load)
+
+
+_ONE_ROW_OF_BYTES = _roles(_one(8, 2), _one(16, 2), _one(16, 8, 512), _one(32, 4))
+# By scheme, then likewise.
+QUANTIZED: dict[str, dict[int, dict[str, dict[float, Tiles]]]] = {
+    "w8a8": {
+        1: _ONE_ROW_OF_BYTES,
+        16: _roles(_few(256, 4, 1), _few(256, 4, 1), _few(256, 3), _few(256, 4)),
+        64: _roles(_few(256, 3, 1), _few(128, 4), _few(256, 3, 1), _few(256, 3)),
+        256: _roles(_many(64, 128), _many(64, 128), _many(64, 128, 4), _many(64, 128, 4)),
+        MANY_ROWS: _roles(_many(64, 128), _many(64, 128), _many(128, 128), _many(128, 128)),
+    },
+    "w8a16": {
+        1: _ONE_ROW_OF_BYTES,
+        16: _roles(_few(256, 3, 1), _few(256, 3, 1), _few(256, 3, 1), _few(256, 4)),
+        64: _roles(_few(128, 4, 1), _few(128, 3), _few(128, 4, 1), _few(128, 4)),
+        256: _roles(_many(64, 64, 4), _many(64, 64), _many(64, 64, 4), _many(64, 64, 4)),
+        MANY_ROWS: _roles(_many(64, 64), _many(64, 64), _many(128, 64), _many(128, 64)),
+    },
+    "w4a8": {
+        1: _roles(_one(8, 4), _one(32, 4), _one(8, 8), _one(32, 4)),
+        16: _roles(_few(256, 4), _few(512, 3), _few(256, 4), _few(512, 3)),
+        64: _roles(_few(256, 4, 1), _few(256, 3), _few(256, 4, 1), _few(256, 4)),
+        MANY_ROWS: _roles(_many(64, 128), _many(128, 128, 4, warps=8), _many(64, 128), _many(64, 128, 4)),
+    },
+}

@@ -1,0 +1,9 @@
+from graphcomp.custom_ops._fusion.kernels import tiles
+
+
+def any_tiles(operands, config, pick):
+    """The tiles that this layer gets, or with `pick` above 0, those of another layer with as many rows."""
+    shape = tiles.Shape.of(operands, config)
+    others = [each for by_depth in tiles._table_for(shape).values() for each in by_depth.values()]
+    choices = list(dict.fromkeys([tiles.choose(shape), *(tiles._fitted(each, shape) for each in others)]))
+    return choices[pick % len(choices)]
