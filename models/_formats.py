@@ -11,18 +11,13 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from graphcomp._errors import GraphcompError
-from graphcomp.custom_ops._quantized.schemes import SCHEMES
+from graphcomp.custom_ops._quantized.formats import FORMATS, schemes_where
 from graphcomp.models._fields import Fields
 
 FP8_BLOCK = 128  # the rows and columns that share a scale in w4afp8's FP8 linears
 
-_SCHEMES = {  # by the bits of a weight, and the type of the activations
-    (8, None): "w8a16",
-    (8, "int"): "w8a8",
-    (4, "int"): "w4a8",
-    (4, "float"): "w4a8",
-}
-_FORMATS = ("int-quantized", "naive-quantized", "pack-quantized")
+_SCHEMES = {(each.numbers, each.activations): name for name, each in FORMATS.items()}
+_LAYOUTS = ("int-quantized", "naive-quantized", "pack-quantized")
 _CLASSES = {"Linear": r"(?!model\.embed_tokens$)", "Embedding": r"model\.embed_tokens$"}
 
 
@@ -91,14 +86,15 @@ def read_declaration(config: Fields, folder: Path) -> Declaration | None:
 def _read_w4afp8(fields: Fields) -> Declaration:
     fields.choice("weight_block_size", ([FP8_BLOCK, FP8_BLOCK],))
     fields.choice("linear_activation_scheme", ("dynamic",))
-    group_size = _group_size(fields, "w4a8", 128)
+    experts, others = _SCHEMES["int4", "e4m3"], _SCHEMES["e4m3", "e4m3"]
+    group_size = _group_size(fields, experts, 128)
     lists = ("ignored_layers", "modules_to_not_convert", "exclude_modules")
     ignored = [name + inside for key in lists for name in fields.strings(key) for inside in ("", ".*")]
     return Declaration(
         named={},
         patterns=(
-            (re.compile(r".*\.experts\."), Encoding("w4a8", group_size, "nibbles")),
-            (re.compile(""), Encoding("fp8", FP8_BLOCK, "blocks")),
+            (re.compile(r".*\.experts\."), Encoding(experts, group_size, "nibbles")),
+            (re.compile(""), Encoding(others, FP8_BLOCK, "blocks")),
         ),
         ignored=tuple(re.compile(fnmatch.translate(name)) for name in ignored),
         static_experts=fields.choice("moe_activation_scheme", ("static", "dynamic"), "static") == "static",
@@ -146,14 +142,15 @@ def _read_group(group: Fields, whole: Fields) -> Encoding | None:
         activations = inputs.choice("type", ("int", "float"), "int")
 
     bits = weights.count("num_bits", 8)
-    if (scheme := _SCHEMES.get((bits, activations))) is None:
+    # No kernel multiplies 4-bit weights by int8, so those activations run as FP8.
+    runs_as = activations and ("int8" if activations == "int" and bits == 8 else "e4m3")
+    if (scheme := _SCHEMES.get((f"int{bits}", runs_as))) is None:
         found = f"W{bits}A{ {None: '16', 'int': '8', 'float': 'FP8'}[activations] }"
-        raise GraphcompError(
-            f"{group.source}: {found} is not supported. graphcomp runs W8A8, W8A16 and W4A8."
-        )
-    strategies = tuple(dict.fromkeys("group" if size else "channel" for size in SCHEMES[scheme].group_sizes))
+        known = schemes_where(lambda each: each.numbers.startswith("int"))
+        raise GraphcompError(f"{group.source}: {found} is not supported. graphcomp runs {known}.")
+    strategies = tuple(dict.fromkeys("group" if size else "channel" for size in FORMATS[scheme].group_sizes))
     is_grouped = weights.one_of("strategy", strategies) == "group"
-    layout = (group if group.get("format") else whole).one_of("format", _FORMATS)
+    layout = (group if group.get("format") else whole).one_of("format", _LAYOUTS)
     return Encoding(
         scheme,
         _group_size(weights, scheme) if is_grouped else None,
@@ -163,7 +160,7 @@ def _read_group(group: Fields, whole: Fields) -> Encoding | None:
 
 
 def _group_size(fields: Fields, scheme: str, default: int | None = None) -> int:
-    fields.choice("group_size", tuple(size for size in SCHEMES[scheme].group_sizes if size))
+    fields.choice("group_size", tuple(size for size in FORMATS[scheme].group_sizes if size))
     return fields.count("group_size", default)
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from graphcomp._errors import GraphcompError, GraphcompWarning
-from graphcomp.custom_ops._quantized.schemes import SCHEMES, check_device
+from graphcomp.custom_ops._quantized.formats import FORMATS, check_device, schemes_where
 from graphcomp.models._config import ModelConfig
 from graphcomp.models._formats import Encoding, Storage
 from graphcomp.models._options import option
@@ -20,15 +20,15 @@ from graphcomp.models._places import Place, places
 from graphcomp.models._shard import Shard
 from graphcomp.models._tensors import Tensors
 
-_AT_LOAD = ("w8a8", "w8a16", "w4a8")
+_AT_LOAD = [name for name, each in FORMATS.items() if each.at_load]
 _LEAST_GROUP = 64
 
 
 @dataclass(frozen=True, kw_only=True)
 class WeightOptions:
-    quantize: str | None = option(None, "Quantise the weights as they load: w8a8, w8a16 or w4a8.")
+    quantize: str | None = option(None, f"Quantise the weights as they load: {', '.join(_AT_LOAD)}.")
     group_size: int | None = option(
-        None, "Input channels that share a weight scale: 128 or 64. Default: 128 for w4a8, else a whole row."
+        None, "Input channels that share a weight scale: 128 or 64. Default: 128 at 4 bits, else a row."
     )
 
     def __post_init__(self) -> None:
@@ -36,9 +36,10 @@ class WeightOptions:
             raise GraphcompError(f"quantize must be one of {', '.join(_AT_LOAD)}, got {self.quantize!r}.")
         if self.group_size is None:
             return
-        sizes = [size for size in SCHEMES[self.quantize].group_sizes if size] if self.quantize else []
+        sizes = [size for size in FORMATS[self.quantize].group_sizes if size] if self.quantize else []
         if not sizes:
-            raise GraphcompError(f"group_size needs quantize='w8a16' or 'w4a8', got {self.quantize!r}.")
+            grouped = schemes_where(lambda each: each.at_load and any(each.group_sizes))
+            raise GraphcompError(f"group_size needs quantize to be {grouped}, got {self.quantize!r}.")
         if type(self.group_size) is not int or self.group_size not in sizes:
             raise GraphcompError(
                 f"group_size must be {' or '.join(map(str, sizes))}, got {self.group_size!r}."
@@ -50,12 +51,12 @@ class WeightOptions:
             storage = _as_declared(config, Tensors(folder) if folder else None)
             self._check_agreement(set(storage.values()))
         elif self.quantize:
-            chosen = Storage(self.quantize, self.group_size or SCHEMES[self.quantize].group_sizes[0])
+            chosen = Storage(self.quantize, self.group_size or FORMATS[self.quantize].group_sizes[0])
             storage = dict.fromkeys(_modules(config), chosen)
         else:
             return config
         for scheme in sorted({each.scheme for each in storage.values()}, reverse=True):
-            check_device(scheme, device)
+            check_device(FORMATS[scheme], device)
         fitted = ((module, _fitted(config, module, each)) for module, each in storage.items())
         return dataclasses.replace(config, storage=tuple(fitted))
 
@@ -133,7 +134,8 @@ def _fitted(config: ModelConfig, module: str, storage: Storage) -> Storage:
         for part in _places_of(dataclasses.replace(config, shard=Shard(rank, ranks, "")), module):
             width, share = part.shape[1], part.cut[1].stop - part.cut[1].start
             # A checkpoint's groups can be halved, each half with the same scale. FP8 blocks may be ragged.
-            if config.declaration and share % size and (storage.scheme == "fp8" or width % size == 0):
+            can_halve = FORMATS[storage.scheme].numbers == "e4m3" or width % size == 0
+            if config.declaration and share % size and can_halve:
                 size = _LEAST_GROUP
             if share % size:
                 raise _misfit(config, storage, part, share)
@@ -147,7 +149,7 @@ def _misfit(config: ModelConfig, storage: Storage, part: Place, share: int) -> G
     elif is_divided:
         fix = "Use fewer ranks, or a scheme without groups"
     else:
-        fix = "Quantise the model as w8a8, or as w8a16 without groups"
+        fix = f"Quantise the model as {schemes_where(lambda each: None in each.group_sizes)}, without groups"
     channels = f"a rank's {share} of the {width}" if is_divided else f"the {width}"
     return GraphcompError(
         f"The group size of {storage.scheme}, {storage.group_size}, does not divide {channels} input "

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from graphcomp._errors import GraphcompError
-from graphcomp.custom_ops._quantized.schemes import SCHEMES
+from graphcomp.custom_ops._quantized.formats import DTYPES, FORMATS
 from graphcomp.models._formats import FP8_BLOCK, Encoding
 from graphcomp.models._places import Place
 from graphcomp.models._tensors import Tensors
@@ -38,21 +38,21 @@ class Unpacked(NamedTuple):
 
 def unpack(tensors: Tensors, place: Place, encoding: Encoding, device: torch.device) -> Unpacked:
     """The packed bytes go to the device first, where unpacking is quick."""
-    (rows, columns), scheme, layout = place.shape, SCHEMES[encoding.scheme], encoding.layout
+    (rows, columns), format, layout = place.shape, FORMATS[encoding.scheme], encoding.layout
     values, scale_name = (f"{place.module}.{name}" for name in encoding.tensors[:2])
     group_size = encoding.group_size or columns
     groups = -(-columns // group_size)
 
     if layout == "words":
-        words = tensors.read(values, (rows, -(-columns * scheme.bits // 32)), [torch.int32])
-        numbers = _from_words(words.to(device), scheme.bits, columns)
+        words = tensors.read(values, (rows, -(-columns * format.bits // 32)), [torch.int32])
+        numbers = _from_words(words.to(device), format.bits, columns)
     elif layout == "nibbles":  # two's complement, the even column in the low bits
         pairs = (
             tensors.read(values, (rows, columns // 2), [torch.int8, torch.uint8]).view(torch.int8).to(device)
         )
         numbers = torch.stack((pairs << 4 >> 4, pairs >> 4), dim=-1).flatten(1)
     else:
-        numbers = tensors.read(values, place.shape, [scheme.weights]).to(device)
+        numbers = tensors.read(values, place.shape, [DTYPES[format.numbers]]).to(device)
 
     block = FP8_BLOCK if layout == "blocks" else 1
     scales = _finite(tensors, scale_name, (-(-rows // block), groups)).to(device)
@@ -60,8 +60,8 @@ def unpack(tensors: Tensors, place: Place, encoding: Encoding, device: torch.dev
 
     offsets, name = None, f"{place.module}.weight_zero_point"
     if encoding.zero_points and layout == "words":  # these are packed down the rows
-        words = tensors.read(name, (-(-rows * scheme.bits // 32), groups), [torch.int32])
-        offsets = -_from_words(words.T, scheme.bits, rows).T.to(scales)
+        words = tensors.read(name, (-(-rows * format.bits // 32), groups), [torch.int32])
+        offsets = -_from_words(words.T, format.bits, rows).T.to(scales)
     elif encoding.zero_points:
         offsets = -tensors.read(name, (rows, groups), [torch.int8, torch.int32, torch.int64]).to(scales)
     return Unpacked(numbers, scales, offsets, group_size)

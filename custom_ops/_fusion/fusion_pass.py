@@ -8,7 +8,7 @@ from torch import fx
 
 from graphcomp._compiler.launch import has_kernels, interpreted
 from graphcomp._compiler.program import Piece
-from graphcomp.custom_ops._fusion import op  # noqa: F401 (a piece from the cache calls the op without this pass)
+from graphcomp.custom_ops._fusion import op  # noqa: F401 (cached pieces and QuantizedLinear need it registered)
 from graphcomp.custom_ops._fusion.kernels import tiles
 
 

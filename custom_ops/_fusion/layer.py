@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graphcomp.custom_ops._quantized.schemes import Packed, linear_reference
+from graphcomp.custom_ops._quantized.formats import FORMATS, Packed, WeightFormat, linear_reference
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -27,7 +27,7 @@ class LayerConfig:
     """A fused layer's settings. The kernel gets them whole, as a compile-time constant."""
 
     strides: tuple[int, ...]  # between the rows of each output
-    scheme: str = ""  # how the weights, and with them the input, are quantised
+    scheme: str = ""  # the name of the weights' format, if they are quantised
     norm: str = ""  # "rms" or "layer"
     eps: float = 0.0
     gain_offset: float = 0.0  # 1 where the norm multiplies by `1 + gain`
@@ -38,15 +38,19 @@ class LayerConfig:
     interleaved: bool = False  # RoPE pairs channels (2i, 2i + 1), not (i, i + head / 2)
     prefetch: bool = False  # read the weights, gain and shift early: no kernel in flight can write them
 
+    @property
+    def format(self) -> WeightFormat | None:
+        return FORMATS.get(self.scheme)
+
 
 class Operands(NamedTuple):
     x: Tensor  # [rows, K]
     weights: list[Tensor]  # [N, K] each, or the values of quantised weights
-    biases: list[Tensor]  # [N] each, or none at all
-    gain: Tensor | None  # [K]
-    shift: Tensor | None  # [K]
-    residual: Tensor | None  # [rows, N]
-    tables: list[Tensor]  # [rows, head / 2] each: cosine and sine for a pair's first channel, then its second
+    biases: Sequence[Tensor] = ()  # [N] each, or none at all
+    gain: Tensor | None = None  # [K]
+    shift: Tensor | None = None  # [K]
+    residual: Tensor | None = None  # [rows, N]
+    tables: Sequence[Tensor] = ()  # [rows, head_size / 2] each: cos and sin for each channel of a pair
     scales: Sequence[Tensor] = ()  # these three complete quantised weights, as in `Packed`
     offsets: Sequence[Tensor] = ()
     input_scale: Tensor | None = None
@@ -78,9 +82,9 @@ def reference(operands: Operands, config: LayerConfig) -> list[Tensor]:
         wide = normalise(wide, gain, shift, config.norm, config.eps, config.gain_offset)
     results = []
     for i, weight in enumerate(weights):
-        if config.scheme:
+        if config.format:
             packed = Packed(weight, scales[i], offsets[i] if offsets else None, input_scale)
-            result = linear_reference(wide.to(x.dtype), packed, config.scheme)
+            result = linear_reference(wide.to(x.dtype), packed, config.format)
         else:
             result = F.linear(wide, weight.float())
         results.append(result + biases[i] if biases else result)

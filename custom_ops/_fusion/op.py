@@ -1,17 +1,21 @@
-"""The private op that stands for a fused layer in a compiled piece."""
+"""The private op that stands for a fused layer in a compiled piece, and the kernels' entry from torch."""
 
 import dataclasses
 import functools
 import json
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from graphcomp._compiler import binaries
-from graphcomp._compiler.launch import interpreted
+from graphcomp._compiler.launch import has_kernels, interpreted
+from graphcomp._errors import GraphcompWarning
 from graphcomp.custom_ops._fusion.kernels import tiles
 from graphcomp.custom_ops._fusion.layer import LayerConfig, Operands, empty_outputs
+from graphcomp.custom_ops._quantized import linear
+from graphcomp.custom_ops._quantized.formats import FORMATS
 
 
 def encode(config: LayerConfig) -> str:
@@ -42,6 +46,27 @@ def compile_ahead(*args: Any) -> None:
             compute(*_parse(args))
 
 
+def quantized_linear(x: Tensor, *args: Any) -> Tensor:
+    """A `QuantizedLinear` on a GPU, where no compiler has fused it: a fused layer with nothing around it."""
+    values, scales, offsets, input_scale, bias, scheme = args
+    stored = [tensor for tensor in (values, scales, offsets) if tensor is not None]
+    if has_kernels(x.device) and tiles.fits_quantized(stored, FORMATS[scheme]):
+        biases = [] if bias is None else [bias.contiguous()]
+        operands = Operands(
+            x.contiguous(), [values], biases, scales=[scales], offsets=stored[2:], input_scale=input_scale
+        )
+        return compute(operands, LayerConfig(strides=(len(values),), scheme=scheme))[0]
+    if has_kernels(x.device):
+        warnings.warn(
+            f"A {scheme} layer of {x.shape[1]} -> {len(values)} channels runs through the slow "
+            f"reference. The kernels take up to {tiles.MAX_QUANTIZED_DEPTH} inputs in multiples of "
+            f"{tiles.DEPTH_STEP}, and outputs in multiples of {tiles.COLUMN_STEP}. Leave it floating.",
+            GraphcompWarning,
+            stacklevel=1,
+        )
+    return linear.reference(x, *args)
+
+
 _library = torch.library.Library("graphcomp", "FRAGMENT")
 _library.define(
     "_fused_linear(Tensor x, Tensor[] weights, Tensor[] biases, Tensor? gain, Tensor? shift, "
@@ -50,4 +75,5 @@ _library.define(
 )
 _library.impl("_fused_linear", lambda *args: compute(*_parse(args)), "CompositeExplicitAutograd")
 _library.impl("_fused_linear", lambda *args: empty_outputs(*_parse(args)), "Meta")
+_library.impl("_quantized_linear", quantized_linear, "CUDA")
 fused_linear = torch.ops.graphcomp._fused_linear.default

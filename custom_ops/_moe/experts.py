@@ -14,7 +14,7 @@ from graphcomp.custom_ops._checks import FLOATS, positive_number, whole_number
 from graphcomp.custom_ops._gradients import without_gradient
 from graphcomp.custom_ops._moe import padding
 from graphcomp.custom_ops._moe.layer import MAX_EXPERTS, Layer, reference, uses_kernels
-from graphcomp.custom_ops._quantized.schemes import Packed, check_device
+from graphcomp.custom_ops._quantized.formats import Packed, check_device, format_named
 from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 
 _NO_GRADIENT = "Quantised experts have no gradient. Train floating ones, and quantise them afterwards."
@@ -82,17 +82,8 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         """Take `[tokens, H]`, and `[tokens, k]` twice; return `[tokens, H]`. Id -1 contributes nothing."""
-        w13, w2 = _tensors(self.w13), _tensors(self.w2)
-        arguments = (
-            x,
-            topk_weights,
-            topk_ids,
-            w13,
-            w2,
-            self.scheme,
-            self.first_expert,
-            self.routed_scaling_factor,
-        )
+        layer = _tensors(self.w13), _tensors(self.w2), self.scheme, self.first_expert
+        arguments = x, topk_weights, topk_ids, *layer, self.routed_scaling_factor
         if self.scheme is None or not torch.is_grad_enabled():
             return _experts(*arguments)
         output = x.new_empty(x.shape)
@@ -119,7 +110,8 @@ def _run(
     first_expert: int,
     factor: float,
 ) -> Tensor:
-    layer = Layer(Packed._make(w13), Packed._make(w2), scheme, first_expert, factor)
+    format = None if scheme is None else format_named(scheme)
+    layer = Layer(Packed._make(w13), Packed._make(w2), format, first_expert, factor)
     _check(x, weights, ids, layer)
     real = padding.real_rows(x)
     if not ids.numel():
@@ -159,8 +151,8 @@ def _check(x: Tensor, weights: Tensor, ids: Tensor, layer: Layer) -> None:
             f"The experts' weights must be contiguous, got strides {w13.stride()} and {w2.stride()}. "
             "Fill them with copy_."
         )
-    if layer.scheme is not None:
-        check_device(layer.scheme, x.device)
+    if layer.format is not None:
+        check_device(layer.format, x.device)
     elif not x.dtype == w13.dtype == w2.dtype:
         raise GraphcompError(f"The experts are {w13.dtype}, but got x as {x.dtype}. Convert one of them.")
     elif w13.shape != (len(w2), 2 * w2.shape[2], w2.shape[1]):

@@ -48,7 +48,7 @@ def route_kernel(
 @triton.jit(do_not_specialize=["span", "pairs", "tiles", "first"])
 def sort_kernel(
     ids: tl.tensor,  # [pairs]
-    real: tl.tensor,  # [1], or None: with `span`, see `Real`
+    real: tl.tensor,  # [1], or None: with `span`, see `RealRows`
     live_tokens: tl.tensor,  # [pairs / TOP_K]: whether the token is real
     live_pairs: tl.tensor,  # [pairs]: whether the pair's token is real, and its expert is held
     order: tl.tensor,  # [tiles, BM]: each tile's pairs, then -1

@@ -16,7 +16,7 @@ from graphcomp._compiler.launch import has_kernels
 from graphcomp._context import get_forward_context
 from graphcomp.custom_ops._backend import AttentionBackend
 from graphcomp.custom_ops._batch import Batch
-from graphcomp.custom_ops._moe.layer import Real
+from graphcomp.custom_ops._moe.layer import RealRows
 from graphcomp.custom_ops._tree.attention import TreeBackend
 
 
@@ -48,7 +48,7 @@ class Hooks:
         _written(batch, backend).prepared = (batch, padded_tokens)
 
 
-def real_rows(x: Tensor) -> Real | None:
+def real_rows(x: Tensor) -> RealRows | None:
     """Which rows of `x` are real. None if all are, or if nobody can tell."""
     if (found := _batch_and_backend(get_forward_context(required=False))) is None:
         return None
@@ -56,9 +56,9 @@ def real_rows(x: Tensor) -> Real | None:
     if backend.cache.device != x.device:
         return None
     if isinstance(backend, TreeBackend):  # each request has a row for each node of the pass
-        return backend._pass and Real(_written(batch, backend).buffer, backend._pass.positions.shape[1])
+        return backend._pass and RealRows(_written(batch, backend).buffer, backend._pass.positions.shape[1])
     count = _counts.get(backend)
-    return Real(count.buffer) if count and count.prepared == (batch, len(x)) else None
+    return RealRows(count.buffer) if count and count.prepared == (batch, len(x)) else None
 
 
 def _written(batch: Batch, backend: AttentionBackend) -> _Count:

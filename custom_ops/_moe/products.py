@@ -14,8 +14,8 @@ from graphcomp.custom_ops._quantized.kernels import product, store_row
 
 @triton.jit(do_not_specialize=["tiles", "rows"])
 def product_kernel(
-    x: tl.tensor,  # [rows, K]; with a SCHEME, it and its summary are as `rows_kernel` left them
-    summary: tl.tensor,
+    x: tl.tensor,  # [rows, K]; with a FORMAT, it and its row_stats are as `rows_kernel` left them
+    row_stats: tl.tensor,
     values: tl.tensor,  # [E, N, K], or with GATED [E, 2 * N, K]; see `Packed`
     scales: tl.tensor,
     offsets: tl.tensor,
@@ -28,7 +28,7 @@ def product_kernel(
     K: tl.constexpr,
     FAN: tl.constexpr,  # pairs that read each row of x
     GATED: tl.constexpr,
-    SCHEME: tl.constexpr,
+    FORMAT: tl.constexpr,  # a `WeightFormat`, or None for floating weights
     GROUP: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,  # rows of the weight: with GATED, half of them gate the other half
@@ -55,14 +55,14 @@ def product_kernel(
         row = expert * N + tl.minimum(start + r, N - 1)
     is_live, source = pair >= 0, tl.maximum(pair, 0) // FAN
     x += source * K
-    values += row * (K // 2 if SCHEME == "w4a8" else K)
-    if SCHEME is None:
+    values += row * (K if FORMAT is None else K * FORMAT.bits // 8)
+    if FORMAT is None:
         result = _floating(x, is_live, values, K, BK)
     else:
         groups = row * (K // GROUP)
         weight = (values, scales + groups, (scales if offsets is None else offsets) + groups)
         result, _ = product(
-            x, summary + source, is_live, weight, weight, 0, rows, SCHEME, K, K, GROUP, False, BK, STAGES
+            x, row_stats + source, is_live, weight, weight, 0, rows, FORMAT, K, K, GROUP, False, BK, STAGES
         )
 
     if GATED:
@@ -93,9 +93,9 @@ def rows_kernel(
     live: tl.tensor,  # [rows]: those that a product may read
     scale: tl.tensor,  # [1], or None for a scale of each row's own
     out: tl.tensor,  # see `store_row`
-    summary: tl.tensor,
+    row_stats: tl.tensor,
     rows: tl.tensor,
-    SCHEME: tl.constexpr,
+    FORMAT: tl.constexpr,
     GROUP: tl.constexpr,
     K: tl.constexpr,
     BK: tl.constexpr,  # at least K
@@ -105,4 +105,4 @@ def rows_kernel(
     row, k = tl.program_id(0).to(tl.int64), tl.arange(0, BK)
     if tl.load(live + row) != 0:
         value = tl.load(x + row * K + k, k < K, 0.0).to(tl.float32)
-        store_row(value, out + row * K, summary + row, scale, rows, SCHEME, K, GROUP)
+        store_row(value, out + row * K, row_stats + row, scale, rows, FORMAT, K, GROUP)

@@ -9,10 +9,11 @@ from torch import Tensor
 from graphcomp._compiler.binaries import compiling_ahead
 from graphcomp._compiler.launch import dependent_launch, interpreted, launch, power_of_two
 from graphcomp.custom_ops._moe.kernels import combine_kernel, route_kernel, sort_kernel
-from graphcomp.custom_ops._moe.layer import Layer, Real
+from graphcomp.custom_ops._moe.layer import Layer, RealRows
 from graphcomp.custom_ops._moe.products import product_kernel, rows_kernel
-from graphcomp.custom_ops._moe.tiles import Tiles, choose, depth_for
-from graphcomp.custom_ops._quantized.schemes import SCHEMES, Packed
+from graphcomp.custom_ops._moe.tiles import ExpertTiles, choose, depth_for
+from graphcomp.custom_ops._quantized.formats import Packed, WeightFormat
+from graphcomp.custom_ops._quantized.kernels import empty_rows
 
 _started: set[tuple[object, ...]] = set()  # kinds of call whose kernels have been asked for
 
@@ -43,9 +44,9 @@ def route(logits: Tensor, weights: Tensor, ids: Tensor, renormalize: bool) -> No
     )
 
 
-def experts(x: Tensor, weights: Tensor, ids: Tensor, layer: Layer, real: Real | None) -> Tensor:
+def experts(x: Tensor, weights: Tensor, ids: Tensor, layer: Layer, real: RealRows | None) -> Tensor:
     tiles = choose(ids.numel(), layer, x.dtype)
-    kind = (tiles, layer.scheme, layer.w2.values.shape, x.dtype, x.device)
+    kind = (tiles, layer.format, layer.w2.values.shape, x.dtype, x.device)
     if kind not in _started and not interpreted():  # so that its kernels compile side by side
         _started.add(kind)
         with compiling_ahead():
@@ -53,16 +54,18 @@ def experts(x: Tensor, weights: Tensor, ids: Tensor, layer: Layer, real: Real | 
     return _run(x, weights, ids, layer, real, tiles)
 
 
-def _run(x: Tensor, weights: Tensor, ids: Tensor, layer: Layer, real: Real | None, tiles: Tiles) -> Tensor:
+def _run(
+    x: Tensor, weights: Tensor, ids: Tensor, layer: Layer, real: RealRows | None, tiles: ExpertTiles
+) -> Tensor:
     x, weights, ids = x.contiguous(), weights.contiguous(), ids.contiguous()
-    (tokens, hidden), top_k, scheme = x.shape, ids.shape[1], layer.scheme
+    (tokens, hidden), top_k, format = x.shape, ids.shape[1], layer.format
     pairs = _sort(ids, layer, real, tiles.pairs)
     # What is about to be quantised is not rounded to 16 bits first.
-    dtype = torch.float32 if scheme and SCHEMES[scheme].activations else x.dtype
+    dtype = torch.float32 if format and format.activations else x.dtype
     inner = x.new_empty((ids.numel(), layer.w13.values.shape[1] // 2), dtype=dtype)
     results, out = x.new_empty((ids.numel(), hidden)), x.new_empty(x.shape)
-    _product(x, layer.w13, inner, scheme, pairs, tiles, gated=True)
-    _product(inner, layer.w2, results, scheme, pairs, tiles, gated=False)
+    _product(x, layer.w13, inner, format, pairs, tiles, gated=True)
+    _product(inner, layer.w2, results, format, pairs, tiles, gated=False)
     width = max(16, 4096 // power_of_two(top_k))
     launch(
         combine_kernel,
@@ -82,7 +85,7 @@ def _run(x: Tensor, weights: Tensor, ids: Tensor, layer: Layer, real: Real | Non
     return out
 
 
-def _sort(ids: Tensor, layer: Layer, real: Real | None, size: int) -> _Sorted:
+def _sort(ids: Tensor, layer: Layer, real: RealRows | None, size: int) -> _Sorted:
     count, held = ids.numel(), len(layer.w13.values)
     tiles = min(count, (count + held * (size - 1)) // size)  # each expert may leave one nearly empty
     pairs = _Sorted(
@@ -113,66 +116,32 @@ def _sort(ids: Tensor, layer: Layer, real: Real | None, size: int) -> _Sorted:
 
 
 def _product(
-    x: Tensor, weight: Packed, out: Tensor, scheme: str | None, pairs: _Sorted, tiles: Tiles, gated: bool
+    x: Tensor,
+    weight: Packed,
+    out: Tensor,
+    format: WeightFormat | None,
+    pairs: _Sorted,
+    tiles: ExpertTiles,
+    gated: bool,
 ) -> None:
     (rows, depth), width, count = x.shape, out.shape[1], len(pairs.owners)
-    summary, group = None, depth
-    if scheme is not None:
+    row_stats, group = None, depth
+    if format is not None:
         group = depth // weight.scales.shape[2]
-        x, summary = _quantize(x, weight, scheme, pairs, gated)
+        raw, live = x, pairs.live_tokens if gated else pairs.live_pairs
+        x, row_stats = empty_rows(x, format, depth // group)
+        launch(
+            rows_kernel, (rows,), raw, live, weight.input_scale, x, row_stats, rows,
+            FORMAT=format, GROUP=group, K=depth, BK=power_of_two(depth),
+            PDL=dependent_launch(x.device), num_warps=_warps(depth),
+        )  # fmt: skip
     launch(
-        product_kernel,
-        (count * math.ceil(width / (tiles.rows // 2 if gated else tiles.rows)),),
-        x,
-        summary,
-        weight.values,
-        weight.scales,
-        weight.offsets,
-        pairs.order,
-        pairs.owners,
-        out,
-        count,
-        rows,
-        N=width,
-        K=depth,
-        FAN=len(out) // rows,
-        GATED=gated,
-        SCHEME=scheme,
-        GROUP=group,
-        BM=tiles.pairs,
-        BN=tiles.rows,
-        BK=depth_for(tiles, scheme, depth, group),
-        BAND=tiles.band,
-        STAGES=tiles.stages,
-        PDL=dependent_launch(x.device),
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
-    )
-
-
-def _quantize(x: Tensor, weight: Packed, scheme: str, pairs: _Sorted, gated: bool) -> tuple[Tensor, Tensor]:
-    (rows, depth), groups = x.shape, weight.scales.shape[2]
-    live = pairs.live_tokens if gated else pairs.live_pairs
-    is_floating = SCHEMES[scheme].activations is None
-    numbers = x.new_empty(x.shape, dtype=x.dtype if is_floating else torch.int8)
-    summary = x.new_empty((1 + groups * is_floating, rows), dtype=torch.float32)
-    launch(
-        rows_kernel,
-        (rows,),
-        x,
-        live,
-        weight.input_scale,
-        numbers,
-        summary,
-        rows,
-        SCHEME=scheme,
-        GROUP=depth // groups,
-        K=depth,
-        BK=power_of_two(depth),
-        PDL=dependent_launch(x.device),
-        num_warps=_warps(depth),
-    )
-    return numbers, summary
+        product_kernel, (count * math.ceil(width / (tiles.rows // 2 if gated else tiles.rows)),),
+        x, row_stats, weight.values, weight.scales, weight.offsets, pairs.order, pairs.owners, out,
+        count, rows, N=width, K=depth, FAN=len(out) // rows, GATED=gated, FORMAT=format, GROUP=group,
+        BM=tiles.pairs, BN=tiles.rows, BK=depth_for(tiles, format, depth, group), BAND=tiles.band,
+        STAGES=tiles.stages, PDL=dependent_launch(x.device), num_warps=tiles.warps, num_stages=tiles.stages,
+    )  # fmt: skip
 
 
 def _warps(width: int) -> int:

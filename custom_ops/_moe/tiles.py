@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 
 from graphcomp.custom_ops._moe.layer import Layer
-from graphcomp.custom_ops._quantized.schemes import FP8, SCHEMES
+from graphcomp.custom_ops._quantized.formats import WeightFormat
 from graphcomp.custom_ops._tuning import Chip
 
 
-class Tiles(NamedTuple):
+class ExpertTiles(NamedTuple):
     """A program of `product_kernel` takes `pairs` by `rows` of a weight, `depth` columns at a time."""
 
     pairs: int
@@ -24,53 +24,54 @@ class Tiles(NamedTuple):
     band: int = 8  # see the kernel's BAND
 
 
-# By the kind of product, then by the most pairs that an expert has on average. A scale for each group of
+# By `WeightFormat.product`, then by the most pairs that an expert has on average. A scale for each group of
 # columns needs a second accumulator, which leaves room for fewer pairs.
-_TABLE: dict[str, dict[float, Tiles]] = {
+_TABLE: dict[str, dict[float, ExpertTiles]] = {
     "floating": {
-        10: Tiles(16, 64, 128, 4, 4, 1),
-        56: Tiles(64, 128, 64, 4, 4),
-        math.inf: Tiles(128, 256, 64, 8, 4),
+        10: ExpertTiles(16, 64, 128, 4, 4, 1),
+        56: ExpertTiles(64, 128, 64, 4, 4),
+        math.inf: ExpertTiles(128, 256, 64, 8, 4),
     },
-    "w8a8": {
-        10: Tiles(16, 64, 256, 4, 3, 1),
-        56: Tiles(64, 128, 128, 4, 4),
-        math.inf: Tiles(128, 128, 128, 4, 3),
+    "int8 x int8": {
+        10: ExpertTiles(16, 64, 256, 4, 3, 1),
+        56: ExpertTiles(64, 128, 128, 4, 4),
+        math.inf: ExpertTiles(128, 128, 128, 4, 3),
     },
-    "w8a16": {
-        10: Tiles(16, 64, 128, 4, 4, 1),
-        56: Tiles(64, 128, 128, 4, 3),
-        math.inf: Tiles(128, 128, 64, 4, 4),
+    "int8 x float": {
+        10: ExpertTiles(16, 64, 128, 4, 4, 1),
+        56: ExpertTiles(64, 128, 128, 4, 3),
+        math.inf: ExpertTiles(128, 128, 64, 4, 4),
     },
-    "w8a16 in groups": {
-        10: Tiles(16, 64, 256, 4, 3, 1),
-        56: Tiles(32, 128, 128, 4, 3),
-        math.inf: Tiles(64, 128, 128, 4, 3),
+    "int8 x float in groups": {
+        10: ExpertTiles(16, 64, 256, 4, 3, 1),
+        56: ExpertTiles(32, 128, 128, 4, 3),
+        math.inf: ExpertTiles(64, 128, 128, 4, 3),
     },
-    "w4a8": {
-        10: Tiles(16, 64, 512, 4, 3, 1),
-        math.inf: Tiles(64, 128, 128, 4, 4),
+    "int4 x e4m3": {
+        10: ExpertTiles(16, 64, 512, 4, 3, 1),
+        math.inf: ExpertTiles(64, 128, 128, 4, 4),
     },
-    "fp8": {10: Tiles(16, 64, 256, 4, 3, 1), math.inf: Tiles(64, 128, 128, 4, 4)},
-    "float32": {math.inf: Tiles(16, 64, 32, 4, 3)},  # tensor cores would round it
+    "e4m3 x e4m3": {10: ExpertTiles(16, 64, 256, 4, 3, 1), math.inf: ExpertTiles(64, 128, 128, 4, 4)},
+    "float32": {math.inf: ExpertTiles(16, 64, 32, 4, 3)},  # tensor cores would round it
 }
 
 
-def choose(pairs: int, layer: Layer, dtype: torch.dtype) -> Tiles:
-    values, kind = layer.w13.values, layer.scheme or "floating"
-    if kind in ("floating", "w8a16") and dtype == torch.float32:
+def choose(pairs: int, layer: Layer, dtype: torch.dtype) -> ExpertTiles:
+    values, format = layer.w13.values, layer.format
+    kind = format.product if format else "floating"
+    if dtype == torch.float32 and not (format and format.activations):
         kind = "float32"
-    elif kind == "w8a16" and max(layer.w13.scales.shape[2], layer.w2.scales.shape[2]) > 1:
-        kind = "w8a16 in groups"
+    elif f"{kind} in groups" in _TABLE and max(layer.w13.scales.shape[2], layer.w2.scales.shape[2]) > 1:
+        kind += " in groups"
     tiles = next(tiles for most, tiles in _TABLE[kind].items() if pairs <= most * len(values))
     if tiles.rows > 128 and not Chip.of(values.device).hopper:
         return tiles._replace(rows=128, warps=4, stages=3)
     return tiles
 
 
-def depth_for(tiles: Tiles, scheme: str | None, depth: int, group: int) -> int:
+def depth_for(tiles: ExpertTiles, format: WeightFormat | None, depth: int, group: int) -> int:
     """A quantised product takes whole steps, of whole groups."""
-    if scheme is None:
+    if format is None:
         return tiles.depth
     step = math.gcd(tiles.depth, depth)
-    return max(step, group) if group < depth or SCHEMES[scheme].activations == FP8 else step
+    return max(step, group) if format.sums_by_group(group, depth) else step

@@ -1,17 +1,27 @@
-"""Triton parts of a quantised product on tensor cores. Their references are in `schemes.py`.
+"""Triton parts of a quantised product on tensor cores. Their references are in `formats.py`.
 
-Every scheme is the same sum over groups of columns: `(numbers . x + offset * sum(x)) * scale`. The weights
+Every format is the same sum over groups of columns: `(numbers . x + offset * sum(x)) * scale`. The weights
 are the left operand, which tensor cores take from registers, so they are unpacked on the way.
+`FORMAT` is a `WeightFormat`.
 """
 
+import torch
 import triton
 import triton.language as tl
 
-from graphcomp.custom_ops._quantized import schemes
+from graphcomp.custom_ops._quantized import formats
 from graphcomp.custom_ops._tiles import INTERPRETED
 
-TINY = tl.constexpr(schemes.TINY)
+TINY = tl.constexpr(formats.TINY)
 EXPONENT = tl.constexpr(0x7F800000)  # of a float32
+
+
+def empty_rows(
+    x: torch.Tensor, format: formats.WeightFormat, groups: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Room for what `store_row` makes of each row of `x`: its `out` and its `row_stats`."""
+    out = x.new_empty(x.shape, dtype=torch.int8 if format.activations else x.dtype)
+    return out, x.new_empty((1 + groups * format.has_offsets, len(x)), dtype=torch.float32)
 
 
 @triton.jit
@@ -22,10 +32,10 @@ def magnitudes(value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def quantize(
-    value: tl.tensor, peak: tl.tensor, input_scale: tl.tensor, SCHEME: tl.constexpr
+    value: tl.tensor, peak: tl.tensor, input_scale: tl.tensor, FORMAT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """A row as int8 or e4m3 numbers, held in float32, and their scale. `peak` is its largest magnitude."""
-    LARGEST: tl.constexpr = 127.0 if SCHEME == "w8a8" else 448.0
+    LARGEST: tl.constexpr = 127.0 if FORMAT.activations == "int8" else 448.0
     if input_scale is None:
         scale = tl.div_rn(tl.where(peak < TINY, TINY, peak), LARGEST)
     else:
@@ -36,7 +46,7 @@ def quantize(
     else:  # Ties are common among 16-bit values, so the quotient must be right to its last bit.
         inverse = tl.div_rn(1.0, scale)
         value = tl.fma(tl.fma(value * inverse, -scale, value), inverse, value * inverse)
-    if SCHEME == "w8a8":
+    if FORMAT.activations == "int8":
         whole = tl.floor(tl.abs(value) + 0.49999997)
         numbers = tl.where(value < 0, -whole, whole)
     else:  # Adding a number 2^20 times as large rounds away all but three bits of the fraction.
@@ -49,32 +59,32 @@ def quantize(
 @triton.jit
 def store_row(
     value: tl.tensor,  # [at least K], float32, zero past K
-    out: tl.tensor,  # [K]: int8, which may hold e4m3 bits, or floating for "w8a16"
-    summary: tl.tensor,  # [1 + K / GROUP] with stride `rows`: the row's scale, then each group's sum
+    out: tl.tensor,  # [K]: int8, which may hold e4m3 bits, or floating if the format leaves it so
+    row_stats: tl.tensor,  # [1 + K / GROUP] with stride `rows`: the row's scale, then each group's sum
     input_scale: tl.tensor,
     rows: tl.tensor,
-    SCHEME: tl.constexpr,
+    FORMAT: tl.constexpr,
     K: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
     """Leave one row of activations as `product` reads it."""
     k, scale = tl.arange(0, value.shape[0]), 1.0
-    if SCHEME == "w8a16":  # even columns first, then odd ones, as the weights are unpacked
+    if FORMAT.activations is None:  # even columns first, then odd ones, as the weights are unpacked
         pair = tl.arange(0, value.shape[0] // 2)
         even, odd = tl.split(tl.reshape(value, (value.shape[0] // 2, 2)))
         tl.store(out + pair, even, pair < K // 2)
         tl.store(out + K // 2 + pair, odd, pair < K // 2)
     else:
         value, scale = quantize(
-            value, tl.max(magnitudes(value)).to(tl.float32, bitcast=True), input_scale, SCHEME
+            value, tl.max(magnitudes(value)).to(tl.float32, bitcast=True), input_scale, FORMAT
         )
-        tl.store(out + k, value if SCHEME == "w8a8" else _e4m3_bits(value), k < K)
-    tl.store(summary, scale * 512 if SCHEME == "w4a8" else scale)  # see `_nibbles`
-    if SCHEME == "w8a16":
+        tl.store(out + k, value if FORMAT.activations == "int8" else _e4m3_bits(value), k < K)
+    tl.store(row_stats, scale * 512 if FORMAT.bits == 4 else scale)  # see `_nibbles`
+    if FORMAT.has_offsets:
         SIZE: tl.constexpr = GROUP if GROUP < K else value.shape[0]
         group = tl.arange(0, value.shape[0] // SIZE)
         sums = tl.sum(tl.reshape(value, (value.shape[0] // SIZE, SIZE)), 1)
-        tl.store(summary + (1 + group) * rows, sums, group < K // GROUP)
+        tl.store(row_stats + (1 + group) * rows, sums, group < K // GROUP)
 
 
 @triton.jit
@@ -87,14 +97,14 @@ def _e4m3_bits(numbers: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def product(
-    x: tl.tensor,  # [BM] pointers to rows, and to their summaries, as `store_row` left them
-    summary: tl.tensor,
+    x: tl.tensor,  # [BM] pointers to rows, and to their scales and sums, as `store_row` left them
+    row_stats: tl.tensor,
     is_live: tl.tensor,  # [BM]
     first: tl.tuple,  # the values, scales and offsets of BN rows of weights: [BN] pointers each
     second: tl.tuple,  # read only if PAIRED
     start: tl.tensor,  # the first of SPAN columns
-    rows: tl.tensor,  # the summaries' stride
-    SCHEME: tl.constexpr,
+    rows: tl.tensor,  # the stride of `row_stats`
+    FORMAT: tl.constexpr,
     K: tl.constexpr,
     SPAN: tl.constexpr,
     GROUP: tl.constexpr,
@@ -103,19 +113,19 @@ def product(
     STAGES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Products on tensor cores, `[BN, BM]` each."""
-    GROUPED: tl.constexpr = GROUP < K or SCHEME == "w4a8" or SCHEME == "fp8"
+    GROUPED: tl.constexpr = FORMAT.sums_by_group(GROUP, K)
     STEP: tl.constexpr = GROUP if GROUPED else BK
-    HALVED: tl.constexpr = SCHEME == "w8a16"  # its weights are read in pairs, and have offsets
-    if (SCHEME == "w4a8" or SCHEME == "fp8") and not INTERPRETED:
+    FLOATING: tl.constexpr = FORMAT.activations is None  # the weights are read in pairs
+    if FORMAT.activations == "e4m3" and not INTERPRETED:
         x = x.to(tl.pointer_type(tl.float8e4nv))
-    x = x[None, :] + tl.arange(0, STEP // 2 if HALVED else STEP)[:, None]
-    row_scales = tl.load(summary, is_live, 0.0)
-    a = tl.zeros((first[0].shape[0], x.shape[1]), tl.int32 if SCHEME == "w8a8" else tl.float32)
+    x = x[None, :] + tl.arange(0, STEP // 2 if FLOATING else STEP)[:, None]
+    row_scales = tl.load(row_stats, is_live, 0.0)
+    a = tl.zeros((first[0].shape[0], x.shape[1]), tl.int32 if FORMAT.activations == "int8" else tl.float32)
     b = a
     STEPS: tl.constexpr = BK // STEP if GROUPED else 1
     # Scales are fetched a turn ahead into registers, which is quicker than through the loop's pipeline.
     a_scales, b_scales = _scales(first, start // GROUP, STEPS), _scales(second, start // GROUP, STEPS)
-    for at in tl.range(0, SPAN // STEP, STEPS, num_stages=STAGES if GROUPED and HALVED else None):
+    for at in tl.range(0, SPAN // STEP, STEPS, num_stages=STAGES if GROUPED and FLOATING else None):
         if GROUPED:
             ahead = start // STEP + tl.minimum(at + STEPS, SPAN // STEP - STEPS)
             a_next, b_next = _scales(first, ahead, STEPS), _scales(second, ahead, STEPS)
@@ -123,24 +133,24 @@ def product(
             step = start // STEP + at + part
             places = x + step * x.shape[0]
             low = tl.load(places, is_live[None, :], 0.0)
-            high = tl.load(places + K // 2, is_live[None, :], 0.0) if HALVED else low
+            high = tl.load(places + K // 2, is_live[None, :], 0.0) if FLOATING else low
             if GROUPED:
-                sums = tl.load(summary + (1 + step) * rows, is_live, 0.0) if HALVED else 0.0
-                u = _add_step(tl.zeros_like(a), first, step, low, high, SCHEME)
-                a += _scaled(u, first, step, a_scales[part], sums, SCHEME)
+                sums = tl.load(row_stats + (1 + step) * rows, is_live, 0.0) if FORMAT.has_offsets else 0.0
+                u = _add_step(tl.zeros_like(a), first, step, low, high, FORMAT)
+                a += _scaled(u, first, step, a_scales[part], sums, FORMAT)
                 if PAIRED:
-                    v = _add_step(tl.zeros_like(b), second, step, low, high, SCHEME)
-                    b += _scaled(v, second, step, b_scales[part], sums, SCHEME)
+                    v = _add_step(tl.zeros_like(b), second, step, low, high, FORMAT)
+                    b += _scaled(v, second, step, b_scales[part], sums, FORMAT)
             else:
-                a = _add_step(a, first, step, low, high, SCHEME)
+                a = _add_step(a, first, step, low, high, FORMAT)
                 if PAIRED:
-                    b = _add_step(b, second, step, low, high, SCHEME)
+                    b = _add_step(b, second, step, low, high, FORMAT)
         if GROUPED:
             a_scales, b_scales = a_next, b_next
     if not GROUPED:
-        sums = tl.load(summary + rows, is_live & (start == 0), 0.0) if HALVED else 0.0
-        a = _scaled(a.to(tl.float32), first, 0, a_scales[0], sums, SCHEME)
-        b = _scaled(b.to(tl.float32), second, 0, b_scales[0], sums, SCHEME) if PAIRED else a
+        sums = tl.load(row_stats + rows, is_live & (start == 0), 0.0) if FORMAT.has_offsets else 0.0
+        a = _scaled(a.to(tl.float32), first, 0, a_scales[0], sums, FORMAT)
+        b = _scaled(b.to(tl.float32), second, 0, b_scales[0], sums, FORMAT) if PAIRED else a
     return a * row_scales[None, :], b * row_scales[None, :]
 
 
@@ -157,28 +167,29 @@ def _add_step(
     total: tl.tensor,
     weight: tl.tuple,
     step: tl.tensor,
-    low: tl.tensor,  # [columns, BM]: the activations that meet the weights, or for "w8a16" the even ones
+    low: tl.tensor,  # [columns, BM]: the activations that meet the weights, or if floating the even ones
     high: tl.tensor,
-    SCHEME: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> tl.tensor:
     starts = weight[0]
-    if SCHEME == "w8a16":
+    if FORMAT.activations is None:
         starts = starts.to(tl.pointer_type(tl.int16))
-    elif SCHEME == "fp8" and not INTERPRETED:
+    elif FORMAT.numbers == "e4m3" and not INTERPRETED:
         starts = starts.to(tl.pointer_type(tl.float8e4nv))
-    COUNT: tl.constexpr = low.shape[0] // 2 if SCHEME == "w4a8" else low.shape[0]
+    COUNT: tl.constexpr = low.shape[0] // 2 if FORMAT.bits == 4 else low.shape[0]
     places = starts[:, None] + step * COUNT + tl.arange(0, COUNT)[None, :]
     numbers = tl.load(places)
-    if SCHEME == "w8a8":
+    if FORMAT.product == "int8 x int8":
         total = tl.dot(numbers, low, total, out_dtype=tl.int32)
-    elif SCHEME == "w8a16":
+    elif FORMAT.product == "int8 x float":
         even, odd = _bytes(numbers, low.dtype)
         total = tl.dot(even, low.to(even.dtype), total, input_precision="ieee")
         total = tl.dot(odd, high.to(odd.dtype), total, input_precision="ieee")
-    elif SCHEME == "fp8":
+    elif FORMAT.product == "e4m3 x e4m3":
         total = tl.dot(_e4m3(numbers), _e4m3(low), total)
     else:
-        total = tl.dot(_e4m3(beside(*_nibbles(numbers))), _e4m3(low), total)
+        tl.static_assert(FORMAT.product == "int4 x e4m3", "This format needs a product of its own.")
+        total = tl.dot(_e4m3(concat(*_nibbles(numbers))), _e4m3(low), total)
     return total
 
 
@@ -189,15 +200,15 @@ def _scaled(
     group: tl.tensor,
     scales: tl.tensor,
     sums: tl.tensor,
-    SCHEME: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> tl.tensor:
-    if SCHEME == "w8a16":
+    if FORMAT.has_offsets:
         result += tl.load(weight[2] + group)[:, None] * sums[None, :]
     return result * scales[:, None]
 
 
 @triton.jit
-def beside(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+def concat(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     """Two matrices side by side. Each thread keeps what it holds."""
     return tl.reshape(tl.permute(tl.join(left, right), (0, 2, 1)), (left.shape[0], 2 * left.shape[1]))
 

@@ -1,18 +1,16 @@
-"""The quantised linear layer, and the private op that stands for it in a graph."""
+"""The quantised linear layer, and the private op that stands for it in a graph.
 
-import warnings
+The op here is the reference. Its GPU kernel is the fused layer's, and `_fusion/op.py` registers that.
+"""
+
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from graphcomp._compiler.launch import has_kernels
-from graphcomp._errors import GraphcompError, GraphcompWarning
+from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops._checks import FLOATS
-from graphcomp.custom_ops._fusion import op
-from graphcomp.custom_ops._fusion.kernels import tiles
-from graphcomp.custom_ops._fusion.layer import LayerConfig, Operands
-from graphcomp.custom_ops._quantized.schemes import Packed, linear_reference
+from graphcomp.custom_ops._quantized.formats import FORMATS, Packed, linear_reference
 from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 
 
@@ -22,7 +20,7 @@ class QuantizedLinear(nn.Module):
     Make one with `from_linear`, or fill `weight` with its `quantize_` or `fill_`, or load a state dict.
 
     Args:
-        scheme: "w8a16", "w8a8", "w4a8" or "fp8".
+        scheme: The name of a weight format, as listed in docs/quantization.md.
         group_size: Input channels that share a weight scale. By default a whole row for int8, else 128.
         static_input: Divide activations by `weight.input_scale`, not by a scale found for each token.
         dtype: Of the bias.
@@ -85,35 +83,9 @@ class QuantizedLinear(nn.Module):
         return result if x.dim() == 2 else result.view(*x.shape[:-1], self.out_features)
 
 
-def _run(x: Tensor, *args: Any) -> Tensor:
-    """The layer by itself, where no compiler has fused it."""
+def reference(x: Tensor, *args: Any) -> Tensor:
     *tensors, bias, scheme = args
-    weight = Packed(*tensors)
-    stored = [tensor for tensor in weight[:3] if tensor is not None]
-    if has_kernels(x.device) and tiles.fits_quantized(stored, scheme):
-        biases = [] if bias is None else [bias.contiguous()]
-        operands = Operands(
-            x.contiguous(),
-            stored[:1],
-            biases,
-            None,
-            None,
-            None,
-            [],
-            stored[1:2],
-            stored[2:],
-            weight.input_scale,
-        )
-        return op.compute(operands, LayerConfig(strides=(len(weight.values),), scheme=scheme))[0]
-    if has_kernels(x.device):
-        warnings.warn(
-            f"A {scheme} layer of {x.shape[1]} -> {len(weight.values)} channels runs through the slow "
-            f"reference. The kernels take up to {tiles.MAX_QUANTIZED_DEPTH} inputs in multiples of "
-            f"{tiles.DEPTH_STEP}, and outputs in multiples of {tiles.COLUMN_STEP}. Leave it floating.",
-            GraphcompWarning,
-            stacklevel=1,
-        )
-    result = linear_reference(x, weight, scheme)
+    result = linear_reference(x, Packed(*tensors), FORMATS[scheme])
     return (result if bias is None else result + bias).to(x.dtype)
 
 
@@ -128,7 +100,7 @@ _library.define(
     "_quantized_linear(Tensor x, Tensor values, Tensor scales, Tensor? offsets, Tensor? input_scale, "
     "Tensor? bias, str scheme) -> Tensor"
 )
-_library.impl("_quantized_linear", _run, "CompositeExplicitAutograd")
+_library.impl("_quantized_linear", reference, "CompositeExplicitAutograd")
 _library.impl("_quantized_linear", lambda x, values, *_: x.new_empty(x.shape[0], values.shape[0]), "Meta")
 quantized_linear = torch.ops.graphcomp._quantized_linear.default
 torch.library.register_autograd(quantized_linear, _refuse_gradient, lib=_library)

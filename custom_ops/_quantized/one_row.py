@@ -9,19 +9,19 @@ two bytes, and no weight is ever converted. A value loses only what lies 15 bits
 import triton
 import triton.language as tl
 
-from graphcomp.custom_ops._quantized.kernels import EXPONENT, beside, magnitudes, quantize
+from graphcomp.custom_ops._quantized.kernels import EXPONENT, concat, magnitudes, quantize
 from graphcomp.custom_ops._tiles import INTERPRETED
 
 
 @triton.jit
 def in_lanes(
-    vector: tl.tensor, SCHEME: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr
+    vector: tl.tensor, FORMAT: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr
 ) -> tl.tensor:
     """`[LANES, 16]`, or `[LANES, 32]` with the columns of the low nibbles first. Zero past K."""
     lane = tl.arange(0, LANES)
-    if SCHEME == "w4a8":
+    if FORMAT.bits == 4:
         start = lane // (GROUP // 32) * GROUP + lane % (GROUP // 32) * 16
-        value = beside(_sixteen(vector, start, K), _sixteen(vector + GROUP // 2, start, K))
+        value = concat(_sixteen(vector, start, K), _sixteen(vector + GROUP // 2, start, K))
     else:
         value = _sixteen(vector, lane * 16, K)
     return value
@@ -31,7 +31,7 @@ def in_lanes(
 def _sixteen(vector: tl.tensor, start: tl.tensor, K: tl.constexpr) -> tl.tensor:
     # In one load, Triton would spread them over two threads.
     places, inside = vector + start[:, None] + tl.arange(0, 8)[None, :], start[:, None] < K
-    return beside(tl.load(places, inside, 0.0), tl.load(places + 8, inside, 0.0))
+    return concat(tl.load(places, inside, 0.0), tl.load(places + 8, inside, 0.0))
 
 
 @triton.jit
@@ -39,7 +39,7 @@ def fetch(
     weight: tl.tuple,  # pointers to the values, scales and offsets
     row: tl.tensor,
     is_wanted: tl.tensor,
-    SCHEME: tl.constexpr,
+    FORMAT: tl.constexpr,
     K: tl.constexpr,
     GROUP: tl.constexpr,
     LANES: tl.constexpr,
@@ -47,7 +47,7 @@ def fetch(
     ROW_STEP: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """ROWS rows from `row`: their words `[ROWS, 4 * LANES]`, and any groups' scales and offsets, by lane."""
-    COLUMNS: tl.constexpr = 32 if SCHEME == "w4a8" else 16
+    COLUMNS: tl.constexpr = 32 if FORMAT.bits == 4 else 16
     WORDS: tl.constexpr = K // COLUMNS * 4
     rows, word, lane = tl.arange(0, ROWS)[:, None] * ROW_STEP, tl.arange(0, 4 * LANES), tl.arange(0, LANES)
     words = weight[0].to(tl.pointer_type(tl.int32)) + row.to(tl.int64) * WORDS + word[None, :] + rows * WORDS
@@ -57,7 +57,7 @@ def fetch(
     if GROUP < K:
         group = row * (K // GROUP) + tl.minimum(lane // (GROUP // COLUMNS), K // GROUP - 1)
         fetched += (_by_row(weight[1] + group, is_wanted, ROWS, ROW_STEP * K // GROUP),)
-        if SCHEME == "w8a16":
+        if FORMAT.has_offsets:
             fetched += (_by_row(weight[2] + group, is_wanted, ROWS, ROW_STEP * K // GROUP),)
     return fetched
 
@@ -77,7 +77,7 @@ def prepare(
     x: tl.tensor,  # [K]
     gain: tl.tensor,  # from `in_lanes`, or 1
     input_scale: tl.tensor,
-    SCHEME: tl.constexpr,
+    FORMAT: tl.constexpr,
     K: tl.constexpr,
     GROUP: tl.constexpr,
     LANES: tl.constexpr,
@@ -85,15 +85,15 @@ def prepare(
     EPS: tl.constexpr,
 ) -> tuple[tuple[tl.tensor, ...], tl.tensor, tl.tensor]:
     """The input as pairs of int16, then each lane's sum of them, and what one of them is worth."""
-    x = in_lanes(x, SCHEME, K, GROUP, LANES)
+    x = in_lanes(x, FORMAT, K, GROUP, LANES)
     value, scale = x.to(tl.float32), 1.0
     if RMS:
         value *= tl.rsqrt(tl.sum(tl.sum(value * value, 1)) / K + EPS)
         value = (value * gain).to(x.dtype).to(tl.float32)
-    if SCHEME != "w8a16":
+    if FORMAT.activations is not None:
         peak = tl.max(tl.max(magnitudes(value), 1)).to(tl.float32, bitcast=True)
-        value, scale = quantize(value, peak, input_scale, SCHEME)
-    if SCHEME == "w8a8":
+        value, scale = quantize(value, peak, input_scale, FORMAT)
+    if FORMAT.activations == "int8":
         power = tl.full((LANES,), (127 + 14) << 23, tl.int32)
     else:
         power = tl.maximum(tl.max(magnitudes(value), 1) & EXPONENT, 15 << 23)
@@ -101,12 +101,12 @@ def prepare(
     whole = (value * inverse[:, None] + 1.5 * 2.0**23).to(tl.int32, bitcast=True)  # in its low bits
     even, odd = tl.split(tl.reshape(whole, (LANES, x.shape[1] // 2, 2)))
     packed = even & 0xFFFF | odd << 16
-    if SCHEME == "w4a8":
+    if FORMAT.bits == 4:
         low, high = tl.split(tl.permute(tl.reshape(packed, (LANES, 2, 8)), (0, 2, 1)))
         pairs = _by_word(low) + _by_word(high)
     else:
         pairs = _by_word(packed)
-    ones = tl.full(pairs[0].shape, 0x11111111 if SCHEME == "w4a8" else 0x01010101, tl.int32)
+    ones = tl.full(pairs[0].shape, 0x11111111 if FORMAT.bits == 4 else 0x01010101, tl.int32)
     return (
         pairs,
         _lane_products(ones, pairs),
@@ -130,7 +130,7 @@ def product(
     j: tl.tensor,
     u: tl.tuple,  # what `fetch` gave for those
     v: tl.tuple,
-    SCHEME: tl.constexpr,
+    FORMAT: tl.constexpr,
     K: tl.constexpr,
     GROUP: tl.constexpr,
     PAIRED: tl.constexpr,
@@ -138,22 +138,22 @@ def product(
     ROW_STEP: tl.constexpr,
     WARPS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Products `[BN, 1]`. Each burst of rows is fetched while the one before is multiplied."""
+    """Products `[BN, 1]`. Each batch of rows is fetched while the one before is multiplied."""
     ROWS: tl.constexpr = u[0].shape[0]
     LANES: tl.constexpr = u[0].shape[1] // 4
     if GROUP == K:  # asked for now, so that their latency passes during the product
-        a_scales, a_shifts = _row_terms(first, i + tl.arange(0, BN) * ROW_STEP, held, SCHEME)
-        b_scales, b_shifts = _row_terms(second, j + tl.arange(0, BN) * ROW_STEP, held, SCHEME)
+        a_scales, a_shifts = _row_terms(first, i + tl.arange(0, BN) * ROW_STEP, held, FORMAT)
+        b_scales, b_shifts = _row_terms(second, j + tl.arange(0, BN) * ROW_STEP, held, FORMAT)
     a = tl.zeros((WARPS, BN), tl.float32)
     b = a
     for at in range(0, BN, ROWS):
         ahead, is_wanted = (at + ROWS) * ROW_STEP, at + ROWS < BN
-        next_u = fetch(first, i + ahead, is_wanted, SCHEME, K, GROUP, LANES, ROWS, ROW_STEP)
+        next_u = fetch(first, i + ahead, is_wanted, FORMAT, K, GROUP, LANES, ROWS, ROW_STEP)
         if PAIRED:
-            next_v = fetch(second, j + ahead, is_wanted, SCHEME, K, GROUP, LANES, ROWS, ROW_STEP)
-        a, u = _add_rows(a, at, u, held, SCHEME), next_u
+            next_v = fetch(second, j + ahead, is_wanted, FORMAT, K, GROUP, LANES, ROWS, ROW_STEP)
+        a, u = _add_rows(a, at, u, held, FORMAT), next_u
         if PAIRED:
-            b, v = _add_rows(b, at, v, held, SCHEME), next_v
+            b, v = _add_rows(b, at, v, held, FORMAT), next_v
     a, b = tl.sum(a, 0), tl.sum(b, 0)
     if GROUP == K:
         a, b = (a + a_shifts) * a_scales, (b + b_shifts) * b_scales
@@ -162,10 +162,10 @@ def product(
 
 @triton.jit
 def _row_terms(
-    weight: tl.tuple, rows: tl.tensor, held: tl.tuple, SCHEME: tl.constexpr
+    weight: tl.tuple, rows: tl.tensor, held: tl.tuple, FORMAT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The scales of whole rows, and what their offsets add to a product."""
-    shifts = tl.load(weight[2] + rows) * tl.sum(tl.sum(held[1] * held[2], 1)) if SCHEME == "w8a16" else 0.0
+    shifts = tl.load(weight[2] + rows) * tl.sum(tl.sum(held[1] * held[2], 1)) if FORMAT.has_offsets else 0.0
     return tl.load(weight[1] + rows), shifts
 
 
@@ -175,7 +175,7 @@ def _add_rows(
     at: tl.tensor,  # where among the BN these rows start
     fetched: tl.tuple,
     held: tl.tuple,
-    SCHEME: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> tl.tensor:
     """Each warp adds up its own lanes, so that no thread waits for another warp until all rows are done."""
     words = fetched[0]
@@ -183,7 +183,7 @@ def _add_rows(
     ROWS: tl.constexpr = words.shape[0]
     WARPS: tl.constexpr = totals.shape[0]
     products = _lane_products(words, pairs)
-    if SCHEME == "w4a8":
+    if FORMAT.bits == 4:
         products -= 8 * sums
     values = products.to(tl.float32)
     if len(fetched) > 2:
@@ -216,17 +216,9 @@ def _dot(
             byte, pair = words << (24 - 8 * index) >> 24, front if index < 2 else back
             total += (byte if SIGNED else byte & 255) * (pair << (16 - index % 2 * 16) >> 16)
     else:
-        BYTE: tl.constexpr = "s32" if SIGNED else "u32"
+        TYPES: tl.constexpr = "s32.s32" if SIGNED else "s32.u32"
         total = tl.inline_asm_elementwise(
-            "{ .reg .b32 t; dp2a.lo.s32."
-            + BYTE
-            + " t, $2, $1, $4; dp2a.hi.s32."
-            + BYTE
-            + " $0, $3, $1, t; }",
-            "=r,r,r,r,r",
-            [words, front, back, total + tl.zeros_like(words)],
-            tl.int32,
-            True,
-            1,
-        )
+            "{ .reg .b32 t; dp2a.lo." + TYPES + " t, $2, $1, $4; dp2a.hi." + TYPES + " $0, $3, $1, t; }",
+            "=r,r,r,r,r", [words, front, back, total + tl.zeros_like(words)], tl.int32, True, 1,
+        )  # fmt: skip
     return total

@@ -116,7 +116,7 @@ class Learning(nn.Module):
 def overwrite(weight: torch.Tensor, y: torch.Tensor) -> None:
     # One of our own kernels, which lets its successor start at once.
     config = layer.LayerConfig(strides=(2048,), prefetch=True)
-    operands = layer.Operands(y[:1], [SOURCE[0]], [], None, None, None, [])
+    operands = layer.Operands(y[:1], [SOURCE[0]])
     run.run(operands, config, tiles.choose(tiles.Shape.of(operands, config)), outputs=[weight[:1]])
 
 

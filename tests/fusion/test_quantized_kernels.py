@@ -7,8 +7,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from graphcomp.custom_ops._fusion import layer
+from graphcomp.custom_ops import QuantizedLinear
+from graphcomp.custom_ops._fusion import layer, op
 from graphcomp.custom_ops._fusion.kernels import run
+from graphcomp.custom_ops._quantized import formats, linear
 from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 from tests.fusion.decoders import DEVICE
 from tests.fusion.tilings import any_tiles
@@ -16,7 +18,11 @@ from tests.ops.test_portability import ROOT, python
 
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
 MANY = 130 if DEVICE == "cuda" else 2  # the interpreter takes its time over each row
-FORMATS = [("w8a8", None), ("w8a16", None), ("w8a16", 64), ("w4a8", 128), ("w4a8", 64), ("fp8", 128)]
+FORMATS = [  # of each format, its default and its smallest group
+    (name, size)
+    for name, each in formats.FORMATS.items()
+    for size in dict.fromkeys((each.group_sizes[0], each.group_sizes[-1]))
+]
 
 
 def make(scheme, group, rows, epilogue, depth=256, width=64, dtype=HALF, norm="", static=False, **config):
@@ -37,7 +43,7 @@ def make(scheme, group, rows, epilogue, depth=256, width=64, dtype=HALF, norm=""
         tables=list(random(rows, 4, 16).unbind(1)) if epilogue == "rope" else [],
         scales=[weight.scales for weight in weights],
         offsets=[weight.offsets + 0.25 for weight in weights if weight.offsets is not None],
-        input_scale=torch.tensor([0.02], device=DEVICE) if static and scheme != "w8a16" else None,
+        input_scale=torch.tensor([0.02], device=DEVICE) if static and weights[0].format.activations else None,
     )
     return operands, layer.LayerConfig(
         strides=(width, width, width + 32)[: 3 if epilogue == "rope" else 1],
@@ -94,6 +100,24 @@ def test_any_layer_matches_its_reference_with_any_tiles(format, rows, epilogue, 
     assert_matches_reference(*make(*format, rows, epilogue, **rest), pick)
 
 
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_new_format_needs_only_its_row_in_the_table(monkeypatch, rows):
+    symmetric = formats.WeightFormat("symmetric", "int8", None, (64,), scale_dtype=torch.float16)
+    monkeypatch.setitem(formats.FORMATS, "symmetric", symmetric)
+    assert_matches_reference(*make("symmetric", 64, rows, "gate"))
+
+
+def test_a_layer_that_no_compiler_has_fused_takes_the_kernel_on_a_gpu(monkeypatch):
+    module = QuantizedLinear.from_linear(torch.nn.Linear(128, 64).to(DEVICE), "w8a16")
+    args = torch.randn(1, 128, device=DEVICE), *module.weight.packed, module.bias, "w8a16"
+    expected = linear.reference(*args)
+    monkeypatch.setattr(op, "has_kernels", lambda device: True)
+    monkeypatch.delattr(linear, "linear_reference")
+
+    on_a_gpu = torch.DispatchKeySet(torch.DispatchKey.CUDA)
+    torch.testing.assert_close(linear.quantized_linear.redispatch(on_a_gpu, *args), expected)
+
+
 def test_rows_past_the_first_block_are_computed_too():
     assert_matches_reference(*make("w8a16", None, 20, "rope", depth=64, dtype=torch.float32))  # blocks of 16
 
@@ -109,7 +133,7 @@ def test_activations_round_exactly_as_the_reference_does(scheme, peak, rows):
     large[0] = peak
     small = halves * 2.0**-9 if scheme == "w4a8" else halves
     x = torch.stack((large, small, -large, small)).flatten().repeat(rows, 1)  # no lane holds both kinds
-    operands = layer.Operands(x.to(DEVICE), [weight.values], [], None, None, None, [], [weight.scales])
+    operands = layer.Operands(x.to(DEVICE), [weight.values], scales=[weight.scales])
     config = layer.LayerConfig(strides=(128,), scheme=scheme)
     torch.testing.assert_close(compute(operands, config), layer.reference(operands, config), rtol=0, atol=0)
 

@@ -11,7 +11,7 @@ import torch
 
 from graphcomp import GraphcompError, GraphcompWarning
 from graphcomp._cli import measure
-from graphcomp.custom_ops._quantized import schemes
+from graphcomp.custom_ops._quantized import formats
 from graphcomp.models import _checkpoint, _memory
 from graphcomp.models._config import read_config
 from graphcomp.models._quantization import WeightOptions
@@ -289,7 +289,7 @@ def test_the_floor_counts_quantised_bytes_and_the_chosen_experts(sources, load):
             r"w4a8, 128, does not divide the 192 input channels of .*down_proj.*group_size=64",
         ),
         ({"quantize": "w4a8", "group_size": 48}, "group_size must be 128 or 64, got 48"),
-        ({"quantize": "w8a8", "group_size": 64}, "group_size needs quantize='w8a16' or 'w4a8'"),
+        ({"quantize": "w8a8", "group_size": 64}, "group_size needs quantize to be w8a16 or w4a8"),
         ({"group_size": 64}, "group_size needs"),
     ],
     ids=str,
@@ -306,7 +306,7 @@ def test_a_quantised_checkpoint_is_not_quantised_again(written, load):
 
 
 def test_a_gpu_without_fp8_is_refused(written, sources, monkeypatch):
-    monkeypatch.setattr(schemes, "has_kernels", lambda device: True)
+    monkeypatch.setattr(formats, "has_kernels", lambda device: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "A100")
     gpu, plain = torch.device("cuda", 0), read_config(sources["Llama"])

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 from graphcomp.custom_ops._moe.experts import Experts, _tensors
 from graphcomp.custom_ops._moe.layer import Layer
-from graphcomp.custom_ops._quantized.schemes import Packed
+from graphcomp.custom_ops._quantized.formats import FORMATS, Packed
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -42,7 +42,7 @@ def make(kind, count=4, hidden=128, inner=128, dtype=torch.float32, device=DEVIC
 
 def layer_of(experts):
     w13, w2 = Packed(*_tensors(experts.w13)), Packed(*_tensors(experts.w2))
-    return Layer(w13, w2, experts.scheme, experts.first_expert, experts.routed_scaling_factor)
+    return Layer(w13, w2, FORMATS.get(experts.scheme), experts.first_expert, experts.routed_scaling_factor)
 
 
 def routing(tokens, top_k, low, high, device=DEVICE):

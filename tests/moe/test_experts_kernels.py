@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphcomp.custom_ops._moe.experts import Experts
-from graphcomp.custom_ops._moe.layer import Real, reference
+from graphcomp.custom_ops._moe.layer import RealRows, reference
 from graphcomp.custom_ops._moe.routing import route, route_reference
 from tests.moe.experts_rig import DEVICE, KINDS, assert_near, layer_of, make, routing, written_out
 
@@ -34,7 +34,7 @@ def test_padding_that_holds_nan_reads_no_expert_and_changes_no_real_row(kind):
     (experts.w13 if kind == "float" else experts.w13.scales)[2] = torch.nan
 
     padded = agree(
-        experts, kind, x, weights, ids, Real(torch.ones(1, dtype=torch.int32, device=DEVICE), span=3)
+        experts, kind, x, weights, ids, RealRows(torch.ones(1, dtype=torch.int32, device=DEVICE), span=3)
     )
     assert torch.equal(padded[:3], agree(experts, kind, x[:3], weights[:3], ids[:3]))
     assert not padded[[1, 3, 4]].any()

@@ -57,6 +57,7 @@ def linear_kernel(
     arrivals: tl.tensor,  # [tiles], int64, likewise
     rows: tl.tensor,
     CONFIG: tl.constexpr,  # a `LayerConfig`
+    FORMAT: tl.constexpr,  # a `WeightFormat`, or None for floating weights
     SIZES: tl.constexpr,
     TILES: tl.constexpr,
     RMS: tl.constexpr,  # x is one row, and has yet to go through its RMS norm
@@ -66,7 +67,6 @@ def linear_kernel(
     # local for a record's field that goes into a shape, or that is passed on as text.
     K: tl.constexpr = SIZES.depth
     GROUP: tl.constexpr = SIZES.group_size
-    SCHEME: tl.constexpr = CONFIG.scheme
     BM: tl.constexpr = TILES.block_m
     BN: tl.constexpr = TILES.block_n
     BK: tl.constexpr = TILES.block_k
@@ -86,10 +86,10 @@ def linear_kernel(
     n = tile * BN + tl.arange(0, BN)
     first, second = paired_columns(n, CONFIG)
     start = tl.program_id(1) * SPAN
-    PACKING: tl.constexpr = 2 if SCHEME == "w4a8" else 1
+    PACKING: tl.constexpr = 1 if FORMAT is None else 8 // FORMAT.bits
     first_rows = weight + first.to(tl.int64) * (K // PACKING)  # [BN]
     second_rows = (weights.data[1] if CONFIG.gated else weight) + second.to(tl.int64) * (K // PACKING)
-    if SCHEME != "":
+    if FORMAT is not None:
         # Pointers to values, scales and offsets. Scales stand in for offsets that are never read.
         scales, offsets = weights.scales, weights.scales if weights.offsets is None else weights.offsets
         one = weight, _pick(part, scales), scales[0] if weights.offsets is None else _pick(part, offsets)
@@ -100,18 +100,18 @@ def linear_kernel(
 
     # Ask for the first weights, u and v, and the norm's gain, g. Then wait for the kernel before.
     gain = prologue.gain
-    if BM == 1 and SCHEME != "":
+    if BM == 1 and FORMAT is not None:
         STEP: tl.constexpr = 2 if CONFIG.rotated > 0 and CONFIG.interleaved else 1  # between rows of weights
         i, j = paired_columns(tile * BN, CONFIG)  # a tile never spans two heads
-        u = one_row.fetch(one, i, True, SCHEME, K, GROUP, LANES, TILES.rows_per_load, STEP)
-        v = one_row.fetch(other, j, True, SCHEME, K, GROUP, LANES, TILES.rows_per_load, STEP) if PAIRED else u
-        g: tl.tensor = one_row.in_lanes(gain, SCHEME, K, GROUP, LANES) if gain is not None else 1.0
-    HELD: tl.constexpr = BK if BM == 1 and SCHEME == "" else 0  # columns that wait in registers
+        u = one_row.fetch(one, i, True, FORMAT, K, GROUP, LANES, TILES.rows_per_load, STEP)
+        v = one_row.fetch(other, j, True, FORMAT, K, GROUP, LANES, TILES.rows_per_load, STEP) if PAIRED else u
+        g: tl.tensor = one_row.in_lanes(gain, FORMAT, K, GROUP, LANES) if gain is not None else 1.0
+    HELD: tl.constexpr = BK if BM == 1 and FORMAT is None else 0  # columns that wait in registers
     if PDL and CONFIG.prefetch and TILES.l2_prefetch > 0 and K > HELD:
         _prefetch(first_rows + HELD, TILES.l2_prefetch, SPAN // PACKING - HELD)
         if PAIRED:
             _prefetch(second_rows + HELD, TILES.l2_prefetch, SPAN // PACKING - HELD)
-        if SCHEME != "":
+        if FORMAT is not None:
             _prefetch(first_weights[1], 128, K // GROUP)
             if PAIRED:
                 _prefetch(second_weights[1], 128, K // GROUP)
@@ -137,16 +137,16 @@ def linear_kernel(
 
     # The products, [BN, BM] each: a for the first column of each pair, and b for the second.
     OFFSET: tl.constexpr = CONFIG.gain_offset
-    if BM == 1 and SCHEME != "":
+    if BM == 1 and FORMAT is not None:
         if gain is not None:
             g = g.to(tl.float32) + OFFSET if OFFSET != 0 else g.to(tl.float32)
-        held = one_row.prepare(x, g, prologue.input_scale, SCHEME, K, GROUP, LANES, RMS, CONFIG.eps)
-        a, b = one_row.product(held, one, other, i, j, u, v, SCHEME, K, GROUP, PAIRED, BN, STEP, TILES.warps)
-    elif SCHEME != "":
+        held = one_row.prepare(x, g, prologue.input_scale, FORMAT, K, GROUP, LANES, RMS, CONFIG.eps)
+        a, b = one_row.product(held, one, other, i, j, u, v, FORMAT, K, GROUP, PAIRED, BN, STEP, TILES.warps)
+    elif FORMAT is not None:
         row = top + tl.arange(0, BM)
         a, b = product(
             x + row * SIZES.x_stride, prologue.row_stats + row, row < rows, first_weights, second_weights,
-            start, rows, SCHEME, K, SPAN, GROUP, PAIRED, BK, TILES.stages,
+            start, rows, FORMAT, K, SPAN, GROUP, PAIRED, BK, TILES.stages,
         )  # fmt: skip
     elif BM == 1:
         a, b, squares = with_one_row(x, u, v, g, first_rows, second_rows, gain, K, OFFSET, PAIRED, BK)
@@ -161,7 +161,7 @@ def linear_kernel(
     if is_last:
         if BM > 64:
             loaded = load_operands(epilogue, m, n, live, CONFIG, SIZES)
-        if RMS and SCHEME == "":
+        if RMS and FORMAT is None:
             scale = tl.rsqrt(squares / K + CONFIG.eps)[None, :]
             a, b = a * scale, b * scale
         if weights.biases is not None:

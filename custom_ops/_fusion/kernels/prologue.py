@@ -32,7 +32,7 @@ def prologue_kernel(
     rows: tl.tensor,
     K: tl.constexpr,
     X_STRIDE: tl.constexpr,
-    SCHEME: tl.constexpr,
+    FORMAT: tl.constexpr,
     GROUP: tl.constexpr,
     NORM: tl.constexpr,
     EPS: tl.constexpr,
@@ -55,8 +55,8 @@ def prologue_kernel(
         value = tl.where(k < K, value - tl.sum(value) / K, 0.0)
     if NORM != "":
         value = value * tl.rsqrt(tl.sum(value * value) / K + EPS) * scale + offset
-    if SCHEME == "":
+    if FORMAT is None:
         tl.store(out + row * K + k, value, k < K)
     else:
         value = value.to(x.dtype.element_ty).to(tl.float32)
-        store_row(value, out + row * K, row_stats + row, input_scale, rows, SCHEME, K, GROUP)
+        store_row(value, out + row * K, row_stats + row, input_scale, rows, FORMAT, K, GROUP)

@@ -13,6 +13,7 @@ from graphcomp.custom_ops._fusion.kernels.linear import Sizes, Weights, linear_k
 from graphcomp.custom_ops._fusion.kernels.prologue import Prologue, prologue_kernel
 from graphcomp.custom_ops._fusion.kernels.tile_tables import Tiles
 from graphcomp.custom_ops._fusion.layer import LayerConfig, Operands, empty_outputs
+from graphcomp.custom_ops._quantized.kernels import empty_rows
 
 _BAND = 16  # blocks of rows that pass over the weights together
 
@@ -24,15 +25,15 @@ def run(
     (rows, depth), outputs = x.shape, outputs or empty_outputs(operands, config)
     groups, pdl = scales[0].shape[1] if scales else 1, dependent_launch(x.device)
     inner_norm = config.norm == "rms" and shift is None and tiles.block_m == 1
-    scheme = config.scheme if tiles.block_m > 1 else ""  # one row is quantised where it is multiplied
+    format = config.format if tiles.block_m > 1 else None  # one row is quantised where it is multiplied
     row_stats = None
-    if scheme or (config.norm and not inner_norm):
-        raw, x = x, x.new_empty((rows, depth), dtype=x.dtype if scheme in ("", "w8a16") else torch.int8)
-        row_stats = x.new_empty((1 + groups, rows), dtype=torch.float32) if scheme else None
+    if format or (config.norm and not inner_norm):
+        raw = x
+        x, row_stats = empty_rows(x, format, groups) if format else (x.new_empty(x.shape), None)
         width = power_of_two(depth)
         launch(
             prologue_kernel, (rows,), raw, gain, shift, input_scale, x, row_stats, rows,
-            K=depth, X_STRIDE=raw.stride(0), SCHEME=scheme, GROUP=depth // groups,
+            K=depth, X_STRIDE=raw.stride(0), FORMAT=format, GROUP=depth // groups,
             NORM=config.norm, EPS=config.eps, GAIN_OFFSET=config.gain_offset,
             BK=width, PREFETCH=config.prefetch, PDL=pdl, num_warps=min(16, max(1, width // 256)),
         )  # fmt: skip
@@ -62,7 +63,7 @@ def run(
         Prologue(gain if inner_norm else None, input_scale, row_stats),
         Epilogue(residual, tuple(tables) or None),
         partials, arrivals, rows,
-        CONFIG=config, SIZES=sizes, TILES=tiles, RMS=inner_norm, PDL=pdl,
+        CONFIG=config, FORMAT=config.format, SIZES=sizes, TILES=tiles, RMS=inner_norm, PDL=pdl,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return outputs

@@ -100,23 +100,23 @@ def _one(block_n: int, rows_per_load: int, block_k: int = 1024) -> Tiles:
 
 
 _ONE_ROW_OF_BYTES = _roles(_one(8, 2), _one(16, 2), _one(16, 8, 512), _one(32, 4))
-# By scheme, then likewise.
+# By `WeightFormat.product`, then likewise.
 QUANTIZED: dict[str, dict[int, dict[str, dict[float, Tiles]]]] = {
-    "w8a8": {
+    "int8 x int8": {
         1: _ONE_ROW_OF_BYTES,
         16: _roles(_few(256, 4, 1), _few(256, 4, 1), _few(256, 3), _few(256, 4)),
         64: _roles(_few(256, 3, 1), _few(128, 4), _few(256, 3, 1), _few(256, 3)),
         256: _roles(_many(64, 128), _many(64, 128), _many(64, 128, 4), _many(64, 128, 4)),
         MANY_ROWS: _roles(_many(64, 128), _many(64, 128), _many(128, 128), _many(128, 128)),
     },
-    "w8a16": {
+    "int8 x float": {
         1: _ONE_ROW_OF_BYTES,
         16: _roles(_few(256, 3, 1), _few(256, 3, 1), _few(256, 3, 1), _few(256, 4)),
         64: _roles(_few(128, 4, 1), _few(128, 3), _few(128, 4, 1), _few(128, 4)),
         256: _roles(_many(64, 64, 4), _many(64, 64), _many(64, 64, 4), _many(64, 64, 4)),
         MANY_ROWS: _roles(_many(64, 64), _many(64, 64), _many(128, 64), _many(128, 64)),
     },
-    "w4a8": {
+    "int4 x e4m3": {
         1: _roles(_one(8, 4), _one(32, 4), _one(8, 8), _one(32, 4)),
         16: _roles(_few(256, 4), _few(512, 3), _few(256, 4), _few(512, 3)),
         64: _roles(_few(256, 4, 1), _few(256, 3), _few(256, 4, 1), _few(256, 4)),

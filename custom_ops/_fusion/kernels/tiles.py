@@ -10,7 +10,7 @@ from torch import Tensor
 from graphcomp._compiler.launch import power_of_two
 from graphcomp.custom_ops._fusion.kernels.tile_tables import FLOATING, MANY_ROWS, QUANTIZED, Tiles
 from graphcomp.custom_ops._fusion.layer import LayerConfig, Operands
-from graphcomp.custom_ops._quantized.schemes import SCHEMES, check_device
+from graphcomp.custom_ops._quantized.formats import WeightFormat, check_device
 
 COLUMN_STEP = 32  # every part's width is a multiple of this
 DEPTH_STEP = 64
@@ -31,38 +31,31 @@ class Shape(NamedTuple):
     role: str  # "rope", "gated", "wide" or "plain"
     dtype: torch.dtype
     device: torch.device
-    scheme: str = ""
+    format: WeightFormat | None = None
     group: int = 0  # columns of a quantised weight that share a scale
     half_head: int = 0
 
     @property
     def is_grouped(self) -> bool:
-        return self.scheme in ("w4a8", "fp8") or 0 < self.group < self.depth
+        return self.format is not None and self.format.sums_by_group(self.group, self.depth)
 
     @classmethod
     def of(cls, operands: Operands, config: LayerConfig) -> "Shape":
         x, (rows, depth) = operands.x, operands.x.shape
         weights = operands.weights[: len(config.strides)]
         widths = tuple([weight.shape[0] // (2 if config.rotated else 1) for weight in weights])
-        role = (
-            "rope"
-            if config.rotated
-            else "gated"
-            if config.gated
-            else "wide"
-            if sum(widths) >= _WIDE
-            else "plain"
-        )
-        if not config.scheme:
+        role = "rope" if config.rotated else "gated" if config.gated else "plain"
+        role = "wide" if role == "plain" and sum(widths) >= _WIDE else role
+        if (format := config.format) is None:
             rows = 1 if rows == 1 else max(8, power_of_two(rows))
             return cls(rows, widths, depth, role, x.dtype, x.device)
         # One row is held in registers as int16, which suits neither e4m3 weights nor unrounded float32.
-        is_held = rows == 1 and depth <= MAX_NORM_DEPTH * 2 and config.scheme != "fp8"
-        is_held = is_held and (config.scheme, x.dtype) != ("w8a16", torch.float32)
+        is_held = rows == 1 and depth <= MAX_NORM_DEPTH * 2 and format.numbers != "e4m3"
+        is_held = is_held and (format.activations, x.dtype) != (None, torch.float32)
         # With under 16 rows, Triton would emulate FP8.
         rows = 1 if is_held else min(max(16, power_of_two(rows)), MANY_ROWS)
         group = depth // operands.scales[0].shape[1]
-        return cls(rows, widths, depth, role, x.dtype, x.device, config.scheme, group, config.head_size // 2)
+        return cls(rows, widths, depth, role, x.dtype, x.device, format, group, config.head_size // 2)
 
 
 def fits(weight: Tensor) -> bool:
@@ -71,9 +64,9 @@ def fits(weight: Tensor) -> bool:
     return is_floating and _fits(weight.shape[0], weight.shape[1], weight.device)
 
 
-def fits_quantized(stored: list[Tensor], scheme: str) -> bool:
+def fits_quantized(stored: list[Tensor], format: WeightFormat) -> bool:
     """Whether the kernels take a weight, given as the values, scales and any offsets of `Packed`."""
-    width, depth = stored[0].shape[0], stored[0].shape[1] * 8 // SCHEMES[scheme].bits
+    width, depth = stored[0].shape[0], stored[0].shape[1] * 8 // format.bits
     is_dense = all(tensor.is_contiguous() for tensor in stored)
     return is_dense and depth <= MAX_QUANTIZED_DEPTH and _fits(depth, width, stored[0].device)
 
@@ -97,10 +90,10 @@ def most_rows(device: torch.device, dtype: torch.dtype) -> int:
 
 @functools.cache
 def choose(shape: Shape) -> Tiles:
-    if shape.scheme:
-        check_device(shape.scheme, shape.device)
+    if shape.format:
+        check_device(shape.format, shape.device)
     if shape.device.type == "cpu":  # the interpreter's time goes by the number of programs and steps
-        if shape.scheme:
+        if shape.format:
             return _fitted(Tiles(128, 1024, 4), shape)
         return Tiles(math.gcd(64, *shape.widths), DEPTH_STEP, 4, block_m=shape.rows)
     by_depth = _table_for(shape)[shape.role]
@@ -108,9 +101,9 @@ def choose(shape: Shape) -> Tiles:
 
 
 def _table_for(shape: Shape) -> dict[str, dict[float, Tiles]]:
-    # Groups need a second accumulator, as those of 4-bit weights do.
-    scheme = "w4a8" if shape.is_grouped and shape.rows > 1 else shape.scheme
-    table = QUANTIZED[scheme] if scheme else FLOATING
+    table = FLOATING
+    if shape.format:  # Groups need a second accumulator, as those of 4-bit weights do.
+        table = QUANTIZED["int4 x e4m3" if shape.is_grouped and shape.rows > 1 else shape.format.product]
     return next(roles for rows, roles in table.items() if shape.rows <= rows)
 
 
@@ -118,14 +111,14 @@ def _fitted(tiles: Tiles, shape: Shape) -> Tiles:
     """Shrink tiles to a small layer. Split K where wide tiles would leave most of the GPU idle."""
     columns, split_k = math.gcd(tiles.block_n, *shape.widths), 1
     # Groups with offsets take more registers.
-    rows = min(shape.rows, 64 if shape.scheme == "w8a16" and shape.is_grouped else 128)
+    rows = min(shape.rows, 64 if shape.format and shape.format.has_offsets and shape.is_grouped else 128)
     is_gpu = shape.device.type == "cuda"
     sms = torch.cuda.get_device_properties(shape.device).multi_processor_count if is_gpu else 16
     step = shape.group if shape.is_grouped else DEPTH_STEP
     if tiles.block_n == 64 and rows > 1:
         programs = sum(shape.widths) // columns * (shape.rows // rows)
         # One program unpacks its weights too slowly to keep its share of memory busy.
-        most = 2 * sms if shape.scheme and shape.role == "plain" and rows <= 64 else sms
+        most = 2 * sms if shape.format and shape.role == "plain" and rows <= 64 else sms
         split_k = next((n for n in (4, 2) if n * programs <= most and shape.depth % (n * step) == 0), 1)
         split_k = split_k if shape.rows < MANY_ROWS else 1
     depth = power_of_two(shape.depth // split_k)
@@ -136,18 +129,16 @@ def _fitted(tiles: Tiles, shape: Shape) -> Tiles:
         split_k=split_k,
         block_m=rows,
     )
-    if not shape.scheme:
+    if not shape.format:
         return tiles
-    return (
-        _fit_one_row(tiles, shape, sms if is_gpu else 0)
-        if rows == 1
-        else _fit_shared_memory(tiles, shape, step)
-    )
+    if rows == 1:
+        return _fit_one_row(tiles, shape, shape.format, sms if is_gpu else 0)
+    return _fit_shared_memory(tiles, shape, shape.format, step)
 
 
-def _fit_one_row(tiles: Tiles, shape: Shape, sms: int) -> Tiles:
+def _fit_one_row(tiles: Tiles, shape: Shape, format: WeightFormat, sms: int) -> Tiles:
     """A program holds the whole input row in registers, so K decides its number of warps."""
-    lanes = max(32, power_of_two(shape.depth) * SCHEMES[shape.scheme].bits // 128)
+    lanes = max(32, power_of_two(shape.depth) * format.bits // 128)
     warps = min(power_of_two(shape.depth) // tiles.block_k, lanes // 32, 16) or 1
     columns = math.gcd(tiles.block_n, shape.half_head)
     while columns > 4 and sum(shape.widths) // columns < 0.9 * sms:
@@ -161,15 +152,14 @@ def _fit_one_row(tiles: Tiles, shape: Shape, sms: int) -> Tiles:
     )
 
 
-def _fit_shared_memory(tiles: Tiles, shape: Shape, step: int) -> Tiles:
+def _fit_shared_memory(tiles: Tiles, shape: Shape, format: WeightFormat, step: int) -> Tiles:
     """Take whole steps of K, and no more of them at once than shared memory holds."""
-    is_gpu, scheme = shape.device.type == "cuda", SCHEMES[shape.scheme]
-    gpu: Any = is_gpu and torch.cuda.get_device_properties(shape.device)
+    gpu: Any = shape.device.type == "cuda" and torch.cuda.get_device_properties(shape.device)
     shared_bytes = gpu.shared_memory_per_block_optin if gpu else 1 << 16
-    if (shape.scheme, shape.dtype) == ("w8a16", torch.float32):  # which tensor cores would round
+    if (format.activations, shape.dtype) == (None, torch.float32):  # which tensor cores would round
         tiles = tiles._replace(block_n=min(tiles.block_n, 32), block_k=step, stages=2, block_m=16, split_k=1)
-    weights = tiles.block_n * (2 if shape.role in ("rope", "gated") else 1) * scheme.bits // 8
-    each_column = weights + tiles.block_m * (scheme.activations or shape.dtype).itemsize
+    weights = tiles.block_n * (2 if shape.role in ("rope", "gated") else 1) * format.bits // 8
+    each_column = weights + tiles.block_m * (1 if format.activations else shape.dtype.itemsize)
     depth, stages = max(step, math.gcd(tiles.block_k, shape.depth // tiles.split_k)), tiles.stages
     while stages > 1 and stages * depth * each_column > 0.85 * shared_bytes:  # the scales take some too
         depth, stages = (depth // 2, stages) if depth > step else (depth, stages - 1)

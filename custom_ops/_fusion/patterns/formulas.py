@@ -90,29 +90,17 @@ def find_norm(node: fx.Node, dtype: torch.dtype, views: Views) -> Norm | None:
         has_reduced = any(_is_one_of(other, _REDUCTIONS) for other in region)
         if is_input and has_reduced and (norm := _match_norm(node, current, region, vectors, views)):
             return norm
-        is_smooth = (
-            _is_one_of(current, _ARITHMETIC | _REDUCTIONS) or is_view(current) or is_copy(current, dtype)
-        )
-        if not is_smooth and not (
-            current.target is operator.getitem and _is_one_of(current.args[0], _REDUCTIONS)
-        ):
+        op = current.args[0] if current.target is operator.getitem else current
+        if not (_is_one_of(op, _ARITHMETIC | _REDUCTIONS) or is_view(current) or is_copy(current, dtype)):
             break
         frontier.remove(current)
         region.append(current)
         for source in current.all_input_nodes:
-            origins = [
-                other for other in ancestors([source]) if other.op != "call_function" and _is_tensor(other)
-            ]
-            if (
-                origins
-                and all(value_of(other).dim() == 1 for other in origins)
-                and all(_is_vector(n, depth) for n in (source, *origins))
-            ):
-                region += [
-                    other
-                    for other in ancestors([source])
-                    if other.op == "call_function" and _is_tensor(other)
-                ]
+            tensors = list(filter(_is_tensor, ancestors([source])))
+            origins = [other for other in tensors if other.op != "call_function"]
+            are_flat = origins and all(value_of(other).dim() == 1 for other in origins)
+            if are_flat and all(_is_vector(other, depth) for other in (source, *origins)):
+                region += [other for other in tensors if other not in origins]
                 vectors += [other for other in origins if other not in vectors]
             elif not isinstance(value_of(source), (int, *symbolic.SCALARS)):
                 frontier.add(source)
@@ -163,11 +151,8 @@ def _match_norm(
 
 def _epsilons(parts: list[fx.Node]) -> Iterator[float]:
     for part in parts:
-        yield from (
-            value
-            for value in (*part.args, *part.kwargs.values())
-            if isinstance(value, float) and 0 < value < 0.1
-        )
+        values = (*part.args, *part.kwargs.values())
+        yield from (value for value in values if isinstance(value, float) and 0 < value < 0.1)
         if name_of(part) == "_fused_rms_norm" and part.args[3] is None:
             yield torch.finfo(torch.float32).eps
 

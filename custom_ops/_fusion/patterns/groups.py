@@ -67,7 +67,7 @@ def next_group(linears: dict[fx.Node, Linear], views: Views) -> Group:
 
 
 def _input_of(linear: Linear, views: Views) -> object:
-    return views.resolve(linear.x).key, views.text(value_of(linear.x).shape[0]), linear.format
+    return views.resolve(linear.x).key, views.text(value_of(linear.x).shape[0]), linear.launch_key
 
 
 def _epilogues(node: fx.Node, linear: Linear, siblings: list[Linear], views: Views) -> Iterator[Group]:
@@ -91,12 +91,8 @@ def _epilogues(node: fx.Node, linear: Linear, siblings: list[Linear], views: Vie
             other = value_of(residual)
             if isinstance(other, Tensor) and other.dtype == linear.dtype and isinstance(product, fx.Node):
                 shapes = {tuple(map(views.text, value_of(item).shape)) for item in (node, product, residual)}
-                if (
-                    len(shapes) == 1
-                    and _is_contiguous(residual, views)
-                    and (part := columns(product))
-                    and part.linear is linear
-                ):
+                part = len(shapes) == 1 and _is_contiguous(residual, views) and columns(product)
+                if part and part.linear is linear:
                     yield Group([part], outputs, residual=residual)  # type: ignore[arg-type]
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from graphcomp._compiler.effects import name_of, value_of
 from graphcomp.custom_ops._fusion.kernels import tiles
 from graphcomp.custom_ops._fusion.patterns.views import Alias, Views, is_view
+from graphcomp.custom_ops._quantized.formats import FORMATS
 
 QUANTIZED = "graphcomp::_quantized_linear"
 
@@ -42,7 +43,7 @@ class Linear:
         return [node for node in (self.weight, self.scales, self.offsets) if node is not None]
 
     @property
-    def format(self) -> object:
+    def launch_key(self) -> object:
         """Layers can share a launch only if this is equal."""
         return self.scheme, self.input_scale, self.scales and value_of(self.scales).shape[1]
 
@@ -87,7 +88,7 @@ def _is_supported(linear: Linear, views: Views) -> bool:
     is_stored = views.resolve(linear.weight).base.op == "placeholder"
     has_plain_bias = linear.bias is None or _is_bias(linear.bias, linear)
     if linear.scheme:
-        fits = tiles.fits_quantized(stored, linear.scheme)
+        fits = tiles.fits_quantized(stored, FORMATS[linear.scheme])
     else:
         fits = stored[0].stride() == (1, stored[0].shape[0]) and tiles.fits(stored[0])
     return is_stored and x.stride(1) == 1 and has_plain_bias and fits
@@ -96,11 +97,9 @@ def _is_supported(linear: Linear, views: Views) -> bool:
 def _with_added_bias(linear: Linear) -> Linear:
     """`x @ weight.T + bias` is a linear layer too."""
     node = linear.result
-    while (
-        len(node.users) == 1
-        and is_view(user := next(iter(node.users)))
-        and isinstance(value_of(user), Tensor)
-    ):
+    while len(node.users) == 1 and is_view(user := next(iter(node.users))):
+        if not isinstance(value_of(user), Tensor):
+            break
         node = user
     if len(node.users) == 1 and name_of(user := next(iter(node.users))) == "add" and not user.kwargs:
         bias = user.args[1] if user.args[0] is node else user.args[0]

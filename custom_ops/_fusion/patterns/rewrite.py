@@ -133,11 +133,8 @@ class _GraphEditor:
         return node
 
     def _rows(self, node: fx.Node) -> fx.Node:
-        return (
-            node
-            if value_of(node).dim() == 2
-            else self._emit(aten.view.default, node, [-1, value_of(node).shape[-1]])
-        )
+        value = value_of(node)
+        return node if value.dim() == 2 else self._emit(aten.view.default, node, [-1, value.shape[-1]])
 
     def _slice(self, node: fx.Node, dim: int, start: int, stop: int) -> fx.Node:
         is_whole = (start, stop) == (0, value_of(node).shape[dim])

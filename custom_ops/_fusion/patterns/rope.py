@@ -54,26 +54,19 @@ class _Matcher:
         if name_of(node) not in ("cat", "add", "stack") or not isinstance(value_of(node), Tensor):
             return None
         first, second = (self._terms(node, half, may_stack=True) for half in (0, 1))
-        if (
-            not first
-            or not second
-            or sorted(term.sign for term in (*first, *second)) != [-1, 1, 1, 1]
-            or len(first) != 2
-        ):
+        if not first or not second or len(first) != 2:
             return None
-        (b, a), by_offset = (
-            sorted(first, key=lambda term: term.sign),
-            {t.window.storage_offset(): t for t in second},
-        )
+        if sorted(term.sign for term in (*first, *second)) != [-1, 1, 1, 1]:
+            return None
+        b, a = sorted(first, key=lambda term: term.sign)
+        by_offset = {term.window.storage_offset(): term for term in second}
         start, half, step = int(a.window.storage_offset()), a.window.shape[-1], 2 if interleaved else 1
         partner = start + (1 if interleaved else half)
         if b.sign > 0 or b.window.storage_offset() != partner or by_offset.keys() != {start, partner}:
             return None
         terms = (a, b, by_offset[partner], by_offset[start])
-        if (
-            len({(term.window.shape, term.window.stride()) for term in terms}) > 1
-            or a.window.stride(-1) != step
-        ):
+        layouts = {(term.window.shape, term.window.stride()) for term in terms}
+        if len(layouts) > 1 or a.window.stride(-1) != step:
             return None
 
         # Every other dimension steps through heads or through rows, and the rows come in order.
@@ -108,29 +101,20 @@ class _Matcher:
             return None
         alias, name = self._views.resolve(node, self._linear.dtype), name_of(node)
         if alias.base is self._linear.result:
-            return (
-                [_Term(1, _half_of(alias.meta, half))]
-                if half is None or alias.meta.shape[-1] % 2 == 0
-                else None
-            )
+            can_halve = half is None or alias.meta.shape[-1] % 2 == 0
+            return [_Term(1, _half_of(alias.meta, half))] if can_halve else None
         if is_copy(node, self._linear.dtype):
             return self._terms(node.args[0], half)
         if name == "neg":
             return _scaled(self._terms(node.args[0], half), -1)
         if name in ("add", "sub") and not node.kwargs:
-            left, right = (
-                self._terms(node.args[0], half),
-                _scaled(self._terms(node.args[1], half), 1 if name == "add" else -1),
-            )
+            left = self._terms(node.args[0], half)
+            right = _scaled(self._terms(node.args[1], half), 1 if name == "add" else -1)
             return left + right if left and right else None
         if name == "mul":
             for inner, table in (node.args, node.args[::-1]):
-                terms = self._terms(inner, half)
-                if (
-                    terms
-                    and all(term.table is None for term in terms)
-                    and isinstance(value_of(table), Tensor)
-                ):
+                terms, is_table = self._terms(inner, half), isinstance(value_of(table), Tensor)
+                if terms and is_table and all(term.table is None for term in terms):
                     return [term._replace(table=Table(table, half)) for term in terms]
         if (name == "cat" or (name == "stack" and may_stack)) and half is not None:
             parts, dim = node.args[0], (*node.args, node.kwargs.get("dim", 0))[1]
@@ -141,18 +125,12 @@ class _Matcher:
 
     def _table(self, table: Table | None, shape: list[int]) -> tuple[Any, ...] | None:
         """A table's base, offset and strides, if it has an entry for each row and pair that heads share."""
-        if (
-            table is None
-            or self._linear.result in ancestors([table.node])
-            or not value_of(table.node).is_floating_point()
-        ):
+        if table is None or self._linear.result in ancestors([table.node]):
             return None
-        own = (
-            _half_of(self._views.layout(table.node).empty(), table.half)
-            if value_of(table.node).dim()
-            else None
-        )
-        if own is None or [*[1] * (len(shape) - own.dim()), *own.shape] != shape:
+        if not value_of(table.node).is_floating_point() or not value_of(table.node).dim():
+            return None
+        own = _half_of(self._views.layout(table.node).empty(), table.half)
+        if [*[1] * (len(shape) - own.dim()), *own.shape] != shape:
             return None
         alias = self._views.resolve(table.node)
         try:
@@ -170,11 +148,8 @@ class _Matcher:
             and (alias := views.resolve(node, dtype, start)).base is start.base
         ):
             is_whole = alias.meta.numel() == start.meta.numel() and alias.meta.storage_offset() == 0
-            if (
-                is_whole
-                and value_of(node).dtype == dtype
-                and views.layout(node).matches(alias.meta.shape, alias.meta.stride())
-            ):
+            has_layout = views.layout(node).matches(alias.meta.shape, alias.meta.stride())
+            if is_whole and has_layout and value_of(node).dtype == dtype:
                 found = node
             if len(node.users) != 1 or not (is_view(node := next(iter(node.users))) or is_copy(node, dtype)):
                 break

@@ -1,0 +1,143 @@
+"""The weight formats, and what each computes in plain torch.
+
+Users choose a format by its name, the *scheme*. The names appear in `FORMATS` alone: kernels, fusion, experts
+and loaders ask the `WeightFormat` about its fields.
+
+A dynamic activation scale belongs to one token, so neither padding nor a neighbour can change a row.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from graphcomp._compiler.launch import has_kernels
+from graphcomp._errors import GraphcompError
+
+DTYPES = {"int4": torch.int8, "int8": torch.int8, "e4m3": torch.float8_e4m3fn}  # that hold unpacked numbers
+TINY = 1e-10  # stands in for the largest magnitude of a row of zeros
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """How a weight is stored and multiplied. Kernels get it whole, as a compile-time constant."""
+
+    name: str
+    numbers: str  # the type of the weights, from `DTYPES`
+    activations: str | None  # what each token is quantised to; None leaves it floating
+    group_sizes: tuple[int | None, ...]  # columns that may share a scale, the default first; None is a row
+    has_offsets: bool = False  # negated zero points, one beside each scale
+    scale_dtype: torch.dtype = torch.float32
+    at_load: bool = True  # `quantize=` offers it
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.numbers == "int4" else 8
+
+    @property
+    def product(self) -> str:
+        """What the kernels multiply. Formats that agree in this share their code and their tiles."""
+        return f"{self.numbers} x {self.activations or 'float'}"
+
+    def sums_by_group(self, group_size: int, depth: int) -> bool:
+        """Whether a product adds up each group apart. FP8 tensor cores are too coarse for a long sum."""
+        return group_size < depth or self.activations == "e4m3"
+
+
+FORMATS = {
+    each.name: each
+    for each in (
+        WeightFormat("w8a8", "int8", "int8", (None,)),
+        WeightFormat("w8a16", "int8", None, (None, 128, 64), has_offsets=True),
+        WeightFormat("w4a8", "int4", "e4m3", (128, 64)),
+        WeightFormat("fp8", "e4m3", "e4m3", (128, 64), at_load=False),
+    )
+}
+
+
+class Packed(NamedTuple):
+    """The tensors of a logical `[..., N, K]` weight, which is `(unpacked values + offsets) * scales`."""
+
+    values: Tensor  # int8 [..., N, K], which may hold e4m3 bits; or [..., N, K / 2] as `pack` makes it
+    scales: Tensor  # [..., N, groups]
+    offsets: Tensor | None  # like the scales, where the format has them
+    input_scale: Tensor | None  # float32 [1], where the activations' scale is static
+
+    def of_expert(self, index: int) -> "Packed":
+        offsets = None if self.offsets is None else self.offsets[index]
+        return Packed(self.values[index], self.scales[index], offsets, self.input_scale)
+
+
+def format_named(scheme: str) -> WeightFormat:
+    if not isinstance(scheme, str) or scheme not in FORMATS:
+        raise GraphcompError(f"Unknown quantisation scheme {scheme!r}. Use one of {', '.join(FORMATS)}.")
+    return FORMATS[scheme]
+
+
+def schemes_where(test: Callable[[WeightFormat], object]) -> str:
+    """The names of the formats that pass `test`, for a message that says what to use instead."""
+    return " or ".join(name for name, each in FORMATS.items() if test(each))
+
+
+def check_device(format: WeightFormat, device: torch.device) -> None:
+    if format.activations == "e4m3" and has_kernels(device):
+        major, minor = torch.cuda.get_device_capability(device)
+        if (major, minor) < (8, 9):
+            others = schemes_where(lambda each: each.activations != "e4m3")
+            raise GraphcompError(
+                f"{format.name} needs FP8, which {torch.cuda.get_device_name(device)} (compute capability "
+                f"{major}.{minor}) lacks. Use {others}, or a GPU of capability 8.9 or more."
+            )
+
+
+def pack(numbers: Tensor, group_size: int) -> Tensor:
+    """Numbers in [-8, 7], two to a byte, each plus 8.
+
+    A group's first half lies in the low nibbles and its second in the high ones, so that one mask frees a
+    run of neighbouring columns. Read as e4m3, a lone nibble is its own number over 512.
+    """
+    low, high = (numbers + 8).to(torch.uint8).unflatten(-1, (-1, 2, group_size // 2)).unbind(-2)
+    return (low | high << 4).flatten(-2).view(torch.int8)
+
+
+def unpack(weight: Packed, format: WeightFormat) -> Tensor:
+    """The plain numbers `[..., N, K]`, as int8 or e4m3."""
+    if format.bits == 8:
+        return weight.values.view(DTYPES[format.numbers])
+    groups = weight.values.unflatten(-1, (weight.scales.shape[-1], -1))
+    return (torch.cat((groups & 15, groups >> 4 & 15), -1) - 8).flatten(-2)
+
+
+def dequantize(weight: Packed, format: WeightFormat) -> Tensor:
+    """The weight that the numbers stand for, in float32."""
+    groups = unpack(weight, format).float().unflatten(-1, (weight.scales.shape[-1], -1))
+    if weight.offsets is not None:
+        groups += weight.offsets[..., None]
+    return groups.mul_(weight.scales[..., None]).flatten(-2)
+
+
+def quantize_rows(x: Tensor, kind: str, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """`x` as int8 or e4m3 numbers, held in float32, and their scale: the one given, or one for each row."""
+    x, largest = x.float(), 448.0 if kind == "e4m3" else 127.0
+    if scale is None:
+        peak = x.abs().amax(-1, keepdim=True).clamp_min(TINY)
+        scale = peak / torch.full_like(peak, largest)  # a GPU would multiply by a plain number's reciprocal
+    numbers = (x / scale).clamp(-largest, largest)
+    if kind == "e4m3":
+        return numbers.to(DTYPES[kind]).float(), scale
+    whole = numbers.trunc()
+    return whole + ((numbers - whole) * 2).trunc(), scale  # halves go away from zero
+
+
+def linear_reference(x: Tensor, weight: Packed, format: WeightFormat) -> Tensor:
+    """`[..., K]` times an `[N, K]` weight, in float32."""
+    with torch.autocast(x.device.type, enabled=False):
+        if format.activations is None:
+            return F.linear(x.float(), dequantize(weight, format))
+        numbers, scale = quantize_rows(x, format.activations, weight.input_scale)
+        if format.activations == "e4m3":
+            return F.linear(numbers, dequantize(weight, format)) * scale
+        return F.linear(numbers, weight.values.float()) * scale * weight.scales[:, 0]
