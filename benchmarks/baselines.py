@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from graphcomp._cli.measure import Generate
-from graphcomp.models import _checkpoint
-from graphcomp.models._config import ModelConfig, read_config
+from graphcomp._cli.bench.measure import Generate
+from graphcomp.models._architectures.config import ModelConfig
+from graphcomp.models._loading import checkpoint
+from graphcomp.models._loading.config import read_config
 
 
 def transformers_compiled(
@@ -50,9 +51,9 @@ class DenseDecoder(nn.Module):
     def __init__(self, shape: Path, device: torch.device, dtype: torch.dtype, length: int) -> None:
         super().__init__()
         config = read_config(shape)
-        model = _checkpoint.build(config)
-        _checkpoint.materialise(model, device, dtype, length)
-        _checkpoint.randomise(model)
+        model = checkpoint.build(config)
+        checkpoint.materialise(model, device, dtype, length)
+        checkpoint.randomise(model)
         self.embedding, self.layers = model.body.embedding, model.body.layers
         self.norm, self.output = model.head.norm, model.head.output
         self.rotary = nn.Buffer(model.body.rotary)

@@ -11,7 +11,7 @@ import statistics
 import torch
 import transformers
 
-from graphcomp._cli import measure
+from graphcomp._cli.bench import measure
 from graphcomp.models import Engine
 
 

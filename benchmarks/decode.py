@@ -23,9 +23,11 @@ import baselines
 import torch
 
 import graphcomp
-from graphcomp._cli import measure
-from graphcomp.models import Engine, _checkpoint, _memory
-from graphcomp.models._config import read_config
+from graphcomp._cli.bench import measure
+from graphcomp.models import Engine
+from graphcomp.models._engine import memory
+from graphcomp.models._loading import checkpoint
+from graphcomp.models._loading.config import read_config
 
 SHAPES = Path(__file__).parent / "shapes"
 ENGINES: dict[str, dict[str, Any]] = {
@@ -65,12 +67,12 @@ class Job:
         cases = Job(
             self.shape, "graphcomp" if self.contender == "unfused" else self.contender, self.args
         ).cases()
-        block = _memory.BLOCK_SIZE
+        block = memory.BLOCK_SIZE
         return max(batch * -(-(prompt + new) // block) * block for batch, prompt, new in cases)
 
     def memory(self) -> int:
         config, dtype = read_config(self.shape), self.args.dtype
-        weights = sum(weight.numel() for weight in _checkpoint.build(config).parameters())
+        weights = sum(weight.numel() for weight in checkpoint.build(config).parameters())
         return weights * dtype.itemsize + self.cache_tokens() * config.kv_bytes(dtype) + PROCESS_BYTES
 
 
@@ -269,7 +271,7 @@ def main() -> int:
     jobs = [Job(folder, name, args) for folder in folders for name in CONTENDERS if name in args.contenders]
     shared = {**measure.machine(args.device), "dtype": str(args.dtype).removeprefix("torch.")}
     start, failed = time.perf_counter(), False
-    for wave in waves(jobs, 0.97 * _memory.available(args.device)):
+    for wave in waves(jobs, 0.97 * memory.available(args.device)):
         print(f"Compiling: {', '.join(map(str, wave))}", flush=True)
         for job, row in run_wave(wave, args.timeout):
             labels = {"shape": job.shape.name, "contender": job.contender, "read_bandwidth": args.bandwidth}

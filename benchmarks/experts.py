@@ -10,7 +10,7 @@ import sys
 import torch
 from torch import Tensor
 
-from graphcomp._cli.measure import read_bandwidth
+from graphcomp._cli.bench.measure import read_bandwidth
 from graphcomp.custom_ops._moe.experts import Experts
 from graphcomp.custom_ops._moe.routing import route
 

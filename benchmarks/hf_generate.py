@@ -13,7 +13,7 @@ import torch
 import transformers
 
 import graphcomp
-from graphcomp._cli import measure
+from graphcomp._cli.bench import measure
 
 SHAPES = Path(__file__).parent / "shapes"
 SETTINGS = {

@@ -21,7 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import graphcomp
-from graphcomp._cli import measure
+from graphcomp._cli.bench import measure
 from graphcomp.custom_ops import Attention, Batch, KVCache, default_backend
 
 LAYERS, WIDTH, HEAD, BLOCKS = 32, 128, 64, 8

@@ -24,8 +24,8 @@ from torch import Tensor
 import graphcomp
 from graphcomp.custom_ops import Batch, DoubleSparsityBackend
 from graphcomp.models import Engine
-from graphcomp.models._memory import BLOCK_SIZE
-from graphcomp.models._transfer import log_probabilities
+from graphcomp.models._engine.memory import BLOCK_SIZE
+from graphcomp.models._engine.transfer import log_probabilities
 
 PREFILL_CHUNK = 1024
 

@@ -7,7 +7,7 @@ import argparse
 import json
 from pathlib import Path
 
-from graphcomp._cli import plot
+from graphcomp._cli.bench import plot
 
 LABELS = {
     "eager": "PyTorch, eager",

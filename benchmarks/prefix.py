@@ -6,7 +6,7 @@ python benchmarks/prefix.py benchmarks/shapes/llama-3.1-8b
 import argparse
 import statistics
 
-from graphcomp._cli import measure
+from graphcomp._cli.bench import measure
 from graphcomp.models import Engine
 
 WARM_UPS, RUNS = 3, 5

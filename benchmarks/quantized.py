@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from graphcomp._cli import measure
+from graphcomp._cli.bench import measure
 from graphcomp.models import Engine
 
 SHAPES = Path(__file__).parent / "shapes"

@@ -25,7 +25,8 @@ from typing import Any
 import psutil
 import tokenizers
 
-from graphcomp._cli import bench_serving, clients, common, measure, workloads
+from graphcomp._cli import common
+from graphcomp._cli.bench import clients, measure, serving, workloads
 from graphcomp.models import Engine
 from graphcomp.models._text import Tokenizer
 
@@ -85,11 +86,11 @@ class Bench:
             await self.soak(client, warm)
 
     def body(self, sample: workloads.Sample) -> dict[str, Any]:
-        return bench_serving.request_body(PATH, self.model, sample, stream=True, ignore_eos=True)
+        return serving.request_body(PATH, self.model, sample, stream=True, ignore_eos=True)
 
     async def send(self, client: clients.Client, count: int) -> tuple[list[clients.Exchange], float]:
         bodies = [self.body(sample) for sample in self.even[: count * self.args.runs]]
-        exchanges, duration = await bench_serving.send_all(client, PATH, bodies, [0] * len(bodies), count)
+        exchanges, duration = await serving.send_all(client, PATH, bodies, [0] * len(bodies), count)
         if errors := [each.error for each in exchanges if each.error]:
             raise SystemExit(errors[0])
         return exchanges, duration

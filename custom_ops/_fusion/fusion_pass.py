@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from graphcomp._compiler.launch import has_kernels, interpreted
-from graphcomp._compiler.program import Piece
+from graphcomp._codegen.launch import has_kernels, interpreted
+from graphcomp._splitting.program import Piece
 from graphcomp.custom_ops._fusion import op  # noqa: F401 (cached pieces and QuantizedLinear need it registered)
 from graphcomp.custom_ops._fusion.kernels import tiles
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphcomp._compiler import binaries
-from graphcomp._compiler.launch import has_kernels, interpreted
+from graphcomp._codegen import binaries
+from graphcomp._codegen.launch import has_kernels, interpreted
 from graphcomp._errors import GraphcompWarning
 from graphcomp.custom_ops._fusion.kernels import tiles
 from graphcomp.custom_ops._fusion.layer import LayerConfig, Operands, empty_outputs

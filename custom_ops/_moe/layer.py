@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graphcomp._compiler.launch import has_kernels
+from graphcomp._codegen.launch import has_kernels
 from graphcomp.custom_ops._quantized.formats import Packed, WeightFormat, linear_reference
 
 MAX_EXPERTS = 4096  # kernels hold a number for each in their registers

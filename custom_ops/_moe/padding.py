@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphcomp._compiler.launch import has_kernels
+from graphcomp._codegen.launch import has_kernels
 from graphcomp._context import get_forward_context
-from graphcomp.custom_ops._backend import AttentionBackend
-from graphcomp.custom_ops._batch import Batch
+from graphcomp.custom_ops._attention.backend import AttentionBackend
+from graphcomp.custom_ops._attention.batch import Batch
+from graphcomp.custom_ops._attention.tree.backend import TreeBackend
 from graphcomp.custom_ops._moe.layer import RealRows
-from graphcomp.custom_ops._tree.attention import TreeBackend
 
 
 @dataclass

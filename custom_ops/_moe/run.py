@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from graphcomp._compiler.binaries import compiling_ahead
-from graphcomp._compiler.launch import dependent_launch, interpreted, launch, power_of_two
+from graphcomp._codegen.binaries import compiling_ahead
+from graphcomp._codegen.launch import dependent_launch, interpreted, launch, power_of_two
 from graphcomp.custom_ops._moe.kernels import combine_kernel, route_kernel, sort_kernel
 from graphcomp.custom_ops._moe.layer import Layer, RealRows
 from graphcomp.custom_ops._moe.products import product_kernel, rows_kernel

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 
+from graphcomp.custom_ops._attention.tuning import Chip
 from graphcomp.custom_ops._moe.layer import Layer
 from graphcomp.custom_ops._quantized.formats import WeightFormat
-from graphcomp.custom_ops._tuning import Chip
 
 
 class ExpertTiles(NamedTuple):

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graphcomp._compiler.launch import has_kernels
+from graphcomp._codegen.launch import has_kernels
 from graphcomp._errors import GraphcompError
 
 DTYPES = {"int4": torch.int8, "int8": torch.int8, "e4m3": torch.float8_e4m3fn}  # that hold unpacked numbers

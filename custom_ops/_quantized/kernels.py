@@ -9,8 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
+from graphcomp.custom_ops._attention.kernels.tiles import INTERPRETED
 from graphcomp.custom_ops._quantized import formats
-from graphcomp.custom_ops._tiles import INTERPRETED
 
 TINY = tl.constexpr(formats.TINY)
 EXPONENT = tl.constexpr(0x7F800000)  # of a float32

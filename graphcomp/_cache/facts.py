@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from graphcomp._tracing import describe
-from graphcomp._tracing.paths import named_values
+from graphcomp._guards import describe
+from graphcomp._guards.paths import named_values
 
 MAX_DEPTH = 6
 

@@ -3,17 +3,8 @@
 import typer
 from rich.text import Text
 
-from graphcomp._cli import (
-    bench_latency,
-    bench_server_latency,
-    bench_serving,
-    bench_startup,
-    cache,
-    calibrate,
-    explain,
-    generate,
-    serve,
-)
+from graphcomp._cli import cache, calibrate, explain, generate, serve
+from graphcomp._cli.bench import latency, server_latency, serving, startup
 from graphcomp._cli.common import ListCommand, messages
 from graphcomp._errors import GraphcompError
 
@@ -31,10 +22,10 @@ app.command()(serve.serve)
 app.command(context_settings={"allow_interspersed_args": False})(explain.explain)
 app.command()(calibrate.calibrate)
 app.add_typer(bench, name="bench")
-bench.command(cls=ListCommand)(bench_latency.latency)
-bench.command()(bench_serving.serving)
-bench.command(cls=ListCommand)(bench_server_latency.server_latency)
-bench.command()(bench_startup.startup)
+bench.command(cls=ListCommand)(latency.latency)
+bench.command()(serving.serving)
+bench.command(cls=ListCommand)(server_latency.server_latency)
+bench.command()(startup.startup)
 app.add_typer(cache.app, name="cache")
 
 

@@ -12,11 +12,11 @@ import typer
 from graphcomp._cli import common
 from graphcomp._errors import GraphcompError
 from graphcomp.models import Engine
-from graphcomp.models._calibration import LEAST_TOKENS, blocks_of, measure
-from graphcomp.models._calibration_files import digest, encode_channels, encode_scales
-from graphcomp.models._config import read_config
-from graphcomp.models._files import locate
-from graphcomp.models._request import whole
+from graphcomp.models._loading.calibration import LEAST_TOKENS, blocks_of, measure
+from graphcomp.models._loading.calibration_files import digest, encode_channels, encode_scales
+from graphcomp.models._loading.config import read_config
+from graphcomp.models._loading.files import locate
+from graphcomp.models._options import whole
 from graphcomp.models._text import Tokenizer
 
 _MAX_TOKENS = 2**20

@@ -14,9 +14,9 @@ from typer.core import TyperCommand
 from graphcomp._cli import gpu
 from graphcomp._cli.other_models import OtherModel
 from graphcomp.models import Engine
-from graphcomp.models._config import is_known_family
-from graphcomp.models._features import AttentionName, Features
-from graphcomp.models._files import locate
+from graphcomp.models._engine.features import AttentionName, Features
+from graphcomp.models._loading.config import is_known_family
+from graphcomp.models._loading.files import locate
 
 # Names and generated text pass through these, so they interpret nothing.
 results = Console(markup=False, emoji=False, highlight=False)

@@ -14,7 +14,7 @@ import typer
 from graphcomp import _observers
 from graphcomp._cli import common
 from graphcomp._errors import GraphcompWarning
-from graphcomp.models._files import locate
+from graphcomp.models._loading.files import locate
 
 if TYPE_CHECKING:
     from graphcomp._debug.inspector import Inspector

@@ -12,7 +12,7 @@ from graphcomp._cli import common, ranks
 from graphcomp._cli.other_models import OtherModel
 from graphcomp._errors import GraphcompError
 from graphcomp.models import Engine
-from graphcomp.models._request import Settings
+from graphcomp.models._engine.request import Settings
 
 
 @common.engine_flags(without=["max_batch"])

@@ -9,12 +9,13 @@ import torch
 
 import graphcomp
 from graphcomp._errors import GraphcompError
-from graphcomp.models._config import DTYPES, MIXTURES, read_config
-from graphcomp.models._engine import _device
+from graphcomp.models._engine.engine import _device
+from graphcomp.models._engine.features import Features
+from graphcomp.models._engine.request import Settings
 from graphcomp.models._extras import require
-from graphcomp.models._features import Features
-from graphcomp.models._fields import Fields
-from graphcomp.models._request import Settings, whole
+from graphcomp.models._loading.config import DTYPES, MIXTURES, read_config
+from graphcomp.models._loading.fields import Fields
+from graphcomp.models._options import whole
 from graphcomp.models._text import Tokenizer, Transcript
 
 _ENGINE_ONLY = (

@@ -14,7 +14,7 @@ import typer
 from graphcomp._cli import common
 from graphcomp._errors import GraphcompError
 from graphcomp.models._extras import require
-from graphcomp.models._files import locate
+from graphcomp.models._loading.files import locate
 
 if TYPE_CHECKING:
     from graphcomp.models._server.run import Running

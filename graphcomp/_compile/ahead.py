@@ -26,7 +26,7 @@ def importing_dynamo(module: nn.Module, options: Options) -> Iterator[None]:
         return
     thread = threading.Thread(
         target=_clock.with_deep_stack(importlib.import_module),
-        args=["graphcomp._compiler.build"],
+        args=["graphcomp._splitting.build"],
         daemon=True,
     )
     with _clock.without_collection(), _bytecode.ahead():

@@ -16,10 +16,10 @@ from torch import nn
 
 from graphcomp._compile.compiled import Compiled
 from graphcomp._errors import GraphcompError
+from graphcomp._guards.snapshot import STATE
 from graphcomp._options import Options
 from graphcomp._runtime.counters import Stats
 from graphcomp._tracing import dims
-from graphcomp._tracing.survey import STATE
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 

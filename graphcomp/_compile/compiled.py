@@ -18,11 +18,12 @@ from graphcomp._compile.traced import Match
 from graphcomp._compile.traces import Traces
 from graphcomp._compile.untraced import Untraced
 from graphcomp._errors import FirstUseError, GraphcompError, TraceError
+from graphcomp._guards import describe
 from graphcomp._options import Options
 from graphcomp._runtime.probes import Probes
 from graphcomp._runtime.run import Run, active
 from graphcomp._torch import core, patching
-from graphcomp._tracing import describe, dims
+from graphcomp._tracing import dims
 
 _OBSERVED = "It runs uncompiled, because a torch mode, a transform or a global module hook must see every op."
 
@@ -212,7 +213,7 @@ class Compiled:
         if form in self._broken or self.options.strict:
             counters.fall_back(message)
             if self._with_breaks is None:
-                from graphcomp._compile.subgraphs import with_graph_breaks
+                from graphcomp._compile.backend import with_graph_breaks
 
                 self._with_breaks = with_graph_breaks(self.function, self.host)
             # One warning has said that this call is slow, and why.

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from graphcomp import _split_op
 from graphcomp._cache.store import store_at
-from graphcomp._compiler.program import PieceStep, Program
-from graphcomp._compiler.variants import Recipe
+from graphcomp._codegen.variants import Recipe
 from graphcomp._errors import GraphcompError
 from graphcomp._options import Options
 from graphcomp._runtime.counters import Counters
@@ -19,6 +18,7 @@ from graphcomp._runtime.executable import Executable
 from graphcomp._runtime.job import Job
 from graphcomp._runtime.replayer import Plan, Replayer
 from graphcomp._runtime.run import Run
+from graphcomp._splitting.program import PieceStep, Program
 from graphcomp._torch import core
 from graphcomp.custom_ops._fusion.fusion_pass import Fusion
 

@@ -7,16 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from graphcomp import _tree
 from graphcomp._compile.host import Host
-from graphcomp._compiler.program import Program
+from graphcomp._guards import describe, guards, paths
+from graphcomp._guards.guards import Guard
+from graphcomp._guards.quick_check import Watch
 from graphcomp._runtime.replayer import Plan
 from graphcomp._runtime.run import on_meta
+from graphcomp._splitting.program import Program
 from graphcomp._torch import core
-from graphcomp._tracing import describe, guards, paths, tree
-from graphcomp._tracing.guards import Guard
 from graphcomp._tracing.shapes import Sizes, evaluate
 from graphcomp._tracing.trace import Trace
-from graphcomp._tracing.watch import Watch
 
 MAX_PLANS = 4096
 UNCHECKED = ", which is missing or has no fake that runs on the meta device"
@@ -165,7 +166,7 @@ class Traced:
             "path": lambda path: next(passed),
             "constant": lambda value: value,
         }
-        return tree.unflatten(
+        return _tree.unflatten(
             self._trace.result, (choices[kind](value) for kind, value in self._trace.leaves)
         )
 

@@ -9,12 +9,13 @@ import torch
 
 from graphcomp import _bytecode, _clock, _context, _observers
 from graphcomp._cache.facts import weights
+from graphcomp._codegen.driver import wake_triton
 from graphcomp._compile.host import Host
 from graphcomp._compile.traced import UNCHECKED, Entry, Match, Traced, describe_ops, why_not
-from graphcomp._compiler.driver import wake_triton
 from graphcomp._errors import GraphcompError, TraceError
+from graphcomp._guards import describe, paths
 from graphcomp._runtime.counters import logger
-from graphcomp._tracing import describe, dims, paths
+from graphcomp._tracing import dims
 
 MAX_TRACES = 16
 MAX_SPECIAL_SIZES = 2  # values of one dimension that get a trace each, before that is reported
@@ -165,7 +166,7 @@ class Traces:
         with _clock.without_collection(), _bytecode.ahead(), _clock.phase("trace"):
             wake_triton()
             with _clock.phase("import Dynamo"):
-                from graphcomp._compiler.build import build
+                from graphcomp._splitting.build import build
                 from graphcomp._tracing.tracer import tracing
 
             traced = tracing(self._function, values["args"], values["kwargs"], chosen)

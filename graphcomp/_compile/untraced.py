@@ -10,14 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from graphcomp import _tree
 from graphcomp._compile.host import NEEDS_GRADIENTS, Host
+from graphcomp._guards import describe
+from graphcomp._guards.snapshot import Survey
 from graphcomp._runtime.job import Input, Job
 from graphcomp._runtime.replayer import Plan
 from graphcomp._runtime.run import Run
 from graphcomp._torch import core
-from graphcomp._tracing import describe, dims, tree
+from graphcomp._tracing import dims
 from graphcomp._tracing.shapes import Layout, Sizes
-from graphcomp._tracing.survey import Survey
 
 MAX_KINDS = 256  # of call
 MAX_PLANS = 4096
@@ -33,7 +35,7 @@ class _Kind(Job):
     def __init__(
         self,
         function: Callable[..., Any],
-        arguments: tree.Tree,
+        arguments: _tree.Tree,
         leaves: list[Any],
         token_dims: list[int | None],
         host: Host,
@@ -57,7 +59,7 @@ class _Kind(Job):
         ):
             result = call()
         outputs: list[Any] = []
-        self._result = tree.flatten(result, outputs, _is_tensor)
+        self._result = _tree.flatten(result, outputs, _is_tensor)
         memory = list(map(core.storage_id, tensors))
         self._written = {index for index, storage in enumerate(memory) if storage in run.written}
         self._outputs = [Tensor if _is_tensor(leaf) else leaf for leaf in outputs]
@@ -69,7 +71,7 @@ class _Kind(Job):
 
     def run(self, tensors: Sequence[Tensor], sizes: Sizes, run: Run | None = None) -> list[Tensor]:
         given = iter(tensors)
-        args, kwargs = tree.unflatten(
+        args, kwargs = _tree.unflatten(
             self._arguments, (next(given) if leaf is Tensor else leaf for leaf in self._leaves)
         )
         if run is None:
@@ -79,7 +81,7 @@ class _Kind(Job):
         ):
             result = self._function(*args, **kwargs)
         outputs: list[Any] = []
-        form = tree.flatten(result, outputs, _is_tensor)
+        form = _tree.flatten(result, outputs, _is_tensor)
         self._latest = form, [Tensor if _is_tensor(leaf) else leaf for leaf in outputs]
         if form != self._result or any(
             ours is not theirs and ours != theirs
@@ -94,7 +96,7 @@ class _Kind(Job):
     def result(self, outputs: list[Tensor]) -> Any:
         form, leaves = self._latest if self.uncapturable else (self._result, self._outputs)
         given = iter(outputs)
-        return tree.unflatten(form, (next(given) if leaf is Tensor else leaf for leaf in leaves))
+        return _tree.unflatten(form, (next(given) if leaf is Tensor else leaf for leaf in leaves))
 
     def allows(self, sizes: Sizes) -> bool:
         return self._host.options.padding == "assume" and self._is_contiguous
@@ -140,7 +142,7 @@ class Untraced:
         if self._side_effect:
             host.counters.fall_back(self._side_effect)
             return None if warm_up else self._function(*args, **kwargs)
-        arguments = tree.flatten((args, kwargs), leaves, _is_tensor)
+        arguments = _tree.flatten((args, kwargs), leaves, _is_tensor)
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         if self._state is None or not (
             (host.options.frozen and self._epoch == host.epoch) or self._state.holds()
@@ -189,7 +191,7 @@ class Untraced:
         self,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        arguments: tree.Tree,
+        arguments: _tree.Tree,
         leaves: list[Any],
         ambient: Any,
     ) -> tuple[_Kind | None, int]:
@@ -235,7 +237,7 @@ class Untraced:
     ) -> Any:
         def contents() -> tuple[Any, ...]:
             leaves: list[Any] = []
-            return tree.flatten((args, kwargs), leaves, _is_tensor), leaves
+            return _tree.flatten((args, kwargs), leaves, _is_tensor), leaves
 
         form, leaves = contents()
         with torch.random.fork_rng([kind.device] if kind.device.type == "cuda" else [], enabled=dry):

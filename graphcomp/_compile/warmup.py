@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from graphcomp import _context
+from graphcomp import _context, _tree
 from graphcomp._compile.host import Host
 from graphcomp._compile.traced import Match
 from graphcomp._errors import GraphcompError
 from graphcomp._torch import core
-from graphcomp._tracing import dims, tree
+from graphcomp._tracing import dims
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -90,8 +90,8 @@ def _resized(example: Example, rows: Sequence[dims.Dim], tokens: int) -> Iterato
         return resized.keys().isdisjoint(map(id, inside))
 
     leaves: list[Any] = []
-    form = tree.flatten((example.args, example.kwargs, _context.current.get()), leaves, is_leaf)
-    args, kwargs, context = tree.unflatten(form, (resized.get(id(leaf), leaf) for leaf in leaves))
+    form = _tree.flatten((example.args, example.kwargs, _context.current.get()), leaves, is_leaf)
+    args, kwargs, context = _tree.unflatten(form, (resized.get(id(leaf), leaf) for leaf in leaves))
     token = _context.current.set(context)
     try:
         yield args, kwargs

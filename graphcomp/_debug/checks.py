@@ -7,13 +7,13 @@ import torch
 from torch import fx
 
 from graphcomp._compile.host import Host
-from graphcomp._compiler import effects, padding
-from graphcomp._compiler.build import Built
 from graphcomp._debug import sites
 from graphcomp._debug.advice import MOVE_IT
 from graphcomp._debug.report import HAZARD, PADDING, PINNED
 from graphcomp._debug.sites import Findings, Stack
 from graphcomp._runtime.executable import Executable
+from graphcomp._splitting import effects, padding
+from graphcomp._splitting.build import Built
 from graphcomp._tracing.shapes import Spec
 
 _PADDING_FIX = "Move it into a split op, which sees only the real tokens, or out of the compiled function."

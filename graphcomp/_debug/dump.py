@@ -16,11 +16,11 @@ from typing import Any
 
 from torch import fx
 
-from graphcomp._compiler.build import Built
-from graphcomp._compiler.program import Piece, PieceStep, Program, Slot
-from graphcomp._compiler.variants import Variant
+from graphcomp._codegen.variants import Variant
 from graphcomp._observers import Call, Observer
 from graphcomp._runtime.counters import logger
+from graphcomp._splitting.build import Built
+from graphcomp._splitting.program import Piece, PieceStep, Program, Slot
 from graphcomp._torch import debugging
 
 INDEX = "index.md"

@@ -9,10 +9,10 @@ from unittest.mock import patch
 import torch
 from torch import fx
 
-from graphcomp._compiler import effects
-from graphcomp._compiler.compile import Compilation
-from graphcomp._compiler.program import Piece
+from graphcomp._codegen.compile import Compilation
 from graphcomp._options import Options
+from graphcomp._splitting import effects
+from graphcomp._splitting.program import Piece
 from graphcomp._torch import core, dynamo
 from graphcomp._tracing.shapes import Sizes
 from graphcomp.custom_ops._fusion import op

@@ -16,14 +16,14 @@ from graphcomp import _clock, _observers
 from graphcomp._compile import api
 from graphcomp._compile.compiled import uncompiled
 from graphcomp._compile.traced import Entry
-from graphcomp._compiler.build import Built
 from graphcomp._debug import advice, checks, outline, sites, subject, timing
+from graphcomp._debug.graph_breaks import Survey
 from graphcomp._debug.report import BREAK, EAGER, HAZARD, MISS, PADDING, PINNED, RETRACE, Outline, Report
 from graphcomp._debug.sites import Findings, Stack
 from graphcomp._debug.state import Snapshot, TooMuchState
-from graphcomp._debug.survey import Survey
 from graphcomp._errors import TraceError
 from graphcomp._observers import Call
+from graphcomp._splitting.build import Built
 from graphcomp._torch import debugging
 
 _UNSTORABLE = "it cannot be stored: "

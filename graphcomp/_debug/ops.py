@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphcomp import _tree
 from graphcomp._debug.report import FAKE, MUTATION
 from graphcomp._debug.sites import Findings
 from graphcomp._debug.state import same_bytes
 from graphcomp._runtime.run import on_meta
 from graphcomp._torch import core, debugging
-from graphcomp._tracing import tree
 
 MAX_KEPT_BYTES = 1 << 24  # of one argument; a larger one is a cache, and not what a piece computed
 
@@ -63,9 +63,9 @@ def read_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tupl
     return [(name, t) for name, value in named for t in _tensors(value) if core.storage_id(t) not in written]
 
 
-def _leaves(value: Any) -> tuple[tree.Tree, list[Any]]:
+def _leaves(value: Any) -> tuple[_tree.Tree, list[Any]]:
     leaves: list[Any] = []
-    return tree.flatten(value, leaves, lambda item: not isinstance(item, tuple | list | dict)), leaves
+    return _tree.flatten(value, leaves, lambda item: not isinstance(item, tuple | list | dict)), leaves
 
 
 def _tensors(value: Any) -> list[Tensor]:

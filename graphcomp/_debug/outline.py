@@ -3,13 +3,13 @@
 import dataclasses
 from collections.abc import Sequence
 
-from graphcomp._compiler import effects
-from graphcomp._compiler.build import Built
-from graphcomp._compiler.program import PieceStep
 from graphcomp._debug import fusions, sites
 from graphcomp._debug.report import BREAK, Outline, Piece, Site, Step
 from graphcomp._options import Options
 from graphcomp._runtime.executable import Executable
+from graphcomp._splitting import effects
+from graphcomp._splitting.build import Built
+from graphcomp._splitting.program import PieceStep
 from graphcomp._torch import core
 from graphcomp._tracing.shapes import Sizes, evaluate
 

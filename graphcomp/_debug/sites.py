@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import fx, nn
 
+from graphcomp import _lines
 from graphcomp._debug import report
 from graphcomp._debug.report import Finding, Site
-from graphcomp._tracing import lines
 
 MAX_PATHS = 3
 MAX_GAP = 4  # lines
@@ -39,7 +39,7 @@ def of_function(function: Callable[..., Any]) -> list[Site]:
 
 
 def innermost(stack: Stack) -> Site | None:
-    return next((Site(*frame) for frame in reversed(stack) if not lines.is_library(frame[0])), None)
+    return next((Site(*frame) for frame in reversed(stack) if not _lines.is_library(frame[0])), None)
 
 
 def code_at(site: Site) -> str:
@@ -106,6 +106,6 @@ def _lines_of(cls: type) -> Iterator[tuple[str, int]]:
     methods = (member for base in cls.__mro__ for member in vars(base).values() if inspect.isfunction(member))
     for method in methods:
         code = getattr(inspect.unwrap(method), "__code__", method.__code__)
-        if not lines.is_library(code.co_filename):
+        if not _lines.is_library(code.co_filename):
             last = max((line for *_, line in code.co_lines() if line), default=0)
             yield from ((code.co_filename, line) for line in range(code.co_firstlineno, last + 1))

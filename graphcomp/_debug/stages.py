@@ -12,15 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphcomp import _observers
+from graphcomp import _observers, _tree
+from graphcomp._codegen.variants import Variants
 from graphcomp._compile import api
 from graphcomp._compile.compiled import uncompiled
 from graphcomp._compile.host import Host
 from graphcomp._compile.traced import Entry, Match
-from graphcomp._compiler import effects
-from graphcomp._compiler.build import Built
-from graphcomp._compiler.program import PieceStep, SplitStep
-from graphcomp._compiler.variants import Variants
 from graphcomp._debug import numbers, ops, outline, sites, subject
 from graphcomp._debug.report import FAKE, NUMBERS, Outline, Report, Site
 from graphcomp._debug.state import Snapshot
@@ -28,8 +25,10 @@ from graphcomp._debug.timing import Stepper
 from graphcomp._errors import GraphcompError, TraceError
 from graphcomp._observers import Call
 from graphcomp._runtime import eager_call
+from graphcomp._splitting import effects
+from graphcomp._splitting.build import Built
+from graphcomp._splitting.program import PieceStep, SplitStep
 from graphcomp._torch import core
-from graphcomp._tracing import tree
 
 Outcome = dict[str, Any]  # what a call returned, and the tensors that it can change, by name
 
@@ -212,7 +211,7 @@ class _AgainstEager(Stepper):
     def split(self, site: eager_call.Site, leaves: list[Any]) -> list[Tensor]:
         step: SplitStep = next(self._steps)  # type: ignore[assignment]
         self.site = sites.innermost(sites.of_message(step.line)[0])
-        read = ops.read_by(core.find_op(step.call.op), *tree.unflatten(site.arguments, iter(leaves)))
+        read = ops.read_by(core.find_op(step.call.op), *_tree.unflatten(site.arguments, iter(leaves)))
         read = [(name, tensor) for name, tensor in read if tensor.nbytes <= ops.MAX_KEPT_BYTES]
         for (name, found), expected in zip(read, next(self._calls, ()), strict=False):
             if problem := numbers.difference(found, expected, deep=True):
@@ -255,7 +254,7 @@ class _AgainstPlain(Stepper):
 
 def _named(name: str, value: Any) -> Outcome:
     leaves: list[Any] = []
-    tree.flatten(value, leaves, lambda item: isinstance(item, Tensor))
+    _tree.flatten(value, leaves, lambda item: isinstance(item, Tensor))
     kept = [leaf for leaf in leaves if isinstance(leaf, Tensor | int | str | None)]
     return {f"{name} {index}": leaf for index, leaf in enumerate(kept)}
 

@@ -16,11 +16,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graphcomp import _context, _split_op
+from graphcomp import _context, _lines, _split_op, _tree
 from graphcomp._errors import GraphcompError
 from graphcomp._observers import Call
 from graphcomp._torch import core
-from graphcomp._tracing import lines, tree
 from graphcomp._tracing.shapes import Layout
 
 MAX_WEIGHT_BYTES = 1 << 30  # more weights than this are taken to be read-only
@@ -84,7 +83,7 @@ class Snapshot:
 
     def _named_by(self, function: types.FunctionType) -> list[Any]:
         file, scope = function.__code__.co_filename, function.__globals__
-        if lines.is_library(file) or "site-packages" in file:  # whose globals are registries and caches
+        if _lines.is_library(file) or "site-packages" in file:  # whose globals are registries and caches
             return []
         names = [name for name in function.__code__.co_names if name in scope]
         self._globals += [(scope, name, scope[name]) for name in names]
@@ -167,13 +166,13 @@ def _is_standard(cls: type) -> bool:
 def _has_state(value: Any) -> bool:
     if isinstance(value, dict | nn.Module | types.CellType | types.SimpleNamespace):
         return True
-    return not _is_standard(type(value)) and tree.is_container(value)
+    return not _is_standard(type(value)) and _tree.is_container(value)
 
 
 def _contents(holder: Any) -> dict[Any, Any]:
     if isinstance(holder, types.CellType):
         return {} if holder == types.CellType() else {"cell_contents": holder.cell_contents}
-    return holder if isinstance(holder, dict) else tree.attributes_of(holder)
+    return holder if isinstance(holder, dict) else _tree.attributes_of(holder)
 
 
 def _set_contents(holder: Any, contents: dict[Any, Any]) -> None:

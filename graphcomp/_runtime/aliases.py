@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from graphcomp._compiler.variants import ALIGNMENT
+from graphcomp._codegen.variants import ALIGNMENT
+from graphcomp._guards.describe import PLAIN_TENSORS, is_plain
 from graphcomp._runtime.gaps import has_gaps
 from graphcomp._runtime.run import Run
 from graphcomp._torch import core
-from graphcomp._tracing.describe import PLAIN_TENSORS, is_plain
 from graphcomp._tracing.shapes import Layout
 
 

@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from graphcomp import _observers
-from graphcomp._compiler.variants import Variant
+from graphcomp import _lines, _observers
+from graphcomp._codegen.variants import Variant
 from graphcomp._errors import GraphcompError, GraphcompWarning
-from graphcomp._tracing import lines
 
 logger = logging.getLogger("graphcomp")
 
@@ -73,7 +72,7 @@ class Counters:
     def warn(self, reason: str) -> None:
         if not _quiet.get() and reason not in self._warned and len(self._warned) < MAX_WARNINGS:
             self._warned.add(reason)
-            warnings.warn(f"{self.name}: {reason}", GraphcompWarning, stacklevel=lines.depth_of_caller())
+            warnings.warn(f"{self.name}: {reason}", GraphcompWarning, stacklevel=_lines.depth_of_caller())
 
     @contextlib.contextmanager
     def without_warnings(self) -> Iterator[None]:

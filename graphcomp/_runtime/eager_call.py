@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
-from graphcomp._compiler.program import Autocasts
-from graphcomp._compiler.variants import copy_of
+from graphcomp import _tree
+from graphcomp._codegen.variants import copy_of
 from graphcomp._errors import GraphcompError
 from graphcomp._runtime.gaps import close_gaps, has_gaps
 from graphcomp._split_op import SplitOp
+from graphcomp._splitting.program import Autocasts
 from graphcomp._torch import core
-from graphcomp._tracing import tree
 from graphcomp._tracing.shapes import Layout
 
 
@@ -23,7 +23,7 @@ class Site:
     """One call of a split op, at one padded size. Its arguments are a flat list of leaves."""
 
     op: SplitOp
-    arguments: tree.Tree  # of (args, kwargs)
+    arguments: _tree.Tree  # of (args, kwargs)
     results: Sequence[Layout]
     tokens: int  # padding included
     dims: Mapping[int, int] = field(default_factory=dict)  # the token dimension of each leaf that has one
@@ -34,7 +34,7 @@ class Site:
     fixed_strides: Collection[int] = ()  # leaves whose strides are known not to follow the tokens
 
     def call(self, leaves: Sequence[Any]) -> Any:
-        args, kwargs = tree.unflatten(self.arguments, iter(leaves))
+        args, kwargs = _tree.unflatten(self.arguments, iter(leaves))
         if not self.autocasts:
             return self.op.function(*args, **kwargs)
         with core.only_autocast(self.autocasts):
@@ -87,7 +87,7 @@ class EagerCall:
         layouts = list(map(Layout.of, targets))
         following = site.dims.keys() - site.fixed_strides if tokens < site.tokens else ()
         gapped = {index for index in following if has_gaps(leaves[index], site.dims[index])}
-        args, kwargs = tree.unflatten(site.arguments, iter(fitted))
+        args, kwargs = _tree.unflatten(site.arguments, iter(fitted))
         function, is_plain = site.op.function, not (gapped or site.autocasts)
         views = [fitted[index] for index in site.dims]
         memory = list(map(core.storage_id, views))

@@ -8,16 +8,15 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from graphcomp import _split_op
-from graphcomp._compiler.code import Function
-from graphcomp._compiler.program import Expression, PieceStep, Program, Slot, SplitStep
-from graphcomp._compiler.variants import Recipe, Variants
+from graphcomp import _split_op, _tree
+from graphcomp._codegen.variants import Recipe, Variants
 from graphcomp._runtime.eager_call import Site
 from graphcomp._runtime.job import Input, Job
 from graphcomp._runtime.run import Run, conformed
 from graphcomp._split_op import SplitOp
+from graphcomp._splitting.code import Function
+from graphcomp._splitting.program import Expression, PieceStep, Program, Slot, SplitStep
 from graphcomp._torch import core
-from graphcomp._tracing import tree
 from graphcomp._tracing.shapes import Sizes, evaluate, varies
 
 MAX_SIZES = 4096  # for which the pieces are remembered
@@ -187,7 +186,7 @@ class Executable(Job):
         ]
         results = [specs[slot].at(sizes) for slot in step.outputs]
         if run is None and not step.autocasts:
-            args, kwargs = tree.unflatten(step.call.arguments, iter(leaves))
+            args, kwargs = _tree.unflatten(step.call.arguments, iter(leaves))
             return conformed(op, op.function(*args, **kwargs), results)
 
         slots = {index: leaf.index for index, leaf in enumerate(template) if isinstance(leaf, Slot)}

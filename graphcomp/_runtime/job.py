@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from graphcomp._runtime.aliases import Alias
-from graphcomp._runtime.ferry import Ferries
+from graphcomp._runtime.copy_nodes import Ferries
 from graphcomp._runtime.probes import Probes
 from graphcomp._runtime.run import Run
 from graphcomp._split_op import Capturable, SplitOp

@@ -11,10 +11,10 @@ from typing import Any
 from torch import Tensor
 
 from graphcomp._context import ForwardContext
+from graphcomp._guards import describe, paths
+from graphcomp._guards.paths import Path, named_path, named_values
+from graphcomp._guards.reachable import reachable
 from graphcomp._split_op import SplitOp
-from graphcomp._tracing import describe, paths
-from graphcomp._tracing.dims import reachable
-from graphcomp._tracing.paths import Path, named_path, named_values
 
 
 def state_of(value: Any) -> Hashable:

@@ -17,10 +17,10 @@ import torch
 from torch import Tensor
 
 from graphcomp import _clock
-from graphcomp._compiler.driver import beside_any_capture
-from graphcomp._runtime import ferry
+from graphcomp._codegen.driver import beside_any_capture
+from graphcomp._runtime import copy_nodes
+from graphcomp._runtime.copy_nodes import Ferries
 from graphcomp._runtime.eager_call import EagerCall, Site
-from graphcomp._runtime.ferry import Ferries
 from graphcomp._torch import core
 
 
@@ -88,7 +88,7 @@ class Pool:
         self.handle = torch.cuda.graph_pool_handle()
         self.first: _Graph | None = None  # a pool cannot be used again once all its graphs are gone
         self._threads: set[int] = set()
-        self.board = ferry.new_board(device) if ferry.runs_on(device) else None
+        self.board = copy_nodes.new_board(device) if copy_nodes.runs_on(device) else None
 
     @contextlib.contextmanager
     def on_stream(self) -> Iterator[None]:

@@ -17,10 +17,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphcomp import _clock, _context
+from graphcomp import _clock, _context, _lines
 from graphcomp._errors import CaptureError, GraphcompError
 from graphcomp._options import Options
-from graphcomp._runtime import aliases, ferry
+from graphcomp._runtime import aliases, copy_nodes
 from graphcomp._runtime.aliases import Alias
 from graphcomp._runtime.counters import Counters
 from graphcomp._runtime.eager_call import real_rows
@@ -30,7 +30,6 @@ from graphcomp._runtime.run import Run
 from graphcomp._runtime.staging import Staged, Staging
 from graphcomp._runtime.tape import TapeRecorder
 from graphcomp._torch import core
-from graphcomp._tracing import lines
 from graphcomp._tracing.shapes import Sizes
 
 MAX_SHAPES = 32  # that get graphs although they are no bucket
@@ -86,7 +85,7 @@ class Replayer:
             )
 
         gpu = job.device.index if job.device.type == "cuda" else None
-        ferry.compile_ahead(job.device)
+        copy_nodes.compile_ahead(job.device)
         plan = Plan(job, sizes, padded, fallback=fallback, writes=job.writes, gpu=gpu)
         plan.copies_outputs = options.copy_outputs
         for index, (layout, dim, is_used, is_written) in enumerate(job.inputs(padded)):
@@ -445,4 +444,4 @@ def _capture_error(error: Exception) -> CaptureError:
             f"Capturing failed with {type(error).__name__}: {first_line}. "
             "Run that in a split op that is not capturable."
         )
-    return CaptureError(lines.of_stack(frames) + problem)
+    return CaptureError(_lines.of_stack(frames) + problem)

@@ -16,14 +16,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from graphcomp import _context, _split_op
+from graphcomp import _context, _lines, _split_op, _tree
 from graphcomp._errors import CaptureError
 from graphcomp._runtime.eager_call import EagerCall, Site, checked_results
 from graphcomp._runtime.probes import Probes, Spy
 from graphcomp._runtime.recorder import Recorder
 from graphcomp._split_op import SplitOp
 from graphcomp._torch import core
-from graphcomp._tracing import lines, tree
 from graphcomp._tracing.shapes import Layout
 
 
@@ -96,7 +95,7 @@ class Run:
             self._saved.append((tensor, tensor.clone()))
 
     def split(self, site: Site, leaves: list[Any]) -> list[Tensor]:
-        rows = site.op.token_rows(*tree.unflatten(site.arguments, iter(leaves)))
+        rows = site.op.token_rows(*_tree.unflatten(site.arguments, iter(leaves)))
         self.ops.setdefault(site.op, site.tokens if rows is None else rows)
         self.written.update(core.storage_id(leaves[index]) for index in site.written)
         if _context.current.get() not in self._spies:
@@ -210,7 +209,7 @@ class Run:
 
     def _loose_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves: list[Any] = []
-        arguments = tree.flatten(
+        arguments = _tree.flatten(
             (args, kwargs), leaves, lambda value: not isinstance(value, tuple | list | dict)
         )
         if core.op_name(op) in _split_op.registered or core.op_name(op) in self._loose[0]:
@@ -219,7 +218,7 @@ class Run:
             self.will_write(tensor)
 
         def call(values: list[Any]) -> Any:
-            args, kwargs = tree.unflatten(arguments, iter(values))
+            args, kwargs = _tree.unflatten(arguments, iter(values))
             return op(*args, **kwargs)
 
         def run(values: list[Any]) -> Any:
@@ -230,12 +229,14 @@ class Run:
             return run(leaves)
         return self._recorder.launch(call, leaves, run)
 
-    def _loose_split(self, op: Any, arguments: tree.Tree, leaves: list[Any]) -> Any:
-        args, kwargs = tree.unflatten(arguments, iter(leaves))
+    def _loose_split(self, op: Any, arguments: _tree.Tree, leaves: list[Any]) -> Any:
+        args, kwargs = _tree.unflatten(arguments, iter(leaves))
         self._touch(leaves)
         written = list(map(id, core.written_arguments(op, args, kwargs)))
         promised: list[Any] = []
-        form = tree.flatten(on_meta(op, arguments, leaves), promised, lambda value: isinstance(value, Tensor))
+        form = _tree.flatten(
+            on_meta(op, arguments, leaves), promised, lambda value: isinstance(value, Tensor)
+        )
         results = [Layout.of(item)._replace(device=self.device) for item in promised if item is not None]
         dims = {i: self.token_dim(leaf.shape) for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
         split_op = _split_op.find(op)
@@ -252,7 +253,7 @@ class Run:
             result_dims=[self.token_dim(layout.shape) for layout in results],
         )
         outputs = iter(self.split(site, leaves))
-        return tree.unflatten(form, (item if item is None else next(outputs) for item in promised))
+        return _tree.unflatten(form, (item if item is None else next(outputs) for item in promised))
 
     def token_dim(self, shape: tuple[int, ...]) -> int | None:
         """A guess: the declared dimension if it has the padded size, else the first that has."""
@@ -274,7 +275,7 @@ class Run:
         return op(*args, **kwargs)
 
     def refuse_here(self, problem: str) -> None:
-        where = lines.of_stack(traceback.extract_stack())
+        where = _lines.of_stack(traceback.extract_stack())
         self.refuse(f"{where}{problem}. Move it into a split op that runs eagerly.")
 
     def _touch(self, values: list[Any]) -> list[Tensor]:
@@ -310,12 +311,12 @@ def conformed(op: SplitOp, returned: Any, expected: Any) -> list[Tensor]:
     return [r if layout.matches(r.shape, r.stride()) else layout.empty().copy_(r) for r, layout in pairs]
 
 
-def on_meta(op: Any, arguments: tree.Tree, leaves: Any) -> Any:
+def on_meta(op: Any, arguments: _tree.Tree, leaves: Any) -> Any:
     """What `op` returns according to its fake. A leaf may be a tensor or just a layout."""
     layouts = (Layout.of(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
     meta = (
         leaf._replace(device=torch.device("meta")).empty() if isinstance(leaf, Layout) else leaf
         for leaf in layouts
     )
-    args, kwargs = tree.unflatten(arguments, meta)
+    args, kwargs = _tree.unflatten(arguments, meta)
     return op(*args, **kwargs) if core.schema(op).returns else None

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from graphcomp._compiler.program import Slot
+from graphcomp._runtime.copy_nodes import Ferries
 from graphcomp._runtime.eager_call import EagerCall, Site
-from graphcomp._runtime.ferry import Ferries
 from graphcomp._runtime.recorder import unowned
+from graphcomp._splitting.program import Slot
 
 
 class TapeRecorder:

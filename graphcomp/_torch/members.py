@@ -27,7 +27,7 @@ def on_class_member(get: Callable[..., Any], owner: Any, translator: Any, name: 
 def on_inherited(find: Callable[..., Any], instance: Any, *args: Any) -> Any:
     """An instance's own class may come to hide an inherited member, which torch 2.14 and older miss.
 
-    A trace with no graph break leaves this to `_tracing/blind_spots.py`.
+    A trace with no graph break leaves this to `_guards/blind_spots.py`.
     """
     if (name := args[-1]) not in vars(type(instance.value)):
         guard = functools.partial(_IS_ABSENT, key=name)

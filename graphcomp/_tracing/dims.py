@@ -1,7 +1,7 @@
 """Decide which dimensions of a call are symbolic."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +9,9 @@ import torch
 from torch import Tensor
 
 from graphcomp._errors import GraphcompError
+from graphcomp._guards.paths import Path
+from graphcomp._guards.reachable import reachable
 from graphcomp._options import Options
-from graphcomp._tracing import tree
-from graphcomp._tracing.paths import Path, Step
-
-MAX_DEPTH = 5
-MAX_VALUES = 4096
 
 Dim = tuple[Tensor, int]
 
@@ -35,28 +32,6 @@ class Dims:
     @property
     def tokens(self) -> int:
         return next((tensor.shape[dim] for tensor, dim in self.token_dims), 1)
-
-
-def reachable(value: Any, path: Path) -> dict[Path, Any]:
-    """The values in and under `value`, nearest first, short of modules, functions and the limits above."""
-    found, frontier = {path: value}, [path]
-    for _ in range(MAX_DEPTH):
-        steps = [((*route, step), child) for route in frontier for step, child in _children(found[route])]
-        steps = steps[: MAX_VALUES - len(found)]
-        found.update(steps)
-        frontier = [route for route, _ in steps]
-    return found
-
-
-def _children(value: Any) -> Iterator[tuple[Step, Any]]:
-    if isinstance(value, Tensor) or not tree.is_container(value):
-        return
-    if isinstance(value, dict):
-        yield from ((("item", key), item) for key, item in value.items() if type(key) in (str, int))
-    elif isinstance(value, list | tuple):
-        yield from ((("item", index), item) for index, item in enumerate(value[:MAX_VALUES]))
-    else:
-        yield from ((("attr", name), item) for name, item in tree.attributes_of(value).items())
 
 
 def tensors_in(value: Any, root: str = "args") -> dict[Path, Tensor]:

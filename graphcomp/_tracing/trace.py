@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from graphcomp._tracing.guards import Guard
-from graphcomp._tracing.paths import Path
+from graphcomp._guards.guards import Guard
+from graphcomp._guards.paths import Path
 from graphcomp._tracing.shapes import Spec
-from graphcomp._tracing.tree import Tree
+from graphcomp._tree import Tree
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ import numpy
 import torch
 from torch import Tensor, fx
 
-from graphcomp import _context
+from graphcomp import _context, _lines, _tree
 from graphcomp._errors import FirstUseError, TraceError
+from graphcomp._guards import blind_spots, describe, guards, paths
 from graphcomp._torch import core, dynamo, patches, reads, symbolic
-from graphcomp._tracing import blind_spots, describe, guards, lines, paths, tree
 from graphcomp._tracing.dims import Dims
 from graphcomp._tracing.shapes import Spec, evaluate
 from graphcomp._tracing.trace import Graph, Leaf, Origin, Trace
@@ -42,7 +42,7 @@ def _trace(
         captured = dynamo.capture(function, args, kwargs)
     except dynamo.Unsupported as error:
         kind = FirstUseError if error.is_first_use else TraceError
-        raise kind(f"{lines.of_stack(error.stack)}{error}") from error
+        raise kind(f"{_lines.of_stack(error.stack)}{error}") from error
     roots = {"function": function, "args": args, "kwargs": kwargs, "context": _context.current.get()}
     sources = guards.Sources(captured.scope, reads.COUNTS_AS_INSERTED, **roots)
     values = sources.values
@@ -137,7 +137,7 @@ def check_graph(module: fx.GraphModule) -> None:
             problem = f"`{name}` changes a tensor's shape in place."
         else:
             continue
-        raise TraceError(lines.of_node(node) + problem)
+        raise TraceError(_lines.of_node(node) + problem)
 
 
 def _reshapes_in_place(method: str) -> bool:
@@ -186,7 +186,7 @@ def _result(
     tensors: list[Tensor],
     symbols: Any,
     values: paths.Values,
-) -> tuple[list[fx.Node], tree.Tree, list[Leaf]]:
+) -> tuple[list[fx.Node], _tree.Tree, list[Leaf]]:
     """Let Dynamo's bytecode build the result around markers, and see where they end up."""
     older = {id(value): path for path, value in reversed(values.known.items()) if len(path) > 1}
     inputs = {id(node.meta["example_value"]): tensors[index] for node, index in given.items()}
@@ -228,7 +228,7 @@ def _result(
 
 def _rebuilt(
     captured: dynamo.Captured, markers: list[Any], older: dict[int, paths.Path]
-) -> tuple[tree.Tree, list[Any]]:
+) -> tuple[_tree.Tree, list[Any]]:
     found: list[Any] = []
     try:
         built = captured.rerun(lambda *_: markers)
@@ -236,7 +236,7 @@ def _rebuilt(
         raise TraceError(
             f"Its result cannot be rebuilt ({error}). Return tensors, numbers and containers."
         ) from None
-    form = tree.flatten(built, found, lambda value: id(value) in older and not isinstance(value, tuple))
+    form = _tree.flatten(built, found, lambda value: id(value) in older and not isinstance(value, tuple))
     return form, found
 
 

@@ -14,7 +14,7 @@ from graphcomp._errors import GraphcompError
 from graphcomp.hf._rows import PagedRows
 from graphcomp.models._architectures.hf.checks import kv_layers
 from graphcomp.models._architectures.hf.parts import Unserved
-from graphcomp.models._pool import PagePool
+from graphcomp.models._engine.pool import PagePool
 
 
 class PagedCache(DynamicCache):

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphcomp.custom_ops._sample import NO_TOKEN
+from graphcomp.custom_ops._sampling.sample import NO_TOKEN
 from graphcomp.hf._runner import Runner, Step
 from graphcomp.hf._settings import Plan
 from graphcomp.hf._steps import Steps
-from graphcomp.models._request import nan_error
-from graphcomp.models._transfer import upload
+from graphcomp.models._engine.request import nan_error
+from graphcomp.models._engine.transfer import upload
 
 
 class Decoding:

@@ -16,7 +16,7 @@ from graphcomp.hf._runner import Runner
 from graphcomp.hf._settings import translate
 from graphcomp.hf._steps import Steps
 from graphcomp.models._architectures.hf.parts import Unserved
-from graphcomp.models._transfer import Row
+from graphcomp.models._engine.transfer import Row
 
 # transformers does not hand these on to a custom loop.
 _OTHER_LOOPS = ("custom_generate", "assistant_model", "assistant_tokenizer", "synced_gpus")
@@ -82,8 +82,8 @@ def _loop(
     model_kwargs.pop("streamer", None)
     if input_ids.device != runner.device:
         note_slow(f"the input is on {input_ids.device}, and the model on {runner.device}")
-        settings: Any = (input_ids, logits_processor, stopping_criteria, generation_config)
-        return GenerationMixin._sample(model, *settings, streamer=streamer, **model_kwargs)
+        settings = (input_ids, logits_processor, stopping_criteria, generation_config)
+        return model._sample(*settings, streamer=streamer, **model_kwargs)
 
     plan = translate(logits_processor, stopping_criteria, generation_config, input_ids.shape[1])
     columns = []

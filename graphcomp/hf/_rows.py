@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from graphcomp.models._pool import PAGE_TOKENS, PagePool
+from graphcomp.models._engine.pool import PAGE_TOKENS, PagePool
 
 
 class Page:

@@ -28,9 +28,9 @@ from graphcomp.hf._user_code import find_user_code
 from graphcomp.models._architectures.hf.adapter import TransformersLM
 from graphcomp.models._architectures.hf.checks import cache_keyword
 from graphcomp.models._architectures.hf.parts import Unserved, without_hooks
-from graphcomp.models._pool import PAGE_TOKENS, PagePool
-from graphcomp.models._step import decode_step
-from graphcomp.models._transfer import Results, Rows
+from graphcomp.models._engine.pool import PAGE_TOKENS, PagePool
+from graphcomp.models._engine.step import decode_step
+from graphcomp.models._engine.transfer import Results, Rows
 
 # True inside `generate`, which reads no logits at padded columns. Any other caller may, as a loss does.
 generating = ContextVar("graphcomp.generating", default=False)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import transformers
 
-from graphcomp.models._request import Settings
+from graphcomp.models._engine.request import Settings
 
 # In the order in which the sampler applies them, each with the attribute that holds its setting.
 _WARPERS = (

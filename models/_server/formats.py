@@ -14,8 +14,9 @@ from operator import length_hint
 from typing import Any
 
 from graphcomp._errors import GraphcompError
-from graphcomp.models._prompts import PromptReader
-from graphcomp.models._request import Settings, flag, whole
+from graphcomp.models._engine.prompts import PromptReader
+from graphcomp.models._engine.request import Settings
+from graphcomp.models._options import flag, whole
 from graphcomp.models._server.link import Output, Refusal
 
 Json = dict[str, Any]

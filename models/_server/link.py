@@ -13,8 +13,8 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any, cast
 
 from graphcomp._errors import GraphcompError
-from graphcomp.models._prompts import PromptReader
-from graphcomp.models._request import FinishReason, Settings
+from graphcomp.models._engine.prompts import PromptReader
+from graphcomp.models._engine.request import FinishReason, Settings
 from graphcomp.models._server import wire
 from graphcomp.models._text import Tokenizer, Transcript
 

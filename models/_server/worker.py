@@ -19,8 +19,8 @@ from typing import Any
 import torch
 
 from graphcomp._errors import GraphcompError
-from graphcomp.models._engine import Engine
-from graphcomp.models._request import Request, Settings
+from graphcomp.models._engine.engine import Engine
+from graphcomp.models._engine.request import Request, Settings
 from graphcomp.models._server import wire
 
 

@@ -6,16 +6,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from graphcomp._cli import bench_latency, measure
-from graphcomp.models._config import read_config
+from graphcomp._cli.bench import latency, measure
+from graphcomp.models._loading.config import read_config
 
 SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
 
 
 @pytest.fixture
 def bench(run, tiny, monkeypatch):
-    for name in bench_latency.MODES.keys() - {"eager"}:  # Inductor is slow, and not what is tested here
-        monkeypatch.setitem(bench_latency.MODES, name, {**bench_latency.MODES[name], "compiler": "eager"})
+    for name in latency.MODES.keys() - {"eager"}:  # Inductor is slow, and not what is tested here
+        monkeypatch.setitem(latency.MODES, name, {**latency.MODES[name], "compiler": "eager"})
     return lambda flags: run("bench", "latency", tiny, "--device", "cpu", *flags.split())
 
 

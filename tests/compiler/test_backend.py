@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import graphcomp
-from graphcomp._compile.subgraphs import backend
+from graphcomp._compile.backend import backend
 from graphcomp._runtime.job import Recording
 from tests.compiler.kit import DEVICE, Stack, assert_same, graphed, ids, rows, running_sum, seen
 

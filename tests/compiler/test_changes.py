@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import graphcomp
-from graphcomp._compile.subgraphs import backend
+from graphcomp._compile.backend import backend
 from tests.compiler import kit
 from tests.compiler.kit import DEVICE, Block, Stack, assert_same, graphed, ids, rows, shift, twins
 

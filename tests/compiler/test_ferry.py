@@ -9,21 +9,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import graphcomp
-from graphcomp._compiler.launch import launch
-from graphcomp._runtime import ferry
-from graphcomp._runtime.ferry_kernels import post_kernel
+from graphcomp._codegen.launch import launch
+from graphcomp._runtime import copy_nodes
+from graphcomp._runtime.copy_kernels import post_kernel
 from tests.compiler.kit import DEVICE, assert_function, graphed, rows, running_sum, shift, through
 
 
 @pytest.mark.sanitize
 @given(st.sampled_from([1, 6, 8, 24, 1000]), st.integers(1, 5), st.integers(0, 4), st.sampled_from([0, 2, 8]))
 def test_ferries_repeat_the_last_row_and_write_nothing_else(row, count, padding, offset):
-    given, wanted, board = row * count, row * (count + padding), ferry.new_board(DEVICE)
+    given, wanted, board = row * count, row * (count + padding), copy_nodes.new_board(DEVICE)
     source = torch.randint(1, 256, (offset + given,), dtype=torch.uint8, device=DEVICE)[offset:]
     fixed, back, whole = (source.new_zeros(size + 64) for size in (wanted, given, wanted))
     launch(post_kernel, (1,), board, count, source, *[fixed] * 4, back, whole)
     for slot, padded, is_inward in (1, count + padding, True), (6, count + padding, False), (7, 0, False):
-        ferry._ferry(board, fixed[:wanted], slot, padded, is_inward, wanted // 2048 + 2)
+        copy_nodes._ferry(board, fixed[:wanted], slot, padded, is_inward, wanted // 2048 + 2)
     assert torch.equal(fixed, torch.cat([source, source[-row:].repeat(padding), source.new_zeros(64)]))
     assert torch.equal(back, torch.cat([source, source.new_zeros(64)])) and torch.equal(whole, fixed)
 
@@ -68,7 +68,7 @@ def test_queued_replays_keep_their_own_tensors(op):
     results = [compiled(*call) for call in calls]
     for call, result in zip(calls, results, strict=True):
         torch.testing.assert_close(result, function(*call))
-    assert graphcomp.stats(compiled).replays > 200 and ferry.runs_on(calls[0][0].device)
+    assert graphcomp.stats(compiled).replays > 200 and copy_nodes.runs_on(calls[0][0].device)
 
 
 @pytest.mark.gpu
@@ -91,9 +91,9 @@ def test_graphs_need_no_ferries_where_the_kernel_cannot_be_compiled(monkeypatch)
     def refuse(*args):
         raise RuntimeError("ptxas does not know this GPU")
 
-    monkeypatch.setattr(ferry, "runs_on", functools.cache(ferry.runs_on.__wrapped__))
-    monkeypatch.setattr(ferry, "compile_ahead", lambda device: None)
-    monkeypatch.setattr(ferry, "_kernels", refuse)
+    monkeypatch.setattr(copy_nodes, "runs_on", functools.cache(copy_nodes.runs_on.__wrapped__))
+    monkeypatch.setattr(copy_nodes, "compile_ahead", lambda device: None)
+    monkeypatch.setattr(copy_nodes, "_kernels", refuse)
     assert assert_function(lambda x: x + 1, *((rows(3),) for _ in range(4)), strict=True).replays
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import graphcomp
 from graphcomp import GraphcompError, GraphcompWarning
-from graphcomp._compile.subgraphs import backend
+from graphcomp._compile.backend import backend
 from tests.compiler.kit import (
     Stack,
     assert_function,

@@ -71,7 +71,7 @@ def test_strict_makes_it_an_error(monkeypatch):
 
 
 def test_the_backend_runs_op_by_op_without_the_function_that_it_patches(monkeypatch):
-    from graphcomp._compile.subgraphs import backend
+    from graphcomp._compile.backend import backend
 
     monkeypatch.delattr("torch._subclasses.fake_impls._compute_slice_index")
     x = rows(3)

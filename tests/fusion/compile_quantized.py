@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import torch
 
-from graphcomp._compiler import binaries
+from graphcomp._codegen import binaries
 from graphcomp.custom_ops._fusion import layer
 from graphcomp.custom_ops._fusion.kernels import run, tiles
 from graphcomp.custom_ops._quantized.weight import QuantizedWeight

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from graphcomp import GraphcompError
 from graphcomp.models import Engine
-from graphcomp.models._request import Request, Settings
+from graphcomp.models._engine.request import Request, Settings
 from graphcomp.models._text import Tokenizer, Transcript
 from tests.models import checkpoints
 from tests.models.checkpoints import all_pages_are_free, token_ids
@@ -200,7 +200,7 @@ def test_a_stream_does_no_work_for_prompts_that_wait(load, monkeypatch):
         next(tokens)
         return Counted.looks
 
-    monkeypatch.setattr("graphcomp.models._engine.Request", Counted)
+    monkeypatch.setattr("graphcomp.models._engine.engine.Request", Counted)
     engine = load(max_batch=1)
 
     assert looks(200) == looks(2) > 0

@@ -10,11 +10,11 @@ import transformers
 
 from graphcomp import GraphcompError, GraphcompWarning
 from graphcomp._cli import main
-from graphcomp.models import _calibration, _checkpoint
-from graphcomp.models._calibration_files import digest, read_scales
-from graphcomp.models._config import read_config
-from graphcomp.models._decoder import rotate
-from graphcomp.models._shard import Shard
+from graphcomp.models._architectures.decoder import rotate
+from graphcomp.models._architectures.shard import Shard
+from graphcomp.models._loading import calibration
+from graphcomp.models._loading.calibration_files import digest, read_scales
+from graphcomp.models._loading.config import read_config
 from tests.models import checkpoints
 
 PROMPTS = checkpoints.prompts(70, 9, 1)
@@ -89,12 +89,12 @@ def test_the_range_of_a_key_covers_every_position_and_no_more():
     k, sweep = torch.randn(5, 1, 8), torch.tensor([9.0, 4.0, 1.0, 0.01])
     angles = torch.linspace(0, 1, 2000)[:, None, None, None] * sweep
     highest = rotate(k, angles.cos(), angles.sin()).amax(0)
-    torch.testing.assert_close(_calibration._highest_when_rotated(k, sweep), highest, atol=1e-4, rtol=0)
+    torch.testing.assert_close(calibration._highest_when_rotated(k, sweep), highest, atol=1e-4, rtol=0)
 
 
 def test_statistics_match_what_transformers_computes(load, tmp_path):
     folder = checkpoints.write(tmp_path, "Mistral", sliding_window=16)
-    ours = _calibration.measure(load(folder).model, PROMPTS[:2])
+    ours = calibration.measure(load(folder).model, PROMPTS[:2])
     model, seen = checkpoints.reference(folder), {"q": [], "k": [], "v": []}
     for kind, found in seen.items():
         projection = getattr(model.model.layers[2].self_attn, f"{kind}_proj")
@@ -155,7 +155,7 @@ def test_a_file_serves_its_model_in_any_dtype_and_on_any_rank(load, tiny, files)
 
 
 def test_a_file_for_another_model_is_refused_before_its_weights_are_loaded(load, copy, files, monkeypatch):
-    monkeypatch.delattr(_checkpoint, "load")
+    monkeypatch.delattr("graphcomp.models._loading.checkpoint.load")
     weights = safetensors.torch.load_file(copy / "model.safetensors")
     weights["model.layers.1.self_attn.v_proj.weight"] *= 1.01
     safetensors.torch.save_file({name: each.clone() for name, each in weights.items()}, copy / "tuned")

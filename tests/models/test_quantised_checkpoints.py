@@ -10,12 +10,13 @@ import safetensors.torch
 import torch
 
 from graphcomp import GraphcompError, GraphcompWarning
-from graphcomp._cli import measure
+from graphcomp._cli.bench import measure
 from graphcomp.custom_ops._quantized import formats
-from graphcomp.models import _checkpoint, _memory
-from graphcomp.models._config import read_config
-from graphcomp.models._quantization import WeightOptions
-from graphcomp.models._shard import Shard
+from graphcomp.models._architectures.shard import Shard
+from graphcomp.models._engine import memory
+from graphcomp.models._loading import checkpoint
+from graphcomp.models._loading.config import read_config
+from graphcomp.models._loading.quantization import WeightOptions
 from tests.models import checkpoints, quantised
 from tests.models.quantised import assert_same_scores, assert_same_weights, compress, group, separated
 
@@ -64,7 +65,7 @@ def held(engine):
 
 def shard(folder, rank, ranks=2, **options):
     config = read_config(folder).sharded(Shard(rank, ranks, "unused"))
-    return _checkpoint.build(WeightOptions(**options).applied(config, folder, CPU))
+    return checkpoint.build(WeightOptions(**options).applied(config, folder, CPU))
 
 
 @pytest.mark.parametrize("family", quantised.FAMILIES)
@@ -230,8 +231,8 @@ def test_ranks_hold_their_shares_of_a_checkpoint_s_numbers(sources, load, tmp_pa
     compress(separated(sources["Qwen3Moe"]), tmp_path, group("W8A16", symmetric=False))
     ranks = [shard(tmp_path, rank) for rank in range(2)]
     for model in ranks:
-        _checkpoint.materialise(model, CPU, torch.float32, 8)
-        _checkpoint.load(model, tmp_path)
+        checkpoint.materialise(model, CPU, torch.float32, 8)
+        checkpoint.load(model, tmp_path)
     whole = load(tmp_path).model
 
     # Each rank has half of the output's only group, and one or two of the three experts.
@@ -262,9 +263,9 @@ def test_memory_is_planned_for_the_bytes_that_are_held(sources, load, monkeypatc
     cache = 64 * engine._config.kv_bytes(torch.float32)
     assert size(engine.model) < size(plain.model) / 4
 
-    monkeypatch.setattr(_memory, "available", lambda device: size(engine.model) + cache)
+    monkeypatch.setattr(memory, "available", lambda device: size(engine.model) + cache)
     load(sources["Mixtral"], quantize="w4a8", cache_tokens=64)
-    monkeypatch.setattr(_memory, "available", lambda device: size(engine.model) + cache - 1)
+    monkeypatch.setattr(memory, "available", lambda device: size(engine.model) + cache - 1)
     with pytest.raises(GraphcompError, match="Too little memory"):
         load(sources["Mixtral"], quantize="w4a8", cache_tokens=64)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from graphcomp.custom_ops._quantized.linear import QuantizedLinear
-from graphcomp.models import _checkpoint
+from graphcomp.models._loading import checkpoint
 from tests.models import checkpoints, quantised
 from tests.models.checkpoints import token_ids
 from tests.models.quantised import FAMILIES
@@ -93,5 +93,5 @@ def test_the_floating_weights_are_never_all_held(load, copy):
     engine = load(copy, device="cuda", dtype="bfloat16", dummy_weights=True, quantize="w4a8", cache_tokens=64)
 
     floating = 2 * 48 * 3 * 1024 * 2048
-    assert _checkpoint.weight_bytes(engine.model, engine.dtype) < 0.3 * floating
+    assert checkpoint.weight_bytes(engine.model, engine.dtype) < 0.3 * floating
     assert torch.cuda.max_memory_allocated() - before < 0.55 * floating

@@ -9,11 +9,11 @@ import torch
 import transformers
 
 from graphcomp import GraphcompError
-from graphcomp.models import _sparse
-from graphcomp.models._calibration import measure_bundled
-from graphcomp.models._calibration_files import digest, encode_channels
-from graphcomp.models._config import read_config
-from graphcomp.models._shard import Shard
+from graphcomp.models._architectures.shard import Shard
+from graphcomp.models._engine import sparse as sparse_options
+from graphcomp.models._loading.calibration import measure_bundled
+from graphcomp.models._loading.calibration_files import digest, encode_channels
+from graphcomp.models._loading.config import read_config
 from tests.models import checkpoints
 from tests.models.checkpoints import prompts, token_ids
 
@@ -166,7 +166,9 @@ def test_without_a_file_the_engine_calibrates_as_the_command_does(sparse, tiny, 
 def test_a_rank_takes_the_rows_of_its_own_heads(kind, tiny, channel_file):
     config = read_config(tiny)
     whole, second = (
-        _sparse.merged(_sparse.read_rankings(channel_file, kind, each, tiny, False), each.held(2))
+        sparse_options.merged(
+            sparse_options.read_rankings(channel_file, kind, each, tiny, False), each.held(2)
+        )
         for each in (config, config.sharded(Shard(1, 2, "")))
     )
     assert torch.equal(second, whole[:, 1:])
@@ -228,6 +230,6 @@ def test_a_sliding_window_is_refused(sparse, copy):
 
 
 def test_a_cache_that_the_host_cannot_hold_is_refused(sparse, monkeypatch):
-    monkeypatch.setattr(_sparse, "available", lambda device: 2**19)
+    monkeypatch.setattr(sparse_options, "available", lambda device: 2**19)
     with pytest.raises(GraphcompError, match=r"Too little host memory.* 640 tokens"):
         sparse(kv_offload=True, cache_tokens=640)

@@ -9,11 +9,11 @@ import torch
 
 from graphcomp import GraphcompError
 from graphcomp.custom_ops import sample
-from graphcomp.custom_ops._tree.drafting import Draft
-from graphcomp.custom_ops._tree.verifying import relax
+from graphcomp.custom_ops._drafting.drafting import Draft
+from graphcomp.custom_ops._drafting.verifying import relax
 from graphcomp.models import Engine
-from graphcomp.models._request import Settings
-from graphcomp.models._speculation import rounds
+from graphcomp.models._engine.request import Settings
+from graphcomp.models._engine.speculation import rounds
 from tests.models import checkpoints
 from tests.models.checkpoints import all_pages_are_free, edit_config, token_ids
 from tests.models.eagle_heads import Head
@@ -355,7 +355,7 @@ def test_a_misfit_is_refused_before_any_load(
     kind, spoil, message, load, target, drafts, tmp_path, monkeypatch
 ):
     spoil(folder := shutil.copytree(drafts[kind], tmp_path / "draft"))
-    monkeypatch.delattr("graphcomp.models._checkpoint.materialise")
+    monkeypatch.delattr("graphcomp.models._loading.checkpoint.materialise")
 
     with pytest.raises(GraphcompError, match=message):
         load(target, draft=folder)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from graphcomp import GraphcompError
-from graphcomp.models._files import locate
+from graphcomp.models._loading.files import locate
 from graphcomp.models._text import Tokenizer, Transcript
 from tests.models import checkpoints
 

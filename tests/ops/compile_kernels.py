@@ -14,17 +14,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import graphcomp
-from graphcomp._runtime import ferry
-from graphcomp.custom_ops import (
-    Attention,
-    Batch,
-    KVCache,
-    TritonBackend,
-    _sample_kernels,
-    _triton_backend,
-    block_attention,
-)
-from graphcomp.custom_ops._tuning import Chip
+from graphcomp._runtime import copy_nodes
+from graphcomp.custom_ops import Attention, Batch, KVCache, TritonBackend, block_attention
+from graphcomp.custom_ops._attention import triton_backend
+from graphcomp.custom_ops._attention.tuning import Chip
+from graphcomp.custom_ops._sampling import kernels
 
 
 def pretend(capability, launch):
@@ -37,12 +31,12 @@ def pretend(capability, launch):
     triton.runtime.driver.set_active(driver)
     stack = ExitStack()
     stack.enter_context(patch.object(Chip, "of", lambda device: Chip(132, hopper=capability == 90)))
-    stack.enter_context(patch.object(_triton_backend, "has_kernels", lambda device: True))
-    for module in (_triton_backend, _sample_kernels):
+    stack.enter_context(patch.object(triton_backend, "has_kernels", lambda device: True))
+    for module in (triton_backend, kernels):
         stack.enter_context(
             patch.multiple(module, launch=launch, dependent_launch=lambda _: capability >= 90)
         )
-    stack.enter_context(patch.object(ferry, "launch", launch))
+    stack.enter_context(patch.object(copy_nodes, "launch", launch))
     return stack
 
 
@@ -79,5 +73,5 @@ if __name__ == "__main__":
         decode_int8_block(Attention(0, 32, 8, 128), torch.bfloat16)
         floats, integers = torch.ones(1), torch.ones(1, dtype=torch.int64)
         logits = torch.empty(1, 128_256, dtype=torch.bfloat16)
-        _sample_kernels.sample_with_kernels(logits, floats, integers, floats, integers, integers, integers)
-        ferry._launch_idle(torch.device("cpu"))
+        kernels.sample_with_kernels(logits, floats, integers, floats, integers, integers, integers)
+        copy_nodes._launch_idle(torch.device("cpu"))

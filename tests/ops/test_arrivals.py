@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-from graphcomp._compiler.launch import launch
+from graphcomp._codegen.launch import launch
 from graphcomp.custom_ops._arrivals import FRESH, arrive, look
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

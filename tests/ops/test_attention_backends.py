@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphcomp.custom_ops import Attention, Batch, TorchBackend, TritonBackend
-from graphcomp.custom_ops._tuning import Chip
+from graphcomp.custom_ops._attention.tuning import Chip
 
 BF16 = pytest.param(torch.bfloat16, marks=pytest.mark.gpu)
 MIXED = [(0, 37), (530, 1), (21, 0), (70, 9), (0, 1), (5, 1)]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from graphcomp import GraphcompError
 from graphcomp.custom_ops import HotBuffers, copy_misses
-from graphcomp.custom_ops._sparse import swap_ops
+from graphcomp.custom_ops._attention.sparse import swap_ops
 
 STATE = ("device_cache", "device_buffer_tokens", "device_buffer_locs", "scratch_locs")
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from graphcomp import GraphcompError
 from graphcomp.custom_ops import Attention, Batch, KVCache, TorchBackend
-from graphcomp.custom_ops._plan import FIELDS, HEADER, make_plan
+from graphcomp.custom_ops._attention.plan import FIELDS, HEADER, make_plan
 
 LAYER = Attention(0, 2, 1, 8, value_size=4)
 

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.gpu
 
 SCRIPT = """
 import sys, torch, triton, triton.language as tl
-from graphcomp._compiler.launch import launch
+from graphcomp._codegen.launch import launch
 
 @triton.jit
 def add(target, sources, count, amount, WIDTH: tl.constexpr):

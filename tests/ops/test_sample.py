@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 
 from graphcomp import GraphcompError
 from graphcomp.custom_ops import sample
-from graphcomp.custom_ops._sample import sample_reference
+from graphcomp.custom_ops._sampling.sample import sample_reference
 
 # NumPy, which the interpreter computes with, warns of the infinities that these tests are about.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
 def kernels(logits, *settings):
-    module = pytest.importorskip("graphcomp.custom_ops._sample_kernels")
+    module = pytest.importorskip("graphcomp.custom_ops._sampling.kernels")
     out, checked = torch.full((2, len(logits)), -9, device=DEVICE)
     module.sample_with_kernels(logits, *settings, out, checked)
     assert ((out >= 0) & (out < logits.shape[1]) & ((out == checked) | (checked == -1))).all()

@@ -20,7 +20,7 @@ from graphcomp.custom_ops import (
     TorchBackend,
     TritonBackend,
 )
-from graphcomp.custom_ops._sparse.step import Step
+from graphcomp.custom_ops._attention.sparse.step import Step
 
 both = pytest.mark.parametrize("dense", [TorchBackend, TritonBackend])
 # On a GPU only the kernels can read host memory.
@@ -95,7 +95,7 @@ SCORES = {
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("kind", SCORES)
 def test_the_selection_is_exact_whatever_the_scores(kind):
-    from graphcomp.custom_ops._sparse import kernels, reference
+    from graphcomp.custom_ops._attention.sparse import kernels, reference
 
     torch.manual_seed(0)
     length, count = (70_000, 9000) if DEVICE == "cuda" else (4400, 100)

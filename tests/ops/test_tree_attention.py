@@ -6,8 +6,8 @@ from attention_rig import DEVICE
 
 import graphcomp
 from graphcomp.custom_ops import Attention, Batch, KVCache
-from graphcomp.custom_ops._tree.attention import TreeBackend, begin_pass, compact
-from graphcomp.custom_ops._tree.triton_backend import TritonTreeBackend
+from graphcomp.custom_ops._attention.tree.backend import TreeBackend, begin_pass, compact
+from graphcomp.custom_ops._attention.tree.triton_backend import TritonTreeBackend
 
 pytest.importorskip("triton")
 

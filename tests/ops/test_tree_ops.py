@@ -4,13 +4,13 @@ import pytest
 import torch
 from attention_rig import DEVICE
 
-from graphcomp.custom_ops._sample import NO_TOKEN, Sampling, sample_reference
-from graphcomp.custom_ops._tree import drafting, verifying
-from graphcomp.custom_ops._tree.drafting import Draft, Tree
-from graphcomp.custom_ops._tree.verifying import PAST_END, Thresholds
+from graphcomp.custom_ops._drafting import drafting, verifying
+from graphcomp.custom_ops._drafting.drafting import Draft, Tree
+from graphcomp.custom_ops._drafting.verifying import PAST_END, Thresholds
+from graphcomp.custom_ops._sampling.sample import NO_TOKEN, Sampling, sample_reference
 
-drafting_kernels = pytest.importorskip("graphcomp.custom_ops._tree.drafting_kernels")
-verifying_kernels = pytest.importorskip("graphcomp.custom_ops._tree.verifying_kernels")
+drafting_kernels = pytest.importorskip("graphcomp.custom_ops._drafting.drafting_kernels")
+verifying_kernels = pytest.importorskip("graphcomp.custom_ops._drafting.verifying_kernels")
 
 # NumPy, which the interpreter computes with, warns of infinities.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

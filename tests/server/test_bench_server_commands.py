@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
-from graphcomp._cli import bench_serving, clients, measure, workloads
+from graphcomp._cli.bench import clients, measure, serving, workloads
 from tests.server import servers
 
 FIRST, GAP = 0.2, 0.05
@@ -202,13 +202,13 @@ def test_flags_shape_the_requests(bench, mock, monkeypatch):
 
 
 def test_arrivals_are_poisson_and_keep_to_their_schedule(bench, monkeypatch):
-    send_all, pauses = bench_serving.send_all, []
+    send_all, pauses = serving.send_all, []
 
     def noting(client, path, bodies, given, limit):
         pauses.extend(given)
         return send_all(client, path, bodies, given, limit)
 
-    monkeypatch.setattr(bench_serving, "send_all", noting)
+    monkeypatch.setattr(serving, "send_all", noting)
 
     bench("--num-prompts", 200, "--request-rate", 400, "--random-output-len", 1)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphcomp._compiler.launch import dependent_launch, launch, power_of_two
+from graphcomp._codegen.launch import dependent_launch, launch, power_of_two
 from graphcomp.custom_ops._fusion.kernels.epilogue import Epilogue
 from graphcomp.custom_ops._fusion.kernels.linear import Sizes, Weights, linear_kernel
 from graphcomp.custom_ops._fusion.kernels.prologue import Prologue, prologue_kernel

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from graphcomp._compiler.launch import power_of_two
+from graphcomp._codegen.launch import power_of_two
 from graphcomp.custom_ops._fusion.kernels.tile_tables import FLOATING, MANY_ROWS, QUANTIZED, Tiles
 from graphcomp.custom_ops._fusion.layer import LayerConfig, Operands
 from graphcomp.custom_ops._quantized.formats import WeightFormat, check_device

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from graphcomp._compiler.effects import name_of, value_of
+from graphcomp._splitting.effects import name_of, value_of
 from graphcomp._torch import symbolic
 from graphcomp.custom_ops._fusion.layer import ACTIVATIONS, normalise
 from graphcomp.custom_ops._fusion.patterns.views import Views, ancestors, is_copy, is_view

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from graphcomp._compiler.effects import name_of, value_of
+from graphcomp._splitting.effects import name_of, value_of
 from graphcomp.custom_ops._fusion.kernels import tiles
 from graphcomp.custom_ops._fusion.patterns.formulas import find_activation
 from graphcomp.custom_ops._fusion.patterns.linears import Columns, Linear, column_range, columns_of

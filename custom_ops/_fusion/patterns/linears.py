@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from graphcomp._compiler.effects import name_of, value_of
+from graphcomp._splitting.effects import name_of, value_of
 from graphcomp.custom_ops._fusion.kernels import tiles
 from graphcomp.custom_ops._fusion.patterns.views import Alias, Views, is_view
 from graphcomp.custom_ops._quantized.formats import FORMATS

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from graphcomp._compiler import effects
-from graphcomp._compiler.effects import value_of
-from graphcomp._compiler.program import Piece
+from graphcomp._splitting import effects
+from graphcomp._splitting.effects import value_of
+from graphcomp._splitting.program import Piece
 from graphcomp._torch import symbolic
 from graphcomp._tracing.shapes import Sizes, Spec, evaluate
 from graphcomp.custom_ops._fusion import op

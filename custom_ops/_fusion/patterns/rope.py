@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from graphcomp._compiler.effects import name_of, value_of
+from graphcomp._splitting.effects import name_of, value_of
 from graphcomp._torch import symbolic
 from graphcomp.custom_ops._fusion.kernels import tiles
 from graphcomp.custom_ops._fusion.patterns.linears import Columns, Linear, has_every_row

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from graphcomp._compiler.effects import name_of, value_of
+from graphcomp._splitting.effects import name_of, value_of
 from graphcomp._torch import core, symbolic
 from graphcomp._tracing.shapes import Layout, Spec, evaluate
 

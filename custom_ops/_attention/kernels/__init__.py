@@ -1,0 +1,1 @@
+"""The Triton kernels of dense attention. Their reference is `TorchBackend`."""

@@ -1,0 +1,135 @@
+"""Device functions that the decode and extend kernels share.
+
+Scores are kept in base 2. Whatever must not be seen is masked twice: at the load, because 0 * NaN is NaN,
+and in the scores.
+"""
+
+import triton
+import triton.language as tl
+
+from graphcomp._codegen.launch import interpreted
+from graphcomp.custom_ops._attention import plan
+
+INTERPRETED = tl.constexpr(interpreted())
+HEADER = tl.constexpr(plan.HEADER)
+FIELDS = tl.constexpr(plan.FIELDS)
+SPLIT_TOKENS = tl.constexpr(plan.SPLIT_TOKENS)
+LOG2_E = tl.constexpr(1.4426950408889634)
+LOWEST = tl.constexpr(-1e30)  # finite, so that a row which has seen nothing yet gives no NaN
+
+
+@triton.constexpr_function
+def padded(size: int) -> int:
+    """The smallest tile side that holds `size` and suits `tl.dot`."""
+    return max(16, triton.next_power_of_2(size))
+
+
+@triton.jit
+def read_entry(plan: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, ...]:
+    entry = plan + HEADER + index * FIELDS
+    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4)
+
+
+@triton.jit
+def load_rows(rows: tl.tensor, live: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    # rows: [n] pointers, live: [n] or None -> [n, padded(SIZE)], zero where dead
+    channel = tl.arange(0, padded(SIZE))[None, :]
+    if live is None and padded(SIZE) == SIZE:
+        tile = tl.load(rows[:, None] + channel)
+    elif live is None:
+        tile = tl.load(rows[:, None] + channel, channel < SIZE, 0.0)
+    else:
+        tile = tl.load(rows[:, None] + channel, live[:, None] & (channel < SIZE), 0.0)
+    return tile
+
+
+@triton.jit
+def store_rows(rows: tl.tensor, tile: tl.tensor, live: tl.tensor, SIZE: tl.constexpr) -> None:
+    channel = tl.arange(0, padded(SIZE))[None, :]
+    tl.store(rows[:, None] + channel, tile, live[:, None] & (channel < SIZE))
+
+
+@triton.jit
+def slots(
+    table: tl.tensor,
+    position: tl.tensor,
+    live: tl.tensor,
+    kv_head: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Rows of the cache, seen as `[blocks * KV_HEADS * BLOCK, size]`. Their offsets outgrow int32."""
+    block = tl.load(table + position // BLOCK, live, 0).to(tl.int64)
+    return (block * KV_HEADS + kv_head) * BLOCK + position % BLOCK
+
+
+@triton.jit
+def tile_slots(
+    table: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    kv_head: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """The slots of `TILE` positions from `start`, which is a multiple of `TILE`."""
+    if BLOCK % TILE == 0:  # the tile lies in one block
+        slot = slots(table, start, start < end, kv_head, KV_HEADS, BLOCK) + tl.arange(0, TILE)
+    else:
+        position = start + tl.arange(0, TILE)
+        slot = slots(table, position, position < end, kv_head, KV_HEADS, BLOCK)
+    return slot
+
+
+@triton.jit
+def cap_scores(scores: tl.tensor, SCALE: tl.constexpr, CAP: tl.constexpr) -> tl.tensor:
+    """Cap scores that `SCALE` has yet to multiply, so that it can join the exponent's multiply-add."""
+    if CAP is not None:
+        decay = tl.exp2(tl.abs(scores) * (-2 * LOG2_E * SCALE / CAP))
+        scores = tl.where(scores < 0, decay - 1, 1 - decay) / (1 + decay) * (CAP / SCALE)
+    return scores
+
+
+@triton.jit
+def empty_state(ROWS: tl.constexpr, V: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Per row: the highest score, the sum of the weights, and the weighted sum of the values."""
+    top = tl.full([ROWS], LOWEST, tl.float32)
+    return top, tl.zeros_like(top), tl.zeros([ROWS, padded(V)], tl.float32)
+
+
+@triton.jit
+def attend_tile(
+    state: tl.tuple,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    visible: tl.tensor,
+    SCALE: tl.constexpr,
+    CAP: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """One step of the online softmax."""
+    # q: [m, qk], k: [n, qk], v: [n, v], visible: [m or 1, n] or None; state: [m], [m], [m, v]
+    top, total, weighted = state
+    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+    top, total, weights, decay = weigh(top, total, scores, visible, SCALE, CAP)
+    return top, total, tl.dot(weights.to(v.dtype), v, weighted * decay[:, None], input_precision="ieee")
+
+
+@triton.jit
+def weigh(
+    top: tl.tensor,
+    total: tl.tensor,
+    scores: tl.tensor,
+    visible: tl.tensor,
+    SCALE: tl.constexpr,
+    CAP: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The new top and total, the weights of this tile, and the factor by which all earlier ones shrink."""
+    scores = cap_scores(scores, SCALE, CAP)
+    if visible is not None:
+        scores = tl.where(visible, scores, float("-inf"))
+    new_top = tl.maximum(top, tl.max(scores, 1) * (SCALE * LOG2_E))
+    weights = tl.exp2(scores * (SCALE * LOG2_E) - new_top[:, None])
+    decay = tl.exp2(top - new_top)
+    return new_top, total * decay + tl.sum(weights, 1), weights, decay

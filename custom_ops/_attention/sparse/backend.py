@@ -1,0 +1,204 @@
+"""Double Sparsity as an attention backend: a dense backend, labels beside its cache, and a switch.
+
+The switch depends only on lengths, which the host knows. So it is part of the graph key, each side has graphs
+of its own, and neither waits for the device. Every write to the cache also writes the labels.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphcomp._codegen.binaries import compiling_ahead
+from graphcomp._codegen.launch import interpreted
+from graphcomp._errors import GraphcompError
+from graphcomp.custom_ops._attention.backend import AttentionBackend
+from graphcomp.custom_ops._attention.batch import Batch
+from graphcomp.custom_ops._attention.cache import KVCache
+from graphcomp.custom_ops._attention.layer import Attention
+from graphcomp.custom_ops._attention.sparse import reference, swap_ops
+from graphcomp.custom_ops._attention.sparse.offload import HostKVCache, Pool
+from graphcomp.custom_ops._attention.sparse.step import Step, Words
+from graphcomp.custom_ops._attention.triton_backend import TritonBackend, default_backend
+from graphcomp.custom_ops._checks import positive_number, whole_number
+
+Channels = Tensor | Sequence[Sequence[int]]
+
+DEVICE_SHARE = 0.2  # which, with the indices, stays below a quarter
+
+
+class DoubleSparsityBackend(AttentionBackend):
+    """Decode attends only to the tokens that score best on a few channels of their keys.
+
+    Args:
+        cache: A `KVCache`, or a `HostKVCache` to keep the keys and values off the device.
+        channels: For each layer id, `[kv_heads, C]` channel indices.
+        heavy_tokens: How many tokens each KV head of a request attends to.
+        threshold: A batch is dense unless it only decodes, its shortest request has `heavy_tokens` tokens
+            and its longest has this many.
+        device_share: How much of a `HostKVCache` the device has room for. It takes at least `heavy_tokens`.
+        dense: Makes the backend of dense batches. With a `TritonBackend`, sparse ones run in Triton too.
+    """
+
+    def __init__(
+        self,
+        cache: KVCache,
+        channels: Mapping[int, Channels],
+        *,
+        heavy_tokens: int = 256,
+        threshold: int = 4096,
+        device_share: float = DEVICE_SHARE,
+        dense: Callable[[KVCache], AttentionBackend] = default_backend,
+    ) -> None:
+        super().__init__(cache)
+        self._heavy_tokens = whole_number("heavy_tokens", heavy_tokens)
+        self._threshold = whole_number("threshold", threshold, least=0)
+        check_share("device_share", device_share)
+        _check_cache(cache)
+        with torch.inference_mode(False):  # an inference tensor could not be written outside that mode
+            self._channels = {
+                key: _checked(channels, each).to(cache.device) for key, each in cache.layers.items()
+            }
+            self._labels = {
+                key: each.new_empty(
+                    (cache.blocks, len(each), cache.block_size, each.shape[1]), dtype=cache.dtype
+                )
+                for key, each in self._channels.items()
+            }
+        self._pool = Pool(cache, device_share, heavy_tokens) if isinstance(cache, HostKVCache) else None
+        self._dense = dense(self._pool.dense_view if self._pool else cache)
+        self._words = Words(cache.device)
+        self._planned: tuple[Step, Batch] | None = None  # and the batch as the dense backend sees it
+        self._ops: Any = reference
+        if isinstance(self._dense, TritonBackend):
+            self._use_kernels()
+        elif self._pool and cache.device.type != "cpu":
+            raise GraphcompError(
+                f"On a GPU only TritonBackend can read a HostKVCache, got {type(self._dense).__name__}."
+            )
+
+    def refresh(self) -> None:
+        """Call this after writing to the cache's tensors yourself. It rebuilds the labels."""
+        for layer_id, labels in self._labels.items():
+            keys = self.cache.tensors(layer_id)[0].to(labels.device)
+            labels.copy_(torch.take_along_dim(keys, self._channels[layer_id][None, :, None], 3))
+        self._planned = self._prepared = None
+        if self._pool:
+            self._pool.forget()
+
+    def prepare(self, batch: Batch) -> None:
+        self._prepare(batch, batch.tokens, self._dense.prepare)
+
+    def graph_key(self, batch: Batch) -> Hashable | None:
+        step, dense_batch = self._plan(batch)
+        if not step.sparse:
+            inner = self._dense.graph_key(dense_batch)
+        else:  # the reference reads lengths on the host, so only a CPU can replay it
+            inner = None if self._ops is reference and self.cache.device.type != "cpu" else step.room
+        return None if inner is None else (step.sparse, inner, self._words.key, self._pool and self._pool.key)
+
+    def prepare_graph(self, batch: Batch, padded_tokens: int) -> None:
+        self._prepare(batch, padded_tokens, lambda each: self._dense.prepare_graph(each, padded_tokens))
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        output: Tensor,
+        layer: Attention,
+        batch: Batch,
+        save_kv_cache: bool,
+    ) -> None:
+        (step, dense_batch), ops, pool, key = self._plan(batch), self._ops, self._pool, layer.layer_id
+        plan, pages = self._words.tensor, self.cache.tensors(key)
+        channels, labels = self._channels[key], self._labels[key]
+        if pool:
+            pool.stage(key)
+        if save_kv_cache:  # the dense backend writes the pages that it sees
+            ops.write(step, plan, k, v, channels, labels, pages if step.sparse or pool else ())
+        if step.sparse:
+            chosen = ops.select(step, plan, q, k, layer, channels, labels, self._heavy_tokens)
+            ops.attend(step, plan, q, k, v, output, layer, (chosen, *pages), pool and pool.swap(key, chosen))
+        else:
+            self._dense.forward(q, k, v, output, layer, dense_batch, save_kv_cache)
+
+    def _use_kernels(self) -> None:
+        """Also start compiling them, so that the first long request does not wait for that."""
+        from graphcomp.custom_ops._attention.sparse import kernels  # which imports Triton
+
+        self._ops, cache = kernels, self.cache
+        if self._pool:
+            self._pool.ops = swap_ops.KERNELS
+        if not interpreted():
+            layer, batch = next(iter(cache.layers.values())), Batch([[0]], [0], [1])
+            q, k, output, v = (
+                torch.empty((1, heads * size), dtype=cache.dtype, device=cache.device)
+                for size in (layer.head_size, layer.value_size)
+                for heads in (layer.heads, layer.kv_heads)
+            )
+            self._planned = Step.of(batch, cache, heavy_tokens=1, threshold=0), batch
+            with compiling_ahead():
+                self.forward(q, k, v, output, layer, batch, True)
+
+    def _prepare(self, batch: Batch, rows: int, prepare_dense: Callable[[Batch], None]) -> None:
+        if self.cache.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise GraphcompError(
+                "Attention cannot take a new batch while a CUDA graph is being captured. "
+                "Let graphcomp.compile do the capturing."
+            )
+        step, dense_batch = self._plan(batch)
+        if self._pool:
+            self._pool.upload()
+        self._words.upload()
+        if not step.sparse:
+            prepare_dense(dense_batch)
+        self._prepared = (batch, rows)
+
+    def _plan(self, batch: Batch) -> tuple[Step, Batch]:
+        if self._planned is None or self._planned[0].batch is not batch:
+            step = Step.of(batch, self.cache, self._heavy_tokens, self._threshold)
+            self._planned = self._prepared = None
+            self._words.set(step.words())
+            self._planned = step, self._pool.plan(step) if self._pool else batch
+        return self._planned
+
+
+def check_share(name: str, share: float) -> None:
+    if positive_number(name, share) > 1:
+        raise GraphcompError(f"{name} is a share of the cache, above 0 and at most 1, got {share}.")
+
+
+def _check_cache(cache: KVCache) -> None:
+    if cache.kv_dtype != cache.dtype:
+        raise GraphcompError("Double Sparsity does not take an int8 KV cache. Leave out kv_dtype.")
+    for layer_id, layer in cache.layers.items():
+        if layer.window is not None:
+            raise GraphcompError(
+                f"Double Sparsity does not take a sliding window, and layer {layer_id} has one of "
+                f"{layer.window} tokens. Use a dense backend."
+            )
+        if (rows := cache.blocks * layer.kv_heads * cache.block_size) >= 2**31:
+            raise GraphcompError(
+                f"Double Sparsity takes under 2**31 tokens times KV heads, got {rows:,}. Use fewer blocks."
+            )
+
+
+def _checked(channels: Mapping[int, Channels], layer: Attention) -> Tensor:
+    try:
+        given = torch.as_tensor(channels[layer.layer_id], device="cpu")
+    except (LookupError, TypeError, ValueError, RuntimeError) as error:
+        got = repr(error)
+    else:
+        got = f"{given.dtype} {list(given.shape)}"
+        if given.dtype in (torch.int32, torch.int64) and given.dim() == 2 and len(given) == layer.kv_heads:
+            allowed = set(range(layer.head_size))
+            wrong = [row for row in given.tolist() if not row or len(allowed.intersection(row)) < len(row)]
+            if not wrong:
+                return given.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
+            got = f"the row {wrong[0]}"
+    raise GraphcompError(
+        f"channels[{layer.layer_id}] must have {layer.kv_heads} equally long rows of distinct integers "
+        f"from 0 to {layer.head_size - 1}, one for each KV head; got {got}."
+    )

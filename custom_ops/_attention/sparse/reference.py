@@ -1,0 +1,92 @@
+"""Double Sparsity in plain torch: what the CPU runs, and the reference for `kernels.py`.
+
+q, k, v and out are `[rows, heads * size]` or `[rows, heads, size]`. `plan` is the device's copy of `step`,
+which only the kernels read.
+"""
+
+import torch
+from torch import Tensor
+
+from graphcomp.custom_ops._attention.layer import Attention
+from graphcomp.custom_ops._attention.sparse.step import NEWEST, Step
+from graphcomp.custom_ops._attention.torch_backend import attention_reference
+
+
+def write(
+    step: Step,
+    plan: Tensor,
+    k: Tensor,
+    v: Tensor,
+    channels: Tensor,
+    labels: Tensor,
+    pages: tuple[Tensor, ...],
+) -> None:
+    """Store the new tokens' labels, and their keys and values too if there are `pages` for them."""
+    place = torch.tensor(step.places, device=k.device)
+    slot = (place // step.block_size, slice(None), place % step.block_size)
+    k, v = (x[: len(place)].reshape(len(place), len(channels), -1) for x in (k, v))
+    labels[slot] = torch.take_along_dim(k, channels[None], 2)
+    for each, fresh in zip(pages, (k, v), strict=False):
+        each[slot] = fresh
+
+
+def select(
+    step: Step,
+    plan: Tensor,
+    q: Tensor,
+    k: Tensor,
+    layer: Attention,
+    channels: Tensor,
+    labels: Tensor,
+    count: int,
+) -> Tensor:
+    """Each lane's `count` best rows, in the order of their positions: `[rows * kv_heads, count]`.
+
+    A token's score is the highest that a query head of the lane gives its label. The scale and the cap keep
+    that order, so they are left out. NaN counts as the highest score, and earlier tokens win ties.
+    """
+    chosen = torch.full((len(q), layer.kv_heads, count), NEWEST, dtype=torch.int32, device=q.device)
+    for request, rows in enumerate(step.rows(layer.kv_heads, q.device)):
+        query = torch.take_along_dim(
+            q[request].reshape(layer.kv_heads, -1, layer.head_size), channels[:, None], 2
+        )
+        newest = k[request].reshape(layer.kv_heads, -1).gather(1, channels)
+        seen = torch.cat((_rows_of(labels, rows), newest[:, None]), 1)
+        scores = (query.float() @ seen.float().mT).amax(1)
+        best = scores.sort(stable=True, descending=True).indices[:, :count].sort().values
+        chosen[request] = torch.nn.functional.pad(rows, (0, 1), value=NEWEST).gather(1, best)
+    return chosen.flatten(0, 1)
+
+
+def attend(
+    step: Step,
+    plan: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    layer: Attention,
+    chosen: tuple[Tensor, ...],
+    hot: tuple[Tensor, ...] | None,
+) -> None:
+    """Exact attention over each lane's rows.
+
+    `chosen` is (rows, keys, values). `hot` is the same for the hot buffers, and then each lane's buffer. A
+    lane whose buffer is negative has none, and reads `chosen`.
+    """
+    for request in range(len(step.places)):
+        lanes = slice(request * layer.kv_heads, (request + 1) * layer.kv_heads)
+        rows, *pages = hot[:3] if hot and hot[3][lanes.start] >= 0 else chosen
+        newest = (rows[lanes] == NEWEST)[:, :, None]
+        keys, values = (
+            torch.where(newest, fresh[request].reshape(layer.kv_heads, 1, -1), _rows_of(each, rows[lanes]))[
+                None
+            ]
+            for each, fresh in zip(pages, (k, v), strict=True)
+        )
+        result = attention_reference(q[request].reshape(1, 1, layer.heads, -1), keys, values, None, layer)
+        out[request] = result.reshape(out.shape[1:])
+
+
+def _rows_of(pages: Tensor, rows: Tensor) -> Tensor:
+    return torch.nn.functional.embedding(rows.clamp(min=0), pages.flatten(0, -2))

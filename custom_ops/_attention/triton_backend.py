@@ -1,0 +1,232 @@
+"""Attention by Triton kernels, which read all that varies between batches from one fixed device buffer.
+
+So a graph bakes in only that buffer, the cache, and whether the batch is decode-only. Every change of
+batch copies a new plan to the device. The copy also orders the kernels: all earlier writes to the cache
+are complete before any kernel of this batch starts, which lets decode read old slots ahead of its wait.
+"""
+
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+from graphcomp._codegen.binaries import compiling_ahead
+from graphcomp._codegen.launch import dependent_launch, has_kernels, interpreted, launch
+from graphcomp._errors import GraphcompError
+from graphcomp.custom_ops._attention.backend import AttentionBackend
+from graphcomp.custom_ops._attention.batch import Batch
+from graphcomp.custom_ops._attention.cache import KVCache
+from graphcomp.custom_ops._attention.layer import Attention
+from graphcomp.custom_ops._attention.plan import FIELDS, HEADER, MAX_DECODE_ROWS, Plan, make_plan
+from graphcomp.custom_ops._attention.plan_buffer import PlanBuffer
+from graphcomp.custom_ops._attention.rope import Rope
+from graphcomp.custom_ops._attention.torch_backend import TorchBackend
+from graphcomp.custom_ops._attention.tuning import HEAD_STEP, MAX_HEAD_SIZE, Chip, tune
+
+
+def default_backend(cache: KVCache) -> AttentionBackend:
+    """`TritonBackend` on a GPU that its kernels support, and `TorchBackend` anywhere else."""
+    if isinstance(cache, KVCache) and has_kernels(cache.device) and not _unfit_heads(cache):
+        backend = TritonBackend(cache)
+        backend._compile_ahead()
+        return backend
+    return TorchBackend(cache)
+
+
+class TritonBackend(AttentionBackend):
+    """Needs an NVIDIA GPU, Ampere or later, or `TRITON_INTERPRET=1`. Every batch can be captured."""
+
+    def __init__(self, cache: KVCache) -> None:
+        super().__init__(cache)
+        _check_support(cache)
+        from graphcomp.custom_ops._attention.kernels import (
+            decode,  # these import Triton
+            extend,  # these import Triton
+            write,  # these import Triton
+        )
+
+        self._decode_kernel, self._extend_kernel = decode.decode_kernel, extend.extend_kernel
+        self._write_kernel, self._describe = write.write_kernel, extend.describe
+        self._int8 = cache.kv_dtype == torch.int8
+        pdl = dependent_launch(cache.device)
+        chip = Chip.of(cache.device)
+        layers = cache.layers.values()
+        self._tunings = {
+            each.layer_id: tune(each, cache.block_size, cache.dtype, chip, int8=self._int8, pdl=pdl)
+            for each in layers
+        }
+        self._tile_tokens = min(tuning.tile_tokens for tuning in self._tunings.values())
+        self._splits = min(tuning.splits for tuning in self._tunings.values())
+
+        heads = self._splits * max(layer.heads for layer in layers)
+        self._scratch = (
+            _zeros(heads * _widest_head(cache), torch.float32, cache.device),
+            _zeros(heads, torch.float32, cache.device),
+            _zeros(heads, torch.int32, cache.device),
+        )
+        # Enough for any batch whose requests share no blocks.
+        entries = MAX_DECODE_ROWS + self._splits + cache.blocks * (1 + cache.block_size // self._tile_tokens)
+        self._buffer = PlanBuffer(HEADER + FIELDS * entries + cache.blocks, cache.device)
+        self._plan: Plan | None = None
+        self._decode_only, self._items, self._tiles = False, 0, 0  # what the grids cover
+
+    def prepare(self, batch: Batch) -> None:
+        if self.cache.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise GraphcompError(
+                "Attention cannot take a new batch while a CUDA graph is being captured. "
+                "Let graphcomp.compile do the capturing."
+            )
+        plan = self._plan_for(batch)
+        self._buffer.upload(plan.words)
+        self._decode_only, self._items, self._tiles = plan.decode_only, plan.items, plan.tiles
+        self._prepared = (batch, batch.tokens)
+
+    def graph_key(self, batch: Batch) -> Hashable | None:
+        plan = self._plan_for(batch)
+        return plan.decode_only, self._buffer.capacity  # a buffer is replaced only by a larger one
+
+    def prepare_graph(self, batch: Batch, padded_tokens: int) -> None:
+        plan = self._plan_for(batch)
+        self._buffer.upload(plan.words)
+        self._decode_only = plan.decode_only
+        if plan.decode_only:
+            self._items, self._tiles = min(padded_tokens, MAX_DECODE_ROWS) + self._splits - 1, 0
+        else:
+            # Each request may end in a part-filled tile. Programs loop if there are more of those.
+            tiles = padded_tokens // self._tile_tokens + self._splits
+            self._items, self._tiles = self._splits, min(tiles, padded_tokens)
+        self._prepared = (batch, padded_tokens)
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        output: Tensor,
+        layer: Attention,
+        batch: Batch,
+        save_kv_cache: bool,
+    ) -> None:
+        if self._int8 and self._tiles:  # a new token is rounded once here, not by every tile that sees it
+            self._attend(*self._write(q, k, v, None, layer, save_kv_cache), output, layer, save=False)
+        else:
+            self._attend(q, k, v, output, layer, save_kv_cache)
+
+    def forward_block(
+        self, q: Tensor, k: Tensor, v: Tensor, rope: Rope, output: Tensor, layer: Attention, batch: Batch
+    ) -> None:
+        if type(self).forward is not TritonBackend.forward:  # the kernel would bypass a subclass's work
+            super().forward_block(q, k, v, rope, output, layer, batch)
+        else:
+            self._attend(*self._write(q, k, v, rope, layer, save=True), output, layer, save=False)
+
+    def _write(
+        self, q: Tensor, k: Tensor, v: Tensor, rope: Rope | None, layer: Attention, save: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Write the cache in a kernel of its own, and return q, k and v as attention is to see them."""
+        q, k, v = _dense_rows(q), _dense_rows(k), _dense_rows(v)
+        ready = q.new_empty(q.shape) if rope else q, k.new_empty(k.shape), v.new_empty(v.shape)
+        constants = self._tunings[layer.layer_id].write | {"SAVE": save}
+        rope_args: tuple[Tensor | int | None, ...] = (None,) * 5
+        if rope:
+            *_, length, _, columns = rope.rotary.shape
+            norms = (None if weight is None else weight.contiguous() for weight in (rope.q_norm, rope.k_norm))
+            rope_args = (rope.positions.contiguous(), rope.rotary.contiguous(), length, *norms)
+            constants |= {"COLUMNS": columns, "INTERLEAVED": rope.interleaved}
+            constants |= {"NORM_FIRST": rope.norm_first, "EPS": rope.eps}
+        heads = layer.heads if rope else layer.kv_heads
+        grid = (self._items + self._tiles, self._tile_tokens if self._tiles else 1, -(-heads // HEAD_STEP))
+        args = (
+            *(q, k, v, *ready, *self.cache.tensors(layer.layer_id), self._buffer.words),
+            *(q.stride(0), k.stride(0), v.stride(0), *self.cache.scales(layer.layer_id), *rope_args),
+        )
+        launch(self._write_kernel, grid, *args, **constants)
+        return ready
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, output: Tensor, layer: Attention, save: bool) -> None:
+        (q, q_stride), (k, k_stride), (v, v_stride), (out, out_stride) = map(_with_stride, (q, k, v, output))
+        layer_id, cache = layer.layer_id, self._cache
+        tuning = self._tunings[layer_id]
+        args = (
+            q, k, v, out, *cache.tensors(layer_id), self._buffer.words,
+            q_stride, k_stride, v_stride, out_stride, tuning.window, *cache.scales(layer_id),
+        )  # fmt: skip
+        if self._items:
+            rows = q.shape[0] if self._decode_only else 0
+            constants = next(each for most, each in tuning.decode.items() if rows <= most)
+            grid = (self._items * tuning.packs,)
+            launch(self._decode_kernel, grid, *args, *self._scratch, **constants, SAVE=save)
+        if self._tiles:
+            tile = tuning.copied_tile
+            described = self._describe(k, v, layer.kv_heads, tile) if tile else (None, None)
+            grid = (self._tiles * tuning.packs,)
+            launch(self._extend_kernel, grid, *args, *described, **tuning.extend, SAVE=save)
+        if out is not output:
+            output.copy_(out)
+
+    def _compile_ahead(self) -> None:
+        """Start compiling the usual kernels in the background, while a model loads and is traced."""
+        layer, cache = next(iter(self.cache.layers.values())), self.cache
+        counts = (layer.heads, layer.kv_heads, layer.kv_heads, layer.heads)
+        sizes = (layer.head_size, layer.head_size, layer.value_size, layer.value_size)
+        q, k, v, output = (
+            torch.empty((1, heads * size), dtype=cache.dtype, device=cache.device)
+            for heads, size in zip(counts, sizes, strict=True)
+        )
+        self._decode_only, self._items, self._tiles, self._prepared = False, 1, 1, None
+        if not interpreted():
+            with compiling_ahead():
+                self.forward(q, k, v, output, layer, Batch([[0]], [0], [1]), True)
+
+    def _plan_for(self, batch: Batch) -> Plan:
+        plan = self._plan
+        if plan is None or not (plan.batch is batch or plan.move_to(batch)):
+            plan = make_plan(batch, self.cache, self._splits, self._tile_tokens)
+            if len(plan.words) > self._buffer.capacity:
+                self._prepared = None
+                self._buffer = PlanBuffer(2 * len(plan.words), self.cache.device)
+            self._plan = plan
+        return plan
+
+
+def _zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # an inference tensor could not be written outside that mode
+        return torch.zeros(size, dtype=dtype, device=device)
+
+
+def _dense_rows(tensor: Tensor) -> Tensor:
+    return _with_stride(tensor)[0]
+
+
+def _with_stride(tensor: Tensor) -> tuple[Tensor, int]:
+    """The kernels take any stride between rows, and none within one."""
+    strides = tensor.stride()
+    if strides[-1] == 1 and (len(strides) == 2 or strides[1] == tensor.shape[2]):
+        return tensor, strides[0]
+    tensor = tensor.contiguous()
+    return tensor, tensor.stride(0)
+
+
+def _widest_head(cache: KVCache) -> int:
+    return max(max(layer.head_size, layer.value_size) for layer in cache.layers.values())
+
+
+def _unfit_heads(cache: KVCache) -> str | None:
+    if _widest_head(cache) > MAX_HEAD_SIZE:
+        return f"head sizes up to {MAX_HEAD_SIZE}, got {_widest_head(cache)}"
+    for layer in cache.layers.values():  # a tile of int8 values is taken as two, of at least 16 channels each
+        if cache.kv_dtype == torch.int8 and (layer.value_size % 2 or layer.value_size <= 16):
+            return f"int8 values of an even size above 16, got {layer.value_size}"
+    return None
+
+
+def _check_support(cache: KVCache) -> None:
+    if not has_kernels(cache.device) and not interpreted():
+        raise GraphcompError(
+            f"TritonBackend needs Triton and an NVIDIA GPU, Ampere or later, but the cache is on "
+            f"{cache.device}. Use TorchBackend, or let default_backend choose."
+        )
+    if interpreted() and cache.dtype == torch.bfloat16:
+        raise GraphcompError("Triton's interpreter multiplies bfloat16 wrongly. Use float32 or float16.")
+    if limit := _unfit_heads(cache):
+        raise GraphcompError(f"TritonBackend takes {limit}. Use TorchBackend.")

@@ -1,0 +1,109 @@
+"""Tile sizes for the attention kernels, by rule: an autotuner could not run under graph capture.
+
+The rules were measured on an H100. Other GPUs get tiles that fit 99 KiB of shared memory.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from graphcomp._codegen.launch import power_of_two
+from graphcomp.custom_ops._attention.layer import Attention
+from graphcomp.custom_ops._attention.plan import SPLIT_TOKENS
+
+MAX_HEAD_SIZE = 256
+HEAD_STEP = 16  # heads that one program of the write kernel takes
+_MAX_SPLITS = 64
+_NO_WINDOW = 2**30
+
+
+@dataclass(frozen=True)
+class Chip:
+    multiprocessors: int
+    hopper: bool
+
+    @staticmethod
+    def of(device: torch.device) -> "Chip":
+        if device.type != "cuda":
+            return Chip(multiprocessors=8, hopper=False)  # the interpreter
+        properties = torch.cuda.get_device_properties(device)
+        return Chip(properties.multi_processor_count, hopper=properties.major == 9)
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """One layer's kernel constants and launch options."""
+
+    packs: int  # programs per decode item or extend tile
+    tile_tokens: int  # the most tokens that an extend tile holds
+    window: int
+    splits: int  # decode items among which long requests are shared
+    decode: dict[float, dict[str, Any]]  # by the most rows. Latency decides for few, and bandwidth for many.
+    extend: dict[str, Any]
+    write: dict[str, Any]
+    copied_tile: tuple[int, int] | None  # the shape that extend fetches by Hopper's copy engine
+
+
+def tune(
+    layer: Attention, block_size: int, dtype: torch.dtype, chip: Chip, *, int8: bool, pdl: bool
+) -> Tuning:
+    group = layer.heads // layer.kv_heads
+    pack = max(count for count in range(1, 17) if group % count == 0)
+    sizes = {
+        "HEADS": layer.heads,
+        "KV_HEADS": layer.kv_heads,
+        "QK": layer.head_size,
+        "V": layer.value_size,
+        "BLOCK": block_size,
+        "PDL": pdl,
+    }
+    shape = sizes | {"PACK": pack, "SCALE": layer.scale, "CAP": layer.logit_cap}
+    width = max(64, power_of_two(max(layer.head_size, layer.value_size)))
+    packs, room = layer.heads // pack, chip.multiprocessors
+    # These stay under 48 KiB of shared memory, past which the kernels around them lose L1 cache.
+    if dtype == torch.float32:  # exact products use no tensor cores, and large tiles compile slowly
+        tile = 32 if width == 64 else 16
+        few = many = _decode(tile, tile, stages=2)
+        extend = _extend(32 if width < 256 else 16, tile, stages=1)
+    elif width == 64:
+        few, many = _decode(256, 64, stages=5), _decode(64, 64, stages=5)
+        extend = _extend(64, 64, stages=3)
+    elif width == 128:
+        few, many = _decode(128, 32, stages=5), _decode(64, 64, stages=3)
+        if int8:
+            few, many = _decode(128, 64, stages=5), _decode(64, 64, stages=5)
+        extend = _extend(64, 64, stages=3 if chip.hopper else 2)
+    else:
+        few = many = _decode(32, 32, stages=3)
+        extend = _extend(64, 32, stages=2)
+
+    decode, splits = {2 * room // packs: few, math.inf: many}, 3 * room // (2 * packs)
+    if chip.hopper and dtype != torch.float32 and not int8 and width <= 128:
+        # With a multiprocessor to itself, a program holds a whole split before its wait. After the wait, each
+        # trip to memory would queue behind the next kernel's weights.
+        decode = {room // packs: _decode(SPLIT_TOKENS, 8192 // width, stages=5, warps=8)} | decode
+        splits = splits if width == 64 else room // packs  # two of the narrower programs fit side by side
+
+    windowed = layer.window is not None
+    copyable = dtype != torch.float32 and layer.head_size == layer.value_size == width <= 128
+    return Tuning(
+        packs=packs,
+        tile_tokens=extend["ROWS"] // pack,
+        window=min(layer.window or _NO_WINDOW, _NO_WINDOW),
+        splits=max(2, min(_MAX_SPLITS, splits)),
+        decode={rows: shape | constants for rows, constants in decode.items()},
+        extend=shape | extend | {"WINDOWED": windowed},
+        write=sizes | {"HEAD_STEP": HEAD_STEP, "num_warps": 4},
+        copied_tile=(extend["TILE"], width) if chip.hopper and copyable and not windowed else None,
+    )
+
+
+def _decode(first: int, tile: int, stages: int, warps: int = 4) -> dict[str, int]:
+    # The page lookup takes half of the stages, so 5 keeps two tiles in flight and 3 keeps one.
+    return {"FIRST": first, "TILE": tile, "num_warps": warps, "num_stages": stages}
+
+
+def _extend(rows: int, tile: int, stages: int) -> dict[str, int]:
+    return {"ROWS": rows, "TILE": tile, "num_warps": 4, "num_stages": stages}

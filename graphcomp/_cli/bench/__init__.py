@@ -1,0 +1,1 @@
+"""The `graphcomp bench` commands, and how they measure."""

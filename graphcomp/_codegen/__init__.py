@@ -1,0 +1,1 @@
+"""Turn a program's pieces into kernels, through passes and Inductor, and launch those kernels."""

@@ -1,0 +1,198 @@
+"""The path on which Dynamo owns tracing and guards, and hands us one graph at a time.
+
+It serves `torch.compile(backend="graphcomp")`, and code with graph breaks under `graphcomp.compile`.
+"""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from graphcomp import _observers, _split_op
+from graphcomp._compile.host import NEEDS_GRADIENTS, Host, cuts_nothing
+from graphcomp._errors import GraphcompError, TraceError
+from graphcomp._guards import describe
+from graphcomp._options import Options
+from graphcomp._runtime.executable import Executable
+from graphcomp._runtime.replayer import Plan
+from graphcomp._runtime.run import active
+from graphcomp._splitting import effects
+from graphcomp._splitting.build import Built, build
+from graphcomp._splitting.split import Stretch
+from graphcomp._torch import core, dynamo, floats, symbolic
+from graphcomp._tracing import tracer
+from graphcomp._tracing.shapes import Sizes, Spec, evaluate
+from graphcomp._tracing.trace import Graph
+
+MAX_PLANS = 4096
+
+_calling = threading.local()
+
+
+def backend(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """The `torch.compile` backend."""
+    if mode is not None:
+        raise GraphcompError(f"mode={mode!r} is Inductor's. Leave it out, or pass options={{'mode': ...}}.")
+    parsed = Options.parse(options or {})
+    for name, is_set in (
+        ("dynamic", parsed.dynamic),
+        ("frozen", parsed.frozen),
+        ("compiler=None", not parsed.compiler),
+    ):
+        if is_set:
+            raise GraphcompError(
+                f"Under torch.compile, Dynamo owns tracing and guards, so {name} needs graphcomp.compile."
+            )
+    floats.make_constant(module)
+    host = Host("torch.compile(backend='graphcomp')", parsed)
+    host.check_registered()
+    subgraph = _observed(module, inputs, parsed.split_ops)
+    # Another of Dynamo's graphs may be cut at an op that this one lacks, so only a missed call is a fault.
+    if subgraph.built and parsed.split_ops:
+        graphs = [part.graph for part in subgraph.built.split.parts if isinstance(part, Stretch)]
+        graphs += [lowered.graph for lowered in subgraph.built.modules]
+        uncut = {effects.name_of(node) for graph in graphs for node in graph.nodes if "call" in node.op}
+        for name in parsed.split_ops:
+            if name.removeprefix("aten::") in uncut:
+                host.counters.fall_back(cuts_nothing(name))
+    return functools.partial(subgraph.call, host)
+
+
+def with_graph_breaks(function: Callable[..., Any], host: Host) -> Callable[..., Any]:
+    """`function`, compiled between its graph breaks."""
+    compiled = dynamo.with_graph_breaks(function, _shared_backend(host.options.split_ops))
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        outer, _calling.host = getattr(_calling, "host", None), host
+        try:
+            return compiled(*args, **kwargs)
+        finally:
+            _calling.host = outer
+
+    return call
+
+
+@functools.cache
+def _shared_backend(split_ops: tuple[str, ...]) -> Callable[..., Any]:
+    # Dynamo keeps what a backend returns for as long as the code lives, and allows few backends for one
+    # function. So one serves every model, and holds nothing of any.
+    def graphcomp(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        subgraph = _observed(module, inputs, split_ops)
+        return lambda *args: subgraph.call(_calling.host, *args)
+
+    return graphcomp
+
+
+def _observed(module: fx.GraphModule, inputs: Sequence[Any], split_ops: Sequence[str]) -> "Subgraph":
+    subgraph = Subgraph(module, inputs, split_ops)
+    for observer in _observers.watching() if subgraph.built else ():
+        observer.built_part(subgraph.built)
+    return subgraph
+
+
+class Subgraph:
+    def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], split_ops: Sequence[str]) -> None:
+        self._module = module
+        self._jobs: weakref.WeakKeyDictionary[Host, tuple[Executable, dict[Sizes, Plan]]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._tensors = [index for index, value in enumerate(inputs) if isinstance(value, Tensor)]
+        self._lasting = {at for at, index in enumerate(self._tensors) if _is_lasting(inputs[index])}
+        self.built: Built | None = None
+        self.problem = None
+        try:
+            if not all(describe.is_plain(value) or isinstance(value, int | torch.SymInt) for value in inputs):
+                raise TraceError("It takes something other than plain tensors and sizes.")
+            tracer.check_graph(module)
+            with torch.no_grad():
+                self.built = build(self._graph(module), {*_split_op.registered, *split_ops})
+            self._program = self.built.program
+        except (TraceError, LookupError) as error:
+            self.problem = f"Part of it runs uncompiled. {error}"
+
+    def _graph(self, module: fx.GraphModule) -> Graph:
+        nodes = module.graph.find_nodes(op="placeholder")
+        examples = [node.meta["example_value"] for node in nodes]
+        tensors = [examples[index] for index in self._tensors]
+        fake_mode = symbolic.fake_mode_of(tensors)
+        symbols = symbolic.Symbols(fake_mode.shape_env)
+
+        # The first size counts the tokens: the first symbolic one of an activation, or else its first of all.
+        self._origins: list[tuple[int, int | None] | None] = []
+        sizes = [
+            (index, dim)
+            for at, index in enumerate(self._tensors)
+            if at not in self._lasting
+            for dim in range(examples[index].dim())
+        ]
+        first = next(
+            (at for at in sizes if symbols.is_unnamed(examples[at[0]].shape[at[1]])), next(iter(sizes), None)
+        )
+        symbols.name(examples[first[0]].shape[first[1]] if first else 1)
+        self._origins.append(first)
+        for index, example in enumerate(examples):
+            if symbols.is_unnamed(example):
+                symbols.name(example)
+                self._origins.append((index, None))
+
+        given = {id(example): index for index, example in enumerate(examples) if isinstance(example, Tensor)}
+        outputs: list[fx.Node] = []
+        self._results: list[tuple[str, Any]] = []
+        for node in module.graph.output_node().args[0]:  # type: ignore[union-attr]
+            example = node.meta["example_value"]  # type: ignore[union-attr]
+            if id(example) in given:
+                self._results.append(("input", given[id(example)]))
+            elif isinstance(example, Tensor):
+                self._results.append(("output", len(outputs)))
+                outputs.append(node)  # type: ignore[arg-type]
+            else:
+                self._results.append(("size", symbols.text(example)))
+        inputs = {nodes[index]: at for at, index in enumerate(self._tensors)}
+        return Graph(
+            module, inputs, [Spec.of(tensor, symbols.text) for tensor in tensors], outputs, symbols, fake_mode
+        )
+
+    def call(self, host: Host, *args: Any) -> Any:
+        tensors = [args[index] for index in self._tensors]
+        needs_gradients = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        if problem := NEEDS_GRADIENTS if needs_gradients else self.problem:
+            host.counters.fall_back(problem)
+            return self._module(*args)
+        sizes = tuple(
+            1 if at is None else args[at[0]] if at[1] is None else args[at[0]].shape[at[1]]
+            for at in self._origins
+        )
+        ambient = core.ambient_state()
+        if ambient is None or active.run or min(sizes) < 1:
+            return self._module(*args)
+
+        if host not in self._jobs:
+            self._jobs[host] = host.executable(self._program, len(tensors)), {}
+            self._jobs[host][0].bind([], has_moved=False)
+        job, plans = self._jobs[host]
+        if job.writes and not job.expects_sharing(tensors):
+            return self._module(*args)
+        if sizes not in plans:
+            if len(plans) >= MAX_PLANS:
+                plans.clear()
+            plans[sizes] = host.replayer.plan(job, sizes, self._lasting)
+            # One call of the user's may run this part many times, and keep each result.
+            plans[sizes].copies_outputs = True
+        outputs = host.execute(plans[sizes], tensors, bool(ambient[0]))
+        return tuple(
+            args[value] if kind == "input" else outputs[value] if kind == "output" else evaluate(value, sizes)
+            for kind, value in self._results
+        )
+
+
+def _is_lasting(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) or dynamo.is_static(tensor)

@@ -1,0 +1,212 @@
+"""Assemble a program from a traced graph. Each distinct stretch is lowered once."""
+
+import sys
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from graphcomp import _lines, _tree
+from graphcomp._errors import TraceError
+from graphcomp._splitting import effects, lower, padded_values, padding, stand_ins
+from graphcomp._splitting.padding import Proved, Unpaddable
+from graphcomp._splitting.program import Expression, OpCall, PieceStep, Program, Slot, SplitStep
+from graphcomp._splitting.split import Cut, Split, Stretch, map_nodes, split
+from graphcomp._torch import core, symbolic
+from graphcomp._tracing.shapes import TOKENS, Spec, evaluate
+from graphcomp._tracing.trace import Graph
+
+
+class Built(NamedTuple):
+    """A program, with the graphs that it came from. Its steps are the parts of `split`, in order."""
+
+    program: Program
+    graph: Graph
+    split: Split
+    modules: list[fx.GraphModule]  # by piece; their nodes know their source lines
+
+
+def build(graph: Graph, split_ops: Collection[str]) -> Built:
+    try:
+        builder = _Builder(graph, parts := split(graph, split_ops))
+        return Built(builder.program, graph, parts, builder.modules)
+    except TraceError:
+        raise
+    except Exception as error:  # lowering runs fake kernels and decompositions, which can fail in any way
+        raise TraceError(
+            f"Its graph cannot be lowered to ATen ops: {type(error).__name__}: {error}"
+        ) from error
+
+
+class _Builder:
+    def __init__(self, graph: Graph, parts: Split) -> None:
+        self._graph, self._split = graph, parts
+        self._memory = {slot: core.storage_id(example) for slot, example in parts.examples.items()}
+        made = [
+            Spec.of(parts.examples[slot], graph.symbols.text)
+            for slot in parts.examples
+            if slot >= len(graph.specs)
+        ]
+        specs = [*graph.specs, *made]
+        devices = [specs[slot].device for slot in parts.examples]
+        device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+        self.program = program = Program(specs, len(graph.specs), device, outputs=tuple(parts.outputs))
+
+        self._lowered: dict[Stretch, lower.Lowered] = {}
+        distinct: dict[tuple[Any, ...], lower.Lowered] = {}
+        for part in parts.parts:
+            if isinstance(part, Stretch):
+                examples = [parts.examples[slot] for slot in part.inputs]
+                if (identity := lower.identity(part, examples, graph)) not in distinct:
+                    distinct[identity] = lower.lower(part, examples, graph)
+                self._lowered[part] = distinct[identity]
+
+        program.written = self._inputs_sharing([slot for part in parts.parts for slot in self._written(part)])
+        program.written_by_pieces = self._inputs_sharing(
+            [s for part in self._lowered for s in self._written(part)]
+        )
+        groups = {self._memory[slot]: slot for slot in graph.inputs.values()}
+        program.groups = {slot: groups[self._memory[slot]] for slot in graph.inputs.values()}
+        self._add_steps()
+        self.modules = modules = [lowered.module for lowered in distinct.values()]
+        program.uncapturable = next(filter(None, (effects.capture_hazard(m, device) for m in modules)), None)
+        try:
+            self._prove_padding()
+        except Unpaddable as problem:
+            program.unpaddable = str(problem)
+        program.needs_results = self._needs_results()
+        self._note_foreign_code(modules)
+        program.condition = " and ".join([graph.symbols.condition(), *graph.conditions])
+
+    def _written(self, part: Stretch | Cut) -> list[int]:
+        if isinstance(part, Cut):
+            return [slot.index for slot in core.written_arguments(part.op, part.args, part.kwargs)]
+        return [list(part.inputs)[index] for index in self._lowered[part].written]
+
+    def _inputs_sharing(self, slots: list[int]) -> frozenset[int]:
+        memory = {self._memory[slot] for slot in slots}
+        return frozenset(slot for slot in self._graph.inputs.values() if self._memory[slot] in memory)
+
+    def _add_steps(self) -> None:
+        program, places = self.program, {}
+        unchanged = set(range(program.input_count)) - program.written
+        for part in self._split.parts:
+            if isinstance(part, Cut):
+                call = _op_call(part.op, part.args, part.kwargs)
+                inputs = tuple(leaf.index for leaf in call.leaves if isinstance(leaf, Slot))
+                written = tuple(self._written(part))
+                program.steps.append(
+                    SplitStep(call, inputs, tuple(part.outputs), written, part.autocasts, part.line)
+                )
+                continue
+            slots = tuple(part.inputs)
+            if (key := id(self._lowered[part])) not in places:
+                uses = [tuple(other.inputs) for other, lowered in self._lowered.items() if id(lowered) == key]
+                settled = tuple(
+                    i for i, given in enumerate(zip(*uses, strict=True)) if unchanged.issuperset(given)
+                )
+                places[key] = len(program.pieces)
+                is_first = not any(piece.launches for piece in program.pieces)
+                program.pieces.append(lower.make_piece(self._lowered[part], self._graph, settled, is_first))
+            program.steps.append(PieceStep(places[key], slots, tuple(part.outputs)))
+
+    def _prove_padding(self) -> None:
+        specs, held = self.program.specs, dict.fromkeys(self._memory.values(), padded_values.COPIES)
+        for slot in self._split.examples:
+            spec = specs[slot]
+            if (
+                slot < self.program.input_count
+                and spec.token_dim is not None
+                and spec.shape[spec.token_dim] != TOKENS
+            ):
+                raise Unpaddable(f"An input of shape {list(spec.shape)} has more than one row for each token")
+        proofs: dict[Any, Proved] = {}
+        for part in self._split.parts:
+            if isinstance(part, Cut):
+                if any(
+                    held[self._memory[slot]].kind == padded_values.Kind.STATE for slot in self._written(part)
+                ):
+                    raise Unpaddable(
+                        f"{part.line}A split op writes to a slice whose length is the token count"
+                    )
+                after = dict.fromkeys([*self._written(part), *part.outputs], padded_values.ANYTHING)
+                after = {slot: fill for slot, fill in after.items() if specs[slot].token_dim is not None}
+            else:
+                module, before = (
+                    self._lowered[part].module,
+                    tuple(held[self._memory[s]] for s in part.inputs),
+                )
+                if (module, before) not in proofs:
+                    proofs[module, before] = padding.prove(module, before, self._graph.symbols.text)
+                inputs, outputs, _ = proofs[module, before]
+                after = dict(zip([*part.inputs, *part.outputs], [*inputs, *outputs], strict=True))
+            for slot, fill in after.items():
+                held[self._memory[slot]] |= fill
+        conditions = {condition for proved in proofs.values() for condition in proved.conditions}
+        self.program.padding_condition = " and ".join(sorted(conditions)) or "True"
+
+    def _needs_results(self) -> bool:
+        program, cuts = self.program, [part for part in self._split.parts if isinstance(part, Cut)]
+        given = [slot for cut in cuts for slot in (*cut.outputs, *self._written(cut))]
+        # A proof for padding shows that rows may hold anything, and an input holds real values.
+        slots = [
+            slot
+            for slot in given
+            if (program.unpaddable or program.specs[slot].token_dim is None)
+            and not self._inputs_sharing([slot])
+        ]
+        modules = {stretch: lowered.module for stretch, lowered in self._lowered.items()}
+        return stand_ins.could_fail(self._split, modules, slots)
+
+    def _note_foreign_code(self, modules: list[fx.GraphModule]) -> None:
+        """List the ops whose schemas and fakes a later process must check, or say why it could not."""
+        program, hints = self.program, self._graph.symbols.hints
+        nodes = [
+            node for module in modules for node in effects.ops_in(module) if "::" in effects.name_of(node)
+        ]
+        calls: dict[Any, tuple[OpCall, tuple[Any, ...]]] = {}
+        for op, args, kwargs in (
+            *((part.op, part.args, part.kwargs) for part in self._split.parts if isinstance(part, Cut)),
+            *(map_nodes((node.target, node.args, node.kwargs), lambda source: source) for node in nodes),
+        ):
+            call = _op_call(op, args, kwargs)
+            examples = tuple(self._example_of(leaf, hints) for leaf in call.leaves)
+            calls.setdefault(repr((call.op, examples)), (OpCall(call.op, call.arguments, ()), examples))
+        program.foreign = list(calls.values())
+
+        opaque = {core.op_name(node.target) for node in nodes}
+        for node in self._stretch_nodes():
+            if not _is_torch_or_python(node.target, opaque):
+                program.unstorable = (
+                    f"{_lines.of_node(node)}the body of `{node.target}` is compiled in unseen"
+                )
+        if any(piece.key is None for piece in program.pieces):
+            program.unstorable = "it calls a Triton kernel or a control-flow op"
+
+    def _stretch_nodes(self) -> Iterator[fx.Node]:
+        return (node for part in self._lowered for node in part.copies if node.op == "call_function")
+
+    def _example_of(self, leaf: Any, hints: tuple[int, ...]) -> Any:
+        text = self._graph.symbols.text
+        leaf = self._split.examples[leaf.index] if isinstance(leaf, Slot) else effects.value_of(leaf)
+        if isinstance(leaf, Tensor):
+            return Spec.of(leaf, text).at(hints)
+        if isinstance(leaf, (Expression, *symbolic.SCALARS)):
+            return evaluate(leaf.text if isinstance(leaf, Expression) else text(leaf), hints)
+        return leaf
+
+
+def _op_call(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpCall:
+    leaves: list[Any] = []
+    arguments = _tree.flatten(
+        (args, kwargs), leaves, lambda value: not isinstance(value, tuple | list | dict)
+    )
+    return OpCall(str(op), arguments, tuple(leaves))
+
+
+def _is_torch_or_python(target: Any, opaque: set[str]) -> bool:
+    if isinstance(target, core.Op | core.OpPacket):
+        return core.op_name(target).startswith(("aten::", "prims::")) or core.op_name(target) in opaque
+    package = (getattr(target, "__module__", None) or "torch").partition(".")[0]
+    return package == "torch" or package in sys.stdlib_module_names

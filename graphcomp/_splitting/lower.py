@@ -1,0 +1,128 @@
+"""Turn one stretch of the graph into a piece: ATen ops, and the facts that the runtime needs about them."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from graphcomp._cache import facts, store
+from graphcomp._splitting import effects
+from graphcomp._splitting.code import Code
+from graphcomp._splitting.program import Piece
+from graphcomp._splitting.split import Stretch
+from graphcomp._splitting.views import OddView, take_out
+from graphcomp._torch import core, symbolic
+from graphcomp._tracing.shapes import Spec
+from graphcomp._tracing.trace import Graph
+
+
+@dataclass(frozen=True)
+class Lowered:
+    module: fx.GraphModule  # with every output, and with fake values
+    written: tuple[int, ...]
+
+
+def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
+    """With the check on its classes, which torch 2.11 drops when it traces."""
+    if num_classes < 0:  # it is counted from the values
+        return torch.nn.functional.one_hot(input, num_classes)
+    is_valid = (input >= 0) & (input < num_classes)
+    core.assert_on_device(is_valid.all(), "one_hot: a class is negative, or not below num_classes.")
+    return (input.unsqueeze(-1) == torch.arange(num_classes, device=input.device)).long()
+
+
+class _AsInEager(fx.Interpreter):
+    """Runs each node under the autocast that it was traced in, and with eager's checks on values."""
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return super().call_function(
+            _one_hot if target is torch.nn.functional.one_hot else target, args, kwargs
+        )
+
+    def run_node(self, node: fx.Node) -> Any:
+        if not (autocasts := node.meta.get("autocasts")):
+            return super().run_node(node)
+        with core.only_autocast(autocasts):
+            return super().run_node(node)
+
+
+def identity(stretch: Stretch, examples: list[Tensor], graph: Graph) -> tuple[Any, ...]:
+    """Equal for stretches that compute the same from inputs of the same layouts."""
+    places = {node: index for index, node in enumerate(stretch.graph.nodes)}
+    nodes = [
+        (
+            node.op,
+            node.target,
+            repr(fx.node.map_arg((node.args, node.kwargs), lambda source: ("node", places[source]))),
+            node.meta.get("autocasts"),
+        )
+        for node in places
+    ]
+    specs = [Spec.of(example, graph.symbols.text) for example in examples]
+    # Lowering takes one tensor that is given twice for one input.
+    objects, memory = list(map(id, examples)), list(map(core.storage_id, examples))
+    return *nodes, *specs, *map(objects.index, objects), *map(memory.index, memory)
+
+
+def lower(stretch: Stretch, examples: list[Tensor], graph: Graph) -> Lowered:
+    interpreter = _AsInEager(graph.module, graph=stretch.graph)
+    interpreter.extra_traceback = False
+    with core.only_autocast(()):
+        module = symbolic.lower(interpreter.run, [*graph.symbols.values, *examples], graph.fake_mode)
+    memory = {
+        core.storage_id(tensor) for node in effects.ops_in(module) for tensor in effects.written_by(node)
+    }
+    return Lowered(
+        module, tuple(i for i, tensor in enumerate(_inputs(module)) if core.storage_id(tensor) in memory)
+    )
+
+
+def make_piece(lowered: Lowered, graph: Graph, settled: tuple[int, ...], is_first: bool) -> Piece:
+    module, text = lowered.module, graph.symbols.text
+    ops, inputs = list(effects.ops_in(module)), _inputs(module)
+    output = module.graph.output_node()
+    outputs: list[fx.Node] = list(output.args[0])  # type: ignore[arg-type]
+
+    sharing = Counter(map(core.storage_id, inputs))
+    compilable = not any(sharing[core.storage_id(inputs[index])] > 1 for index in lowered.written)
+    compilable = compilable and not any(map(effects.uses_addresses, ops))
+    launches = any(map(effects.launches, ops))
+    results, views = outputs, None
+    if compilable and launches:
+        try:
+            results, views = take_out(module.graph, outputs, effects.value_of, text)
+        except OddView:
+            compilable = False
+
+    output.args = (tuple(results),)
+    code = Code.of(module)
+    output.args = (tuple(outputs),)
+
+    specs = tuple(Spec.of(tensor, text) for tensor in inputs)
+    key = None
+    if not any(isinstance(node.target, core.HigherOrderOp) for node in ops):
+        constants = list(map(facts.tensor_digest, vars(code.names["self"]).values()))
+        foreign = [
+            (str(core.schema(node.target)), [Spec.of(tensor, text) for tensor in effects.tensors_of(node)])
+            for node in ops
+            if "::" in effects.name_of(node)
+        ]
+        key = store.digest(code.source, constants, specs, foreign, settled, is_first, compilable)
+    return Piece(
+        code=code,
+        inputs=specs,
+        results=tuple(Spec.of(effects.value_of(node), text) for node in results),
+        views=views,
+        written=lowered.written,
+        settled=settled,
+        is_first=is_first,
+        launches=launches,
+        compilable=compilable,
+        key=key,
+    )
+
+
+def _inputs(module: fx.GraphModule) -> list[Tensor]:
+    return effects.tensors_of(module.graph.find_nodes(op="placeholder"))

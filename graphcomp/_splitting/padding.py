@@ -1,0 +1,272 @@
+"""Prove, op by op, that padding a call with extra rows cannot change its real rows.
+
+A tensor has at most one dimension that follows the token count, and its real rows come first. An op is
+safe if it keeps that true and computes real rows from real rows alone. Whatever is not known to be safe
+is refused, as is an op that could fail on what the padded rows hold.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from graphcomp import _lines
+from graphcomp._splitting import effects, padded_values
+from graphcomp._splitting.padded_values import Fill, Kind
+from graphcomp._torch import core, symbolic
+from graphcomp._tracing.shapes import Spec, varies
+
+
+class Proved(NamedTuple):
+    inputs: list[Fill]  # afterwards
+    outputs: list[Fill]
+    conditions: set[str]  # on the padded sizes
+
+
+class Unpaddable(Exception):
+    """Padding could change the result. The message names the line."""
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Each element of the result comes from the same place in the inputs, or from nothing.
+_ELEMENTWISE = _names(
+    """_to_copy copy clone alias detach lift_fresh lift_fresh_copy contiguous fill zero masked_fill where
+    empty_like zeros_like ones_like full_like empty empty_strided zeros ones full new_empty new_empty_strided
+    new_zeros new_ones new_full rand randn randint rand_like randn_like randint_like bernoulli uniform normal
+    exponential native_dropout gelu silu mish hardswish hardsigmoid hardtanh leaky_relu elu celu softplus
+    log_sigmoid_forward threshold rsub floor_divide polar complex _conj view_as_real view_as_complex
+    t transpose permute expand unsqueeze squeeze _assert_tensor_metadata
+    _c10d_functional::all_reduce _c10d_functional::wait_tensor"""
+)
+_RESHAPES = _names("view _unsafe_view reshape _reshape_alias")
+_ALONG_DIM = _names(
+    """sum mean prod amax amin max min argmax argmin any all var std var_mean std_mean logsumexp
+    linalg_vector_norm _softmax _log_softmax _safe_softmax cumsum cumprod logcumsumexp sort topk flip roll glu
+    cat split unsafe_split split_with_sizes unbind select slice select_scatter slice_scatter
+    gather scatter scatter_add scatter_reduce index_select index_add index_copy index_fill"""
+)
+_OVER_LAST_DIMS = _names("native_layer_norm _fused_rms_norm")
+_PRODUCTS = {
+    "mm": 0,
+    "bmm": 0,
+    "mv": 0,
+    "addmm": 1,
+    "baddbmm": 1,
+    "_int_mm": 0,
+    "_scaled_mm": 0,
+    "graphcomp::_quantized_linear": 0,
+}  # left operand
+_LINEARS = _names("mm addmm graphcomp::_quantized_linear")
+_BATCHED = _names(
+    """convolution max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d upsample_nearest2d
+    upsample_bilinear2d native_group_norm _native_batch_norm_legit_no_training native_batch_norm
+    cudnn_batch_norm _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
+    _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention"""
+)
+_SIZE_ARGUMENTS = _names("size shape stride N")
+
+
+def prove(module: fx.GraphModule, given: Sequence[Fill], text: Callable[[Any], Any]) -> Proved:
+    """`given` are the fills of the piece's tensor inputs."""
+    inputs = effects.tensors_of(module.graph.find_nodes(op="placeholder"))
+    proof = _Proof(text)
+    for tensor, fill in zip(inputs, given, strict=True):
+        proof.raise_fill(tensor, fill)
+    for node in effects.ops_in(module):
+        if problem := proof.step(node):
+            raise Unpaddable(f"{_lines.of_node(node)}`{effects.name_of(node)}` {problem}")
+    outputs = effects.tensors_of(module.graph.output_node().args)
+    return Proved(list(map(proof.fill, inputs)), list(map(proof.fill, outputs)), proof.conditions)
+
+
+def problems(module: fx.GraphModule, text: Callable[[Any], Any]) -> Iterator[tuple[fx.Node, str]]:
+    """Every op that is refused even if the piece's inputs are padded with copies, and why."""
+    proof = _Proof(text)
+    return ((node, problem) for node in effects.ops_in(module) if (problem := proof.step(node)))
+
+
+class _Proof:
+    def __init__(self, text: Callable[[Any], Any]) -> None:
+        self._text = text
+        self._fills: dict[int, Fill] = {}
+        self.conditions: set[str] = set()
+
+    def fill(self, tensor: Tensor) -> Fill:
+        return self._fills.get(core.storage_id(tensor), padded_values.COPIES)
+
+    def raise_fill(self, tensor: Tensor, fill: Fill) -> None:
+        self._fills[core.storage_id(tensor)] = fill | self.fill(tensor)
+
+    def dim(self, tensor: Any) -> int | None:
+        return Spec.of(effects.value_of(tensor), self._text).token_dim
+
+    def step(self, node: fx.Node) -> str | None:
+        """Check one op, and note the fill of what it makes. Gives what is wrong, if anything is."""
+        name = effects.name_of(node)
+        name = name[:-1] if name.endswith("_") and not name.endswith("__") else name
+        read, made = effects.tensors_of((node.args, node.kwargs)), effects.tensors_of(node)
+        rows = [tensor for tensor in read if self.dim(tensor) is not None]
+        if name.startswith("sym_") or name == "_assert_scalar":
+            return None  # a size is judged where it is used
+        if not isinstance(node.target, core.Op):
+            return "is opaque" if rows or self._counts((node.args, node.kwargs)) else None
+        named = core.named_arguments(node.target, node.args, node.kwargs)
+        sized = _SIZE_ARGUMENTS | ({"end"} if name in ("slice", "arange") else set())
+        if self._counts([value for key, value in named.items() if key not in sized]):
+            return "uses the token count as a value"
+        if not rows and all(self.dim(tensor) is None for tensor in made):
+            return None
+        if not all(Spec.of(tensor, self._text).is_rows for tensor in (*read, *made)):
+            return "has a shape that is no plain multiple of the token count"
+        if problem := self._mixing(node, name, named) or self._failing(node):
+            return problem
+
+        written = effects.written_by(node)
+        if any(self.dim(tensor) is None or self.fill(tensor).kind == Kind.STATE for tensor in written):
+            return "writes the tokens into a tensor that does not grow with them"
+        if name == "slice" and not rows:
+            self.raise_fill(read[0], padded_values.STATE)
+        elif written or not node.target.is_view:
+            given = functools.reduce(Fill.__or__, map(self.fill, rows), padded_values.COPIES)
+            for tensor in (*written, *made):
+                self.raise_fill(tensor, padded_values.after(node, given, tensor, self._text))
+        return None
+
+    def _counts(self, value: Any) -> bool:
+        """Whether a structure of arguments holds a number that depends on the token count."""
+        found: list[Any] = []
+        fx.node.map_arg(value, lambda node: found.append(effects.value_of(node)))
+        return any(isinstance(item, symbolic.SCALARS) and varies(self._text(item)) for item in found)
+
+    def _mixing(self, node: fx.Node, name: str, named: dict[str, Any]) -> str | None:
+        read, made = effects.tensors_of((node.args, node.kwargs)), effects.tensors_of(node)
+        first: Any = read[0] if read else None
+        if torch.Tag.pointwise in node.target.tags or name in _ELEMENTWISE:  # type: ignore[union-attr]
+            safe = True
+        elif name == "arange":
+            safe = not isinstance(named.get("step", 1), float)
+        elif name in _RESHAPES:
+            safe = self._outer(first) == self._outer(made[0]) or self._is_around_product(node)
+        elif name == "slice" and self.dim(first) in (None, named["dim"] % first.dim()):
+            whole = self.dim(first) is None or self._shape(first) == self._shape(made[0])
+            start = named["start"] or 0
+            safe = (
+                whole
+                and isinstance(start, int)
+                and start >= 0
+                and self.dim(made[0]) == named["dim"] % first.dim()
+            )
+        elif name in _ALONG_DIM or name == "stack":
+            safe = self._along_other_dims(name, named, read, made)
+        elif name in _OVER_LAST_DIMS:
+            safe = not self._counts(named["normalized_shape"]) and all(self.dim(t) is None for t in read[1:])
+        elif name in _PRODUCTS:
+            left = effects.value_of(node.args[_PRODUCTS[name]])
+            safe = self.dim(left) != left.dim() - 1
+        elif name in _BATCHED:
+            learns = name.endswith("batch_norm") and named["training"]
+            weights = [] if "attention" in name else read[1:]
+            safe = not learns and all(self.dim(t) in (None, 0) for t in read) and self.dim(first) == 0
+            safe = safe and all(self.dim(tensor) is None for tensor in weights)
+        elif name in ("tril", "triu"):
+            safe = self.dim(first) in range(first.dim() - 2)
+        elif name == "bucketize":
+            safe = self.dim(named["boundaries"]) is None
+        elif name == "index_put" and self._fills_a_mask(first, named):
+            safe = True
+        elif name == "embedding":
+            safe = self.dim(first) is None
+        elif name in ("index", "_unsafe_index", "index_put"):
+            indexed = [dim for dim, index in enumerate(named["indices"]) if index is not None]
+            indices = effects.tensors_of(named["indices"])
+            safe = self.dim(first) not in indexed and not any(
+                t.dtype in (torch.bool, torch.uint8) for t in indices
+            )
+            safe = safe and (name != "index_put" or all(self.dim(index) is None for index in indices))
+        elif name == "repeat":
+            extra = len(named["repeats"]) - first.dim()
+            safe = self.dim(first) is not None and named["repeats"][extra + self.dim(first)] == 1  # type: ignore[operator]
+        elif name == "constant_pad_nd":
+            widths = list(named["pad"])[2 * (first.dim() - 1 - self.dim(first)) :][:2]  # type: ignore[operator]
+            safe = not any(widths)
+        else:
+            return "is not known to keep tokens apart"
+        return None if safe else "mixes tokens"
+
+    def _fills_a_mask(self, target: Tensor, named: dict[str, Any]) -> bool:
+        """Whether this is `target[mask] = number`, which is elementwise."""
+        masks, value = effects.tensors_of(named["indices"]), effects.value_of(named["values"])
+        is_one_mask = len(named["indices"]) == len(masks) == 1 and masks[0].dtype == torch.bool
+        return is_one_mask and self._shape(masks[0]) == self._shape(target) and not value.dim()
+
+    def _along_other_dims(
+        self, name: str, named: dict[str, Any], read: list[Tensor], made: list[Tensor]
+    ) -> bool:
+        dims = named.get("dim", named.get("dims"))
+        dims = [dims] if isinstance(dims, int) else list(dims or ())  # none means all
+        if not dims or all(self.dim(tensor) is None for tensor in made):
+            return False
+        if name == "stack":
+            return True
+        if name in ("index_select", "gather") and self.dim(read[0]) is None:
+            # A table lookup. `gather` also walks the table's other dimensions in step with the index.
+            return name == "index_select" or self.dim(read[1]) == dims[0] % read[1].dim()
+        if name.startswith("index_"):
+            target, index, *source = map(self.dim, read)
+            return (
+                index is None and target not in (None, dims[0] % read[0].dim()) and source in ([], [target])
+            )
+        if name == "select_scatter":
+            read = read[:1]
+        same_dim = len({self.dim(tensor) for tensor in read}) == 1
+        return same_dim and all(self.dim(read[0]) != dim % read[0].dim() for dim in dims)
+
+    def _failing(self, node: fx.Node) -> str | None:
+        for tensor, length in padded_values.checked_operands(node):
+            fill = self.fill(tensor)
+            is_mask = length is not None and tensor.dtype == torch.bool
+            if self.dim(tensor) is None or fill.kind == Kind.COPIES or is_mask:
+                continue
+            if fill.kind != Kind.INDICES or length is None:
+                return "takes indices, divisors or the like that may be invalid in padded rows"
+            length = self._text(length)
+            for end in fill.ends - {length}:
+                if isinstance(end, str) or isinstance(length, str):
+                    self.conditions.add(f"({end} <= {length})")
+                elif end > length:
+                    return f"has {length} entries to pick from, but a padded row may ask for number {end - 1}"
+        return None
+
+    def _is_around_product(self, node: fx.Node) -> bool:
+        """Whether a reshape folds the rows of a linear layer, or puts each back in its place after it."""
+
+        def rows_of(linear: Any) -> Any:
+            name = effects.name_of(linear)
+            return linear.args[_PRODUCTS[name]] if name in _LINEARS else None
+
+        chain: list[Any] = [rows_of(node.args[0]) or node]
+        while len(chain) < 3 and len(chain[-1].users) == 1:
+            chain += chain[-1].users
+        if len(chain) < 3 or node not in chain or not {effects.name_of(n) for n in chain[::2]} <= _RESHAPES:
+            return False
+        fold, product, unfold = chain
+        if rows_of(product) is not fold:
+            return False
+        before, after = (self._shape(effects.value_of(each)) for each in (fold.args[0], unfold))
+        others = effects.tensors_of([arg for arg in product.args if arg is not fold])
+        keeps_rows = before[:-1] == after[:-1] and before[-1:] == self._shape(effects.value_of(fold))[-1:]
+        return keeps_rows and all(self.dim(tensor) is None for tensor in others)
+
+    def _shape(self, tensor: Any) -> tuple[Any, ...]:
+        return Spec.of(tensor, self._text).shape
+
+    def _outer(self, tensor: Any) -> Any:
+        """How many blocks of rows a tensor has. A reshape that keeps this keeps real rows first in each."""
+        dim = self.dim(tensor)
+        return None if dim is None else self._text(math.prod(tensor.shape[:dim]))

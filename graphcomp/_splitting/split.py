@@ -1,0 +1,225 @@
+"""Cut a graph at its split ops, in the order of its nodes. Only tensors cross a cut.
+
+Order is all that holds an op without results in its place. Sizes do not cross: each stretch works them out
+again from the sizes of the call, which also makes equal layers give equal stretches.
+"""
+
+import operator
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from graphcomp import _lines
+from graphcomp._errors import TraceError
+from graphcomp._guards import describe
+from graphcomp._splitting.program import Autocasts, Expression, Slot
+from graphcomp._torch import core, dynamo, symbolic
+from graphcomp._tracing.shapes import evaluate
+from graphcomp._tracing.trace import Graph
+
+
+@dataclass(eq=False)
+class Stretch:
+    """The nodes between two cuts, as a graph that takes the sizes of the call and then `inputs`."""
+
+    graph: fx.Graph = field(default_factory=fx.Graph)
+    inputs: dict[int, fx.Node] = field(default_factory=dict)  # by slot
+    outputs: dict[int, fx.Node] = field(default_factory=dict)
+    sizes: list[fx.Node] = field(default_factory=list)
+    copies: dict[fx.Node, fx.Node] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Cut:
+    op: Any
+    args: tuple[Any, ...]  # with a Slot for each tensor, and an Expression for each symbolic number
+    kwargs: dict[str, Any]
+    outputs: list[int]
+    autocasts: Autocasts
+    line: str
+
+
+@dataclass
+class Split:
+    parts: list[Stretch | Cut]
+    examples: dict[int, Tensor]  # a fake tensor for each slot in use
+    outputs: list[int]
+
+
+def split(graph: Graph, split_ops: Collection[str]) -> Split:
+    return _Splitter(graph, split_ops).run()
+
+
+def _example(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+class _Splitter:
+    def __init__(self, graph: Graph, split_ops: Collection[str]) -> None:
+        self._graph = graph
+        self._split_ops = split_ops
+        self._parts: list[Stretch | Cut] = []
+        self._homes: dict[fx.Node, Stretch] = {}
+        self._slots: dict[tuple[fx.Node, tuple[int, ...]], int] = {
+            (n, ()): i for n, i in graph.inputs.items()
+        }
+        self._examples = {index: _example(node) for node, index in graph.inputs.items()}
+        self._next_slot = len(graph.specs)
+
+    def run(self) -> Split:
+        autocasts = [dict(core.autocasts())]
+        for node in self._graph.module.graph.nodes:
+            # An autocast region may span a cut, so each node carries the state in place of the region.
+            state = tuple((kind, dtype) for kind, dtype in autocasts[-1].items() if dtype)
+            if change := dynamo.mode_change(node):
+                if change[0] == "enter":
+                    autocasts.append(autocasts[-1] | dict([change[1]]))
+                elif change[0] == "exit":
+                    autocasts.pop()
+            elif (
+                isinstance(node.target, core.Op | core.OpPacket)
+                and core.op_name(node.target) in self._split_ops
+            ):
+                self._cut(node, state)
+            elif node.op.startswith("call") and not self._is_free(node):
+                self._copy(node).meta["autocasts"] = state
+
+        outputs = [self._fetch(node).index for node in self._graph.outputs]
+        for part in self._parts:
+            if isinstance(part, Stretch):
+                part.graph.output(tuple(part.outputs.values()))
+        return Split(self._parts, self._examples, outputs)
+
+    def _is_free(self, node: fx.Node) -> bool:
+        """Whether `node` belongs to no stretch: it is a size, or picks from a tuple. Its users fetch it."""
+        return isinstance(_example(node), int | torch.SymInt | torch.Size) or _picked(node) is not None
+
+    def _cut(self, node: fx.Node, autocasts: Autocasts) -> None:
+        op = node.target
+        if isinstance(op, core.OpPacket):
+            op = core.resolve_overload(op, *fx.node.map_arg((node.args, dict(node.kwargs)), _example))
+        args, kwargs = map_nodes((node.args, node.kwargs), self._fetch)
+        types = {argument.name: str(argument.type) for argument in core.schema(op).arguments}
+        args = tuple(map(_as_declared, args, types.values()))
+        kwargs = {name: _as_declared(value, types.get(name, "")) for name, value in kwargs.items()}
+        result = _example(node)
+        returned = (
+            {(): result} if not isinstance(result, tuple | list) else {(i,): r for i, r in enumerate(result)}
+        )
+        if any("Tensor" not in str(item.type) for item in core.schema(op).returns):
+            raise TraceError(
+                f"{_lines.of_node(node)}{core.op_name(op)} returns a Python value. Return tensors."
+            )
+        outputs = [self._new_slot(node, at, value) for at, value in returned.items() if value is not None]
+        self._parts.append(Cut(op, args, kwargs, outputs, autocasts, _lines.of_node(node)))
+
+    def _copy(self, node: fx.Node) -> fx.Node:
+        if not self._parts or isinstance(self._parts[-1], Cut):
+            stretch = Stretch()
+            stretch.sizes = [
+                stretch.graph.placeholder(f"s{i}") for i in range(len(self._graph.symbols.values))
+            ]
+            self._parts.append(stretch)
+        stretch = self._parts[-1]  # type: ignore[assignment]
+        copy = stretch.graph.node_copy(node, lambda argument: self._local(argument, stretch))
+        stretch.copies[node], self._homes[node] = copy, stretch
+        return copy
+
+    def _local(self, node: fx.Node, stretch: Stretch) -> Any:
+        """`node`, as `stretch` sees it."""
+        if node in stretch.copies:
+            return stretch.copies[node]
+        if node.op == "get_attr":
+            return stretch.copies.setdefault(node, stretch.graph.node_copy(node))
+        if (picked := _picked(node)) and self._is_inside(picked[0], stretch):
+            item = stretch.graph.call_function(operator.getitem, (self._local(picked[0], stretch), picked[1]))
+            return stretch.copies.setdefault(node, item)
+
+        def receive(value: Any) -> Any:
+            if isinstance(value, Expression):
+                return stretch.graph.call_function(evaluate, (value.text, tuple(stretch.sizes)))
+            if isinstance(value, Slot) and value.index not in stretch.inputs:
+                with stretch.graph.inserting_after([*stretch.sizes, *stretch.inputs.values()][-1]):
+                    stretch.inputs[value.index] = stretch.graph.placeholder(f"input{len(stretch.inputs)}")
+            return stretch.inputs[value.index] if isinstance(value, Slot) else value
+
+        return fx.node.map_aggregate(self._fetch(node), receive)
+
+    def _is_inside(self, node: fx.Node, stretch: Stretch) -> bool:
+        picked = _picked(node)
+        return self._is_inside(picked[0], stretch) if picked else self._homes.get(node) is stretch
+
+    def _fetch(self, node: fx.Node, at: tuple[int, ...] = ()) -> Any:
+        """The item `at` of `node`'s value, as seen from beyond its stretch."""
+        if picked := _picked(node):
+            return self._fetch(picked[0], (picked[1], *at))
+        value = _example(node)
+        for index in at:
+            value = value[index]
+        if isinstance(value, tuple | list):
+            return tuple(self._fetch(node, (*at, index)) for index in range(len(value)))
+        if isinstance(value, symbolic.SCALARS):
+            text = self._graph.symbols.text(value)
+            return Expression(text) if isinstance(text, str) else text
+        if (node, at) in self._slots:
+            return Slot(self._slots[node, at])
+        if isinstance(value, Tensor) and (home := self._homes.get(node)):
+            source = home.copies[node]
+            for index in at:
+                source = home.graph.call_function(operator.getitem, (source, index))
+            slot = self._new_slot(node, at, value)
+            home.outputs[slot] = source
+            return Slot(slot)
+        if describe.is_constant(value) and (at or "example_value" in node.meta):
+            return value
+        raise TraceError(
+            f"{_lines.of_node(node)}`{node.name}` is no tensor or size, so it cannot cross a split op."
+        )
+
+    def _new_slot(self, node: fx.Node, at: tuple[int, ...], example: Any) -> int:
+        if not isinstance(example, Tensor):
+            raise TraceError(
+                f"{_lines.of_node(node)}A split op must return a tensor or a flat tuple of tensors."
+            )
+        slot = self._slots[node, at] = self._next_slot
+        self._next_slot += 1
+        self._examples[slot] = example
+        return slot
+
+
+def _as_declared(value: Any, declared: str) -> Any:
+    """An argument as torch's dispatcher would pass it on. A compiled call goes around the dispatcher."""
+    if isinstance(value, tuple | list):
+        return [_as_declared(item, declared) for item in value]
+    if value is None or isinstance(value, Slot):
+        return value
+    if "Device" in declared:
+        return torch.device(value)
+    if "float" in declared:
+        return Expression(f"torch.sym_float({value.text})") if isinstance(value, Expression) else float(value)
+    return int(value) if "int" in declared and isinstance(value, bool) else value
+
+
+def _picked(node: fx.Node) -> tuple[fx.Node, int] | None:
+    """The tuple and the index, if `node` only takes one item of a tuple."""
+    if node.target is operator.getitem:
+        source, index = node.args
+        if (
+            isinstance(source, fx.Node)
+            and isinstance(index, int)
+            and isinstance(_example(source), tuple | list)
+        ):
+            return source, index % len(_example(source))
+    return None
+
+
+def map_nodes(value: Any, function: Callable[[fx.Node], Any]) -> Any:
+    """Like `map_arg`, but into plain lists and dicts."""
+    if isinstance(value, tuple | list):
+        return (tuple if isinstance(value, tuple) else list)(map_nodes(item, function) for item in value)
+    if isinstance(value, dict):
+        return {key: map_nodes(item, function) for key, item in value.items()}
+    return function(value) if isinstance(value, fx.Node) else value

@@ -1,0 +1,28 @@
+"""Find whether a program could fail on made-up results of its split ops, which is what a warm-up runs on."""
+
+from collections.abc import Collection, Mapping
+
+from torch import fx
+
+from graphcomp._splitting import effects, padded_values
+from graphcomp._splitting.split import Split, Stretch
+from graphcomp._torch import core
+
+
+def could_fail(split: Split, modules: Mapping[Stretch, fx.GraphModule], slots: Collection[int]) -> bool:
+    """Whether an index or a divisor is computed from any of `slots`."""
+    memory = {slot: core.storage_id(example) for slot, example in split.examples.items()}
+    made_up = {memory[slot] for slot in slots}
+    for stretch, module in modules.items() if made_up else ():
+        ends = [*module.graph.find_nodes(op="placeholder"), module.graph.output_node().args]
+        tensors = effects.tensors_of(ends)
+        outside = [memory[slot] for slot in (*stretch.inputs, *stretch.outputs)]
+        pairs = list(zip(outside, map(core.storage_id, tensors), strict=True))
+        reached = {inside for outer, inside in pairs[: len(stretch.inputs)] if outer in made_up}
+        for node in effects.ops_in(module) if reached else ():
+            if any(core.storage_id(tensor) in reached for tensor, _ in padded_values.checked_operands(node)):
+                return True
+            if not reached.isdisjoint(map(core.storage_id, effects.tensors_of((node.args, node.kwargs)))):
+                reached.update(map(core.storage_id, (*effects.tensors_of(node), *effects.written_by(node))))
+        made_up.update(outer for outer, inside in pairs if inside in reached)
+    return False

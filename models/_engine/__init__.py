@@ -1,0 +1,1 @@
+"""The Engine: requests, the scheduler, the page pool, and the decode step with its sampler."""

@@ -1,0 +1,178 @@
+"""Give requests their pages of the KV cache, and let those that begin alike share them.
+
+Full blocks form a tree, keyed by their tokens themselves, so two prefixes never collide. A block joins the
+tree once a launched step has filled it, and is never written again. Steps run in the order of their launch,
+so later ones can read it at once.
+
+So a block is shared before anyone knows whether it holds NaN, and attention can spread a later token's NaN
+to earlier ones. A request therefore borrows blocks only before its first token: if one is spoiled, that
+token shows it, and the request can still start again by itself.
+"""
+
+from dataclasses import dataclass, field
+
+from graphcomp._guards.snapshot import Snapshot
+from graphcomp.custom_ops import KVCache
+from graphcomp.models._architectures import shard
+from graphcomp.models._architectures.decoder import Decoder
+from graphcomp.models._engine.fingerprint import Fingerprint
+from graphcomp.models._engine.request import Request
+from graphcomp.models._options import flag, option
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrefixOptions:
+    prefix_cache: bool = option(False, "Let requests that begin alike share their keys and values.")
+
+    def __post_init__(self) -> None:
+        flag("prefix_cache", self.prefix_cache)
+
+    def pages(self, cache: KVCache, model: Decoder, *, decodes_exactly: bool) -> "Pages":
+        """An answer's blocks are kept only if decoding gives the keys and values that a prefill would."""
+        return SharedPages(cache, model, keeps_answers=decodes_exactly) if self.prefix_cache else Pages(cache)
+
+
+class Pages:
+    """Each request has its own. The other hooks are for a subclass that keeps blocks for reuse."""
+
+    def __init__(self, cache: KVCache) -> None:
+        self._cache = cache
+
+    @property
+    def free_blocks(self) -> int:
+        """How many a new request could have."""
+        return self._cache.free_blocks
+
+    def take(self, request: Request) -> bool:
+        """Give a request all the pages that it can need, or none."""
+        needed = -(-(request.capacity + request.spare) // self._cache.block_size) - len(request.pages)
+        if needed > self.free_blocks:
+            return False
+        request.pages += tuple(self._allocate(needed))
+        return True
+
+    def release(self, request: Request) -> None:
+        pages, request.pages = request.pages, ()
+        self._cache.free(pages)
+
+    def arrive(self, *requests: Request) -> None:
+        """Requests have been submitted. This may be called during a step."""
+
+    def share(self, request: Request) -> None:
+        """A running request is about to read more of its prompt, or has just done so."""
+
+    def forget(self) -> None:
+        """What the cache holds can no longer be trusted."""
+
+    def isolate(self, request: Request) -> None:
+        """A request that holds no pages is to share none from now on."""
+
+    def _allocate(self, count: int) -> list[int]:
+        return self._cache.allocate(count)
+
+
+@dataclass(eq=False, slots=True)
+class Prefix:
+    """A run of full blocks from position 0, the last of which holds `tokens`."""
+
+    parent: "Prefix | None" = None
+    tokens: tuple[int, ...] = ()
+    page: int = -1
+    blocks: int = 0
+    users: int = 0
+    children: dict[tuple[int, ...], "Prefix"] = field(default_factory=dict)
+
+
+class SharedPages(Pages):
+    def __init__(self, cache: KVCache, model: Decoder, *, keeps_answers: bool) -> None:
+        super().__init__(cache)
+        self._keeps_answers = keeps_answers
+        self._model = model
+        self._remember_model()
+        self._root = Prefix()
+        self._idle: dict[Prefix, None] = {}  # the least recently used first, and a block before its parent
+
+    @property
+    def free_blocks(self) -> int:
+        return self._cache.free_blocks + len(self._idle)
+
+    def arrive(self, *requests: Request) -> None:
+        is_same = self._snapshot.holds() and self._fingerprint.holds()
+        if self._model.config.shard:  # a write may touch one rank's share alone, and all must share alike
+            is_same = all(shard.least([is_same], self._cache.device))
+        if not is_same:
+            self.forget()
+            self._remember_model()
+        for request in requests:
+            request.prefix = self._root
+
+    def forget(self) -> None:
+        # Earlier requests keep the old root, and its blocks are evicted in their turn.
+        self._root.children.clear()
+        self._root = Prefix()
+
+    def isolate(self, request: Request) -> None:
+        request.prefix, request.has_borrowed = Prefix(), False
+
+    def take(self, request: Request) -> bool:
+        self.share(request)
+        if super().take(request):
+            return True
+        self._let_go(request)
+        request.cached = 0
+        return False
+
+    def share(self, request: Request) -> None:
+        borrows = not request.scoring and request.cached < len(request.prompt)
+        self._follow(request, request.prompt, borrows=borrows)
+
+    def release(self, request: Request) -> None:
+        if self._keeps_answers and request.error is None and not request.got_nan:
+            # The answer is the start of a chat's next prompt. Its last token was never read.
+            self._follow(request, request.prompt + request.token_ids[:-1], borrows=True)
+        self._let_go(request)
+
+    def _remember_model(self) -> None:
+        self._snapshot = Snapshot(self._model)
+        self._fingerprint = Fingerprint(self._snapshot.tensors)
+
+    def _follow(self, request: Request, tokens: list[int], *, borrows: bool) -> None:
+        """Go down the tree: use the blocks that it has, and add those that the request has filled."""
+        size, prefix, pages = self._cache.block_size, request.prefix, list(request.pages)
+        # The rows whose logits are wanted have to be computed.
+        skippable = 0 if request.scoring else len(request.prompt) - 1
+        while (end := (prefix.blocks + 1) * size) <= min(len(tokens), max(request.cached, skippable)):
+            block, place = tuple(tokens[end - size : end]), slice(prefix.blocks, prefix.blocks + 1)
+            if block in prefix.children:
+                if not borrows:
+                    break
+                request.has_borrowed = True
+                self._cache.free(pages[place])
+                pages[place] = [prefix.children[block].page]
+                request.cached = max(request.cached, end)
+            elif end <= request.cached:
+                prefix.children[block] = Prefix(prefix, block, pages[prefix.blocks], prefix.blocks + 1)
+            else:
+                break
+            prefix = prefix.children[block]
+            prefix.users += 1
+            self._idle.pop(prefix, None)
+        request.prefix, request.pages = prefix, tuple(pages)
+
+    def _let_go(self, request: Request) -> None:
+        prefix = request.prefix
+        self._cache.free(request.pages[prefix.blocks :])
+        while prefix.parent is not None:
+            prefix.users -= 1
+            if not prefix.users:
+                self._idle[prefix] = None
+            prefix = prefix.parent
+        request.prefix, request.pages = prefix, ()
+
+    def _allocate(self, count: int) -> list[int]:
+        while self._cache.free_blocks < count:
+            oldest = next(iter(self._idle))
+            del self._idle[oldest]
+            oldest.parent.children.pop(oldest.tokens, None)  # type: ignore[union-attr]
+            self._cache.free([oldest.page])
+        return self._cache.allocate(count)

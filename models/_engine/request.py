@@ -1,0 +1,210 @@
+"""One prompt on its way through the Engine: its settings, its progress and its results."""
+
+import random
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal, cast
+
+import torch
+from torch import Tensor
+
+from graphcomp._errors import GraphcompError
+from graphcomp.custom_ops._sampling.sample import NO_TOKEN
+from graphcomp.models._options import flag, whole
+from graphcomp.models._text import Tokenizer, Transcript
+
+FinishReason = Literal["stop", "length"]
+Stop = str | int | Iterable[str | int] | None
+
+_MAX_STOPS = 1024
+_MAX_STOP_LENGTH = 4096
+
+
+def nan_error(dtype: torch.dtype) -> GraphcompError:
+    if dtype == torch.float16:
+        advice = "Most likely float16 has overflowed. Load the model with dtype 'bfloat16' or 'float32'."
+    else:
+        advice = "Most likely a weight, a quantisation scale or a hook's result is not finite. Check those."
+    return GraphcompError(f"The model's logits are NaN or infinite. {advice}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """How to continue a prompt. `parse` checks what a user passed."""
+
+    max_new_tokens: int  # 0 scores the prompt and adds nothing
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    seed: int | None = None
+    stop_ids: frozenset[int] = frozenset()
+    stop_strings: tuple[str, ...] = ()
+    logprobs: bool = False
+    ignore_eos: bool = False
+
+    @classmethod
+    def parse(
+        cls,
+        *,
+        max_new_tokens: int,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        stop: Stop = None,
+        logprobs: bool = False,
+        ignore_eos: bool = False,
+    ) -> "Settings":
+        if not isinstance(temperature, int | float) or not 0 <= temperature <= 1e6:
+            raise GraphcompError(f"temperature must be from 0 (greedy) to 1,000,000, got {temperature!r}.")
+        if not isinstance(top_p, int | float) or not 0 < top_p <= 1:
+            raise GraphcompError(f"top_p must be above 0 and at most 1, got {top_p!r}.")
+        single = isinstance(stop, str | bytes) or not isinstance(stop, Iterable)
+        stops: list[Any] = [] if stop is None else [stop] if single else list(stop)  # type: ignore[arg-type]
+        if len(stops) > _MAX_STOPS:
+            raise GraphcompError(f"stop has {len(stops):,} entries; the limit is {_MAX_STOPS:,}.")
+        strings = tuple(item for item in stops if isinstance(item, str))
+        for string in strings:
+            whole("The length of a stop string", len(string), 1, _MAX_STOP_LENGTH)
+        return cls(
+            max_new_tokens=whole("max_new_tokens", max_new_tokens, 1, 2**63 - 1),
+            temperature=float(temperature),
+            top_k=0 if top_k is None else whole("top_k", top_k, 1, 2**31 - 1),
+            top_p=float(top_p),
+            seed=None if seed is None else whole("seed", seed, 0, 2**63 - 1),
+            stop_ids=frozenset(
+                whole("A stop token", item, 0, 2**31 - 1) for item in stops if not isinstance(item, str)
+            ),
+            stop_strings=strings,
+            logprobs=flag("logprobs", logprobs),
+            ignore_eos=flag("ignore_eos", ignore_eos),
+        )
+
+    @property
+    def filtered(self) -> bool:
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1)
+
+
+class Request:
+    """The device runs ahead of the host, so `cached` can count a token that is not yet in `token_ids`."""
+
+    def __init__(
+        self,
+        prompt: list[int],
+        settings: Settings,
+        *,
+        max_length: int,
+        eos: frozenset[int],
+        tokenizer: Tokenizer,
+    ) -> None:
+        self.prompt = prompt
+        self.settings = settings
+        self.scoring = settings.max_new_tokens == 0
+        fresh = settings.seed is None and settings.temperature > 0
+        self.seed = random.SystemRandom().getrandbits(63) if fresh else settings.seed or 0
+        self.limit = min(settings.max_new_tokens, max_length - len(prompt))
+        # The last token is never fed back, so it takes no place in the cache.
+        self.capacity = len(prompt) + self.limit - 1
+        self.spare = 0  # further slots that its pages must have
+        self.cached = 0  # tokens that launched steps write to the cache
+        self.pages: tuple[int, ...] = ()
+        self.prefix: Any = None  # with the prefix cache, the first of them that others may share
+        self.has_borrowed = False  # whether another request filled any of them
+
+        self.token_ids: list[int] = []
+        self.logprobs: list[float] = []
+        self.scores: list[Tensor] = []
+        self.finish_reason: FinishReason | None = None
+        self.error: BaseException | None = None
+        self.got_nan = False  # a step had no token for it, which the scheduler then acts on
+        self.done = False  # finished, cancelled or failed
+        self._stop_ids = settings.stop_ids if settings.ignore_eos else settings.stop_ids | eos
+        self._tokenizer = tokenizer
+        self._transcript = self.transcript()
+
+    def accept(self, token: int, logprob: float | None = None) -> None:
+        self.got_nan |= token == NO_TOKEN
+        if self.got_nan:
+            return
+        if self.settings.logprobs and logprob is not None:
+            self.logprobs.append(logprob)
+        self.token_ids.append(token)
+        if token in self._stop_ids or (self.settings.stop_strings and self._spells_a_stop()):
+            self.finish_reason, self.done = "stop", True
+        elif len(self.token_ids) == self.limit:
+            self.finish_reason, self.done = "length", True
+
+    def check(self, name: str = "The request") -> None:
+        """Raise if its logits were NaN, or if a step that another caller drove has failed it."""
+        if self.got_nan and self.error is not None:
+            raise GraphcompError(f"{name} failed. {self.error}")
+        if self.error is not None:
+            raise GraphcompError(
+                f"{name} was in a step that ended with {self.error!r:.200}. Submit it again."
+            ) from self.error
+
+    def completion(self) -> "Completion":
+        return Completion(
+            token_ids=list(self.token_ids),
+            logprobs=self.logprobs if self.settings.logprobs else None,
+            finish_reason=cast(FinishReason, self.finish_reason),
+            _request=self,
+        )
+
+    def token(self, index: int, place: int, transcript: Transcript) -> "Token":
+        """The token at `place`, for a stream whose `transcript` has read those before it."""
+        return Token(
+            index=index,
+            token_id=self.token_ids[place],
+            text=self.spell(transcript, place + 1),
+            logprob=self.logprobs[place] if self.settings.logprobs else None,
+            finish_reason=self.finish_reason if self._ends_at(place + 1) else None,
+        )
+
+    def transcript(self) -> Transcript:
+        return Transcript(self._tokenizer, self.settings.stop_strings, self.prompt)
+
+    def spell(self, transcript: Transcript, count: int) -> str:
+        """Advance `transcript` to the first `count` tokens, and return the text that this adds."""
+        before, final = len(transcript.text), self._ends_at(count)
+        silent = final and self.token_ids[-1] in self._stop_ids
+        transcript.read(self.token_ids, count - silent, final=final)
+        return transcript.text[before:]
+
+    def _ends_at(self, count: int) -> bool:
+        return self.finish_reason is not None and count == len(self.token_ids)
+
+    def _spells_a_stop(self) -> bool:
+        self._transcript.read(self.token_ids, len(self.token_ids), final=len(self.token_ids) == self.limit)
+        return self._transcript.stopped
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    """What `Engine.generate` added to one prompt."""
+
+    token_ids: list[int]
+    """The new tokens, with the one that stopped the request."""
+    logprobs: list[float] | None
+    """With `logprobs=True`, each token's log-probability before temperature, top-k and top-p."""
+    finish_reason: FinishReason
+    _request: Request = field(repr=False, compare=False)
+
+    @property
+    def text(self) -> str:
+        """The new text, without special tokens or the stop. It is empty if the model has no tokenizer."""
+        return self._request.spell(self._request.transcript(), len(self._request.token_ids))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Token:
+    """One token from `Engine.stream`."""
+
+    index: int
+    """Which prompt it continues."""
+    token_id: int
+    text: str
+    """The text that this token completes. It is empty inside a character or a possible stop string."""
+    logprob: float | None
+    finish_reason: FinishReason | None
+    """Set on a prompt's last token."""

@@ -1,0 +1,235 @@
+"""Put one step on the device, and return before it has run.
+
+A step may start before the host has seen the tokens of the one before, so those tokens pass from step to
+step on the device. While the same requests keep decoding, a step uploads nothing of its own: it is one
+recording that spans the body, the head and the sampler, and that advances the positions itself.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import graphcomp
+from graphcomp import _clock
+from graphcomp._codegen.binaries import compiling_ahead
+from graphcomp._compile.api import check_again, compile_for
+from graphcomp._options import Options
+from graphcomp.custom_ops import AttentionBackend, Batch
+from graphcomp.models._architectures.decoder import Decoder
+from graphcomp.models._engine.request import Request
+from graphcomp.models._engine.transfer import Method, Results, Rows, log_probabilities, upload
+
+
+@dataclass(slots=True)
+class Launch:
+    """A step in flight. It gives each of `requests` a token, or with a drafter several."""
+
+    requests: list[Request]
+    tokens: Tensor  # on the device, and valid only until the next step
+    results: Results
+    decoded: bool
+
+
+class Runner:
+    """Call it in inference mode, with its device current, and with at most one earlier step unread."""
+
+    mixes = True  # whether `extend` takes decoding requests too
+    spare = 0  # the slots that steps can write past a request's last token
+
+    def __init__(
+        self, model: Decoder, attention: AttentionBackend, *, max_batch: int, options: Mapping[str, Any]
+    ) -> None:
+        self.model = model
+        self.attention = attention
+        self.cache = attention.cache
+        self.device = self.cache.device
+        self._is_cold = True
+
+        # No row of the decoder sees another outside attention, and each result is used at once.
+        # Checking every layer for changes would take the host longer than a small model's whole step.
+        self._options = options = {"padding": "assume", "copy_outputs": False, "frozen": True, **options}
+        self._by_requests = by_requests = _covering(Options.parse(options).capture_sizes, max_batch)
+        self._size = max((max_batch, *by_requests))
+        with torch.inference_mode():
+            self._rows = Rows(self._size, self.device)
+        self._results = itertools.cycle([Results(self._size, self.device) for _ in range(2)])
+
+        self.parts: dict[str, Any] = {
+            "body": graphcomp.compile(model.body, **options),
+            "head": graphcomp.compile(model.head, **{**options, "capture_sizes": by_requests}),
+            "decode": self._recorded(_decode_step(model, self._rows), by_requests),
+        }
+
+    @property
+    def decode_step(self) -> Any:
+        return self.parts["decode"]
+
+    @property
+    def tokens_per_round(self) -> float | None:
+        """What a request has gained from a step on average, where that can be more than one."""
+        return None
+
+    def check_model(self) -> None:
+        """A step has no time to look for changes to the model, so that is done when requests arrive."""
+        for part in self.parts.values():
+            check_again(part)
+
+    def decode(self, requests: list[Request], previous: Launch | None) -> Launch:
+        """One more token for each request."""
+        cached, new, rows = [request.cached for request in requests], [1] * len(requests), self._rows
+        same = previous is not None and previous.requests == requests
+        tokens = previous.tokens if previous and same else self._inputs(requests, new, previous)[0]
+        if not (previous and same and previous.decoded):
+            rows.fill(requests, cached)
+        with self._context(requests, cached, new):
+            chosen = self.decode_step(tokens, rows.method, rows.logprobs)
+        for request in requests:
+            request.cached += 1
+        return self._launch(requests, chosen, decoded=True)
+
+    def extend(self, requests: list[Request], new: list[int], previous: Launch | None) -> Launch:
+        """Read `new` tokens of each request. Those that get past their prompt's end gain a token."""
+        # One pause for all that a cold start imports and compiles costs less than one for each part.
+        with _clock.without_collection() if self._is_cold else contextlib.nullcontext():
+            if self._is_cold:
+                self._is_cold = False
+                self._compile_decoding(sum(request.limit > 1 for request in requests))
+            hidden = self.hidden(requests, new, previous)
+        ready, last_rows = [], []
+        for request, count, end in zip(requests, new, itertools.accumulate(new), strict=True):
+            if request.scoring:
+                request.scores += self._score(request, hidden[end - count : end])
+            elif request.cached >= len(request.prompt):
+                ready.append(request)
+                last_rows.append(end - 1)
+        if not ready:
+            return self._launch([], [hidden.new_empty(0, dtype=torch.int64)] * 2, decoded=False)
+
+        rows = self._rows
+        rows.fill(ready, [request.cached - 1 for request in ready])
+        logits = self.model.head(hidden.index_select(0, upload(last_rows, self.device)))
+        return self._launch(ready, rows.choose(logits, rows.method, rows.logprobs), decoded=False)
+
+    def deliver(self, launch: Launch) -> list[Request]:
+        """Wait for a step, and hand out its tokens. Returns the requests that got any."""
+        tokens, *logprobs = launch.results.read()
+        served = []
+        for row, request in enumerate(launch.requests):
+            if not request.done:  # one that stopped a step ago was given a token too many
+                request.accept(tokens[row], logprobs[0][row] if logprobs else None)
+                served.append(request)
+        return served
+
+    def hidden(self, requests: list[Request], new: list[int], previous: Launch | None) -> Tensor:
+        """Run the body on the next `new` tokens of each request."""
+        input_ids, positions = self._inputs(requests, new, previous)
+        with self._context(requests, [request.cached for request in requests], new, prefill=True):
+            hidden = self._body(input_ids, positions)
+        for request, count in zip(requests, new, strict=True):
+            request.cached += count
+        # The head's graphs may share memory with the body's, and scoring calls the head many times.
+        return hidden.clone() if any(request.scoring for request in requests) else hidden
+
+    def warmup(self) -> None:
+        """Compile and capture every size. It leaves the cache as it is."""
+        model, weight = self.model, self.model.head.output.weight
+        self._rows.fill([], [])
+        two = upload([0, 0], self.device)
+        with graphcomp.forward_context(batch=Batch([[0]], [0], [2]), attention=self.attention):
+            graphcomp.warmup(model.body, (two, two.clone()))
+        graphcomp.warmup(model.head, (weight.new_zeros((1, weight.shape[1])),))
+        self._warm_up_decoding()
+
+    def _warm_up_decoding(self) -> None:
+        with graphcomp.forward_context(batch=Batch([[0]], [1], [1]), attention=self.attention):
+            for method in self._rows.methods:
+                graphcomp.warmup(self.decode_step, (upload([0], self.device), method, False))
+
+    def _compile_decoding(self, rows: int) -> None:
+        """Before the first prefill, so that its fused kernels build while Inductor works on that."""
+        if rows and self.device.type == "cuda":
+            two, weight = upload([0, 0], self.device), self.model.head.output.weight
+            compile_for(self.model.body, (two, two.clone()), rows)
+            compile_for(self.model.head, (weight.new_zeros((1, weight.shape[1])),), rows)
+            with compiling_ahead():
+                self._rows.choose(weight.new_empty((1, self.model.config.vocab_size)), "sample", False)
+
+    def _recorded(self, step: Callable[..., Any], sizes: tuple[int, ...]) -> Any:
+        """`step` as one graph for each size, which spans the compiled modules that it calls."""
+        options = Options.parse(self._options)
+        return graphcomp.compile(
+            step,
+            compiler=None,
+            mode=options.mode,
+            capture_sizes=sizes,
+            padding="never" if options.padding == "never" else "assume",
+            copy_outputs=False,
+            frozen=options.frozen,
+            strict=options.strict,
+        )
+
+    def _body(self, input_ids: Tensor, positions: Tensor) -> Tensor:
+        return self.model.body(input_ids, positions)
+
+    def _context(
+        self, requests: list[Request], cached: list[int], new: list[int], *, prefill: bool = False
+    ) -> graphcomp.forward_context:
+        batch = Batch([request.pages for request in requests], cached, new, prefill=prefill)
+        return graphcomp.forward_context(batch=batch, attention=self.attention)
+
+    def _inputs(
+        self, requests: list[Request], new: list[int], previous: Launch | None
+    ) -> tuple[Tensor, Tensor]:
+        """Token ids and positions. An id that the host has yet to see comes from `previous`."""
+        in_flight = {request: row for row, request in enumerate(previous.requests)} if previous else {}
+        ids: list[int] = []
+        positions: list[int] = []
+        for request, count in zip(requests, new, strict=True):
+            start = request.cached
+            positions += range(start, start + count)
+            if start < len(request.prompt):
+                ids += request.prompt[start : start + count]
+            else:
+                ids.append(~in_flight[request] if request in in_flight else request.token_ids[-1])
+        return self._tokens(ids, previous), upload(positions, self.device)
+
+    def _tokens(self, ids: list[int], previous: Launch | None) -> Tensor:
+        """`ids` on the device, where `~row` stands for the token that `previous` gives that row."""
+        tokens = upload(ids, self.device)
+        if previous and min(ids) < 0:
+            fed = previous.tokens.index_select(0, (~tokens).clamp_(min=0))
+            tokens = torch.where(tokens < 0, fed, tokens)
+        return tokens
+
+    def _score(self, request: Request, hidden: Tensor) -> list[Tensor]:
+        """The log-probability of the token that follows each of the rows just read."""
+        following = upload(request.prompt[request.cached - len(hidden) + 1 : request.cached + 1], self.device)
+        parts = zip(hidden.split(self._size), following.split(self._size), strict=True)
+        return [log_probabilities(self.model.head(rows), tokens) for rows, tokens in parts]
+
+    def _launch(self, requests: list[Request], chosen: Sequence[Tensor], *, decoded: bool) -> Launch:
+        tokens, *for_host = chosen
+        results = next(self._results)
+        results.fetch(for_host)
+        return Launch(requests, tokens, results, decoded)
+
+
+def _decode_step(model: Decoder, rows: Rows) -> Callable[[Tensor, Method, bool], tuple[Tensor, ...]]:
+    def decode_step(tokens: Tensor, method: Method, logprobs: bool) -> tuple[Tensor, ...]:
+        count = tokens.shape[0]  # with padding
+        positions = rows.position[:count]
+        chosen = rows.choose(model.head(model.body(tokens, positions)), method, logprobs)
+        positions += rows.stride[:count]
+        return chosen
+
+    return decode_step
+
+
+def _covering(sizes: tuple[int, ...], most: int) -> tuple[int, ...]:
+    """The buckets that up to `most` rows can fall into."""
+    return sizes[: sum(size < most for size in sizes) + 1]

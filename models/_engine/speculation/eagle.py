@@ -1,0 +1,210 @@
+"""EAGLE heads, and the names of their tensors in published checkpoints.
+
+A head shares the target's embedding, unless it is of another width. EAGLE-1 shares the output layer too,
+as does an EAGLE-3 head that comes without one.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+import graphcomp
+from graphcomp._errors import GraphcompError
+from graphcomp.models._architectures.config import ModelConfig
+from graphcomp.models._architectures.decoder import Decoder, Head, Layer
+from graphcomp.models._engine.speculation.drafters import Drafter, renumber
+from graphcomp.models._loading import checkpoint
+from graphcomp.models._loading.tensors import Tensors
+
+
+@graphcomp.compile(dynamic={"tokens": 0, "positions": 0, "states": 0})
+class EagleBody(nn.Module):
+    """EAGLE-1 and EAGLE-2, which differ only in their trees."""
+
+    embedding: nn.Module
+    rotary: Tensor
+
+    def __init__(self, config: ModelConfig, target: ModelConfig, *, bias: bool) -> None:
+        super().__init__()
+        self.fc = nn.Linear(2 * config.hidden_size, config.hidden_size, bias=bias)
+        self.layers = nn.ModuleList(Layer(config, index) for index in range(config.layers))
+        self.layers[0].attention_norm = nn.Identity()
+        self.register_buffer("rotary", torch.empty(0), persistent=False)
+        renumber(self.layers, target)
+
+    def forward(self, tokens: Tensor, positions: Tensor, states: Tensor) -> Tensor:
+        x = self.fc(torch.cat((self.embedding(tokens), states), -1))
+        cos, sin = self.rotary[positions].chunk(2, dim=-1)
+        for layer in self.layers:
+            x = layer(x, cos, sin)
+        return x
+
+
+@graphcomp.compile(dynamic={"tokens": 0, "positions": 0, "states": 0})
+class Eagle3Body(nn.Module):
+    embedding: nn.Module
+    rotary: Tensor
+
+    def __init__(self, config: ModelConfig, target: ModelConfig) -> None:
+        super().__init__()
+        hidden = config.hidden_size
+        self.token_norm, self.state_norm = (nn.RMSNorm(hidden, config.norm_eps) for _ in range(2))
+        self.layer = layer = Layer(config, 0)
+        layer.attention_norm = nn.Identity()  # type: ignore[assignment]
+        layer.qkv = nn.Linear(2 * hidden, layer.qkv.out_features, bias=config.qkv_bias)
+        self.register_buffer("rotary", torch.empty(0), persistent=False)
+        renumber([layer], target)
+
+    def forward(self, tokens: Tensor, positions: Tensor, states: Tensor) -> Tensor:
+        both = torch.cat((self.token_norm(self.embedding(tokens)), self.state_norm(states)), -1)
+        cos, sin = self.rotary[positions].chunk(2, dim=-1)
+        return self.layer.finish(states, self.layer.attention(*self.layer.project(both, cos, sin)))
+
+
+class EagleHead(Drafter):
+    lead = 0
+
+    def __init__(self, config: ModelConfig, tensors: Tensors | None) -> None:
+        super().__init__(config)
+        self._tensors = tensors
+
+    def places(self) -> Iterator[tuple[str, Tensor]]:
+        """Each tensor of the checkpoint, and where it goes."""
+        raise NotImplementedError
+
+    def check(self) -> None:
+        if (tensors := self._tensors) is not None:
+            places = dict(self.places())
+            extras = (name for name in ("embed_tokens.weight", "d2t", "t2d") if name in tensors)
+            tensors.expect([*places, *extras])
+            for name, weight in places.items():
+                tensors.read(name, weight.shape)  # which maps it, and checks its shape and type
+
+    def load(self, target: Decoder) -> None:
+        like = target.body.rotary
+        checkpoint.materialise(self, like.device, like.dtype, len(like))  # type: ignore[arg-type]
+        places, tensors, self._tensors = dict(self.places()), self._tensors, None
+        if tensors is None:
+            generator = torch.Generator(like.device).manual_seed(1)
+            for name, weight in places.items():
+                weight.normal_(float("norm" in name), weight.shape[-1] ** -0.5, generator=generator)
+        else:
+            for name, weight in places.items():
+                weight.copy_(tensors.read(name, weight.shape))
+        if "embed_tokens.weight" not in places:
+            self.body.embedding = target.body.embedding
+
+
+class Eagle(EagleHead):
+    body: EagleBody
+
+    def __init__(self, config: ModelConfig, tensors: Tensors | None, target: ModelConfig) -> None:
+        super().__init__(config, tensors)
+        self.body = EagleBody(config, target, bias=tensors is None or "fc.bias" in tensors)
+
+    def places(self) -> Iterator[tuple[str, Tensor]]:
+        yield from self.body.fc.named_parameters("fc")
+        for index, layer in enumerate(self.body.layers):
+            yield from _layer_places(f"layers.{index}", layer)  # type: ignore[arg-type]
+
+    def load(self, target: Decoder) -> None:
+        super().load(target)
+        self.norm, self.output = target.head.norm, target.head.output
+
+    def absorb(self, features: Tensor) -> Tensor:
+        return self.norm(features)
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.output(states)
+
+
+class Eagle3(EagleHead):
+    body: Eagle3Body
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        tensors: Tensors | None,
+        target: ModelConfig,
+        taps: tuple[int, ...],
+        size: int,
+    ) -> None:
+        """It reads the inputs of the target's layers `taps`, and proposes from `size` tokens."""
+        super().__init__(config, tensors)
+        self.taps, self._size, hidden = taps, size, config.hidden_size
+        self.fc = nn.Linear(
+            len(taps) * target.hidden_size, hidden, bias=tensors is not None and "fc.bias" in tensors
+        )
+        self.body, self.head = Eagle3Body(config, target), Head(dataclasses.replace(config, vocab_size=size))
+        if hidden != target.hidden_size:
+            self.body.embedding = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, hidden))
+        elif size == target.vocab_size and tensors is not None and "lm_head.weight" not in tensors:
+            del self.head.output  # `load` puts the target's here
+
+    def places(self) -> Iterator[tuple[str, Tensor]]:
+        body, tensors = self.body, self._tensors
+        layer = "layers.0" if tensors is not None and "layers.0.hidden_norm.weight" in tensors else "midlayer"
+        modules = {"fc": self.fc, "norm": self.head.norm}
+        modules |= {f"{layer}.input_layernorm": body.token_norm, f"{layer}.hidden_norm": body.state_norm}
+        if hasattr(self.head, "output"):
+            modules["lm_head"] = self.head.output
+        if hasattr(body, "embedding"):
+            modules["embed_tokens"] = body.embedding
+        for name, module in modules.items():
+            yield from module.named_parameters(name)
+        yield from _layer_places(layer, body.layer)
+
+    def check(self) -> None:
+        super().check()
+        self._read_vocabulary()
+
+    def load(self, target: Decoder) -> None:
+        self.vocabulary = self._read_vocabulary().to(target.body.rotary.device)
+        super().load(target)
+        if not hasattr(self.head, "output"):
+            self.head.output = target.head.output
+        target.body.taps = self.taps
+
+    def _read_vocabulary(self) -> Tensor:
+        tensors, size, tokens = self._tensors, self._size, self.config.vocab_size
+        vocabulary = torch.arange(size)
+        if tensors is not None and "d2t" in tensors:
+            vocabulary += tensors.read("d2t", (size,), (torch.int64, torch.int32))
+            if vocabulary.min() < 0 or vocabulary.max() >= tokens:
+                raise GraphcompError(
+                    f"{tensors.source('d2t')} leads outside the vocabulary of {tokens:,} tokens. "
+                    "It must hold each token's id minus its index."
+                )
+        elif tensors is not None and size < tokens:
+            raise GraphcompError(
+                f"The head drafts {size:,} of {tokens:,} tokens, but has no d2t to say which."
+            )
+        return vocabulary
+
+    def compiled(self) -> dict[str, nn.Module]:
+        return {"draft": self.body, "draft head": self.head}
+
+    def absorb(self, features: Tensor) -> Tensor:
+        return self.fc(features)
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.head(states)
+
+
+def _layer_places(prefix: str, layer: Layer) -> Iterator[tuple[str, Tensor]]:
+    q, k, v = (heads * layer.attention.head_size for heads in layer.heads)
+    inner = layer.down.in_features
+    parts: dict[nn.Module, dict[str, int]] = {
+        layer.attention_norm: {"input_layernorm": layer.output.out_features},
+        layer.qkv: {"self_attn.q_proj": q, "self_attn.k_proj": k, "self_attn.v_proj": v},
+        layer.output: {"self_attn.o_proj": layer.output.out_features},
+        layer.mlp_norm: {"post_attention_layernorm": layer.output.out_features},
+        layer.gate_up: {"mlp.gate_proj": inner, "mlp.up_proj": inner},
+        layer.down: {"mlp.down_proj": layer.down.out_features},
+    }
+    for module, rows in parts.items():
+        for kind, weight in module.named_parameters():
+            for name, part in zip(rows, weight.split(list(rows.values())), strict=True):
+                yield f"{prefix}.{name}.{kind}", part

@@ -1,0 +1,1 @@
+"""Read a checkpoint's files into a model."""
