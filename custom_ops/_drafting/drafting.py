@@ -4,30 +4,11 @@ A candidate's score is the log-probability of its path from the root. It comes a
 scores higher, and ties go to the earlier one. So the best candidates always form a tree, whatever the logits.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from graphcomp._codegen.launch import has_kernels
-
-
-class Candidates(NamedTuple):
-    """Each is `[requests, candidates]`, in the order of generation. The first is the root."""
-
-    tokens: Tensor
-    scores: Tensor
-    parents: Tensor  # -1 for the root
-
-
-class Tree(NamedTuple):
-    """The nodes that one pass of a model reads. They may hang from `held` nodes that earlier passes read."""
-
-    members: Tensor  # [requests, held + nodes]: which candidates they all are
-    tokens: Tensor  # [requests, nodes]
-    positions: Tensor  # [requests, nodes]
-    parents: Tensor  # [requests, nodes]: counted from the first node, so negative for an earlier pass's
-    visible: Tensor  # [requests, nodes, held + nodes]: a node's ancestors and itself
+from graphcomp.custom_ops._drafting.records import Candidates, Tree
 
 
 class Draft:

@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from graphcomp._codegen.launch import launch
-from graphcomp.custom_ops._attention.kernels.tiles import LOWEST, padded
-from graphcomp.custom_ops._drafting.drafting import Candidates, Tree
+from graphcomp.custom_ops._device import LOWEST, padded
+from graphcomp.custom_ops._drafting.records import Candidates, Tree
 from graphcomp.custom_ops._sampling.bits import LEAST_KEY, key_index, key_score, sort_key
 
 _PART = 1024  # logits that one warp shortlists

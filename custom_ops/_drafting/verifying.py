@@ -6,30 +6,12 @@ child is a sample from what the children leave. That is target-only sampling wit
 for equal seeds it gives the very tokens of plain decoding. Lower thresholds move choices to children first.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from graphcomp._codegen.launch import has_kernels
-from graphcomp.custom_ops._drafting.drafting import Tree
+from graphcomp.custom_ops._drafting.records import PAST_END, Accepted, Thresholds, Tree
 from graphcomp.custom_ops._sampling.sample import Sampling, cutoff_reference, uniform_reference
-
-PAST_END = -2  # pads a path's tokens, and is not the sampler's `NO_TOKEN`
-
-
-class Accepted(NamedTuple):
-    """Each request's path, from the root. A path shorter than `steps + 1` repeats its last node."""
-
-    rows: Tensor  # [requests, steps + 1]: `request * nodes + node`
-    following: Tensor  # [requests, steps + 1]: the token after each node, safe to index with
-    emitted: Tensor  # the choices as they came, with `PAST_END` in place of the repeats
-    counts: Tensor  # [requests]: the accepted nodes, not counting the root
-
-
-class Thresholds(NamedTuple):
-    single: float = 1.0  # a child this likely is accepted outright
-    acc: float = 1.0  # divides the running sum of the children's probabilities
 
 
 def accept(tree: Tree, choices: Tensor, steps: int) -> Accepted:

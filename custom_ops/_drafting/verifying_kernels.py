@@ -9,15 +9,14 @@ import triton.language as tl
 from torch import Tensor
 
 from graphcomp._codegen.launch import launch
-from graphcomp.custom_ops._attention.kernels.tiles import LOWEST, padded
-from graphcomp.custom_ops._drafting import verifying
-from graphcomp.custom_ops._drafting.drafting import Tree
-from graphcomp.custom_ops._drafting.verifying import Accepted, Thresholds
+from graphcomp.custom_ops._device import LOWEST, padded
+from graphcomp.custom_ops._drafting import records
+from graphcomp.custom_ops._drafting.records import Accepted, Thresholds, Tree
 from graphcomp.custom_ops._sampling.bits import random_stream, uniform_at
 from graphcomp.custom_ops._sampling.kernels import find_cutoffs
 from graphcomp.custom_ops._sampling.sample import Sampling
 
-PAST_END = tl.constexpr(verifying.PAST_END)
+PAST_END = tl.constexpr(records.PAST_END)
 _TILE = 4096
 
 

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from graphcomp.custom_ops._attention.kernels.tiles import INTERPRETED
+from graphcomp.custom_ops._device import INTERPRETED
 from graphcomp.custom_ops._quantized import formats
 
 TINY = tl.constexpr(formats.TINY)

@@ -9,7 +9,7 @@ two bytes, and no weight is ever converted. A value loses only what lies 15 bits
 import triton
 import triton.language as tl
 
-from graphcomp.custom_ops._attention.kernels.tiles import INTERPRETED
+from graphcomp.custom_ops._device import INTERPRETED
 from graphcomp.custom_ops._quantized.kernels import EXPONENT, concat, magnitudes, quantize
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from graphcomp._codegen.launch import dependent_launch, launch
-from graphcomp.custom_ops._attention.kernels.tiles import INTERPRETED, LOG2_E
+from graphcomp.custom_ops._device import INTERPRETED, LOG2_E
 from graphcomp.custom_ops._sampling.bits import (
     LEAST_KEY,
     NO_TOKEN,

@@ -5,8 +5,8 @@ import torch
 from attention_rig import DEVICE
 
 from graphcomp.custom_ops._drafting import drafting, verifying
-from graphcomp.custom_ops._drafting.drafting import Draft, Tree
-from graphcomp.custom_ops._drafting.verifying import PAST_END, Thresholds
+from graphcomp.custom_ops._drafting.drafting import Draft
+from graphcomp.custom_ops._drafting.records import PAST_END, Thresholds, Tree
 from graphcomp.custom_ops._sampling.sample import NO_TOKEN, Sampling, sample_reference
 
 drafting_kernels = pytest.importorskip("graphcomp.custom_ops._drafting.drafting_kernels")

@@ -20,18 +20,16 @@ from graphcomp.custom_ops._attention.kernels.int8_tiles import (
     unfold,
 )
 from graphcomp.custom_ops._attention.kernels.tiles import (
-    LOG2_E,
-    LOWEST,
     SPLIT_TOKENS,
     cap_scores,
     empty_state,
     load_rows,
-    padded,
     read_entry,
     slots,
     store_rows,
     tile_slots,
 )
+from graphcomp.custom_ops._device import LOG2_E, LOWEST, padded
 
 
 @triton.jit(do_not_specialize=["window"])

@@ -23,12 +23,12 @@ from graphcomp.custom_ops._attention.kernels.tiles import (
     attend_tile,
     empty_state,
     load_rows,
-    padded,
     read_entry,
     slots,
     store_rows,
     tile_slots,
 )
+from graphcomp.custom_ops._device import padded
 
 
 def describe(k: Tensor, v: Tensor, heads: int, tile: tuple[int, int]) -> tuple[TensorDescriptor | None, ...]:

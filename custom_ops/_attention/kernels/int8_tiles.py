@@ -7,14 +7,8 @@ keys' scales folded into the query beforehand and the values' into the result af
 import triton
 import triton.language as tl
 
-from graphcomp.custom_ops._attention.kernels.tiles import (
-    INTERPRETED,
-    attend_tile,
-    empty_state,
-    load_rows,
-    padded,
-    weigh,
-)
+from graphcomp.custom_ops._attention.kernels.tiles import attend_tile, empty_state, load_rows, weigh
+from graphcomp.custom_ops._device import INTERPRETED, padded
 
 ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it to a float32 rounds away the fraction, ties to even
 

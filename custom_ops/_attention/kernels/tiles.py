@@ -7,21 +7,12 @@ and in the scores.
 import triton
 import triton.language as tl
 
-from graphcomp._codegen.launch import interpreted
 from graphcomp.custom_ops._attention import plan
+from graphcomp.custom_ops._device import LOG2_E, LOWEST, padded
 
-INTERPRETED = tl.constexpr(interpreted())
 HEADER = tl.constexpr(plan.HEADER)
 FIELDS = tl.constexpr(plan.FIELDS)
 SPLIT_TOKENS = tl.constexpr(plan.SPLIT_TOKENS)
-LOG2_E = tl.constexpr(1.4426950408889634)
-LOWEST = tl.constexpr(-1e30)  # finite, so that a row which has seen nothing yet gives no NaN
-
-
-@triton.constexpr_function
-def padded(size: int) -> int:
-    """The smallest tile side that holds `size` and suits `tl.dot`."""
-    return max(16, triton.next_power_of_2(size))
 
 
 @triton.jit

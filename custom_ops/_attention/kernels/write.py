@@ -9,7 +9,8 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from graphcomp.custom_ops._attention.kernels.int8_tiles import load_scales, product, quantise
-from graphcomp.custom_ops._attention.kernels.tiles import load_rows, padded, read_entry, slots, store_rows
+from graphcomp.custom_ops._attention.kernels.tiles import load_rows, read_entry, slots, store_rows
+from graphcomp.custom_ops._device import padded
 
 
 @triton.jit(do_not_specialize=["length"])

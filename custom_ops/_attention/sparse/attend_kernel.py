@@ -10,14 +10,9 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from graphcomp.custom_ops._arrivals import arrive, look
 from graphcomp.custom_ops._attention.kernels.decode import _merge
-from graphcomp.custom_ops._attention.kernels.tiles import (
-    attend_tile,
-    empty_state,
-    load_rows,
-    padded,
-    store_rows,
-)
+from graphcomp.custom_ops._attention.kernels.tiles import attend_tile, empty_state, load_rows, store_rows
 from graphcomp.custom_ops._attention.sparse.select_kernels import NEWEST
+from graphcomp.custom_ops._device import padded
 
 
 @triton.jit

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from graphcomp._codegen.launch import dependent_launch, launch
-from graphcomp.custom_ops._attention.kernels.tiles import padded
 from graphcomp.custom_ops._attention.layer import Attention
 from graphcomp.custom_ops._attention.sparse.attend_kernel import attend_kernel
 from graphcomp.custom_ops._attention.sparse.select_kernels import score_kernel, select_kernel, write_kernel
 from graphcomp.custom_ops._attention.sparse.step import Step
 from graphcomp.custom_ops._attention.triton_backend import _dense_rows
 from graphcomp.custom_ops._attention.tuning import Chip
+from graphcomp.custom_ops._device import padded
 
 # Measured on an H100. A wave is one program for each multiprocessor.
 _SCORE_TILE, _SCORE_WAVES = 128, 24

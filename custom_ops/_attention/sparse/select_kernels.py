@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from graphcomp.custom_ops._attention.kernels.tiles import load_rows, padded, slots, store_rows, tile_slots
+from graphcomp.custom_ops._attention.kernels.tiles import load_rows, slots, store_rows, tile_slots
 from graphcomp.custom_ops._attention.sparse import step
+from graphcomp.custom_ops._device import padded
 from graphcomp.custom_ops._sampling.bits import from_rank, to_rank
 
 NEWEST = tl.constexpr(step.NEWEST)

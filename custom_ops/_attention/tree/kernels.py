@@ -12,16 +12,15 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from graphcomp.custom_ops._attention.kernels.tiles import (
-    LOWEST,
     SPLIT_TOKENS,
     attend_tile,
     empty_state,
     load_rows,
-    padded,
     slots,
     store_rows,
     tile_slots,
 )
+from graphcomp.custom_ops._device import LOWEST, padded
 
 
 @triton.jit(do_not_specialize=["lengths", "table_stride", "lengths_stride", "visible_stride", "held"])

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from graphcomp.custom_ops._attention.kernels.tiles import INTERPRETED
+from graphcomp.custom_ops._device import INTERPRETED
 
 
 @triton.jit

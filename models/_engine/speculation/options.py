@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 
 from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops._drafting.drafting import candidate_count
-from graphcomp.custom_ops._drafting.verifying import Thresholds
+from graphcomp.custom_ops._drafting.records import Thresholds
 from graphcomp.models._options import option, whole
 
 

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from graphcomp.custom_ops import sample
 from graphcomp.custom_ops._attention.tree.backend import begin_pass, compact
-from graphcomp.custom_ops._drafting.drafting import Draft, Tree
-from graphcomp.custom_ops._drafting.verifying import Accepted, Thresholds, accept, relax
+from graphcomp.custom_ops._drafting.drafting import Draft
+from graphcomp.custom_ops._drafting.records import Accepted, Thresholds, Tree
+from graphcomp.custom_ops._drafting.verifying import accept, relax
 from graphcomp.custom_ops._sampling.sample import checked_argmax
 from graphcomp.models._architectures.decoder import Decoder
 from graphcomp.models._engine.speculation.drafters import Drafter

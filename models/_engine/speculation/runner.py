@@ -18,7 +18,7 @@ from graphcomp._compile.api import find
 from graphcomp.custom_ops import AttentionBackend, Batch, TritonBackend
 from graphcomp.custom_ops._attention.tree.backend import TreeBackend
 from graphcomp.custom_ops._attention.tree.triton_backend import TritonTreeBackend
-from graphcomp.custom_ops._drafting.verifying import PAST_END
+from graphcomp.custom_ops._drafting.records import PAST_END
 from graphcomp.models._architectures.decoder import Decoder
 from graphcomp.models._engine.request import Request
 from graphcomp.models._engine.runner import Launch, Runner
