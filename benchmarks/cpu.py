@@ -27,7 +27,7 @@ def main() -> None:
     eager = Engine.from_pretrained(args.model, device="cpu", compiler=None, mode="none")
     stock = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     stock.generation_config.eos_token_id = None
-    ids = torch.tensor(measure.random_prompts(compiled._config, 1, args.input_len))
+    ids = torch.tensor(measure.random_prompts(compiled._model.vocab_size, 1, args.input_len))
     contenders: dict[str, measure.Generate] = {
         "transformers, eager": lambda tokens: stock.generate(
             ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, do_sample=False

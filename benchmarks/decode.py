@@ -26,6 +26,7 @@ import graphcomp
 from graphcomp._cli.bench import measure
 from graphcomp.models import Engine
 from graphcomp.models._engine import memory
+from graphcomp.models._engine.pool import PAGE_TOKENS
 from graphcomp.models._loading import checkpoint
 from graphcomp.models._loading.config import read_config
 
@@ -67,7 +68,7 @@ class Job:
         cases = Job(
             self.shape, "graphcomp" if self.contender == "unfused" else self.contender, self.args
         ).cases()
-        block = memory.BLOCK_SIZE
+        block = PAGE_TOKENS
         return max(batch * -(-(prompt + new) // block) * block for batch, prompt, new in cases)
 
     def memory(self) -> int:
@@ -84,7 +85,7 @@ class Contender:
         device, dtype, cases = job.args.device, job.args.dtype, job.cases()
         self.cuda = device.type == "cuda"
         start = time.perf_counter()
-        [prompt] = measure.random_prompts(self.config, 1, job.args.input_len)
+        [prompt] = measure.random_prompts(self.config.vocab_size, 1, job.args.input_len)
         if job.contender == "transformers":
             calls = [baselines.transformers_compiled(job.shape, device, dtype, prompt)]
         elif job.contender == "reduce-overhead":

@@ -33,7 +33,7 @@ PREFILL_CHUNK = 1024
 @torch.inference_mode()
 def decoded_scores(engine: Engine, ids: list[int], context: int, rows: int) -> Tensor:
     """The log-probability of each token of `ids[context + 1 :]`. Stretches are whole blocks."""
-    model, backend = engine.model, engine._scheduler.runner.attention
+    model, backend = engine.model, engine._scheduler.runner.pool.backend
     text, cache = torch.tensor(ids, device=engine.device), backend.cache
     steps = (len(ids) - 1 - context) // rows
     starts = range(context, len(ids) - 1, steps)
@@ -94,7 +94,7 @@ def main() -> None:
         parser.error(f"the text has {len(ids):,} tokens, and {length + 1:,} are needed")
 
     scores = decoded_scores(engine, ids, args.context, args.rows)
-    backend = type(engine._scheduler.runner.attention).__name__
+    backend = type(engine._scheduler.runner.pool.backend).__name__
     print(f"{engine.device}, {engine.dtype}, {backend}, {dict(args.set)}")
     print(f"perplexity {math.exp(-scores.mean()):.4f} on {len(scores):,} tokens after {args.context:,}")
 

@@ -24,7 +24,7 @@ def main() -> None:
     def first_token(prompt: list[int]) -> float:
         return measure.seconds(lambda: engine.generate([prompt], max_new_tokens=1))
 
-    prompts = measure.random_prompts(engine._config, WARM_UPS + RUNS, args.input_len)
+    prompts = measure.random_prompts(engine._model.vocab_size, WARM_UPS + RUNS, args.input_len)
     pairs = [(first_token(prompt), first_token(prompt)) for prompt in prompts][WARM_UPS:]
     new, repeated = map(statistics.median, zip(*pairs, strict=True))
     print(f"new: {1e3 * new:.1f} ms; repeated: {1e3 * repeated:.1f} ms; {new / repeated:.1f} times sooner")

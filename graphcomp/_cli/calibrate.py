@@ -5,13 +5,14 @@ All that can be refused is refused before the weights are loaded.
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
 from graphcomp._cli import common
 from graphcomp._errors import GraphcompError
 from graphcomp.models import Engine
+from graphcomp.models._architectures.decoder import Decoder
 from graphcomp.models._loading.calibration import LEAST_TOKENS, blocks_of, measure
 from graphcomp.models._loading.calibration_files import digest, encode_channels, encode_scales
 from graphcomp.models._loading.config import read_config
@@ -61,7 +62,7 @@ def calibrate(
             folder, device=device, dtype=dtype, dummy_weights=dummy_weights, **_WEIGHTS_ONLY
         )
     with common.progress(f"Reading {sum(map(len, blocks)):,} tokens"):
-        statistics = measure(engine._scheduler.runner.model, blocks)
+        statistics = measure(cast(Decoder, engine.model), blocks)
 
     model_digest = digest(config, folder, dummy_weights)
     _write(scales, encode_scales(statistics, zero_points, model, model_digest))

@@ -12,10 +12,8 @@ from rich.text import Text
 from typer.core import TyperCommand
 
 from graphcomp._cli import gpu
-from graphcomp._cli.other_models import OtherModel
 from graphcomp.models import Engine
 from graphcomp.models._engine.features import AttentionName, Features
-from graphcomp.models._loading.config import is_known_family
 from graphcomp.models._loading.files import locate
 
 # Names and generated text pass through these, so they interpret nothing.
@@ -124,13 +122,9 @@ def check_gpu(device: str | None) -> None:
         messages.print(Text.assemble(("Warning: ", "bold yellow"), warning), soft_wrap=True)
 
 
-def load(model: str, activity: str, **options: Any) -> Engine | OtherModel:
-    """The Engine, if it has the model's architecture. The options are `Engine.from_pretrained`'s."""
+def load(model: str, activity: str, **options: Any) -> Engine:
+    """The options are `Engine.from_pretrained`'s."""
     check_gpu(options.get("device"))
-    folder = locate(model, weights=False)
-    if not is_known_family(folder):
-        messages.print(f"{activity} with transformers", soft_wrap=True)
-        return OtherModel(model, folder, **options)
     folder = locate(model, weights=not options.get("dummy_weights"))  # a download draws its own progress bars
     with progress(activity):
         return Engine.from_pretrained(folder, **options)

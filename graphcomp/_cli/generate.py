@@ -9,7 +9,6 @@ from typing import Annotated, Any
 import typer
 
 from graphcomp._cli import common, ranks
-from graphcomp._cli.other_models import OtherModel
 from graphcomp._errors import GraphcompError
 from graphcomp.models import Engine
 from graphcomp.models._engine.request import Settings
@@ -54,24 +53,18 @@ def _answer(model: str, prompt: str, raw: bool, settings: dict[str, Any], option
             common.progress("Compiling" if options.get("compiler", True) else "Reading the prompt")
         )
 
-        def show(text: str) -> None:
+        for token in engine.stream([chat or prompt], **settings):
             waiting.close()
-            if chat and not arrivals:
-                text = text.removeprefix(" ")  # a reply is a text of its own, not the template's next word
+            # A reply is a text of its own, and not the template's next word.
+            text = token.text.removeprefix(" ") if chat and not arrivals else token.text
             arrivals.append(time.perf_counter())
             if not common.results.quiet:
                 print(text, end="", flush=True)
-
-        if isinstance(engine, Engine):
-            for token in engine.stream([chat or prompt], **settings):
-                show(token.text)
-        else:
-            engine.stream(chat or prompt, Settings.parse(**settings), show)
     common.results.print()
     common.messages.print(_summary(engine, start, arrivals), style="dim", soft_wrap=True)
 
 
-def _summary(engine: Engine | OtherModel, start: float, arrivals: list[float]) -> str:
+def _summary(engine: Engine, start: float, arrivals: list[float]) -> str:
     traces, compiled, graphs = (
         sum(getattr(part, name) for part in engine.stats().values())
         for name in ("traces", "compiled", "graphs")
@@ -81,7 +74,7 @@ def _summary(engine: Engine | OtherModel, start: float, arrivals: list[float]) -
         f"compiled pieces: {compiled}, graphs: {graphs}\n"
         f"first token after {arrivals[0] - start:.1f} s; tokens: {len(arrivals)}"
     )
-    if isinstance(engine, Engine) and (gain := engine.tokens_per_round):
+    if gain := engine.tokens_per_round:
         summary += f"; {gain:.2f} a round"
         # A round's tokens arrive together, and the first rounds compile, so the speed is of the later half.
         later = arrivals[len(arrivals) // 2 :]

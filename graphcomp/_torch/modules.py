@@ -11,3 +11,7 @@ def children(module: nn.Module) -> Iterable[nn.Module | None]:
 
 def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_keyword_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks_with_kwargs or module._forward_pre_hooks_with_kwargs)

@@ -74,6 +74,7 @@ TABLE: list[tuple[When, Patch]] = [
     (When.TRACING, Patch(_CLASS, "tp_getattro_impl getattro_impl var_getattr", members.on_class_member)),
     (When.ANY_FRAME, Patch(_OBJECT, "get_source_by_walking_mro", members.on_inherited)),
     (When.TRACING, Patch(f"{_VARIABLES}.lists", "iter_contains", sizes.on_search)),
+    (When.WHOLE, Patch(_BUILTIN, "call_function", sizes.on_matmul)),
     (When.SYMBOLIC, Patch("torch._subclasses.fake_impls", "_compute_slice_index", sizes.on_slice_index)),
     (When.TRACING, Patch(_TRANSLATOR, "_convert_value", fstrings.on_convert)),
     (When.TRACING, Patch(_TRANSLATOR, "_format_value", fstrings.on_format)),

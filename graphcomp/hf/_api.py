@@ -132,9 +132,12 @@ class _Optimized:
     def unwrap(self) -> None:
         with self.lock:
             for owner, name, own in self.replaced:
-                vars(owner).pop(name, None)
-                if own is not None:
-                    vars(owner)[name] = own
+                # A user's wrapper around ours stays, and ours then passes its calls on.
+                if getattr(vars(owner).get(name), "func", None) in (_forward, _generate_with):
+                    del vars(owner)[name]
+                    if own is not None:
+                        vars(owner)[name] = own
+            self.replaced = []
             for module in self.model.modules():
                 vars(module).pop("_graphcomp_index", None)
             self.reset()
@@ -151,7 +154,7 @@ def _forward(state: _Optimized, module: Any, own: Any, /, *args: Any, **kwargs: 
     if torch.compiler.is_dynamo_compiling() or _is_disabled():
         return stock(*args, **kwargs)
     with state.lock:
-        if state.is_running_stock:
+        if state.is_running_stock or not state.replaced:
             return stock(*args, **kwargs)
         try:
             runner = state.runner()
@@ -169,7 +172,7 @@ def _forward(state: _Optimized, module: Any, own: Any, /, *args: Any, **kwargs: 
 
 def _generate_with(state: _Optimized, model: Any, own: Any, /, *args: Any, **kwargs: Any) -> Any:
     stock = own or functools.partial(type(model).generate, model)
-    if _is_disabled():
+    if _is_disabled() or not state.replaced:
         return stock(*args, **kwargs)
     reasons: list[str] = []
     try:

@@ -16,7 +16,7 @@ from graphcomp.hf._runner import Runner
 from graphcomp.hf._settings import translate
 from graphcomp.hf._steps import Steps
 from graphcomp.models._architectures.hf.parts import Unserved
-from graphcomp.models._engine.transfer import Row
+from graphcomp.models._engine.sampler import Row
 
 # transformers does not hand these on to a custom loop.
 _OTHER_LOOPS = ("custom_generate", "assistant_model", "assistant_tokenizer", "synced_gpus")

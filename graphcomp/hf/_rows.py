@@ -20,7 +20,7 @@ class Page:
         self._pool, self.block = pool, block
 
     def __del__(self) -> None:
-        self._pool.give_back([self.block])
+        self._pool.give_back_later(self.block)
 
 
 class PagedRows:

@@ -24,13 +24,14 @@ from graphcomp.hf._cache import check_cache, rows_of
 from graphcomp.hf._inputs import Inputs
 from graphcomp.hf._padded import StockBackend
 from graphcomp.hf._rows import PagedRows
-from graphcomp.hf._user_code import find_user_code
+from graphcomp.hf._user_code import UserCode, find_user_code
 from graphcomp.models._architectures.hf.adapter import TransformersLM
 from graphcomp.models._architectures.hf.checks import cache_keyword
 from graphcomp.models._architectures.hf.parts import Unserved, without_hooks
 from graphcomp.models._engine.pool import PAGE_TOKENS, PagePool
+from graphcomp.models._engine.sampler import Sampler
 from graphcomp.models._engine.step import decode_step
-from graphcomp.models._engine.transfer import Results, Rows
+from graphcomp.models._engine.transfer import Results
 
 # True inside `generate`, which reads no logits at padded columns. Any other caller may, as a loss does.
 generating = ContextVar("graphcomp.generating", default=False)
@@ -58,7 +59,7 @@ class Step(NamedTuple):
     """A decode step with its buffers. One `generate` call at a time has the use of it."""
 
     run: Any
-    sampler: Rows
+    sampler: Sampler
     results: tuple[Results, Results]
 
 
@@ -69,17 +70,17 @@ class Runner:
             raise Unserved(lm.cache_mismatch)
         self.device, dtype = lm.trunk[-1].device, lm.trunk[-1].dtype
         cache = KVCache(lm.layers, _FIRST_PAGES, block_size=PAGE_TOKENS, dtype=dtype, device=self.device)
-        self.pool = PagePool(default_backend(cache))
+        self.pool = PagePool(lm, default_backend(cache))
         self.cache_name = cache_keyword(lm.decoder)
-        self.user_code = find_user_code(lm)
+        self.user_code = UserCode([], [])
+        self._has_looked = False
         self._inputs, self._stock_backend = Inputs(lm), StockBackend(lm)
         self._names = list(inspect.signature(type(lm.decoder).forward).parameters)[1:]
 
         # Frozen, since a decode step has no time to look for changes. Each call of the user's looks once.
         self._options = Options.parse(options)
         self.parts: list[Any] = [
-            graphcomp.compile(part, **{**options, "dynamic": dynamic, "frozen": True})
-            for part, dynamic in ((lm.body, {"input_ids": 0, "positions": 0}), (lm.head, {"hidden": 0}))
+            graphcomp.compile(part, **{**options, "frozen": True}) for part in (lm.body, lm.head)
         ]
         self._idle_steps: list[Step] = []
 
@@ -96,8 +97,8 @@ class Runner:
 
     def refresh(self) -> None:
         """Look for changes to the model. Call this once before `admit`, for each call of the user's."""
-        if not self._options.frozen:
-            self.user_code = find_user_code(self.model)
+        if not (self._options.frozen and self._has_looked):
+            self.user_code, self._has_looked = find_user_code(self.model), True
             for part in self.parts:
                 check_again(part)
 
@@ -108,7 +109,7 @@ class Runner:
         cache = given.get("cache", given.get("past_key_values"))
         if tokens is None or (ids is None) == (embeds is None) or tokens.dim() != 2 + (ids is None):
             raise Unserved("the input is not one batch of ids or of embeddings")
-        self._check_surroundings(tokens)
+        self._check_surroundings(given, tokens)
 
         count, width = tokens.shape[:2]
         past = 0 if cache is None else int(cache.get_seq_length())
@@ -118,6 +119,8 @@ class Runner:
         if min(starts) == past + width:
             raise Unserved("attention_mask hides every token")
         inside, around = self.user_code
+        if inside and self._options.compiler is None:
+            raise Unserved(f"a replay would not run the code added to its {type(inside[0]).__name__}")
         if inside and (width > 1 or max(starts) > past):
             raise Unserved(
                 f"its {type(inside[0]).__name__} has a hook or code of your own, which must see a prompt as "
@@ -151,7 +154,7 @@ class Runner:
     def extending(self, rows: PagedRows, length: int, starts: list[int]) -> Iterator[None]:
         """The body runs in here. If it succeeds, `rows` has grown to `length` columns."""
         tables, lm = rows.plan(length, starts), self.model
-        with self.on_device(), lm.switched(), self.pool.context(*tables, **lm.context):
+        with self.on_device(), lm.switched(), self.pool.context(*tables):
             yield
         rows.length, rows.starts = length, starts
 
@@ -167,7 +170,7 @@ class Runner:
             return step
         size = max(_FIRST_ROWS, 1 << (count - 1).bit_length())
         with torch.inference_mode(False):  # or the buffers could not be written outside that mode
-            sampler = Rows(size, self.device, draws_from_torch=True)
+            sampler = Sampler(size, self.device, draws_from_torch=True)
             results = Results(size, self.device), Results(size, self.device)
         # Padded rows would draw random numbers that stock does not.
         options = dataclasses.replace(self._options, padding="never", frozen=True)
@@ -201,11 +204,13 @@ class Runner:
             return value
         return getattr(self.model.decoder.config, name, getattr(self.model.trunk[-1].config, name, None))
 
-    def _check_surroundings(self, tokens: Tensor) -> None:
+    def _check_surroundings(self, given: Mapping[str, Any], tokens: Tensor) -> None:
         if not tokens.numel():
             raise Unserved("the input is empty")
         if tokens.device != self.device:
             raise Unserved(f"the input is on {tokens.device}, and the model on {self.device}")
+        if self._setting(given, "is_causal") is False:
+            raise Unserved("the call is not causal")
         if core.ambient_state() is None:
             raise Unserved("a torch mode, a transform or a global module hook must see every op")
         weights = self.model.decoder.parameters()

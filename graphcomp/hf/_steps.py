@@ -16,7 +16,8 @@ from transformers import GenerationMixin
 from graphcomp.hf._cache import PagedCache, rows_of
 from graphcomp.hf._runner import Runner, Step, is_set
 from graphcomp.models._architectures.hf.parts import Unserved
-from graphcomp.models._engine.transfer import Row, upload
+from graphcomp.models._engine.sampler import Row
+from graphcomp.models._engine.transfer import upload
 
 
 class Steps:

@@ -5,19 +5,19 @@ one row does, so it must see stock's `[batch, sequence]` and be called as often 
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils import output_capturing
 
 from graphcomp._torch import core
-from graphcomp._torch.modules import children, has_hooks
+from graphcomp._torch.modules import children, has_hooks, has_keyword_hooks
 from graphcomp.models._architectures.hf.adapter import TransformersLM
 from graphcomp.models._architectures.hf.parts import Unserved, text_modules
 
 # The layers of these packages treat each token alike. PEFT's adapters for each row come with hooks.
-_LIBRARIES = frozenset({"torch", "transformers", "kernels", "peft", "graphcomp"})
+_LIBRARIES = frozenset({"torch", "transformers", "kernels", "peft", "bitsandbytes", "graphcomp"})
 _COLLECTS = "_output_capturing_hooks_installed"
 
 
@@ -35,32 +35,48 @@ def find_user_code(model: TransformersLM) -> UserCode:
     outer = model.trunk[: model.trunk.index(model.decoder)]
     around = [] if model.module is model.decoder else list(text_modules(model.module, outer))
     held = {model.module, *inside, *(child for module in around for child in children(module))}
-    if not held.issuperset(model.trunk) or (model.rope and model.rope.module not in held):
-        raise Unserved("its decoder, or its RoPE, has been replaced. Call optimize again")
+    if not held.issuperset(
+        [*model.trunk, *model.attention_modules, *([model.rope.module] if model.rope else [])]
+    ):
+        raise Unserved("its decoder, its RoPE or an attention layer has been replaced. Call optimize again")
     model.find_experts(inside)
     own = type(model.decoder).__module__.partition(".")[0]  # differs for a model with remote code
 
-    def has_some(module: nn.Module) -> bool:
-        forward = vars(module).get("forward") or type(module).forward
-        return has_hooks(module) or not _is_from_library(getattr(forward, "func", forward), own)
+    name = model.trunk[-1].config._attn_implementation
+    if name in ALL_ATTENTION_FUNCTIONS and _packages(ALL_ATTENTION_FUNCTIONS[name]) - {own}:
+        raise Unserved(f"its attention, {name!r}, is code of your own")
 
-    found = UserCode([*filter(has_some, inside)], [*filter(has_some, {*around, model.decoder})])
-    if skipped := set(found.inside) & set(model.trunk):
-        raise Unserved(f"its {type(skipped.pop()).__name__} has a hook, or a forward of its own")
-    return found
+    def is_patched(module: nn.Module) -> bool:
+        forward = vars(module).get("forward")
+        packages = _packages(forward) if forward else _class_packages(type(module).forward)
+        return bool(packages) and packages != {own}
+
+    inside, around = (
+        [m for m in each if has_hooks(m) or is_patched(m)] for each in (inside, {*around, model.decoder})
+    )
+    # We build no mask, keep no attention weights and pass no cache, so no code may be able to look for them.
+    attention = set(model.attention_modules)
+    for module in inside:
+        sees_keywords = is_patched(module) or has_keyword_hooks(module)
+        if (
+            module in attention
+            or module in model.trunk
+            or (sees_keywords and attention & {*module.modules()})
+        ):
+            raise Unserved(f"its {type(module).__name__} has code of your own that can see into attention")
+    return UserCode(inside, around)
 
 
-@functools.lru_cache(1024)
-def _comes_from(function: Callable[..., Any]) -> frozenset[str]:
-    """The packages of a function and of those that it wraps. `functools.wraps` would falsify `__module__`."""
+def _packages(function: Any) -> frozenset[str]:
+    """Where a function and those that it wraps come from, but for the libraries that we trust."""
+    function = getattr(function, "func", getattr(function, "__func__", function))  # of a partial or a method
+    # `functools.wraps` would falsify `__module__`.
     package = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
     wrapped = getattr(function, "__wrapped__", None)
-    return (_comes_from(wrapped) if wrapped else frozenset()) | ({package} - _LIBRARIES)
+    return (_packages(wrapped) if wrapped else frozenset()) | ({package} - _LIBRARIES)
 
 
-def _is_from_library(function: Any, own: str) -> bool:
-    packages = _comes_from(getattr(function, "__func__", function))
-    return not packages or packages == {own}
+_class_packages = functools.lru_cache(256)(_packages)
 
 
 def _remove_collecting_hooks(model: TransformersLM) -> None:

@@ -39,3 +39,14 @@ class CausalLM(Protocol):
 
     @property
     def vocab_size(self) -> int: ...
+
+    @property
+    def max_positions(self) -> int:
+        """The longest sequence that it can take."""
+
+    @property
+    def eos_token_ids(self) -> frozenset[int]: ...
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether this process holds only its rank's part of the model."""

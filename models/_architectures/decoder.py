@@ -146,6 +146,8 @@ class Head(nn.Module):
 
 
 class Decoder(nn.Module):
+    """Our own `CausalLM`. It alone has tensor parallelism, quantised weights and drafters."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
@@ -153,3 +155,15 @@ class Decoder(nn.Module):
         self.head = Head(config)
         if config.tied:
             self.head.output.weight = self.body.embedding.weight
+        self.context: dict[str, Any] = {}
+        self.hidden_size, self.vocab_size = config.hidden_size, config.vocab_size
+        self.max_positions, self.eos_token_ids = config.max_positions, config.eos_token_ids
+        self.is_sharded = config.shard is not None
+
+    @property
+    def layers(self) -> list[Attention]:
+        return [module for module in self.body.modules() if isinstance(module, Attention)]
+
+    @property
+    def module(self) -> nn.Module:
+        return self

@@ -15,12 +15,12 @@ import graphcomp
 from graphcomp._errors import GraphcompError
 from graphcomp._options import Options
 from graphcomp.models._architectures import shard
-from graphcomp.models._engine.features import AttentionName, Features
+from graphcomp.models._engine.features import Backend, Features
 from graphcomp.models._engine.loader import Loader
 from graphcomp.models._engine.prompts import Prompt, PromptReader
 from graphcomp.models._engine.request import Completion, Request, Settings, Stop, Token, nan_error
 from graphcomp.models._engine.scheduler import Scheduler
-from graphcomp.models._loading.config import DTYPES, read_config
+from graphcomp.models._loading.config import DTYPES
 from graphcomp.models._loading.files import locate
 from graphcomp.models._options import flag, whole
 from graphcomp.models._text import Tokenizer
@@ -33,10 +33,8 @@ class Engine:
         self._scheduler = scheduler
         self._tokenizer = tokenizer
         self._max_length = max_length
-        self._config = scheduler.runner.model.config
-        self._reader = PromptReader(
-            tokenizer, max_length, self._config.vocab_size, self._config.max_positions
-        )
+        self._model = scheduler.runner.model
+        self._reader = PromptReader(tokenizer, max_length, self._model.vocab_size, self._model.max_positions)
 
     @classmethod
     def from_pretrained(
@@ -50,11 +48,11 @@ class Engine:
         cache_tokens: int | None = None,
         max_batch: int = 256,
         prefill_chunk: int = 1024,
-        attention: AttentionName | None = None,
+        attention: Backend = None,
         tensor_parallel: bool = False,
         **options: Any,
     ) -> Self:
-        """Load a Llama, Mistral, Mixtral, Qwen2, Qwen3 or Qwen3-MoE checkpoint from a folder or the hub.
+        """Load a causal language model from a folder or the hub.
 
         Args:
             device: By default the GPU, if there is one.
@@ -65,7 +63,7 @@ class Engine:
             cache_tokens: The size of the KV cache. By default up to 65,536, within half the free memory.
             max_batch: The most requests that run at once.
             prefill_chunk: The most tokens that one step reads.
-            attention: The backend. By default the fastest for the device.
+            attention: The backend, by its name or as a class of your own. By default the fastest.
             tensor_parallel: Divide the model among the ranks of the default process group. Every rank must
                 then make the same calls in the same order, and gets the same results.
             options: Those of the features in docs/engine.md, such as `prefix_cache`, and those of
@@ -74,31 +72,30 @@ class Engine:
         features = Features.take(attention, options)
         if Options.parse(options, [field.name for field, _ in Features.keywords()]).dynamic is not None:
             raise GraphcompError("The Engine's model declares its own dynamic sizes. Leave out dynamic.")
-        max_batch = whole("max_batch", max_batch, 1, 2**14)
         prefill_chunk = whole("prefill_chunk", prefill_chunk, 1, 2**20)
-        device, dtype = _device(device), _dtype(dtype)
-
-        folder = locate(name_or_dir, weights=not flag("dummy_weights", dummy_weights))
-        config = read_config(folder)
-        if flag("tensor_parallel", tensor_parallel):
-            config = config.sharded(shard.Shard.of_this_process())
-        dtype = dtype or (config.dtype if device.type == "cuda" else torch.float32)
-        # Weights made in inference mode could never be updated outside it.
-        with torch.inference_mode(False), torch.no_grad():
-            loader = Loader(folder, config, features, device=device, dtype=dtype, dummy_weights=dummy_weights)
-            runner, max_length = loader.load(
-                max_length=max_length, cache_tokens=cache_tokens, max_batch=max_batch, options=options
-            )
-        pages = features.prefixes.pages(
-            runner.cache, runner.model, decodes_exactly=attention != "double-sparsity"
+        loader = Loader(
+            features=features,
+            device=_device(device),
+            dtype=_dtype(dtype),
+            dummy_weights=flag("dummy_weights", dummy_weights),
+            max_length=max_length,
+            cache_tokens=cache_tokens,
+            max_batch=whole("max_batch", max_batch, 1, 2**14),
+            tensor_parallel=flag("tensor_parallel", tensor_parallel),
+            options=options,
         )
-        scheduler = Scheduler(runner, pages, max_batch=max_batch, prefill_chunk=prefill_chunk)
+        loader.check(folder := locate(name_or_dir, weights=False))
+        if not dummy_weights:
+            folder = locate(name_or_dir, weights=True)
+        runner, max_length = loader.load(folder)
+        pages = features.prefixes.pages(runner.pool, runner.model, decodes_exactly=features.decodes_exactly)
+        scheduler = Scheduler(runner, pages, max_batch=loader.max_batch, prefill_chunk=prefill_chunk)
         return cls(scheduler, Tokenizer(folder), max_length)
 
     @property
     def model(self) -> torch.nn.Module:
-        """The decoder. Changes take effect with the next request; weights updated in place, at once."""
-        return self._scheduler.runner.model
+        """Our decoder, or transformers' model. Changes take effect with the next request."""
+        return self._model.module
 
     @property
     def device(self) -> torch.device:
@@ -167,7 +164,7 @@ class Engine:
     def score(self, text: Prompt) -> list[float]:
         """The log-probability of each token of a text or a list of ids, from the second on."""
         request = self._request(text, Settings(max_new_tokens=0), "The text")
-        if self._config.shard:
+        if self._model.is_sharded:
             self._agree([request])
         if request.capacity == 0:
             return []
@@ -234,12 +231,12 @@ class Engine:
         if not isinstance(prompts, Iterable):
             raise GraphcompError(f"prompts must be a list of strings or of id lists, got {prompts!r:.60}.")
         for token in settings.stop_ids:
-            whole("A stop token", token, 0, self._config.vocab_size - 1)
+            whole("A stop token", token, 0, self._model.vocab_size - 1)
         if settings.stop_strings:
             self._tokenizer.load()
         listed = [prompts] if isinstance(prompts, str) else prompts
         requests = [self._request(prompt, settings, f"Prompt {index}") for index, prompt in enumerate(listed)]
-        if self._config.shard:
+        if self._model.is_sharded:
             self._agree(requests)
         return requests
 
@@ -256,7 +253,7 @@ class Engine:
 
     def _request(self, prompt: Prompt, settings: Settings, name: str) -> Request:
         ids = self._reader.read(prompt, name, room=settings.max_new_tokens > 0)
-        eos = self._config.eos_token_ids
+        eos = self._model.eos_token_ids
         return Request(ids, settings, max_length=self._max_length, eos=eos, tokenizer=self._tokenizer)
 
 

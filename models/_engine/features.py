@@ -2,11 +2,12 @@
 
 import dataclasses
 import typing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from graphcomp._errors import GraphcompError
+from graphcomp.custom_ops import AttentionBackend, KVCache
 from graphcomp.models._engine.kv import KVOptions
 from graphcomp.models._engine.prefixes import PrefixOptions
 from graphcomp.models._engine.sparse import SparseOptions
@@ -15,7 +16,11 @@ from graphcomp.models._loading.quantization import WeightOptions
 
 AttentionName = Literal["triton", "torch", "double-sparsity"]
 
+Backend = AttentionName | Callable[[KVCache], AttentionBackend] | None
+
+_OWN_BACKEND = "an attention backend of your own"
 _CONFLICTS = (
+    ("draft", _OWN_BACKEND),
     ("draft", "kv_dtype"),
     ("draft", "block_attention"),
     ("draft", "double-sparsity"),
@@ -25,7 +30,7 @@ _CONFLICTS = (
 
 @dataclass(frozen=True, kw_only=True)
 class Features:
-    attention: AttentionName | None
+    attention: Backend
     kv: KVOptions
     prefixes: PrefixOptions
     sparse: SparseOptions
@@ -33,17 +38,35 @@ class Features:
     speculation: SpeculationOptions
 
     def __post_init__(self) -> None:
-        if self.attention not in (None, *typing.get_args(AttentionName)):
+        if not callable(self.attention) and self.attention not in (None, *typing.get_args(AttentionName)):
             raise GraphcompError(
-                f"attention must be 'triton' or 'torch', or 'double-sparsity', got {self.attention!r}."
+                f"attention must be 'triton' or 'torch', or 'double-sparsity', or a subclass of "
+                f"AttentionBackend, got {self.attention!r:.60}."
             )
-        given = {**vars(self.kv), **vars(self.speculation), str(self.attention): True}
+        given = {**vars(self.kv), **vars(self.speculation), self._backend_name: True}
         for first, second in _CONFLICTS:
             if given.get(first) and given.get(second):
                 raise GraphcompError(f"{first} cannot be combined with {second}. Leave out one of them.")
 
+    @property
+    def decodes_exactly(self) -> bool:
+        """Whether decoding is known to give the keys and values that a prefill would."""
+        return self.attention in (None, "triton", "torch")
+
+    def need_our_decoder(self) -> list[str]:
+        """Those in use that reach into the layers or the loader of our own decoder."""
+        groups: list[Any] = [self.kv, self.sparse, self.weights, self.speculation]
+        names = [
+            f.name for each in groups for f in dataclasses.fields(each) if getattr(each, f.name) != f.default
+        ]
+        return ["double-sparsity"] * (self.attention == "double-sparsity") + names
+
+    @property
+    def _backend_name(self) -> str:
+        return _OWN_BACKEND if callable(self.attention) else str(self.attention)
+
     @classmethod
-    def take(cls, attention: AttentionName | None, keywords: dict[str, Any]) -> Self:
+    def take(cls, attention: Backend, keywords: dict[str, Any]) -> Self:
         """Remove the features' keywords from `keywords`, and check them."""
         groups = {}
         for name, group in cls._groups().items():

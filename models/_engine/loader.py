@@ -1,107 +1,127 @@
 """From a checkpoint and the Engine's options to a runner: the weights, a drafter, the KV cache, its backend.
 
-The options are checked against the model, and the device's memory is planned, before any weight is read.
+For our own decoder the options are checked against the model, and the device's memory is planned, before any
+weight is read. Any other model is loaded by transformers first, since only a run shows what its layers need.
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from graphcomp import custom_ops
 from graphcomp._compile.ahead import importing_dynamo
+from graphcomp._errors import GraphcompError
 from graphcomp._options import Options
+from graphcomp.custom_ops import AttentionBackend, KVCache, TorchBackend, TritonBackend, default_backend
 from graphcomp.models._architectures import shard
-from graphcomp.models._architectures.config import ModelConfig
 from graphcomp.models._engine import memory
 from graphcomp.models._engine.features import Features
+from graphcomp.models._engine.pool import PAGE_TOKENS, PagePool
 from graphcomp.models._engine.runner import Runner
 from graphcomp.models._engine.speculation.files import build_drafter
 from graphcomp.models._engine.speculation.runner import SpeculativeRunner
-from graphcomp.models._loading import checkpoint
+from graphcomp.models._loading import checkpoint, hf
+from graphcomp.models._loading.config import lacks, read_config
 
-_BACKENDS = {
-    None: custom_ops.default_backend,
-    "triton": custom_ops.TritonBackend,
-    "torch": custom_ops.TorchBackend,
-}
+_BACKENDS = {None: default_backend, "triton": TritonBackend, "torch": TorchBackend}
 
 
+@dataclass(frozen=True, kw_only=True)
 class Loader:
-    """Making one checks the options against the model, and allocates nothing."""
+    """The fields are the keywords of `Engine.from_pretrained`."""
 
-    def __init__(
-        self,
-        folder: Path,
-        config: ModelConfig,
-        features: Features,
-        *,
-        device: torch.device,
-        dtype: torch.dtype,
-        dummy_weights: bool,
-    ) -> None:
-        self._folder, self._features, self._is_dummy = folder, features, dummy_weights
-        self._device, self._dtype, self._kv_dtype = device, dtype, features.kv.stored(dtype)
-        config = features.weights.applied(config, None if dummy_weights else folder, device)
-        self._sparsity = features.sparse.applied(features.attention, config, folder, dummy_weights)
-        self._scales = features.kv.read(config, folder, dummy_weights)
-        self._model = checkpoint.build(config)
-        self._drafter = build_drafter(features.speculation, config, folder, device, weights=not dummy_weights)
-        self._models: list[Any] = [self._model, *([self._drafter] if self._drafter else [])]
+    features: Features
+    device: torch.device
+    dtype: torch.dtype | None
+    dummy_weights: bool
+    max_length: int | None
+    cache_tokens: int | None
+    max_batch: int
+    tensor_parallel: bool
+    options: Mapping[str, Any]  # of `graphcomp.compile`
 
-    def load(
-        self, *, max_length: int | None, cache_tokens: int | None, max_batch: int, options: Mapping[str, Any]
-    ) -> tuple[Runner, int]:
-        """The runner, and the longest request that it takes. `options` are `graphcomp.compile`'s."""
-        model, drafter = self._model, self._drafter
-        with memory.explaining_shortage():
-            with importing_dynamo(model.body, Options.parse(options)):
-                max_length, blocks = memory.plan(
-                    model.config, self._needs(), self._device, max_length, cache_tokens, max_batch
-                )
-                if model.config.shard:  # ranks have different room, but must admit the same requests
-                    max_length, blocks = shard.least([max_length, blocks], self._device)
-                self._fill_weights(max_length)
-            backend = self._backend(blocks)
-        if drafter is None:
-            return Runner(model, backend, max_batch=max_batch, options=options), max_length
-        trees = self._features.speculation
-        return SpeculativeRunner(
-            model, drafter, backend, trees, max_batch=max_batch, options=options
-        ), max_length
+    def check(self, folder: Path) -> None:
+        """Refuse a feature that the model cannot have. This reads only config.json."""
+        needs = ["tensor_parallel"] * self.tensor_parallel + self.features.need_our_decoder()
+        if needs and (lacking := lacks(folder)):
+            raise GraphcompError(f"{needs[0]} needs graphcomp's own decoder, so leave it out. {lacking}")
 
-    def _needs(self) -> memory.Needs:
-        token = sum(each.config.kv_bytes(self._kv_dtype) for each in self._models)
-        return memory.Needs(
-            weights=sum(checkpoint.weight_bytes(each, self._dtype) for each in self._models),
-            token=round(token * self._sparsity.kv_share) if self._sparsity else token,
-            spare=self._features.speculation.spare,
+    def load(self, folder: Path) -> tuple[Runner, int]:
+        """The runner, and the longest request that it takes."""
+        # Weights made in inference mode could never be updated outside it.
+        with torch.inference_mode(False), torch.no_grad(), memory.explaining_shortage():
+            return self._with_transformers(folder) if lacks(folder) else self._with_our_decoder(folder)
+
+    def _with_transformers(self, folder: Path) -> tuple[Runner, int]:
+        model = hf.load(folder, self.device, self._dtype(None), dummy_weights=self.dummy_weights)
+        dtype = model.module.get_input_embeddings().weight.dtype  # type: ignore[operator]
+        needs = memory.Needs(0, KVCache.block_bytes(model.layers, block_size=1, dtype=dtype), 0)
+        max_length, pages = self._plan(model.max_positions, needs)
+        cache = KVCache(model.layers, pages, block_size=PAGE_TOKENS, dtype=dtype, device=self.device)
+        pool = PagePool(model, self._backend(cache))
+        return Runner(model, pool, max_batch=self.max_batch, options=self.options), max_length
+
+    def _with_our_decoder(self, folder: Path) -> tuple[Runner, int]:
+        features, device, is_dummy = self.features, self.device, self.dummy_weights
+        config = read_config(folder)
+        if self.tensor_parallel:
+            config = config.sharded(shard.Shard.of_this_process())
+        dtype: Any = self._dtype(config.dtype)
+        config = features.weights.applied(config, None if is_dummy else folder, device)
+        sparsity = features.sparse.applied(features.attention, config, folder, is_dummy)
+        scales, kv_dtype = features.kv.read(config, folder, is_dummy), features.kv.stored(dtype)
+        model = checkpoint.build(config)
+        drafter = build_drafter(features.speculation, config, folder, device, weights=not is_dummy)
+        models: list[Any] = [model, drafter] if drafter else [model]
+
+        token = sum(each.config.kv_bytes(kv_dtype) for each in models)
+        needs = memory.Needs(
+            weights=sum(checkpoint.weight_bytes(each, dtype) for each in models),
+            token=round(token * sparsity.kv_share) if sparsity else token,
+            spare=features.speculation.spare,
+        )
+        with importing_dynamo(model.body, Options.parse(self.options)):
+            max_length, pages = self._plan(model.max_positions, needs)
+            if model.is_sharded:  # ranks have different room, but must admit the same requests
+                max_length, pages = shard.least([max_length, pages], device)
+            checkpoint.materialise(model, device, dtype, max_length + needs.spare)
+            if is_dummy:
+                checkpoint.randomise(model)
+            else:
+                checkpoint.load(model, folder)
+            if drafter:
+                drafter.load(model)
+
+        if sparsity:
+            cache = sparsity.cache(model, pages, dtype, device)
+        else:
+            layers = nn.ModuleList(models)
+            cache = KVCache(
+                layers, pages, block_size=PAGE_TOKENS, dtype=dtype, kv_dtype=kv_dtype, device=device
+            )
+        features.kv.apply(model, cache, scales, folder, is_dummy)
+        pool = PagePool(model, sparsity.backend(model, cache) if sparsity else self._backend(cache))
+        shared: dict[str, Any] = {"max_batch": self.max_batch, "options": self.options}
+        if drafter:
+            return SpeculativeRunner(model, drafter, pool, features.speculation, **shared), max_length
+        return Runner(model, pool, **shared), max_length
+
+    def _dtype(self, checkpoints: torch.dtype | None) -> torch.dtype | None:
+        return self.dtype or (checkpoints if self.device.type == "cuda" else torch.float32)
+
+    def _plan(self, max_positions: int, needs: memory.Needs) -> tuple[int, int]:
+        return memory.plan(
+            max_positions, needs, self.device, self.max_length, self.cache_tokens, self.max_batch
         )
 
-    def _fill_weights(self, max_length: int) -> None:
-        positions = max_length + self._features.speculation.spare
-        checkpoint.materialise(self._model, self._device, self._dtype, positions)
-        if self._is_dummy:
-            checkpoint.randomise(self._model)
-        else:
-            checkpoint.load(self._model, self._folder)
-        if self._drafter:
-            self._drafter.load(self._model)
-
-    def _backend(self, blocks: int) -> custom_ops.AttentionBackend:
-        model, sparsity = self._model, self._sparsity
-        if sparsity:
-            cache = sparsity.cache(model, blocks, self._dtype, self._device)
-        else:
-            cache = custom_ops.KVCache(
-                nn.ModuleList(self._models),
-                blocks,
-                block_size=memory.BLOCK_SIZE,
-                dtype=self._dtype,
-                kv_dtype=self._kv_dtype,
-                device=self._device,
+    def _backend(self, cache: KVCache) -> AttentionBackend:
+        choice = self.features.attention
+        backend = (choice if callable(choice) else _BACKENDS[choice])(cache)
+        if not isinstance(backend, AttentionBackend) or backend.cache is not cache:
+            raise GraphcompError(
+                f"attention must make an AttentionBackend over the given cache, got {backend!r:.60}."
             )
-        self._features.kv.apply(model, cache, self._scales, self._folder, self._is_dummy)
-        return sparsity.backend(model, cache) if sparsity else _BACKENDS[self._features.attention](cache)
+        return backend

@@ -10,10 +10,9 @@ from typing import NamedTuple
 import torch
 
 from graphcomp._errors import GraphcompError
-from graphcomp.models._architectures.config import ModelConfig
+from graphcomp.models._engine.pool import PAGE_TOKENS
 from graphcomp.models._options import whole
 
-BLOCK_SIZE = 64
 _DEFAULT_LENGTH = 32_768
 _DEFAULT_CACHE_TOKENS = 65_536
 
@@ -25,7 +24,7 @@ class Needs(NamedTuple):
 
 
 def plan(
-    config: ModelConfig,
+    max_positions: int,
     needs: Needs,
     device: torch.device,
     max_length: int | None,
@@ -35,25 +34,25 @@ def plan(
     """The longest request in tokens, and the size of the cache in blocks."""
     (weights, token_bytes, spare), free = needs, available(device)
     if max_length is not None:
-        max_length = whole("For this model, max_length", max_length, 2, config.max_positions)
+        max_length = whole("For this model, max_length", max_length, 2, max_positions)
     least = (max_length or 2) + spare
-    length = max_length or min(config.max_positions, _DEFAULT_LENGTH)
+    length = max_length or min(max_positions, _DEFAULT_LENGTH)
 
     if cache_tokens is None:
         # Half of what the weights leave stays free, for activations, graphs and other models.
         affordable = (free - weights) // 2 // token_bytes
-        useful = max_batch * _blocks(length + spare) * BLOCK_SIZE
+        useful = max_batch * _blocks(length + spare) * PAGE_TOKENS
         cache_tokens = max(min(_DEFAULT_CACHE_TOKENS, useful, affordable), least)
     blocks = _blocks(whole("cache_tokens", cache_tokens, least, 2**40))
 
-    cache = blocks * BLOCK_SIZE * token_bytes
+    cache = blocks * PAGE_TOKENS * token_bytes
     if weights + cache > free:
         raise GraphcompError(
             f"Too little memory on {device}: {_gib(free)} is free, but the weights take {_gib(weights)} "
-            f"and a KV cache of {blocks * BLOCK_SIZE:,} tokens {_gib(cache)}. "
+            f"and a KV cache of {blocks * PAGE_TOKENS:,} tokens {_gib(cache)}. "
             "Lower cache_tokens and max_length, quantize the weights, or choose a smaller dtype or model."
         )
-    return min(length, blocks * BLOCK_SIZE - spare), blocks
+    return min(length, blocks * PAGE_TOKENS - spare), blocks
 
 
 def available(device: torch.device) -> int:
@@ -90,7 +89,7 @@ def _number(path: str, pattern: str) -> int:
 
 
 def _blocks(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)
+    return -(-tokens // PAGE_TOKENS)
 
 
 def _gib(size: int) -> str:

@@ -1,19 +1,19 @@
 """The pool of KV pages that the Engine and `generate` both draw on, with the backend that attends over it."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 from torch import Tensor
 
 import graphcomp
 from graphcomp.custom_ops import AttentionBackend, Batch, KVCache, default_backend
+from graphcomp.models._architectures.contract import CausalLM
 
 PAGE_TOKENS = 64
 
 
 class PagePool:
-    def __init__(self, backend: AttentionBackend) -> None:
-        self.backend = backend
+    def __init__(self, model: CausalLM, backend: AttentionBackend) -> None:
+        self._model, self.backend = model, backend
         self._returned: list[int] = []
 
     @property
@@ -25,12 +25,15 @@ class PagePool:
         return self.cache.free_blocks + len(self._returned)
 
     def take(self, count: int) -> list[int]:
-        self._settle()
+        self.give_back([self._returned.pop() for _ in range(len(self._returned))])
         return self.cache.allocate(count)
 
     def give_back(self, pages: Iterable[int]) -> None:
+        self.cache.free(pages)
+
+    def give_back_later(self, page: int) -> None:
         """Safe in any thread at any moment, so a finaliser may call it."""
-        self._returned += pages
+        self._returned.append(page)
 
     def grow(self, count: int) -> None:
         """Make room for `count` more pages. The cache moves, so graphs that read it are captured again."""
@@ -56,14 +59,10 @@ class PagePool:
         new: Sequence[int],
         *,
         prefill: bool = False,
-        **fields: Any,
     ) -> graphcomp.forward_context:
         """The forward context of a step in which each request adds `new` tokens to its `cached` ones."""
         batch = Batch(tables, cached, new, prefill=prefill)
-        return graphcomp.forward_context(batch=batch, attention=self.backend, **fields)
-
-    def _settle(self) -> None:
-        self.cache.free([self._returned.pop() for _ in range(len(self._returned))])
+        return graphcomp.forward_context(batch=batch, attention=self.backend, **self._model.context)
 
 
 def _tensors(cache: KVCache) -> Iterator[Tensor]:

@@ -12,10 +12,10 @@ token shows it, and the request can still start again by itself.
 from dataclasses import dataclass, field
 
 from graphcomp._guards.snapshot import Snapshot
-from graphcomp.custom_ops import KVCache
 from graphcomp.models._architectures import shard
-from graphcomp.models._architectures.decoder import Decoder
+from graphcomp.models._architectures.contract import CausalLM
 from graphcomp.models._engine.fingerprint import Fingerprint
+from graphcomp.models._engine.pool import PagePool
 from graphcomp.models._engine.request import Request
 from graphcomp.models._options import flag, option
 
@@ -27,33 +27,33 @@ class PrefixOptions:
     def __post_init__(self) -> None:
         flag("prefix_cache", self.prefix_cache)
 
-    def pages(self, cache: KVCache, model: Decoder, *, decodes_exactly: bool) -> "Pages":
+    def pages(self, pool: PagePool, model: CausalLM, *, decodes_exactly: bool) -> "Pages":
         """An answer's blocks are kept only if decoding gives the keys and values that a prefill would."""
-        return SharedPages(cache, model, keeps_answers=decodes_exactly) if self.prefix_cache else Pages(cache)
+        return SharedPages(pool, model, keeps_answers=decodes_exactly) if self.prefix_cache else Pages(pool)
 
 
 class Pages:
     """Each request has its own. The other hooks are for a subclass that keeps blocks for reuse."""
 
-    def __init__(self, cache: KVCache) -> None:
-        self._cache = cache
+    def __init__(self, pool: PagePool) -> None:
+        self._pool = pool
 
     @property
-    def free_blocks(self) -> int:
+    def free_pages(self) -> int:
         """How many a new request could have."""
-        return self._cache.free_blocks
+        return self._pool.free_pages
 
     def take(self, request: Request) -> bool:
         """Give a request all the pages that it can need, or none."""
-        needed = -(-(request.capacity + request.spare) // self._cache.block_size) - len(request.pages)
-        if needed > self.free_blocks:
+        needed = -(-(request.capacity + request.spare) // self._pool.cache.block_size) - len(request.pages)
+        if needed > self.free_pages:
             return False
         request.pages += tuple(self._allocate(needed))
         return True
 
     def release(self, request: Request) -> None:
         pages, request.pages = request.pages, ()
-        self._cache.free(pages)
+        self._pool.give_back(pages)
 
     def arrive(self, *requests: Request) -> None:
         """Requests have been submitted. This may be called during a step."""
@@ -68,7 +68,7 @@ class Pages:
         """A request that holds no pages is to share none from now on."""
 
     def _allocate(self, count: int) -> list[int]:
-        return self._cache.allocate(count)
+        return self._pool.take(count)
 
 
 @dataclass(eq=False, slots=True)
@@ -84,8 +84,8 @@ class Prefix:
 
 
 class SharedPages(Pages):
-    def __init__(self, cache: KVCache, model: Decoder, *, keeps_answers: bool) -> None:
-        super().__init__(cache)
+    def __init__(self, pool: PagePool, model: CausalLM, *, keeps_answers: bool) -> None:
+        super().__init__(pool)
         self._keeps_answers = keeps_answers
         self._model = model
         self._remember_model()
@@ -93,13 +93,13 @@ class SharedPages(Pages):
         self._idle: dict[Prefix, None] = {}  # the least recently used first, and a block before its parent
 
     @property
-    def free_blocks(self) -> int:
-        return self._cache.free_blocks + len(self._idle)
+    def free_pages(self) -> int:
+        return self._pool.free_pages + len(self._idle)
 
     def arrive(self, *requests: Request) -> None:
         is_same = self._snapshot.holds() and self._fingerprint.holds()
-        if self._model.config.shard:  # a write may touch one rank's share alone, and all must share alike
-            is_same = all(shard.least([is_same], self._cache.device))
+        if self._model.is_sharded:  # a write may touch one rank's share alone, and all must share alike
+            is_same = all(shard.least([is_same], self._pool.cache.device))
         if not is_same:
             self.forget()
             self._remember_model()
@@ -133,12 +133,12 @@ class SharedPages(Pages):
         self._let_go(request)
 
     def _remember_model(self) -> None:
-        self._snapshot = Snapshot(self._model)
+        self._snapshot = Snapshot(self._model.module)
         self._fingerprint = Fingerprint(self._snapshot.tensors)
 
     def _follow(self, request: Request, tokens: list[int], *, borrows: bool) -> None:
         """Go down the tree: use the blocks that it has, and add those that the request has filled."""
-        size, prefix, pages = self._cache.block_size, request.prefix, list(request.pages)
+        size, prefix, pages = self._pool.cache.block_size, request.prefix, list(request.pages)
         # The rows whose logits are wanted have to be computed.
         skippable = 0 if request.scoring else len(request.prompt) - 1
         while (end := (prefix.blocks + 1) * size) <= min(len(tokens), max(request.cached, skippable)):
@@ -147,7 +147,7 @@ class SharedPages(Pages):
                 if not borrows:
                     break
                 request.has_borrowed = True
-                self._cache.free(pages[place])
+                self._pool.give_back(pages[place])
                 pages[place] = [prefix.children[block].page]
                 request.cached = max(request.cached, end)
             elif end <= request.cached:
@@ -161,7 +161,7 @@ class SharedPages(Pages):
 
     def _let_go(self, request: Request) -> None:
         prefix = request.prefix
-        self._cache.free(request.pages[prefix.blocks :])
+        self._pool.give_back(request.pages[prefix.blocks :])
         while prefix.parent is not None:
             prefix.users -= 1
             if not prefix.users:
@@ -170,9 +170,9 @@ class SharedPages(Pages):
         request.prefix, request.pages = prefix, ()
 
     def _allocate(self, count: int) -> list[int]:
-        while self._cache.free_blocks < count:
+        while self._pool.free_pages < count:
             oldest = next(iter(self._idle))
             del self._idle[oldest]
             oldest.parent.children.pop(oldest.tokens, None)  # type: ignore[union-attr]
-            self._cache.free([oldest.page])
-        return self._cache.allocate(count)
+            self._pool.give_back([oldest.page])
+        return self._pool.take(count)

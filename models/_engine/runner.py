@@ -1,13 +1,12 @@
 """Put one step on the device, and return before it has run.
 
 A step may start before the host has seen the tokens of the one before, so those tokens pass from step to
-step on the device. While the same requests keep decoding, a step uploads nothing of its own: it is one
-recording that spans the body, the head and the sampler, and that advances the positions itself.
+step on the device. A step either decodes, in one graph (`step.py`), or reads prompts too.
 """
 
 import contextlib
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,10 +18,12 @@ from graphcomp import _clock
 from graphcomp._codegen.binaries import compiling_ahead
 from graphcomp._compile.api import check_again, compile_for
 from graphcomp._options import Options
-from graphcomp.custom_ops import AttentionBackend, Batch
-from graphcomp.models._architectures.decoder import Decoder
+from graphcomp.models._architectures.contract import CausalLM
+from graphcomp.models._engine.pool import PagePool
 from graphcomp.models._engine.request import Request
-from graphcomp.models._engine.transfer import Method, Results, Rows, log_probabilities, upload
+from graphcomp.models._engine.sampler import Sampler, log_probabilities
+from graphcomp.models._engine.step import decode_step
+from graphcomp.models._engine.transfer import Results, upload
 
 
 @dataclass(slots=True)
@@ -42,11 +43,9 @@ class Runner:
     spare = 0  # the slots that steps can write past a request's last token
 
     def __init__(
-        self, model: Decoder, attention: AttentionBackend, *, max_batch: int, options: Mapping[str, Any]
+        self, model: CausalLM, pool: PagePool, *, max_batch: int, options: Mapping[str, Any]
     ) -> None:
-        self.model = model
-        self.attention = attention
-        self.cache = attention.cache
+        self.model, self.pool, self.cache = model, pool, pool.cache
         self.device = self.cache.device
         self._is_cold = True
 
@@ -56,13 +55,14 @@ class Runner:
         self._by_requests = by_requests = _covering(Options.parse(options).capture_sizes, max_batch)
         self._size = max((max_batch, *by_requests))
         with torch.inference_mode():
-            self._rows = Rows(self._size, self.device)
+            self._sampler = Sampler(self._size, self.device)
         self._results = itertools.cycle([Results(self._size, self.device) for _ in range(2)])
 
+        for_rows = {**options, "capture_sizes": by_requests}
         self.parts: dict[str, Any] = {
             "body": graphcomp.compile(model.body, **options),
-            "head": graphcomp.compile(model.head, **{**options, "capture_sizes": by_requests}),
-            "decode": self._recorded(_decode_step(model, self._rows), by_requests),
+            "head": graphcomp.compile(model.head, **for_rows),
+            "decode": decode_step(model, self._sampler, Options.parse(for_rows)),
         }
 
     @property
@@ -81,13 +81,13 @@ class Runner:
 
     def decode(self, requests: list[Request], previous: Launch | None) -> Launch:
         """One more token for each request."""
-        cached, new, rows = [request.cached for request in requests], [1] * len(requests), self._rows
+        cached, new, sampler = [request.cached for request in requests], [1] * len(requests), self._sampler
         same = previous is not None and previous.requests == requests
         tokens = previous.tokens if previous and same else self._inputs(requests, new, previous)[0]
         if not (previous and same and previous.decoded):
-            rows.fill(requests, cached)
+            sampler.fill(requests, cached)
         with self._context(requests, cached, new):
-            chosen = self.decode_step(tokens, rows.method, rows.logprobs)
+            chosen = self.decode_step(tokens, sampler.method, sampler.logprobs)
         for request in requests:
             request.cached += 1
         return self._launch(requests, chosen, decoded=True)
@@ -110,10 +110,10 @@ class Runner:
         if not ready:
             return self._launch([], [hidden.new_empty(0, dtype=torch.int64)] * 2, decoded=False)
 
-        rows = self._rows
-        rows.fill(ready, [request.cached - 1 for request in ready])
+        sampler = self._sampler
+        sampler.fill(ready, [request.cached - 1 for request in ready])
         logits = self.model.head(hidden.index_select(0, upload(last_rows, self.device)))
-        return self._launch(ready, rows.choose(logits, rows.method, rows.logprobs), decoded=False)
+        return self._launch(ready, sampler.choose(logits, sampler.method, sampler.logprobs), decoded=False)
 
     def deliver(self, launch: Launch) -> list[Request]:
         """Wait for a step, and hand out its tokens. Returns the requests that got any."""
@@ -137,41 +137,29 @@ class Runner:
 
     def warmup(self) -> None:
         """Compile and capture every size. It leaves the cache as it is."""
-        model, weight = self.model, self.model.head.output.weight
-        self._rows.fill([], [])
+        self._sampler.fill([], [])
         two = upload([0, 0], self.device)
-        with graphcomp.forward_context(batch=Batch([[0]], [0], [2]), attention=self.attention):
-            graphcomp.warmup(model.body, (two, two.clone()))
-        graphcomp.warmup(model.head, (weight.new_zeros((1, weight.shape[1])),))
+        with self.pool.context([[0]], [0], [2]):
+            graphcomp.warmup(self.model.body, (two, two.clone()))
+        graphcomp.warmup(self.model.head, (self._one_row(self.model.hidden_size),))
         self._warm_up_decoding()
 
     def _warm_up_decoding(self) -> None:
-        with graphcomp.forward_context(batch=Batch([[0]], [1], [1]), attention=self.attention):
-            for method in self._rows.methods:
+        with self.pool.context([[0]], [1], [1]):
+            for method in self._sampler.methods:
                 graphcomp.warmup(self.decode_step, (upload([0], self.device), method, False))
 
     def _compile_decoding(self, rows: int) -> None:
         """Before the first prefill, so that its fused kernels build while Inductor works on that."""
         if rows and self.device.type == "cuda":
-            two, weight = upload([0, 0], self.device), self.model.head.output.weight
+            two = upload([0, 0], self.device)
             compile_for(self.model.body, (two, two.clone()), rows)
-            compile_for(self.model.head, (weight.new_zeros((1, weight.shape[1])),), rows)
+            compile_for(self.model.head, (self._one_row(self.model.hidden_size),), rows)
             with compiling_ahead():
-                self._rows.choose(weight.new_empty((1, self.model.config.vocab_size)), "sample", False)
+                self._sampler.choose(self._one_row(self.model.vocab_size), "sample", False)
 
-    def _recorded(self, step: Callable[..., Any], sizes: tuple[int, ...]) -> Any:
-        """`step` as one graph for each size, which spans the compiled modules that it calls."""
-        options = Options.parse(self._options)
-        return graphcomp.compile(
-            step,
-            compiler=None,
-            mode=options.mode,
-            capture_sizes=sizes,
-            padding="never" if options.padding == "never" else "assume",
-            copy_outputs=False,
-            frozen=options.frozen,
-            strict=options.strict,
-        )
+    def _one_row(self, width: int) -> Tensor:
+        return torch.zeros((1, width), dtype=self.cache.dtype, device=self.device)
 
     def _body(self, input_ids: Tensor, positions: Tensor) -> Tensor:
         return self.model.body(input_ids, positions)
@@ -179,8 +167,7 @@ class Runner:
     def _context(
         self, requests: list[Request], cached: list[int], new: list[int], *, prefill: bool = False
     ) -> graphcomp.forward_context:
-        batch = Batch([request.pages for request in requests], cached, new, prefill=prefill)
-        return graphcomp.forward_context(batch=batch, attention=self.attention)
+        return self.pool.context([request.pages for request in requests], cached, new, prefill=prefill)
 
     def _inputs(
         self, requests: list[Request], new: list[int], previous: Launch | None
@@ -217,17 +204,6 @@ class Runner:
         results = next(self._results)
         results.fetch(for_host)
         return Launch(requests, tokens, results, decoded)
-
-
-def _decode_step(model: Decoder, rows: Rows) -> Callable[[Tensor, Method, bool], tuple[Tensor, ...]]:
-    def decode_step(tokens: Tensor, method: Method, logprobs: bool) -> tuple[Tensor, ...]:
-        count = tokens.shape[0]  # with padding
-        positions = rows.position[:count]
-        chosen = rows.choose(model.head(model.body(tokens, positions)), method, logprobs)
-        positions += rows.stride[:count]
-        return chosen
-
-    return decode_step
 
 
 def _covering(sizes: tuple[int, ...], most: int) -> tuple[int, ...]:

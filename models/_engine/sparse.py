@@ -19,7 +19,8 @@ from graphcomp.custom_ops._attention.sparse.backend import DEVICE_SHARE, check_s
 from graphcomp.models._architectures.config import ModelConfig
 from graphcomp.models._architectures.decoder import Decoder
 from graphcomp.models._architectures.shard import WHOLE
-from graphcomp.models._engine.memory import BLOCK_SIZE, available
+from graphcomp.models._engine.memory import available
+from graphcomp.models._engine.pool import PAGE_TOKENS
 from graphcomp.models._loading.calibration import Ranking, measure_bundled
 from graphcomp.models._loading.calibration_files import digest
 from graphcomp.models._loading.fields import Fields
@@ -64,7 +65,7 @@ class SparseOptions:
             )
 
     def applied(
-        self, attention: str | None, config: ModelConfig, folder: Path, dummy_weights: bool
+        self, attention: object, config: ModelConfig, folder: Path, dummy_weights: bool
     ) -> "Sparsity | None":
         """Check the options against the model, before its weights are loaded."""
         if attention != NAME:
@@ -105,9 +106,11 @@ class Sparsity:
 
     def cache(self, model: Decoder, blocks: int, dtype: torch.dtype, device: torch.device) -> KVCache:
         if self.options.kv_offload:
-            _check_host_memory(blocks * BLOCK_SIZE, self.config.kv_bytes(dtype), pinned=device.type == "cuda")
+            _check_host_memory(
+                blocks * PAGE_TOKENS, self.config.kv_bytes(dtype), pinned=device.type == "cuda"
+            )
         kind = HostKVCache if self.options.kv_offload else KVCache
-        return kind(model, blocks, block_size=BLOCK_SIZE, dtype=dtype, device=device)
+        return kind(model, blocks, block_size=PAGE_TOKENS, dtype=dtype, device=device)
 
     def backend(self, model: Decoder, cache: KVCache) -> DoubleSparsityBackend:
         """Call this once the weights are in place."""

@@ -12,10 +12,10 @@ from torch import Tensor
 import graphcomp
 from graphcomp._options import Options
 from graphcomp.models._architectures.contract import CausalLM
-from graphcomp.models._engine.transfer import Method, Rows
+from graphcomp.models._engine.sampler import Method, Sampler
 
 
-def decode_step(model: CausalLM, rows: Rows, options: Options) -> Any:
+def decode_step(model: CausalLM, sampler: Sampler, options: Options) -> Any:
     body, head = model.body, model.head
 
     def step(
@@ -26,10 +26,10 @@ def decode_step(model: CausalLM, rows: Rows, options: Options) -> Any:
         `offsets` `[rows, axes]` are for a model whose positions have several axes, as after an image.
         """
         count = tokens.shape[0]  # with padding
-        positions = rows.position[:count]
+        positions = sampler.position[:count]
         logits = head(body(tokens, positions if offsets is None else positions[:, None] + offsets))
-        results = rows.choose(logits, method, logprobs) if method else (logits,)
-        positions += rows.stride[:count]
+        results = sampler.choose(logits, method, logprobs) if method else (logits,)
+        positions += sampler.stride[:count]
         return results
 
     return recorded(step, options)

@@ -10,7 +10,7 @@ import torch
 
 from graphcomp._errors import GraphcompError
 from graphcomp.models._architectures.config import Llama3Scaling, Mixture, ModelConfig
-from graphcomp.models._loading.fields import Fields
+from graphcomp.models._loading.fields import Fields, Unsupported
 from graphcomp.models._loading.formats import read_declaration
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -44,7 +44,7 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     },
 }
 
-MIXTURES = ("mixtral", "qwen3_moe")
+_MIXTURES = ("mixtral", "qwen3_moe")
 
 # Settings for which the decoder has one behaviour only.
 _FIXED: dict[str, tuple[object, ...]] = {
@@ -59,25 +59,23 @@ _MAX_LAYERS = 1024
 _MAX_EXPERTS = 1024
 
 
-def is_known_family(folder: Path) -> bool:
-    """False for an architecture that the decoder is not, and for a mixture with a setting that it lacks."""
-    family = Fields.read(folder / "config.json").get("model_type")
-    if family in MIXTURES:
-        try:
-            read_config(folder)
-        except GraphcompError:
-            return False
-    return not isinstance(family, str) or family in _FAMILIES
+def lacks(folder: Path) -> str | None:
+    """The architecture or setting for which a checkpoint needs transformers, if our decoder cannot run it."""
+    fields = Fields.read(folder / "config.json")
+    try:
+        _read_maths(fields)
+    except Unsupported as error:
+        # transformers would not read it as our own readers of quantised weights do.
+        if fields.get("model_type") not in tuple(_FAMILIES) or not fields.get("quantization_config"):
+            return str(error)
+    return None
 
 
 def read_config(folder: Path, **overrides: Any) -> ModelConfig:
     fields = Fields.read(folder / "config.json")
     fields.values |= overrides
-    family = fields.one_of("model_type", tuple(_FAMILIES))
+    family, rope_theta, rope_scaling = _read_maths(fields)
     fields.choice("architectures", ([f"{family.title().replace('_', '')}ForCausalLM"],))
-    for name, choices in _FIXED.items():
-        fields.choice(name, choices)
-    fields.values = _FAMILIES[family] | fields.values
 
     hidden_size, heads = fields.count("hidden_size"), fields.count("num_attention_heads")
     kv_heads = fields.count("num_key_value_heads", heads)
@@ -89,7 +87,6 @@ def read_config(folder: Path, **overrides: Any) -> ModelConfig:
     generation = folder / "generation_config.json"
     eos = Fields.read(generation).ids("eos_token_id") if generation.exists() else None
     attention_bias = family in ("llama", "qwen3", "qwen3_moe") and fields.flag("attention_bias")
-    rope_theta, rope_scaling = _read_rope(fields)
     layers = fields.count("num_hidden_layers", most=_MAX_LAYERS)
     dtype_name = "dtype" if fields.get("dtype") else "torch_dtype"
     return ModelConfig(
@@ -111,9 +108,18 @@ def read_config(folder: Path, **overrides: Any) -> ModelConfig:
         tied=fields.flag("tie_word_embeddings"),
         dtype=DTYPES[fields.choice(dtype_name, tuple(DTYPES), "float32")],
         eos_token_ids=eos or fields.ids("eos_token_id"),
-        mixture=_read_mixture(fields, family, layers) if family in MIXTURES else None,
+        mixture=_read_mixture(fields, family, layers) if family in _MIXTURES else None,
         declaration=read_declaration(fields, folder),
     )
+
+
+def _read_maths(fields: Fields) -> tuple[str, float, Llama3Scaling | None]:
+    """The family and its RoPE. It also fills in the family's defaults."""
+    family = fields.one_of("model_type", tuple(_FAMILIES))
+    for name, choices in _FIXED.items():
+        fields.choice(name, choices)
+    fields.values = _FAMILIES[family] | fields.values
+    return family, *_read_rope(fields)
 
 
 def _read_rope(fields: Fields) -> tuple[float, Llama3Scaling | None]:
@@ -135,7 +141,7 @@ def _read_windows(fields: Fields, family: str, layers: int) -> tuple[int | None,
         return (None,) * layers
 
     window = fields.count("sliding_window")
-    if family in MIXTURES:
+    if family in _MIXTURES:
         return (window,) * layers
     full = 0 if family == "mistral" else fields.count("max_window_layers", 28, least=0)
     names = ("full_attention", "sliding_attention")

@@ -10,6 +10,10 @@ from graphcomp._errors import GraphcompError
 _MAX_SIZE = 2**24
 
 
+class Unsupported(GraphcompError):
+    """A setting is well formed, but is not one that this reader runs."""
+
+
 class Fields:
     """A JSON object whose values are checked as they are read."""
 
@@ -56,7 +60,7 @@ class Fields:
         value = self.get(name, default)
         if value is not None and value not in choices:
             fix = f"graphcomp runs {', '.join(map(repr, choices))}" if choices else "Use a model without it"
-            raise GraphcompError(f"{self.source}: {name} {value!r:.80} is not supported. {fix}.")
+            raise Unsupported(f"{self.source}: {name} {value!r:.80} is not supported. {fix}.")
         return value
 
     def one_of(self, name: str, choices: tuple[object, ...]) -> Any:

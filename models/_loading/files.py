@@ -6,8 +6,9 @@ from typing import Any
 
 from graphcomp._errors import GraphcompError
 from graphcomp.models._extras import require
-from graphcomp.models._loading.config import read_config
+from graphcomp.models._loading.config import lacks, read_config
 from graphcomp.models._loading.fields import Fields
+from graphcomp.models._loading.hf import auto_class
 
 _SETTINGS = ["config.json", "generation_config.json", "hf_quant_config.json"]
 _TOKENIZER = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
@@ -32,8 +33,8 @@ def locate(name_or_dir: str | os.PathLike[str], *, weights: bool, is_draft: bool
 
     folder = _download(name, _SETTINGS + _TOKENIZER, quiet=True)
     if weights and not _has_weights(folder):
-        if not is_draft:
-            read_config(folder)  # refuse an unsupported model before its weights are fetched
+        if not is_draft:  # refuse an unsupported model before its weights are fetched
+            (auto_class if lacks(folder) else read_config)(folder)
         folder = _download(name, _SETTINGS + _TOKENIZER + _WEIGHTS, quiet=False)
         if is_draft and not _has_safetensors(folder):
             return _download(name, [PICKLE], quiet=False)

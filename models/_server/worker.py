@@ -61,9 +61,9 @@ class Worker:
 
     def run(self) -> None:
         """Serve until the front end closes the connection."""
-        config = self._engine._config
+        model = self._engine._model
         self._connection.setblocking(False)
-        self._send("ready", self._engine.max_length, config.vocab_size, config.max_positions)
+        self._send("ready", self._engine.max_length, model.vocab_size, model.max_positions)
         with contextlib.suppress(ConnectionError):
             while self._exchange():
                 if self._scheduler.busy:
@@ -143,7 +143,7 @@ class Worker:
         return {
             "requests": len(self._requests),
             "pages": cache.blocks,
-            "free_pages": self._scheduler.pages.free_blocks,
+            "free_pages": self._scheduler.pages.free_pages,
             **{name: sum(getattr(part, name) for part in parts.values()) for name in counters},
             "gpu_bytes": torch.cuda.memory_reserved(device) if device.type == "cuda" else 0,
         }

@@ -85,7 +85,7 @@ def test_a_model_that_reads_positions_off_its_cache_is_noticed():
     settings = {
         "intermediate_size_mlp": 64,
         "moe_layers": [],
-        "attention_chunk_size": None,
+        "attention_chunk_size": 8,
         "floor_scale": 64,
     }
     stock = build("llama4_text", **settings, no_rope_layers=[0, 0], attn_scale=5.0)
@@ -127,6 +127,7 @@ def test_rope_follows_the_length_as_stock_does(rope, empty_cache):
     assert graphcomp.stats(ours).traces == 2
 
 
+@pytest.mark.filterwarnings("ignore:.*attention_mask is not a 2D")  # transformers 5.17 rereads one token
 def test_a_model_that_rereads_its_prompt_at_some_length_gets_to():
     """Phi-3 drops its cache where `longrope` changes frequencies."""
     rope = {"rope_type": "longrope", "rope_theta": 1e2, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}

@@ -176,6 +176,46 @@ def test_code_inside_the_decoder_sees_the_batch_as_stock_has_it(kind):
     assert (stats.fallbacks, stats.stock_loops) == (1, {}) and stats.replays > 0
 
 
+def negated_attention(module, query, key, value, mask, **settings):
+    return torch.nn.functional.scaled_dot_product_attention(query, key, -value, enable_gqa=True).transpose(
+        1, 2
+    ), None
+
+
+def hide_first_token(module, args, kwargs):
+    kwargs["attention_mask"][..., -1, 0] = -1e9
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda model: model.set_attn_implementation("negated"), "'negated', is code of your own"),
+        (
+            lambda model: model.model.layers[0].register_forward_pre_hook(hide_first_token, with_kwargs=True),
+            "see into",
+        ),
+        (
+            lambda model: model.model.layers[0].self_attn.register_forward_hook(
+                lambda m, x, y: (y[0] * y[1].max(), None)
+            ),
+            "see into",
+        ),
+        (
+            lambda model: model.model.layers[0].mlp.register_forward_hook(lambda m, x, y: -y),
+            "a replay would not",
+        ),
+        (lambda model: setattr(model.config, "is_causal", False), "not causal"),
+    ],
+)
+def test_a_change_that_our_path_would_miss_runs_stock(change, cause):
+    transformers.AttentionInterface.register("negated", negated_attention)
+    ours, stock = twins(compiler=None)
+    change(ours), change(stock)
+
+    with pytest.warns(graphcomp.GraphcompWarning, match=cause):
+        assert_same_logits(ours, stock, **prompts(4))
+
+
 def test_autocast_is_served():
     ours, _ = twins(build().bfloat16(), compiler=None, strict=True)
 

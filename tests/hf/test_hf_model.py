@@ -151,6 +151,16 @@ def test_copies_and_checkpoints_are_ordinary(models, tmp_path):
         assert "generate" not in vars(graphcomp.hf.restore(copy))
 
 
+def test_restore_keeps_a_wrapper_that_was_added_later():
+    ours, stock = twins(compiler=None)
+    inner = ours.generate
+    ours.generate = lambda **settings: inner(**settings)[:, -1]
+
+    last = graphcomp.hf.restore(ours).generate(**prompts(3), max_new_tokens=2)
+    assert last == stock.generate(**prompts(3), max_new_tokens=2)[:, -1]
+    assert "forward" not in vars(ours.model)
+
+
 def test_restore_leaves_no_trace_and_caches_stay_usable():
     ours, stock = twins(build("mixtral"), compiler=None)
     ids = prompts(6)["input_ids"]

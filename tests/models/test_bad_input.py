@@ -93,14 +93,13 @@ def test_a_bad_option_is_refused(options, message, load):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "model_type 'gpt2' is not supported. graphcomp runs 'llama'"),
+        ({"model_type": "bloom"}, "model_type 'bloom' is not supported. graphcomp runs the causal LMs"),
+        ({"model_type": "gpt2"}, "lacks the tensor"),
         ({"model_type": None}, "model_type must be"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config: quant_method 'gptq'"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "'yarn' is not supported"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "factor must be a positive number, but it is missing"),
-        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"hidden_act": "gelu", "quantization_config": {"quant_method": "w4afp8"}}, "hidden_act 'gelu'"),
         ({"rope_parameters": None, "rope_theta": None}, "rope_theta must be a positive number"),
         ({"hidden_size": "128"}, "hidden_size must be a whole number"),
         ({"num_key_value_heads": 3}, "a divisor"),

@@ -27,7 +27,7 @@ def serve(engine, *texts, **settings):
     while scheduler.busy:
         ended += [request for request in scheduler.step() if request.done]
     assert len(ended) == len(set(ended)) == len(requests)
-    assert scheduler.pages.free_blocks == scheduler.runner.cache.blocks
+    assert scheduler.pages.free_pages == scheduler.runner.cache.blocks
     return requests
 
 

@@ -31,7 +31,7 @@ def tokens(engine, *texts, count=4):
 
 
 def is_idle(engine):
-    return engine._scheduler.pages.free_blocks == engine._scheduler.runner.cache.blocks
+    return engine._scheduler.pages.free_pages == engine._scheduler.runner.cache.blocks
 
 
 @pytest.fixture

@@ -260,7 +260,7 @@ def test_memory_is_planned_for_the_bytes_that_are_held(sources, load, monkeypatc
         return sum(tensor.nbytes for tensor in model.state_dict().values())
 
     plain, engine = (load(sources["Mixtral"], quantize=each) for each in (None, "w4a8"))
-    cache = 64 * engine._config.kv_bytes(torch.float32)
+    cache = 64 * engine.model.config.kv_bytes(torch.float32)
     assert size(engine.model) < size(plain.model) / 4
 
     monkeypatch.setattr(memory, "available", lambda device: size(engine.model) + cache)
@@ -276,8 +276,8 @@ def test_the_floor_counts_quantised_bytes_and_the_chosen_experts(sources, load):
     everything = sum(tensor.nbytes for name, tensor in state.items() if "embedding" not in name)
     experts = sum(tensor.nbytes for name, tensor in state.items() if "experts" in name)
 
-    assert measure.step_bytes(engine._config, torch.float32, 1, 0) == everything - experts // 3
-    assert measure.step_bytes(engine._config, torch.float32, 100, 0) == everything
+    assert measure.step_bytes(engine.model.config, torch.float32, 1, 0) == everything - experts // 3
+    assert measure.step_bytes(engine.model.config, torch.float32, 100, 0) == everything
 
 
 @pytest.mark.parametrize(

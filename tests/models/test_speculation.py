@@ -191,7 +191,7 @@ def test_answers_and_abandoned_streams_leave_a_prefix_cache_that_can_be_trusted(
     stream.close()  # with a round in flight
 
     prompts = [answered, abandoned]
-    assert engine._scheduler.pages.free_blocks - engine._scheduler.runner.cache.free_blocks == 2
+    assert engine._scheduler.pages.free_pages - engine._scheduler.runner.cache.free_blocks == 2
     for ours, theirs in zip(*(each.generate(prompts, **request) for each in (engine, plain)), strict=True):
         assert ours.token_ids == theirs.token_ids
         assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-3)

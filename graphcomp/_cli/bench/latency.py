@@ -13,10 +13,10 @@ from rich.table import Table
 
 from graphcomp._cli import common
 from graphcomp._cli.bench import measure, plot, sweep
-from graphcomp._cli.other_models import OtherModel
 from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops import DoubleSparsityBackend
 from graphcomp.models import Engine
+from graphcomp.models._architectures.decoder import Decoder
 from graphcomp.models._engine.prefixes import Pages
 from graphcomp.models._engine.request import Settings
 
@@ -74,9 +74,9 @@ def latency(
     for name in dict.fromkeys(map(str, mode or _DEFAULT_MODES)):
         largest = max(2, *(case[0] for case in cases))
         engine = common.load(model, f"{name}: loading {model}", max_batch=largest, **options, **MODES[name])
-        if (correctness_test or plot_file) and not isinstance(engine, Engine):
-            raise GraphcompError(f"--correctness-test and --plot need the Engine, which lacks {model}.")
-        if correctness_test and isinstance(engine, Engine):
+        if plot_file and not isinstance(engine.model, Decoder):
+            raise GraphcompError("--plot draws the floor, which is known only for graphcomp's own decoder.")
+        if correctness_test:
             _show_outputs(name, engine, cut_len, cases[0][2])
         else:
             bandwidth = bandwidth or measure.read_bandwidth(engine.device)
@@ -95,13 +95,13 @@ def latency(
             plot.draw(plot_file, f"Decode step in ms\n{title}", panels, highlight=["auto", "full"])
 
 
-def _fitting(engine: Engine | OtherModel, cases: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
-    cache, fitting = engine._scheduler.runner.cache if isinstance(engine, Engine) else None, []
+def _fitting(engine: Engine, cases: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
+    cache, fitting = engine._scheduler.runner.cache, []
     for case in cases:
         batch_size, length = case[0], case[1] + case[2]
         if length > engine.max_length:
             common.messages.print(f"Skipping {sweep.describe(*case)}: --max-length is {engine.max_length}.")
-        elif cache and batch_size * -(-length // cache.block_size) > cache.blocks:
+        elif batch_size * -(-length // cache.block_size) > cache.blocks:
             size = cache.blocks * cache.block_size
             common.messages.print(f"Skipping {sweep.describe(*case)}: --cache-tokens is {size}.")
         else:
@@ -112,7 +112,7 @@ def _fitting(engine: Engine | OtherModel, cases: list[tuple[int, int, int]]) -> 
 
 
 def _measure(
-    engine: Engine | OtherModel, batch_size: int, input_len: int, output_len: int, runs: int, bandwidth: float
+    engine: Engine, batch_size: int, input_len: int, output_len: int, runs: int, bandwidth: float
 ) -> dict[str, Any]:
     generate = measure.generator(engine, batch_size, input_len)
     measure.warm(generate, output_len)
@@ -124,8 +124,6 @@ def _measure(
         "output_len": output_len,
         **measure.time_generate(generate, output_len, runs),
     }
-    if not isinstance(engine, Engine):  # `generate` is all that can be timed from outside
-        return row
     if engine.tokens_per_round:  # with a drafter, a step is no fixed number of tokens
         return row
     prefill, decodes = _time_steps(engine, batch_size, input_len, output_len)
@@ -136,8 +134,9 @@ def _measure(
         row["median_decode_latency"] = statistics.median(decodes)
         row["median_decode_throughput"] = batch_size / row["median_decode_latency"]
     runner, cached = engine._scheduler.runner, input_len + output_len // 2
-    if decodes and not isinstance(runner.attention, DoubleSparsityBackend):  # which reads less than the floor
-        read = measure.step_bytes(engine._config, engine.dtype, batch_size, cached, runner.cache.kv_dtype)
+    is_sparse = isinstance(runner.pool.backend, DoubleSparsityBackend)  # which reads less than the floor
+    if decodes and isinstance(model := engine.model, Decoder) and not is_sparse:
+        read = measure.step_bytes(model.config, engine.dtype, batch_size, cached, runner.cache.kv_dtype)
         row["read_bandwidth"] = bandwidth
         row["floor_latency"] = read / bandwidth
         row["floor_share"] = row["floor_latency"] / row["generate_step_latency"]
@@ -148,7 +147,7 @@ def _time_steps(
     engine: Engine, batch_size: int, input_len: int, output_len: int
 ) -> tuple[float, list[float]]:
     """The prefill and each decode step, with the device idle before and after."""
-    prompts = measure.random_prompts(engine._config, batch_size, input_len)
+    prompts = measure.random_prompts(engine._model.vocab_size, batch_size, input_len)
     requests = engine._requests(prompts, Settings(max_new_tokens=output_len, ignore_eos=True))
     scheduler = engine._scheduler
 
@@ -167,13 +166,15 @@ def _time_steps(
 def _show_outputs(name: str, engine: Engine, cut_len: int, output_len: int) -> None:
     """Print the logits after the start of each prompt and after its rest, then the continuation."""
     prompts = (
-        _TEST_PROMPTS if engine._tokenizer.exists else measure.random_prompts(engine._config, 2, 2 * cut_len)
+        _TEST_PROMPTS
+        if engine._tokenizer.exists
+        else measure.random_prompts(engine._model.vocab_size, 2, 2 * cut_len)
     )
     with common.progress(f"{name}: compiling"):
         completions = engine.generate(prompts, max_new_tokens=output_len)
     requests, pages = (
         engine._requests(prompts, Settings(max_new_tokens=1)),
-        Pages(engine._scheduler.runner.cache),
+        Pages(engine._scheduler.runner.pool),
     )
     for request, prompt, completion in zip(requests, prompts, completions, strict=True):
         if cut_len >= len(request.prompt):

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import torch
 
-from graphcomp._cli.other_models import OtherModel
 from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops._moe.experts import Experts
 from graphcomp.models import Engine
@@ -36,16 +35,13 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def random_prompts(config: ModelConfig | OtherModel, count: int, length: int) -> list[list[int]]:
+def random_prompts(vocab_size: int, count: int, length: int) -> list[list[int]]:
     draw = random.Random(0)
-    return [draw.choices(range(config.vocab_size), k=length) for _ in range(count)]
+    return [draw.choices(range(vocab_size), k=length) for _ in range(count)]
 
 
-def generator(engine: Engine | OtherModel, batch_size: int, input_len: int) -> Generate:
-    if isinstance(engine, OtherModel):
-        prompts = random_prompts(engine, batch_size, input_len)
-        return lambda tokens: engine.generate(prompts, max_new_tokens=tokens, eos_token_id=None)
-    prompts = random_prompts(engine._config, batch_size, input_len)
+def generator(engine: Engine, batch_size: int, input_len: int) -> Generate:
+    prompts = random_prompts(engine._model.vocab_size, batch_size, input_len)
     return lambda tokens: engine.generate(prompts, max_new_tokens=tokens, ignore_eos=True)
 
 

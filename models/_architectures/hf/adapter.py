@@ -46,15 +46,29 @@ class TransformersLM:
             self.head = Head(model, self.trunk, self.decoder, self.result_type)
             self.follow_length(stock.length)
             with self.switched(), graphcomp.forward_context(**self.context):
-                found, self.cache_mismatch = stock.compare(self.body.run, self.head)
+                found, self.cache_mismatch = stock.compare(self.body.run, self.head.run)
         layers, self.attention_modules = list(found.layers.values()), found.modules
         self.body.layers = ops.PagedLayers(layers, self.trunk[-1].dtype)
         self.layers: Sequence[Attention] = list(dict.fromkeys(layers))
         self.hidden_size, self.vocab_size = stock.hidden.shape[-1], stock.logits.shape[-1]
+        # Past a scaled RoPE's limit, the requests of a batch would change each other's frequencies.
+        most = getattr(self.trunk[-1].config, "max_position_embeddings", None) or 2**31
+        self.max_positions: int = self.rope.limit if self.rope else most
+        self.is_sharded = False
+
+    @property
+    def eos_token_ids(self) -> frozenset[int]:
+        ids = self.module.generation_config.eos_token_id
+        return frozenset([ids] if isinstance(ids, int) else ids or ())
 
     def switched(self) -> contextlib.AbstractContextManager[None]:
         """The model's configs name our attention and experts. The body runs only inside this."""
-        return overriding(self.configs, **{ops.ATTENTION_KEY: ops.NAME, ops.EXPERTS_KEY: ops.NAME})
+        return overriding(self.configs, **ops.SWITCH)
+
+    def switch_for_good(self) -> None:
+        """For a model that nobody calls as stock."""
+        for config in self.configs:
+            vars(config).update(ops.SWITCH)
 
     def find_experts(self, modules: Sequence[nn.Module]) -> None:
         """Number the experts' modules for our op. Call it again when they may have been replaced."""
@@ -69,6 +83,7 @@ class TransformersLM:
             self.rope.follow(length)
 
 
+@graphcomp.compile(dynamic={"input_ids": 0, "positions": 0})
 class Body(nn.Module):
     def __init__(self, decoder: nn.Module, trunk: Sequence[nn.Module], rope: ScaledRope | None) -> None:
         super().__init__()
@@ -91,6 +106,7 @@ class Body(nn.Module):
         return result.last_hidden_state[:, 0]  # type: ignore[no-any-return]
 
 
+@graphcomp.compile(dynamic={"hidden": 0})
 class Head(nn.Module):
     def __init__(
         self, model: nn.Module, trunk: Sequence[nn.Module], decoder: nn.Module, result: type
@@ -101,6 +117,9 @@ class Head(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         # [rows, hidden_size] -> [rows, vocab_size]
+        return self.run(hidden)
+
+    def run(self, hidden: Tensor) -> Tensor:
         return self.view(inputs_embeds=hidden[:, None]).logits[:, 0]  # type: ignore[no-any-return]
 
 

@@ -120,9 +120,13 @@ class StockRun:
         self.decoder, self.result = results[-1]
         self.hidden: Tensor = self.result.last_hidden_state.flatten(0, 1)
         self._has_head = self.decoder is not model
+        if self._has_head and not hasattr(output, "logits"):
+            raise Unserved("its head gives no logits")
         self.logits: Tensor = output.logits.flatten(0, 1) if self._has_head else self.hidden
 
-    def compare(self, body: Callable[..., Tensor], head: nn.Module) -> tuple["DenseLayers", str | None]:
+    def compare(
+        self, body: Callable[..., Tensor], head: Callable[..., Tensor]
+    ) -> tuple["DenseLayers", str | None]:
         """Our attention layers, and why the stock cache cannot be filled from our pages, if it cannot."""
         inputs, found = (self._tokens.flatten(0, 1), self._positions.flatten()), DenseLayers()
         late = LengthOnlyCache(self._config, getattr(self._config, "max_position_embeddings", 2**20) - 1)

@@ -18,6 +18,7 @@ from graphcomp.custom_ops import Attention
 
 NAME = "graphcomp"
 ATTENTION_KEY, EXPERTS_KEY = "_attn_implementation_internal", "_experts_implementation_internal"
+SWITCH = dict.fromkeys((ATTENTION_KEY, EXPERTS_KEY), NAME)
 
 # Models hand their keywords down to attention. These mean nothing to it.
 _IGNORED = ("position_ids", "use_cache", "return_dict", "logits_to_keep")
@@ -50,7 +51,7 @@ def _attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    graphcomp_layers: Any,
+    graphcomp_layers: Any = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -58,6 +59,8 @@ def _attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """`graphcomp_layers` is the model's `PagedLayers`, or the stand-in that the first check runs with."""
+    if graphcomp_layers is None:
+        raise GraphcompError("its layers do not hand their keywords on to attention")
     for name, given in {"a mask of its own": attention_mask, **others}.items():
         if name not in _IGNORED and (isinstance(given, Tensor) or given):
             raise GraphcompError(f"its attention takes {name}")

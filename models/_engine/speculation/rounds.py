@@ -14,9 +14,9 @@ from graphcomp.custom_ops._drafting.records import Accepted, Thresholds, Tree
 from graphcomp.custom_ops._drafting.verifying import accept, relax
 from graphcomp.custom_ops._sampling.sample import checked_argmax
 from graphcomp.models._architectures.decoder import Decoder
+from graphcomp.models._engine.sampler import Method, Sampler, log_probabilities
 from graphcomp.models._engine.speculation.drafters import Drafter
 from graphcomp.models._engine.speculation.options import SpeculationOptions
-from graphcomp.models._engine.transfer import Method, Rows, log_probabilities
 
 
 class Rounds:
@@ -25,7 +25,7 @@ class Rounds:
     ) -> None:
         like, path = model.body.rotary, options.draft_steps + 1
         self._model, self._drafter, self._options = model, drafter, options
-        self.rows = Rows(requests * options.nodes, like.device)  # one for each node
+        self.sampler = Sampler(requests * options.nodes, like.device)  # one for each node
         self.padding = seats  # the seat that all padding shares
         # The tokens in the target's cache, the token after them, and the drafter's state after that.
         self._lengths, self._roots = torch.zeros((2, seats + 1), dtype=torch.int64, device=like.device)
@@ -38,7 +38,7 @@ class Rounds:
         self._lengths[seats], self._roots[seats], self._states[seats] = lengths, roots, states
 
     def run(self, seats: Tensor, method: Method, logprobs: bool) -> tuple[Tensor, ...]:
-        """As `Rows.choose`, with `steps + 1` rows for each request. The host's are padded with `PAST_END`."""
+        """As `Sampler.choose`, with `steps + 1` rows a request. The host's are padded with `PAST_END`."""
         model, drafter, count = self._model, self._drafter, len(seats)
         lengths = self._lengths[seats]
         drafted = lengths + drafter.lead if drafter.lead else lengths
@@ -80,7 +80,7 @@ class Rounds:
         if method == "argmax":
             choices = checked_argmax(logits)
         else:
-            sampling = self.rows.sampling(len(logits), method)._replace(position=tree.positions.flatten())
+            sampling = self.sampler.sampling(len(logits), method)._replace(position=tree.positions.flatten())
             choices = logits.new_empty(len(logits), dtype=torch.int64)
             sample(logits, *sampling, checked=choices)
             if self._options.thresholds != Thresholds():

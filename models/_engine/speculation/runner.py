@@ -15,36 +15,40 @@ from torch import Tensor
 import graphcomp
 from graphcomp._codegen.launch import has_kernels
 from graphcomp._compile.api import find
-from graphcomp.custom_ops import AttentionBackend, Batch, TritonBackend
+from graphcomp._options import Options
+from graphcomp.custom_ops import Batch, TritonBackend
 from graphcomp.custom_ops._attention.tree.backend import TreeBackend
 from graphcomp.custom_ops._attention.tree.triton_backend import TritonTreeBackend
 from graphcomp.custom_ops._drafting.records import PAST_END
 from graphcomp.models._architectures.decoder import Decoder
+from graphcomp.models._engine.pool import PagePool
 from graphcomp.models._engine.request import Request
 from graphcomp.models._engine.runner import Launch, Runner
 from graphcomp.models._engine.speculation.drafters import Drafter
 from graphcomp.models._engine.speculation.options import SpeculationOptions
 from graphcomp.models._engine.speculation.rounds import Rounds, hidden_and_features
+from graphcomp.models._engine.step import recorded
 from graphcomp.models._engine.transfer import Results, upload
 
 
 class SpeculativeRunner(Runner):
+    model: Decoder
     mixes = False  # a prompt's step would need the decoding requests' lengths on the host
 
     def __init__(
         self,
         model: Decoder,
         drafter: Drafter,
-        attention: AttentionBackend,
+        pool: PagePool,
         speculation: SpeculationOptions,
         *,
         max_batch: int,
         options: Mapping[str, Any],
     ) -> None:
-        super().__init__(model, attention, max_batch=max_batch, options=options)
+        super().__init__(model, pool, max_batch=max_batch, options=options)
         self._drafter, self._speculation, self.spare = drafter, speculation, speculation.spare
         cache, size = self.cache, self._size
-        is_triton = isinstance(attention, TritonBackend) and has_kernels(self.device)
+        is_triton = isinstance(pool.backend, TritonBackend) and has_kernels(self.device)
         backend = TritonTreeBackend if is_triton else TreeBackend
         pages = -(-len(model.body.rotary) // cache.block_size)
         self._tree = backend(cache, requests=size, pages=pages, verifying=range(model.config.layers))
@@ -57,7 +61,9 @@ class SpeculativeRunner(Runner):
             self.parts[name] = graphcomp.compile(part, **self._options)
         # The passes of a round have different numbers of rows, so it is padded here, and not by the compiler.
         self._buckets = tuple(sorted({*self._by_requests, size})) if self._by_requests else ()
-        self.parts["decode"] = self._recorded(self._rounds.run, self._buckets)
+        self.parts["decode"] = recorded(
+            self._rounds.run, Options.parse(self._options | {"capture_sizes": self._buckets})
+        )
         if not find(self.decode_step).host.replayer.uses_graphs(self.device):  # type: ignore[union-attr]
             self._buckets = ()
         self._seated: list[Request] = []
@@ -73,9 +79,9 @@ class SpeculativeRunner(Runner):
         """From one token to `draft_steps + 1` for each request."""
         if requests != self._seated:
             self._seat(requests)
-        rows = self._rounds.rows
+        sampler = self._rounds.sampler
         with graphcomp.forward_context(batch=self._batch, attention=self._tree):
-            chosen = self.decode_step(self._seats, rows.method, rows.logprobs)
+            chosen = self.decode_step(self._seats, sampler.method, sampler.logprobs)
         for request in requests:
             request.cached += 1
         return self._launch(requests, chosen, decoded=True)
@@ -126,11 +132,11 @@ class SpeculativeRunner(Runner):
     def _warm_up_decoding(self) -> None:
         two, drafter = upload([0, 0], self.device), self._drafter
         states = self.model.body.rotary.new_zeros((2, drafter.config.hidden_size))
-        with graphcomp.forward_context(batch=Batch([[0]], [0], [2]), attention=self.attention):
+        with self.pool.context([[0]], [0], [2]):
             graphcomp.warmup(drafter.body, drafter.arguments(two, two.clone(), states))
         self._seat([])
         with graphcomp.forward_context(batch=self._batch, attention=self._tree):
-            for method in self._rows.methods if self._buckets else ():
+            for method in self._sampler.methods if self._buckets else ():
                 graphcomp.warmup(self.decode_step, (self._seats, method, False))
 
     def _compile_decoding(self, rows: int) -> None:
@@ -148,5 +154,5 @@ class SpeculativeRunner(Runner):
         seats = [request.pages[-1] for request in requests] + [rounds.padding] * (padded - count)
         self._seats = upload(seats, self.device)
         self._batch = Batch([request.pages for request in requests], [0] * count, [1] * count)
-        rounds.rows.fill(requests, [0] * count, copies=self._speculation.nodes)
+        rounds.sampler.fill(requests, [0] * count, copies=self._speculation.nodes)
         self._seated = list(requests)
