@@ -1,5 +1,7 @@
 """Our errors and warnings. Each message names the cause and the fix."""
 
+from graphcomp._reason import MOVE_IT, Kind, Place, Reason
+
 
 class GraphcompError(Exception):
     """The base of every error that graphcomp raises."""
@@ -12,6 +14,10 @@ class GraphcompWarning(UserWarning):
 class TraceError(GraphcompError):
     """The code cannot be traced as one graph. Nothing has run yet, so another path may take the call."""
 
+    def __init__(self, cause: str, fix: str = MOVE_IT, place: Place | None = None) -> None:
+        self.reason = Reason(Kind.BREAK, cause, fix, place)
+        super().__init__(self.reason)
+
 
 class FirstUseError(TraceError):
     """The code fills an attribute that was empty, such as a lazy table. The next call may well trace."""
@@ -19,3 +25,17 @@ class FirstUseError(TraceError):
 
 class CaptureError(GraphcompError):
     """The code cannot be recorded as a CUDA graph."""
+
+    def __init__(self, reason: Reason) -> None:
+        self.reason = reason
+        super().__init__(reason)
+
+
+class WrongFakeError(GraphcompError):
+    """A split op returned other tensors than its fake promised."""
+
+
+def brief(error: Exception) -> str:
+    """Someone else's error, short enough to quote."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line.rstrip('.')}"

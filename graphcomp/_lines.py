@@ -1,14 +1,16 @@
-"""Find the user's innermost line, to start a message with."""
+"""Find the user's innermost line in a stack, so that a message can point at it."""
 
 import os
 import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import fx
+
+from graphcomp._reason import Place
 
 _LIBRARIES = tuple(
     os.path.join(folder, "") for folder in (os.path.dirname(torch.__file__), os.path.dirname(__file__))
@@ -16,18 +18,21 @@ _LIBRARIES = tuple(
 _STANDARD = sysconfig.get_path("stdlib")
 
 
-def of_stack(stack: Iterable[traceback.FrameSummary]) -> str:
-    return _innermost((frame.filename, frame.lineno) for frame in stack)
+def of_stack(stack: Iterable[traceback.FrameSummary]) -> Place | None:
+    return innermost([(frame.filename, frame.lineno or 0) for frame in stack])
 
 
-def of_node(node: fx.Node) -> str:
-    return _innermost(re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or ""))
+def of_node(node: fx.Node) -> Place | None:
+    return innermost(stack_of(node))
 
 
-def _innermost(frames: Iterable[tuple[str, object]]) -> str:
-    """`file:line: `, or nothing if no frame is the user's."""
-    theirs = [f"{file}:{line}: " for file, line in frames if not is_library(file)]
-    return theirs[-1] if theirs else ""
+def stack_of(node: fx.Node) -> list[Place]:
+    frames = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
+    return [Place(file, int(line)) for file, line in frames]
+
+
+def innermost(stack: Sequence[tuple[str, int]]) -> Place | None:
+    return next((Place(*frame) for frame in reversed(stack) if not is_library(frame[0])), None)
 
 
 def is_library(file: str) -> bool:

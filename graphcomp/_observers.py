@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
+from graphcomp._reason import Reason
+
 
 class Call(NamedTuple):
     host: Any
@@ -22,13 +24,13 @@ class Observer:
 
     wants_kernels = False  # pieces are compiled afresh too
 
-    def traced(self, call: Call, built: Any, entry: Any, miss: str | None) -> None:
+    def traced(self, call: Call, built: Any, entry: Any, miss: Reason | None) -> None:
         """A call became one program. `miss` is why the cache did not have it."""
 
-    def retraced(self, call: Call, reason: str) -> None:
+    def retraced(self, call: Call, reason: Reason) -> None:
         """No earlier trace stood for a call."""
 
-    def refused(self, call: Call, reason: str) -> None:
+    def refused(self, call: Call, reason: Reason) -> None:
         """A call cannot be one program. None of it has run yet."""
 
     def transformed(self, original: CodeType, code: CodeType) -> None:
@@ -43,7 +45,7 @@ class Observer:
     def compiled(self, piece: Any, variant: Any) -> None:
         """A piece got a form that can run."""
 
-    def fell_back(self, name: str, reason: str) -> None:
+    def fell_back(self, name: str, reason: Reason) -> None:
         """A call took a slower path."""
 
 

@@ -18,9 +18,9 @@ class Fusion:
 
     def rules_out(self, piece: Piece, sizes: tuple[int, ...]) -> str | None:
         """A condition on the sizes under which nothing in `piece` fuses, or None if something may."""
-        if "_quantized_linear.default(" in piece.code.source:
+        if "graphcomp::_quantized_linear" in piece.ops:
             return None
-        if "mm.default(" not in piece.code.source:
+        if piece.ops.isdisjoint(("mm", "addmm", "bmm")):
             return "True"
         is_gpu = any(spec.device.type == "cuda" for spec in piece.inputs)
         return f"s[0] > {tiles.MAX_ROWS}" if is_gpu and sizes[0] > tiles.MAX_ROWS else None

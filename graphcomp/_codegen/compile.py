@@ -12,8 +12,9 @@ from torch import fx
 
 from graphcomp import _clock, _observers
 from graphcomp._codegen.variants import Fusion, Variant
-from graphcomp._errors import GraphcompError
+from graphcomp._errors import GraphcompError, brief
 from graphcomp._options import Options
+from graphcomp._reason import Kind, Reason
 from graphcomp._splitting import effects
 from graphcomp._splitting.code import Code
 from graphcomp._splitting.program import Piece
@@ -131,8 +132,8 @@ def _is_all_fused(module: fx.GraphModule) -> bool:
 
 
 def _failed(variant: Variant, error: Exception) -> Variant:
-    first_line = str(error).strip().partition("\n")[0]
-    return dataclasses.replace(variant, failure=f"{type(error).__name__}: {first_line}")
+    failure = Reason(Kind.PARTLY_EAGER, f"compiling a piece failed with {brief(error)}")
+    return dataclasses.replace(variant, failure=failure)
 
 
 def _inputs(piece: Piece, symbols: symbolic.Symbols) -> list[Any]:

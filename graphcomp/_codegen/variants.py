@@ -13,10 +13,11 @@ from typing import Any, Protocol
 import torch
 from torch import fx
 
-from graphcomp import _bytecode, _clock, _observers
+from graphcomp import _clock, _observers
 from graphcomp._cache import facts
 from graphcomp._cache.store import Store, digest
 from graphcomp._options import Options
+from graphcomp._reason import Reason
 from graphcomp._splitting.code import Code, Function
 from graphcomp._splitting.program import Piece, Program
 from graphcomp._splitting.views import put_back
@@ -44,7 +45,7 @@ class Variant:
     code: Code
     fusions: Counter[str] = field(default_factory=Counter)
     aligned: bool = False  # whether the code assumes aligned inputs
-    failure: str | None = None  # why it runs op by op, if it should not have to
+    failure: Reason | None = None  # why it runs op by op, if it should not have to
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class Variants:
         if missing:
             with self._recipe.store.building([piece.key for piece in self._program.pieces], self._facts):
                 if missing := self._find_stored(sizes):  # another process may have made them meanwhile
-                    with _clock.without_collection(), _bytecode.ahead(), _clock.phase("fuse and compile"):
+                    with _clock.without_collection(), _clock.phase("fuse and compile"):
                         self._compile(missing, sizes)
         return [self._find(index, sizes) for index in range(len(self._known))]  # type: ignore[misc]
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from graphcomp import _bytecode, _clock
+from graphcomp import _clock
 from graphcomp._cache import facts
 from graphcomp._cache.store import store_at
 from graphcomp._compile.traces import label_of
@@ -29,7 +29,7 @@ def importing_dynamo(module: nn.Module, options: Options) -> Iterator[None]:
         args=["graphcomp._splitting.build"],
         daemon=True,
     )
-    with _clock.without_collection(), _bytecode.ahead():
+    with _clock.without_collection():
         thread.start()
         try:
             yield

@@ -17,6 +17,7 @@ from graphcomp._compile.host import NEEDS_GRADIENTS, Host, cuts_nothing
 from graphcomp._errors import GraphcompError, TraceError
 from graphcomp._guards import describe
 from graphcomp._options import Options
+from graphcomp._reason import MOVE_IT, Kind, Reason
 from graphcomp._runtime.executable import Executable
 from graphcomp._runtime.replayer import Plan
 from graphcomp._runtime.run import active
@@ -108,16 +109,18 @@ class Subgraph:
         self._tensors = [index for index, value in enumerate(inputs) if isinstance(value, Tensor)]
         self._lasting = {at for at, index in enumerate(self._tensors) if _is_lasting(inputs[index])}
         self.built: Built | None = None
-        self.problem = None
+        self.problem: Reason | None = None
         try:
             if not all(describe.is_plain(value) or isinstance(value, int | torch.SymInt) for value in inputs):
-                raise TraceError("It takes something other than plain tensors and sizes.")
+                raise TraceError("it takes something other than plain tensors and sizes")
             tracer.check_graph(module)
             with torch.no_grad():
                 self.built = build(self._graph(module), {*_split_op.registered, *split_ops})
             self._program = self.built.program
-        except (TraceError, LookupError) as error:
-            self.problem = f"Part of it runs uncompiled. {error}"
+        except TraceError as error:
+            self.problem = error.reason._replace(kind=Kind.PARTLY_EAGER)
+        except LookupError as error:
+            self.problem = Reason(Kind.PARTLY_EAGER, str(error), MOVE_IT)
 
     def _graph(self, module: fx.GraphModule) -> Graph:
         nodes = module.graph.find_nodes(op="placeholder")

@@ -20,12 +20,13 @@ from graphcomp._compile.untraced import Untraced
 from graphcomp._errors import FirstUseError, GraphcompError, TraceError
 from graphcomp._guards import describe
 from graphcomp._options import Options
+from graphcomp._reason import Kind, Reason
 from graphcomp._runtime.probes import Probes
 from graphcomp._runtime.run import Run, active
 from graphcomp._torch import core, patching
 from graphcomp._tracing import dims
 
-_OBSERVED = "It runs uncompiled, because a torch mode, a transform or a global module hook must see every op."
+_OBSERVED = Reason(Kind.EAGER, "a torch mode, a transform or a global module hook must see every op")
 
 _NO_RUN = Run(torch.device("cpu"), 0, 0, Probes())
 
@@ -64,9 +65,10 @@ class Compiled:
             None if self.options.compiler else Untraced(self.function, self.host, self._is_traced)
         )
         self._is_disabled = _is_disabled() or (not self.options.compiler and self.options.mode == "none")
-        self._broken: dict[Any, str] = {}  # why, for each form of call that has a graph break
+        self._broken: dict[Any, Reason] = {}  # why, for each form of call that has a graph break
+        self._first_uses: set[Reason] = set()  # refusals that may not come again
         self._started: set[Any] = set()  # forms whose first call filled something in
-        self._unsupported: str | None = None  # why nothing can be traced with this release of torch
+        self._unsupported: Reason | None = None  # why nothing can be traced with this release of torch
         self._with_breaks: Callable[..., Any] | None = None
 
     @core.hide_from_dynamo
@@ -99,7 +101,7 @@ class Compiled:
         outputs = self.host.execute(match.plan, match.tensors, bool(ambient[0]))
         if known is None and (change := self._traces.changed_by_ops(match, args, kwargs)):
             raise GraphcompError(
-                f"A split op changed a value that the compiled code reads: {change}. "
+                f"A split op changed a value that the compiled code reads: {change.cause}. "
                 "Read it inside the op, or keep it in a tensor that the op declares in `mutates`."
             )
         return match.traced.result(match, outputs)
@@ -129,9 +131,7 @@ class Compiled:
 
     def _match_or_warn(self, args: tuple[Any, ...], kwargs: dict[str, Any], ambient: Any) -> Match | None:
         match = self._traces.find(args, kwargs, ambient) or self._new_match(args, kwargs, ambient)
-        if isinstance(match, TraceError):
-            self.host.counters.fall_back(_with_breaks_message(match))
-        elif isinstance(match, str):
+        if isinstance(match, Reason):
             self.host.counters.fall_back(match)
         return match if isinstance(match, Match) else None
 
@@ -166,14 +166,15 @@ class Compiled:
                     match, self.host.execute(match.plan, match.tensors, bool(traced.ambient[0]), outer)
                 )
         if match:
-            outer.refuse(
-                f"{self.host.counters.name}, which it calls, cannot be checked before a replay. {match}"
+            cause = (
+                f"it calls {self.host.counters.name}, which cannot be checked before a replay: {match.cause}"
             )
+            outer.refuse(cause, match.fix, match.place)
         return self.function(*args, **kwargs)
 
     def _new_match(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], ambient: Any
-    ) -> Match | TraceError | str | None:
+    ) -> Match | Reason | None:
         """A match, or why there is none, or None for a call that loses nothing by running eagerly."""
         if _is_disabled():
             return None
@@ -187,31 +188,32 @@ class Compiled:
             return self._unsupported
         form = _form(args, kwargs)
         if form in self._broken:
-            return TraceError(self._broken[form])
+            return self._broken[form]
         try:
             return self._traces.add(args, kwargs, ambient)
         except (TraceError, patching.UnsupportedTorch, ImportError, AttributeError) as error:
             # With an unsupported torch, even importing the tracer may fail.
             if why := patching.why_unsupported():
-                self._unsupported = f"It runs uncompiled, because {why}"
-                return self._unsupported
+                self._unsupported = why
+                return why
             if not isinstance(error, TraceError):
                 raise
             for observer in _observers.watching():
-                observer.refused(_observers.Call(self.host, self.function, args, kwargs), str(error))
-            return error
+                observer.refused(_observers.Call(self.host, self.function, args, kwargs), error.reason)
+            if isinstance(error, FirstUseError):
+                self._first_uses.add(error.reason)
+            return error.reason
 
-    def _fall_back(self, reason: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _fall_back(self, reason: Reason | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         counters = self.host.counters
-        if not isinstance(reason, TraceError):
+        if reason is None or reason.kind is not Kind.BREAK:
             if reason is not None:
                 counters.fall_back(reason)
             return self.function(*args, **kwargs)
 
-        message = _with_breaks_message(reason)
         form = _form(args, kwargs)
         if form in self._broken or self.options.strict:
-            counters.fall_back(message)
+            counters.fall_back(reason)
             if self._with_breaks is None:
                 from graphcomp._compile.backend import with_graph_breaks
 
@@ -221,19 +223,12 @@ class Compiled:
                 return self._with_breaks(*args, **kwargs)
         # If the fault is the call's own, such as a wrong shape, this raises it as eager would.
         result = self.function(*args, **kwargs)
-        if isinstance(reason, FirstUseError) and form not in self._started:
+        if reason in self._first_uses and form not in self._started:
             self._started.add(form)
             return result
-        self._broken[form] = str(reason)
-        counters.fall_back(message)
+        self._broken[form] = reason
+        counters.fall_back(reason)
         return result
-
-
-def _with_breaks_message(reason: TraceError) -> str:
-    return (
-        f"{reason} So it is compiled in parts, with Python between them. Move that code into a split op, "
-        "or out of the compiled function."
-    )
 
 
 def _is_disabled() -> bool:

@@ -13,6 +13,7 @@ from graphcomp._cache.store import store_at
 from graphcomp._codegen.variants import Recipe
 from graphcomp._errors import GraphcompError
 from graphcomp._options import Options
+from graphcomp._reason import Kind, Reason
 from graphcomp._runtime.counters import Counters
 from graphcomp._runtime.executable import Executable
 from graphcomp._runtime.job import Job
@@ -22,16 +23,18 @@ from graphcomp._splitting.program import PieceStep, Program
 from graphcomp._torch import core
 from graphcomp.custom_ops._fusion.fusion_pass import Fusion
 
-NEEDS_GRADIENTS = (
-    "It runs uncompiled, because gradients are needed. For inference, call it under torch.inference_mode() "
-    "or torch.no_grad()."
+NEEDS_GRADIENTS = Reason(
+    Kind.EAGER,
+    "gradients are needed",
+    "For inference, call it under torch.inference_mode() or torch.no_grad().",
 )
 
 
-def cuts_nothing(name: str) -> str:
-    return (
-        f"split_ops names {name}, but that cuts nothing: only a direct call of "
-        f"torch.ops.{name.replace('::', '.')} does. Call it so, or take it out of the list."
+def cuts_nothing(name: str) -> Reason:
+    return Reason(
+        Kind.UNCUT,
+        f"split_ops names {name}, but that cuts nothing",
+        f"Call torch.ops.{name.replace('::', '.')} directly, or take it out of the list.",
     )
 
 
@@ -89,5 +92,5 @@ class Host:
             if outer is None:
                 return self.replayer.call(plan, tensors)
             if job.uncapturable:
-                outer.refuse(job.uncapturable)
+                outer.refuse(*job.uncapturable[1:])
             return job.run(tensors, plan.sizes, outer)

@@ -12,6 +12,7 @@ from graphcomp._compile.host import Host
 from graphcomp._guards import describe, guards, paths
 from graphcomp._guards.guards import Guard
 from graphcomp._guards.quick_check import Watch
+from graphcomp._reason import Kind, Reason
 from graphcomp._runtime.replayer import Plan
 from graphcomp._runtime.run import on_meta
 from graphcomp._splitting.program import Program
@@ -222,21 +223,22 @@ def _size_at(layouts: list[Any], at: Any) -> int:
     return numbers[at.dim] if at.dim < len(numbers) else 0
 
 
-def why_not(entry: Entry, values: paths.Values, split_ops: set[str]) -> str | None:
+def why_not(entry: Entry, values: paths.Values, split_ops: set[str]) -> Reason | None:
     """Why a trace does not stand for the call that `values` leads into, if it does not."""
     trace, program = entry.trace, entry.program
     if failure := guards.first_failure([*trace.state_guards, *trace.call_guards], values):
-        return failure
+        return changed(failure)
     for before, now in zip(entry.ops, describe_ops(program, split_ops), strict=True):
         if before != now:
-            return f"an op was {before}, and is now {now}"
+            return changed(f"an op was {before}, and is now {now}")
     tensors = [values[path] for path in trace.call_tensors]
     if sizes_of(entry, tensors) is None:
         layouts = list(zip(map(values.words, trace.call_tensors), program.specs, tensors, strict=False))
         traced = ", ".join(f"{name} {list(spec.shape)} by {list(spec.stride)}" for name, spec, _ in layouts)
         given = ", ".join(f"{name} {list(now.shape)} by {list(now.stride())}" for name, _, now in layouts)
         condition = "" if program.condition == "True" else f" where {program.condition}"
-        return f"the shapes and strides were {traced}{condition}, and are now {given}".replace("'", "")
+        cause = f"the shapes and strides were {traced}{condition}, and are now {given}".replace("'", "")
+        return changed(cause, Kind.NEW_SHAPE)
     everything = [*tensors, *(values[path] for path in trace.state_tensors)]
     memory = {slot: core.storage_id(everything[slot]) for slot in program.groups}
     for written in program.written:
@@ -244,5 +246,9 @@ def why_not(entry: Entry, values: paths.Values, split_ops: set[str]) -> str | No
             memory[slot] == memory[written] and program.groups[slot] != program.groups[written]
             for slot in memory
         ):
-            return "a tensor that it changes now shares memory with another"
+            return changed("a tensor that it changes now shares memory with another")
     return None
+
+
+def changed(cause: str, kind: Kind = Kind.RETRACE) -> Reason:
+    return Reason(kind, cause, "Pass what changes as a tensor, or declare the size that changes as dynamic.")

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from graphcomp import _bytecode, _clock, _context, _observers
+from graphcomp import _clock, _context, _observers
 from graphcomp._cache.facts import weights
 from graphcomp._codegen.driver import wake_triton
 from graphcomp._compile.host import Host
-from graphcomp._compile.traced import UNCHECKED, Entry, Match, Traced, describe_ops, why_not
-from graphcomp._errors import GraphcompError, TraceError
+from graphcomp._compile.traced import UNCHECKED, Entry, Match, Traced, changed, describe_ops, why_not
+from graphcomp._errors import GraphcompError, TraceError, brief
 from graphcomp._guards import describe, paths
+from graphcomp._reason import Kind, Reason
 from graphcomp._runtime.counters import logger
 from graphcomp._tracing import dims
 
@@ -25,6 +26,10 @@ def label_of(name: str) -> str:
     return f"trace of {name}"
 
 
+def _unstorable(cause: str) -> Reason:
+    return Reason(Kind.UNSTORABLE, cause, "Define its code at the top level of a module.")
+
+
 @contextlib.contextmanager
 def _as_trace_error() -> Iterator[None]:
     """Tracing runs none of the call, so whatever goes wrong in it, another path can still take the call."""
@@ -33,8 +38,7 @@ def _as_trace_error() -> Iterator[None]:
     except (GraphcompError, Warning):
         raise
     except Exception as error:
-        first_line = str(error).strip().partition("\n")[0]
-        raise TraceError(f"Tracing it failed with {type(error).__name__}: {first_line}") from error
+        raise TraceError(f"tracing it failed with {brief(error)}") from error
 
 
 class Traces:
@@ -42,7 +46,7 @@ class Traces:
         self._function, self._module, self._host = function, module, host
         self._traces: list[Traced] = []  # the most recently used first
         self._attempts = 0
-        self._limit: str | None = None
+        self._limit: Reason | None = None
         self._shapes: dict[paths.Path, torch.Size] = {}
         self._fixed: dict[tuple[str, int], set[int]] = {}  # by argument and dimension
         self._lock = threading.RLock()
@@ -56,7 +60,7 @@ class Traces:
                 return match
         return None
 
-    def add(self, args: tuple[Any, ...], kwargs: dict[str, Any], ambient: Any) -> Match | str | None:
+    def add(self, args: tuple[Any, ...], kwargs: dict[str, Any], ambient: Any) -> Match | Reason | None:
         """A match from a new trace. If the call is to run eagerly: why, or None if that is no loss."""
         context, options = _context.current.get(), self._host.options
         chosen, shapes = dims.choose(self._function, args, kwargs, context, options, self._shapes)
@@ -73,29 +77,32 @@ class Traces:
             self._shapes = self._shapes | shapes
             entry = self._load_or_trace(values, chosen, ambient)
             if reason:
-                logger.info("%s needs another trace: %s", self._host.counters.name, reason)
+                logger.info("%s: %s", self._host.counters.name, reason.summary)
                 self._host.counters.retraces.append(reason)
                 for observer in _observers.watching():
                     observer.retraced(_observers.Call(self._host, self._function, args, kwargs), reason)
             traced = Traced(entry, self._function, ambient, self._host)
             if not (match := traced.match(args, kwargs, context)):
-                problem = why_not(entry, paths.Values(held=entry.trace.held, **values), self._host.split_ops)
-                raise TraceError(f"What it reads changes whenever it is looked at: {problem}.")
+                problem = self._why_not(entry, values)
+                raise TraceError(
+                    f"what it reads changes whenever it is looked at: {problem and problem.cause}"
+                )
             self._host.check_cuts(traced.job)
             self._check_fixed(match, chosen)
             self._traces = [traced, *self._traces]
             return match
 
-    def changed_by_ops(self, match: Match, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    def changed_by_ops(self, match: Match, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Reason | None:
         """After a trace's first run: what its split ops changed of the values that it took for fixed."""
         traced, context = match.traced, _context.current.get()
         if not traced.job.ops or traced.match(args, kwargs, context):
             return None
         self._traces = [other for other in self._traces if other is not traced]
         roots = {"function": self._function, "args": args, "kwargs": kwargs, "context": context}
-        return why_not(
-            traced.entry, paths.Values(held=traced.entry.trace.held, **roots), self._host.split_ops
-        )
+        return self._why_not(traced.entry, roots)
+
+    def _why_not(self, entry: Entry, roots: dict[str, Any]) -> Reason | None:
+        return why_not(entry, paths.Values(held=entry.trace.held, **roots), self._host.split_ops)
 
     def _check_fixed(self, match: Match, chosen: dims.Dims) -> None:
         """Report a dimension that was meant to be symbolic, but that one trace after another has fixed."""
@@ -106,30 +113,29 @@ class Traces:
                     seen = self._fixed.setdefault((name, dim), set())
                     seen.add(size)
                     if len(seen) > MAX_SPECIAL_SIZES:
-                        return self._host.counters.fall_back(
-                            f"The code fixes dimension {dim} of {name}, so each size needs its own trace and "
-                            "graph. `graphcomp.explain` finds the line that fixes a token count."
-                        )
+                        cause = f"the code fixes dimension {dim} of {name}"
+                        fix = "`graphcomp.explain` finds the line that fixes a token count."
+                        return self._host.counters.fall_back(Reason(Kind.PINNED, cause, fix))
         return None
 
-    def _at_limit(self, reason: str | None) -> str:
+    def _at_limit(self, reason: Reason | None) -> Reason:
         # The first reason stands for all that follow, so that the caller warns once.
-        self._limit = self._limit or (
-            f"It has been traced {MAX_TRACES} times, so new kinds of call run uncompiled. "
-            f"This time, {reason}. Pass a number that changes as a tensor. "
-            "`stats(...).retraces` has every reason."
+        self._limit = self._limit or Reason(
+            Kind.EAGER,
+            f"it has been traced {MAX_TRACES} times, and this call is new: {reason and reason.cause}",
+            "Pass a number that changes as a tensor. `stats(...).retraces` has every reason.",
         )
         return self._limit
 
-    def _why_again(self, values: dict[str, Any], ambient: Any) -> str | None:
+    def _why_again(self, values: dict[str, Any], ambient: Any) -> Reason | None:
         if not self._traces or self._limit:
             return None
         latest = self._traces[0]
         if latest.ambient != ambient:
-            return f"autocast, or a torch default or precision, was {latest.ambient}, and is now {ambient}"
-        return why_not(
-            latest.entry, paths.Values(held=latest.entry.trace.held, **values), self._host.split_ops
-        )
+            return changed(
+                f"autocast, or a torch default or precision, was {latest.ambient}, and is now {ambient}"
+            )
+        return self._why_not(latest.entry, values)
 
     def _load_or_trace(self, values: dict[str, Any], chosen: dims.Dims, ambient: Any) -> Entry:
         host, store = self._host, self._host.recipe.store
@@ -139,15 +145,14 @@ class Traces:
             with store.building(label, facts):
                 found = self._load(label, facts, values)  # another process may have made it meanwhile
                 if not isinstance(found, Entry):
-                    return self._trace(
-                        label, facts, values, chosen, miss=found or store.why_absent(label, facts)
-                    )
+                    miss = Reason(Kind.MISS, found.cause if found else store.why_absent(label, facts))
+                    return self._trace(label, facts, values, chosen, miss)
         if _observers.watching():
             return self._trace(label, facts, values, chosen, miss=None)
         host.counters.cache_hits += 1
         return found
 
-    def _load(self, label: str, facts: dict[str, str], values: dict[str, Any]) -> Entry | str | None:
+    def _load(self, label: str, facts: dict[str, str], values: dict[str, Any]) -> Entry | Reason | None:
         """A stored trace that stands for the call, or else why the latest does not."""
         store, known, reasons = self._host.recipe.store, paths.Values(held=[], **values), []
         for path, entry in store.load(label, facts):
@@ -159,11 +164,16 @@ class Traces:
 
     @_clock.with_deep_stack
     def _trace(
-        self, label: str, facts: dict[str, str], values: dict[str, Any], chosen: dims.Dims, miss: str | None
+        self,
+        label: str,
+        facts: dict[str, str],
+        values: dict[str, Any],
+        chosen: dims.Dims,
+        miss: Reason | None,
     ) -> Entry:
         host = self._host
         host.check_registered()
-        with _clock.without_collection(), _bytecode.ahead(), _clock.phase("trace"):
+        with _clock.without_collection(), _clock.phase("trace"):
             wake_triton()
             with _clock.phase("import Dynamo"):
                 from graphcomp._splitting.build import build
@@ -176,29 +186,30 @@ class Traces:
         host.counters.traces += 1
         entry = Entry(trace, program, describe_ops(program, host.split_ops))
 
-        unstorable = self._store(label, facts, entry)
-        if miss := f"it cannot be stored: {unstorable}" if unstorable else miss:
+        if miss := self._store(label, facts, entry) or miss:
             host.counters.misses.append(miss)
-            logger.info("%s was not in the cache: %s", host.counters.name, miss)
+            logger.info("%s: %s", host.counters.name, miss.summary)
         call = _observers.Call(host, self._function, values["args"], values["kwargs"])
         for observer in _observers.watching():
             observer.traced(call, built, entry, miss)
         return entry
 
-    def _store(self, label: str, facts: dict[str, str], entry: Entry) -> str | None:
+    def _store(self, label: str, facts: dict[str, str], entry: Entry) -> Reason | None:
         """Save a trace, or give the reason that no other process could check it."""
         trace, program = entry.trace, entry.program
         guards = [*trace.state_guards, *trace.call_guards]
         for path, expected in guards:
             if describe.BY_IDENTITY in str(expected):
-                return f"{paths.words(path)} is {expected}, which only this process knows"
-        if problem := program.unstorable or next((op for op in entry.ops if op.endswith(UNCHECKED)), None):
-            return problem
+                return _unstorable(f"{paths.words(path)} is {expected}, which only this process knows")
+        if program.unstorable:
+            return program.unstorable
+        if unchecked := [op for op in entry.ops if op.endswith(UNCHECKED)]:
+            return Reason(Kind.UNSTORABLE, unchecked[0], "Give the op a fake that needs only shapes.")
         if trace.held:
-            return "it runs code that is in no module, or is under `assume_constant_result`"
+            return _unstorable("it runs code that is in no module, or is under `assume_constant_result`")
         variant = (guards, program.specs[: program.input_count], program.condition, program.groups, entry.ops)
         is_saved = self._host.recipe.store.save(label, facts, variant, entry)
-        return None if is_saved else "it returns a class that cannot be imported by name"
+        return None if is_saved else _unstorable("it returns a class that cannot be imported by name")
 
     def _facts(self, ambient: Any) -> dict[str, str]:
         """Enough to find a few candidates. Their guards have the last word."""

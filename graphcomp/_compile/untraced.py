@@ -14,6 +14,7 @@ from graphcomp import _tree
 from graphcomp._compile.host import NEEDS_GRADIENTS, Host
 from graphcomp._guards import describe
 from graphcomp._guards.snapshot import Survey
+from graphcomp._reason import MOVE_IT, Kind, Reason
 from graphcomp._runtime.job import Input, Job
 from graphcomp._runtime.replayer import Plan
 from graphcomp._runtime.run import Run
@@ -87,9 +88,9 @@ class _Kind(Job):
             ours is not theirs and ours != theirs
             for ours, theirs in zip(self._latest[1], self._outputs, strict=True)
         ):
-            run.refuse("It returns Python values that differ from call to call. Return tensors.")
+            run.refuse("it returns Python values that differ from call to call", "Return tensors.")
         if not set(run.ops) <= set(self.ops):
-            run.refuse("It meets other split ops from call to call.")
+            run.refuse("it meets other split ops from call to call", "Call the same ones each time.")
         self.checks = run.checks | self.checks
         return list(filter(_is_tensor, outputs))
 
@@ -135,7 +136,7 @@ class Untraced:
         self._epoch = host.epoch
         self._state: Survey | None = None
         self._changes = 0  # surveys in a row that changed Python objects
-        self._side_effect: str | None = None
+        self._side_effect: Reason | None = None
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], ambient: Any, warm_up: bool = False) -> Any:
         host, leaves = self._host, list[Any]()
@@ -200,10 +201,8 @@ class Untraced:
         if not host.replayer.uses_graphs(device):
             return None, 0
         if odd := [tensor for tensor in tensors if not describe.is_plain(tensor)]:
-            host.counters.fall_back(
-                f"It runs without CUDA graphs, because it takes {describe.describe(odd[0])}. "
-                "Pass plain tensors."
-            )
+            cause = f"it takes {describe.describe(odd[0])}"
+            host.counters.fall_back(Reason(Kind.NO_GRAPHS, cause, "Pass plain tensors."))
             return None, 0
         chosen, _ = dims.choose(self._function, args, kwargs, None, host.options, {})
         found = {
@@ -222,10 +221,8 @@ class Untraced:
         key = (arguments, ambient, *map(but_for_tokens, leaves))
         if key not in self._kinds:
             if len(self._kinds) >= MAX_KINDS:
-                host.counters.fall_back(
-                    f"It has seen {MAX_KINDS} kinds of call, so new ones run without graphs. "
-                    "Pass what changes as a tensor."
-                )
+                cause = f"this kind of call is new, and it has seen {MAX_KINDS} others"
+                host.counters.fall_back(Reason(Kind.NO_GRAPHS, cause, "Pass what changes as a tensor."))
                 return None, 0
             self._kinds[key] = _Kind(self._function, arguments, leaves, token_dims, host)
             self._kinds[key].device = device
@@ -254,8 +251,8 @@ class Untraced:
             self._changes += 1
             self._kinds, self._plans = {}, {}
             if self._changes > 1:
-                self._side_effect = (
-                    f"It runs without CUDA graphs, since a replay would not repeat this: {changed}."
+                self._side_effect = Reason(
+                    Kind.NO_GRAPHS, f"a replay would not repeat this: {changed}", MOVE_IT
                 )
         else:
             self._changes = 0

@@ -4,8 +4,7 @@ import re
 from typing import NamedTuple
 
 from graphcomp._debug.report import BREAK, EAGER, HAZARD
-
-MOVE_IT = "Move it into a split op, or out of the compiled function."
+from graphcomp._reason import MOVE_IT
 
 
 class Advice(NamedTuple):

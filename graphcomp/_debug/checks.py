@@ -6,17 +6,16 @@ from collections.abc import Iterator
 import torch
 from torch import fx
 
+from graphcomp import _lines
 from graphcomp._compile.host import Host
 from graphcomp._debug import sites
-from graphcomp._debug.advice import MOVE_IT
-from graphcomp._debug.report import HAZARD, PADDING, PINNED
+from graphcomp._debug.report import HAZARD, PINNED
 from graphcomp._debug.sites import Findings, Stack
+from graphcomp._reason import Reason, unpaddable
 from graphcomp._runtime.executable import Executable
 from graphcomp._splitting import effects, padding
 from graphcomp._splitting.build import Built
 from graphcomp._tracing.shapes import Spec
-
-_PADDING_FIX = "Move it into a split op, which sees only the real tokens, or out of the compiled function."
 
 
 def check(built: Built, host: Host, findings: Findings) -> Executable:
@@ -27,19 +26,15 @@ def check(built: Built, host: Host, findings: Findings) -> Executable:
         return job
 
     for node, cause, fix in _host_tensors(built.graph.module):
-        findings.add(HAZARD, sites.of_node(node), cause, fix)
+        findings.add(HAZARD, _lines.stack_of(node), cause, fix)
     for module in built.modules:
-        for node, problem in effects.capture_hazards(module, job.device):
-            findings.add(HAZARD, sites.of_node(node), f"{problem}, so no CUDA graph can hold it.", MOVE_IT)
+        for node, reason in effects.capture_hazards(module, job.device):
+            findings.add_reason(reason, _lines.stack_of(node))
     if job.uncapturable:
-        stack, problem = sites.of_message(job.uncapturable)
-        findings.add(HAZARD, stack or start_of(built.graph.module), problem, MOVE_IT)
-
+        findings.add_reason(job.uncapturable, start_of(built.graph.module))
     if job.unpaddable and options.padding == "auto":
-        stack, first = sites.of_message(job.unpaddable)
-        for where, problem in [*_unpaddable(built), (stack or start_of(built.graph.module), first)]:
-            cause = f"{problem}, so padding could change the result. Each token count needs its own graph."
-            findings.add(PADDING, where, cause, _PADDING_FIX)
+        for reason, stack in [*_unpaddable(built), (job.unpaddable, start_of(built.graph.module))]:
+            findings.add_reason(reason, stack)
     return job
 
 
@@ -53,17 +48,17 @@ def add_pin(findings: Findings, stack: Stack, tokens: int) -> None:
 
 
 def start_of(module: fx.GraphModule) -> Stack:
-    stacks = (sites.of_node(node) for node in module.graph.nodes if node.op.startswith("call"))
+    stacks = (_lines.stack_of(node) for node in module.graph.nodes if node.op.startswith("call"))
     return next(filter(None, stacks), [])
 
 
-def _unpaddable(built: Built) -> Iterator[tuple[Stack, str]]:
+def _unpaddable(built: Built) -> Iterator[tuple[Reason, Stack]]:
     text = built.graph.symbols.text
     for module in built.modules:
         for node, problem in padding.problems(module, text):
             # An odd shape is the fault of the op that made it, and not of all that go on to use it.
             if all(Spec.of(tensor, text).is_rows for tensor in effects.tensors_of((node.args, node.kwargs))):
-                yield sites.of_node(node), f"`{effects.name_of(node)}` {problem}"
+                yield unpaddable(f"`{effects.name_of(node)}` {problem}"), _lines.stack_of(node)
 
 
 def _host_tensors(module: fx.GraphModule) -> Iterator[tuple[fx.Node, str, str]]:
@@ -72,7 +67,7 @@ def _host_tensors(module: fx.GraphModule) -> Iterator[tuple[fx.Node, str, str]]:
         value = node.meta.get("example_value")
         if not node.op.startswith("call") or not isinstance(value, torch.Tensor) or not value.is_cpu:
             continue
-        site = sites.innermost(sites.of_node(node))
+        site = _lines.of_node(node)
         # The name may also come from a setting that would say "cuda" elsewhere, so the source decides.
         names_cpu = site and re.search(r"""["']cpu["']""", sites.code_at(site))
         devices = [str(item) for item in (*node.args, node.kwargs.get("device"))]

@@ -17,7 +17,9 @@ from typing import Any
 from torch import fx
 
 from graphcomp._codegen.variants import Variant
+from graphcomp._errors import brief
 from graphcomp._observers import Call, Observer
+from graphcomp._reason import Reason
 from graphcomp._runtime.counters import logger
 from graphcomp._splitting.build import Built
 from graphcomp._splitting.program import Piece, PieceStep, Program, Slot
@@ -43,14 +45,14 @@ class Dump(Observer):
         self._folder, self._has_warned = folder, False
         self._names: dict[str, str] = {}  # of pieces, by their source
 
-    def traced(self, call: Call, built: Built, entry: Any, miss: str | None) -> None:
+    def traced(self, call: Call, built: Built, entry: Any, miss: Reason | None) -> None:
         self._program(call.host.counters.name, built)
 
     def built_part(self, built: Built) -> None:
         self._program("part", built)
 
-    def refused(self, call: Call, reason: str) -> None:
-        self._write(f"{call.host.counters.name}-refused.txt", "why it is not one graph", lambda: reason)
+    def refused(self, call: Call, reason: Reason) -> None:
+        self._write(f"{call.host.counters.name}-refused.txt", "why it is not one graph", lambda: str(reason))
 
     def transformed(self, original: CodeType, code: CodeType) -> None:
         name = original.co_name.strip("_")
@@ -65,7 +67,7 @@ class Dump(Observer):
     def compiled(self, piece: Piece, variant: Variant) -> None:
         if variant.code is not piece.code or variant.failure:
             about = f"what runs where `{variant.condition}`; fused: {', '.join(variant.fusions) or 'nothing'}"
-            about += f"; compiling failed with {variant.failure}" if variant.failure else ""
+            about += f"; {variant.failure.cause}" if variant.failure else ""
             self._write(f"{self._name(piece)}-compiled.py", about, lambda: variant.code.source)
 
     def _name(self, piece: Piece) -> str:
@@ -84,8 +86,7 @@ class Dump(Observer):
         try:
             text, entry = make(), ""
         except Exception as error:  # depyf fails on some bytecode, in any way
-            first_line = str(error).strip().partition("\n")[0]
-            text, entry = None, f"{name}: {about}. It failed with {type(error).__name__}: {first_line}"
+            text, entry = None, f"{name}: {about}. It failed with {brief(error)}"
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             if text is not None:
@@ -147,7 +148,5 @@ def _listing(program: Program) -> str:
                 f"t{leaf.index}" if isinstance(leaf, Slot) else getattr(leaf, "text", repr(leaf))
                 for leaf in step.call.leaves
             )
-            rows.append(
-                f"    {target}torch.ops.{step.call.op}({', '.join(leaves)})  # {step.line.rstrip(': ')}"
-            )
+            rows.append(f"    {target}torch.ops.{step.call.op}({', '.join(leaves)})  # {step.place or ''}")
     return "\n".join([*rows, f"    return [{names(program.outputs)}]", ""])

@@ -9,8 +9,10 @@ from unittest.mock import patch
 import torch
 from torch import fx
 
+from graphcomp import _lines
 from graphcomp._codegen.compile import Compilation
 from graphcomp._options import Options
+from graphcomp._reason import Kind, Reason
 from graphcomp._splitting import effects
 from graphcomp._splitting.program import Piece
 from graphcomp._torch import core, dynamo
@@ -27,7 +29,7 @@ _LEFT_OVER = {
 
 class _DryRun(Fusion):
     def __init__(self) -> None:
-        self.unfused: list[str] = []
+        self.unfused: list[Reason] = []
 
     def rewrite(self, module: fx.GraphModule, piece: Piece, symbols: Any, sizes: Sizes) -> Counter[str]:
         fusions = super().rewrite(module, piece, symbols, sizes)
@@ -35,7 +37,7 @@ class _DryRun(Fusion):
         return fusions
 
 
-def of(piece: Piece, condition: str, sizes: Sizes, options: Options) -> tuple[dict[str, int], list[str]]:
+def of(piece: Piece, condition: str, sizes: Sizes, options: Options) -> tuple[dict[str, int], list[Reason]]:
     fusion = _DryRun()
     with (
         dynamo.lock,  # under which alone the compiler fuses, so it never meets these patches
@@ -49,15 +51,16 @@ def of(piece: Piece, condition: str, sizes: Sizes, options: Options) -> tuple[di
     return dict(variant.fusions), fusion.unfused
 
 
-def _left_over(module: fx.GraphModule, tokens: int) -> Iterator[str]:
+def _left_over(module: fx.GraphModule, tokens: int) -> Iterator[Reason]:
     for node in effects.ops_in(module):
         name = effects.name_of(node)
         if name in ("mm", "addmm"):
             weight = effects.value_of(node.args[-1])
             if all(isinstance(size, int) for size in weight.shape):
-                yield f"linear {weight.shape[0]} -> {weight.shape[1]}: {_obstacle(weight, tokens)}"
+                cause = f"linear {weight.shape[0]} -> {weight.shape[1]}: {_obstacle(weight, tokens)}"
+                yield Reason(Kind.UNFUSED, cause, place=_lines.of_node(node))
         elif name in _LEFT_OVER:
-            yield _LEFT_OVER[name]
+            yield Reason(Kind.UNFUSED, _LEFT_OVER[name], place=_lines.of_node(node))
 
 
 def _obstacle(weight: torch.Tensor, tokens: int) -> str:

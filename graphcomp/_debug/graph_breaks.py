@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, fx
 from torch.utils.weak import WeakIdKeyDictionary
 
-from graphcomp import _context, _observers
+from graphcomp import _context, _lines, _observers
 from graphcomp._compile.backend import Subgraph
 from graphcomp._compile.compiled import uncompiled
-from graphcomp._debug import advice, checks, sites, timing
+from graphcomp._debug import advice, checks, timing
 from graphcomp._debug.report import BREAK, EAGER
 from graphcomp._debug.sites import Findings, Stack
 from graphcomp._debug.state import Snapshot
@@ -83,7 +83,7 @@ class Survey(debugging.Listener):
         self._findings.extend(self._later)
 
     def broke(self, stack: Stack, error: str, loop_in: str | None) -> None:
-        self.has_obstacle, self._latest = True, sites.innermost(stack)
+        self.has_obstacle, self._latest = True, _lines.innermost(stack)
         self._breaks.setdefault(self._latest, (stack, advice.for_break(error)))
         if loop_in:
             self._effects.setdefault(self._latest, f" It is in a loop, so all of `{loop_in}` is left eager.")
@@ -114,12 +114,9 @@ class Survey(debugging.Listener):
             checks.check(built, host, self._later)
             for observer in _observers.watching():
                 observer.built_part(built)
-        elif self._dims.named:
-            stack, problem = sites.of_message(
-                str(subgraph.problem).removeprefix("Part of it runs uncompiled. ")
-            )
-            self.has_obstacle = self.has_obstacle or bool(stack)
-            self._later.add(EAGER, stack or checks.start_of(module), problem, advice.MOVE_IT)
+        elif self._dims.named and subgraph.problem:
+            self.has_obstacle = self.has_obstacle or bool(subgraph.problem.place)
+            self._later.add_reason(subgraph.problem, checks.start_of(module))
 
         def run(*args: Any) -> Any:
             outputs, seconds = timing.timed(lambda: module(*args))

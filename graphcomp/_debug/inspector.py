@@ -15,19 +15,17 @@ from torch import nn
 from graphcomp import _clock, _observers
 from graphcomp._compile import api
 from graphcomp._compile.compiled import uncompiled
-from graphcomp._compile.traced import Entry
+from graphcomp._compile.traced import Entry, changed
 from graphcomp._debug import advice, checks, outline, sites, subject, timing
 from graphcomp._debug.graph_breaks import Survey
-from graphcomp._debug.report import BREAK, EAGER, HAZARD, MISS, PADDING, PINNED, RETRACE, Outline, Report
+from graphcomp._debug.report import BREAK, EAGER, HAZARD, PINNED, Outline, Report
 from graphcomp._debug.sites import Findings, Stack
 from graphcomp._debug.state import Snapshot, TooMuchState
-from graphcomp._errors import TraceError
+from graphcomp._errors import TraceError, brief
 from graphcomp._observers import Call
+from graphcomp._reason import Kind, Reason
 from graphcomp._splitting.build import Built
 from graphcomp._torch import debugging
-
-_UNSTORABLE = "it cannot be stored: "
-_RETRACE_FIX = "Pass what changes as a tensor, or declare the size that changes as dynamic."
 
 
 class Inspector(_observers.Observer, debugging.Listener):
@@ -56,13 +54,13 @@ class Inspector(_observers.Observer, debugging.Listener):
         except TooMuchState as error:
             self._notes.append(f"{name} was not searched for more breaks. {error}")
         if survey.error:
-            self._notes.append(f"The search of {name} stopped early, at {_brief(survey.error)}")
+            self._notes.append(f"The search of {name} stopped early, at {brief(survey.error)}")
         self._outlines.setdefault(call.host, outline.of_parts(name, survey.parts))
         return survey
 
     # What the compiler tells.
 
-    def traced(self, call: Call, built: Built, entry: Entry, miss: str | None) -> None:
+    def traced(self, call: Call, built: Built, entry: Entry, miss: Reason | None) -> None:
         if self._only not in (None, call.host):
             return
         self.findings.root, pins, self._pins = subject.module_of(call.function), self._pins, []
@@ -71,53 +69,41 @@ class Inspector(_observers.Observer, debugging.Listener):
             for stack in [stack for stack, size in pins if size == tokens][:1]:
                 checks.add_pin(self.findings, stack, tokens)
         job = checks.check(built, call.host, self.findings)
-        if miss and miss.startswith(_UNSTORABLE):
-            stack, why = sites.of_message(miss.removeprefix(_UNSTORABLE))
-            self.findings.add(
-                MISS,
-                stack or sites.of_function(call.function),
-                f"Every start traces it again, because {why}.",
-                "Define its code at the top level of a module, and wrap opaque calls in a custom op.",
-            )
+        if miss and miss.kind is Kind.UNSTORABLE:
+            self.findings.add_reason(miss, sites.of_function(call.function))
         if call.host not in self._outlines:
             shown = outline.of_program(call.host.counters.name, built, job, call.host.options)
             self._outlines[call.host] = shown
-            if self._only is None and not str(miss).startswith(_UNSTORABLE):
-                shown.facts["cache miss" if miss else "cache"] = miss or "hit"
+            if self._only is None and not (miss and miss.kind is Kind.UNSTORABLE):
+                shown.facts["cache miss" if miss else "cache"] = miss.cause if miss else "hit"
             if self._times:
                 self._time(call, entry, shown)
 
-    def retraced(self, call: Call, reason: str) -> None:
+    def retraced(self, call: Call, reason: Reason) -> None:
         if self._only in (None, call.host):
             is_explained = any(finding.kind == PINNED for finding in self.findings)
-            if not (is_explained and reason.startswith("the shapes")):
+            if not (is_explained and reason.kind is Kind.NEW_SHAPE):
                 self.findings.root = subject.module_of(call.function)
-                cause = f"It was traced again, because {reason}."
-                self.findings.add(RETRACE, sites.of_function(call.function), cause, _RETRACE_FIX)
+                self.findings.add_reason(reason, sites.of_function(call.function))
 
-    def refused(self, call: Call, reason: str) -> None:
+    def refused(self, call: Call, reason: Reason) -> None:
         if self._only in (None, call.host):
             self.search(call, reason)
 
-    def search(self, call: Call, reason: str) -> Survey:
+    def search(self, call: Call, reason: Reason) -> Survey:
         """Find all that stands between a call and one graph. `reason` is the first thing that did."""
         self._pins.clear()
         survey = self.survey(call, pads=True, owns_python=True)
         if not survey.has_obstacle:  # one that only our tracer minds
-            stack, cause = sites.of_message(reason)
-            self.findings.add(BREAK, stack or sites.of_function(call.function), cause, advice.MOVE_IT)
+            self.findings.add_reason(reason, sites.of_function(call.function))
         return survey
 
-    def fell_back(self, name: str, reason: str) -> None:
-        if "compiled in parts" in reason or (self._only and name != self._only.counters.name):
+    def fell_back(self, name: str, reason: Reason) -> None:
+        if reason.kind is Kind.BREAK or (self._only and name != self._only.counters.name):
             return  # `refused` has told of that
-        text = re.sub(r"^(It runs without CUDA graphs|Part of it runs uncompiled)\. ", "", reason)
-        kind = PADDING if "padding could" in reason else HAZARD if "CUDA graphs" in reason else EAGER
-        stack, text = sites.of_message(text)
-        cause, _, fix = text.rpartition(". ")
-        cause, fix = (f"{cause}.", fix) if cause else (fix, advice.MOVE_IT)
-        if stack or kind == EAGER or not any(finding.kind == kind for finding in self.findings):
-            self.findings.add(kind, stack or debugging.live_stack(), f"{name}: {cause}", fix)
+        label = sites.LABELS.get(reason.kind)
+        if reason.place or not any(finding.kind == label for finding in self.findings):
+            self.findings.add_reason(reason, debugging.live_stack(), f"{name}: ")
 
     # What Dynamo tells, in calls that no survey has seen.
 
@@ -138,9 +124,7 @@ class Inspector(_observers.Observer, debugging.Listener):
         if not any(finding.kind in (BREAK, HAZARD, EAGER) for finding in self.findings):
             check = re.sub(r"^\S+: |\s+#.*", "", reason.partition("\n")[0])
             stack = [*debugging.live_stack(), (code.co_filename, code.co_firstlineno)]
-            self.findings.add(
-                RETRACE, stack, f"Dynamo compiled it again after this check: {check}", _RETRACE_FIX
-            )
+            self.findings.add_reason(changed(f"this check of Dynamo's failed: {check}"), stack)
 
     def _time(self, call: Call, entry: Entry, shown: Outline) -> None:
         try:
@@ -149,7 +133,7 @@ class Inspector(_observers.Observer, debugging.Listener):
             writes_weights = any(isinstance(inputs[slot], nn.Parameter) for slot in entry.program.written)
             seconds = timing.of_steps(host, match, Snapshot(call, saves_weights=writes_weights))
         except Exception as error:  # a split op may need more than the example gives, such as a context
-            shown.facts["times"] = f"none, because running it raised {_brief(error)}"
+            shown.facts["times"] = f"none, because running it raised {brief(error)}"
             return
         for step, taken in zip(shown.steps, seconds, strict=True):
             step.seconds = taken
@@ -165,7 +149,7 @@ def explain(call: Call, runs_inductor: bool) -> Report:
         with debugging.listening(inspector), _clock.without_collection():
             subject.trace(call, inspector)
     except TraceError as error:
-        if inspector.search(call, str(error)).error:
+        if inspector.search(call, error.reason).error:
             with Snapshot(call).undone(), uncompiled():
                 call.function(*call.args, **call.kwargs)  # if the fault is the call's own, this raises it
     return inspector.report(call.host.counters.name)
@@ -181,8 +165,3 @@ def _rehearse(call: Call) -> Report:
         for _ in range(2):
             compiled(*call.args, **call.kwargs)
     return inspector.report(call.host.counters.name)
-
-
-def _brief(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"

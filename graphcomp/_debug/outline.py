@@ -3,8 +3,9 @@
 import dataclasses
 from collections.abc import Sequence
 
-from graphcomp._debug import fusions, sites
-from graphcomp._debug.report import BREAK, Outline, Piece, Site, Step
+from graphcomp import _lines
+from graphcomp._debug import fusions
+from graphcomp._debug.report import BREAK, Outline, Piece, Place, Step
 from graphcomp._options import Options
 from graphcomp._runtime.executable import Executable
 from graphcomp._splitting import effects
@@ -23,7 +24,8 @@ def of_program(name: str, built: Built, job: Executable, options: Options) -> Ou
         fusing = dataclasses.replace(options, compiler="inductor")
         for piece, shown in zip(program.pieces, outline.pieces, strict=True):
             if piece.launches:
-                shown.fused, shown.unfused = fusions.of(piece, program.condition, sizes, fusing)
+                shown.fused, unfused = fusions.of(piece, program.condition, sizes, fusing)
+                shown.unfused = list(dict.fromkeys(reason.cause for reason in unfused))
     outline.facts["buckets"] = _buckets(built, job, options)
     return outline
 
@@ -41,8 +43,8 @@ def of_parts(name: str, parts: Sequence[tuple[Built, float]]) -> Outline:
     return outline
 
 
-def lines_of(built: Built, piece: int) -> list[Site]:
-    found = (sites.innermost(sites.of_node(node)) for node in effects.ops_in(built.modules[piece]))
+def lines_of(built: Built, piece: int) -> list[Place]:
+    found = map(_lines.of_node, effects.ops_in(built.modules[piece]))
     return sorted(set(filter(None, found)))
 
 
@@ -55,8 +57,7 @@ def _append(outline: Outline, built: Built, places: dict[object, int]) -> None:
                 outline.pieces.append(Piece(launches, lines_of(built, step.piece)))
             outline.steps.append(Step(places[key]))
         else:
-            site = sites.innermost(sites.of_message(step.line)[0])
-            outline.steps.append(Step(None, core.op_name(core.find_op(step.call.op)), site))
+            outline.steps.append(Step(None, core.op_name(core.find_op(step.call.op)), step.place))
 
 
 def _decode_sizes(built: Built) -> Sizes:

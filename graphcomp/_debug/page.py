@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from graphcomp._debug import sites, terminal
-from graphcomp._debug.report import BREAK, Outline, Report, Site
+from graphcomp._debug.report import BREAK, Outline, Place, Report
 
 CONTEXT = 3  # lines on each side of one that the report names
 MAX_LINE = 400  # characters
@@ -84,9 +84,9 @@ def _colour(piece: int) -> str:
 class _Page:
     def __init__(self, report: Report) -> None:
         self._report = report
-        self._remarks: dict[Site, list[_Markup]] = defaultdict(list)
-        self._pieces: dict[Site, int] = {}
-        self._ids: dict[Site, str] = {}  # every line that the page links to
+        self._remarks: dict[Place, list[_Markup]] = defaultdict(list)
+        self._pieces: dict[Place, int] = {}
+        self._ids: dict[Place, str] = {}  # every line that the page links to
 
     def body(self) -> Iterator[_Markup]:
         report = self._report
@@ -99,17 +99,17 @@ class _Page:
         source = [_tag("section", _tag("h2", "Source"), *self._source())] if self._ids else []
         yield _tag("div", *findings, *source, class_="columns")
 
-    def _anchor(self, site: Site | None) -> str:
+    def _anchor(self, site: Place | None) -> str:
         return f"#{self._ids.setdefault(site, f'line-{len(self._ids)}')}" if site else ""
 
-    def _link(self, where: list[Site]) -> _Markup:
+    def _link(self, where: list[Place]) -> _Markup:
         anchors = [self._anchor(site) for site in where]
         return _tag("a", sites.ranges(where), href="".join(anchors[:1]))
 
     def _findings(self) -> Iterator[_Markup]:
         for number, finding in enumerate(self._report.findings, 1):
             site, name, label = (
-                Site(finding.file, finding.line),
+                Place(finding.file, finding.line),
                 f"finding-{number}",
                 f"{number}. {finding.kind}",
             )
@@ -200,7 +200,7 @@ class _Page:
         for number in sorted({*near, *named}):
             if previous and number > previous + 1:
                 yield _tag("div", _tag("span", "⋮", class_="number"), class_="row")
-            site, previous = Site(file, number), number
+            site, previous = Place(file, number), number
             yield _tag(
                 "div",
                 _tag("span", str(number), class_="number"),

@@ -1,7 +1,8 @@
 """What `explain` and `verify` return. It is plain data, from which every form of the report is drawn."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+
+from graphcomp._reason import Place
 
 BREAK = "graph break"
 EAGER = "frame left eager"
@@ -14,11 +15,6 @@ MISS = "cache miss"
 NUMBERS = "wrong numbers"
 FAKE = "wrong fake"
 MUTATION = "undeclared mutation"
-
-
-class Site(NamedTuple):
-    file: str
-    line: int
 
 
 @dataclass(frozen=True)
@@ -37,7 +33,7 @@ class Finding:
 @dataclass
 class Piece:
     ops: int
-    sites: list[Site]
+    sites: list[Place]
     fused: dict[str, int] = field(default_factory=dict)
     unfused: list[str] = field(default_factory=list)  # what nearly fused, and why it did not
 
@@ -46,7 +42,7 @@ class Piece:
 class Step:
     piece: int | None  # None for a cut
     cut: str = ""  # the op's name, or BREAK
-    site: Site | None = None
+    site: Place | None = None
     seconds: float | None = None
 
 

@@ -7,11 +7,12 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from torch import fx, nn
+from torch import nn
 
 from graphcomp import _lines
 from graphcomp._debug import report
-from graphcomp._debug.report import Finding, Site
+from graphcomp._debug.report import Finding, Place
+from graphcomp._reason import MOVE_IT, Kind, Reason
 
 MAX_PATHS = 3
 MAX_GAP = 4  # lines
@@ -19,30 +20,25 @@ MAX_GAP = 4  # lines
 # These concern a whole function or op, and only borrow a line.
 _APART = (report.RETRACE, report.MISS, report.FAKE, report.MUTATION)
 
+# The kinds of finding that docs/debugging.md lists. Any other reason leaves code eager.
+LABELS = {
+    Kind.BREAK: report.BREAK,
+    Kind.NO_GRAPHS: report.HAZARD,
+    Kind.PINNED: report.PINNED,
+    **dict.fromkeys((Kind.UNPADDABLE, Kind.NO_BUCKET), report.PADDING),
+    **dict.fromkeys((Kind.RETRACE, Kind.NEW_SHAPE), report.RETRACE),
+    Kind.UNSTORABLE: report.MISS,
+}
+
 Stack = Sequence[tuple[str, int]]  # outermost first
 
 
-def of_node(node: fx.Node) -> list[Site]:
-    frames = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
-    return [Site(file, int(line)) for file, line in frames]
-
-
-def of_message(message: str) -> tuple[list[Site], str]:
-    """Part one of the compiler's messages into the line that it starts with, if any, and the rest."""
-    found = re.fullmatch(r"(.+?):(\d+): (.*)", message, re.DOTALL)
-    return ([Site(found[1], int(found[2]))], found[3]) if found else ([], message)
-
-
-def of_function(function: Callable[..., Any]) -> list[Site]:
+def of_function(function: Callable[..., Any]) -> list[Place]:
     code = getattr(inspect.unwrap(function), "__code__", None)
-    return [Site(code.co_filename, code.co_firstlineno)] if code else []
+    return [Place(code.co_filename, code.co_firstlineno)] if code else []
 
 
-def innermost(stack: Stack) -> Site | None:
-    return next((Site(*frame) for frame in reversed(stack) if not _lines.is_library(frame[0])), None)
-
-
-def code_at(site: Site) -> str:
+def code_at(site: Place) -> str:
     linecache.checkcache(site.file)
     return linecache.getline(*site).strip()
 
@@ -52,7 +48,7 @@ def short(file: str) -> str:
     return file.removeprefix(os.path.join(os.getcwd(), "")).rpartition(f"site-packages{os.sep}")[2]
 
 
-def ranges(sites: Sequence[Site]) -> str:
+def ranges(sites: Sequence[Place]) -> str:
     """`model.py:12-18,40 layers.py:7`, for sorted sites. Small gaps are closed."""
     files = []
     for file in dict.fromkeys(site.file for site in sites):
@@ -80,10 +76,16 @@ class Findings:
         return len(self._found)
 
     def add(self, kind: str, stack: Stack, cause: str, fix: str) -> None:
-        site = innermost(stack) or Site(*(stack[-1] if stack else ("<unknown>", 0)))
+        site = _lines.innermost(stack) or Place(*(stack[-1] if stack else ("<unknown>", 0)))
         key = (*site, kind) if kind in _APART else tuple(site)
         if key not in self._found:
             self._found[key] = Finding(kind, *site, cause, fix, code_at(site), self._module_path(stack))
+
+    def add_reason(self, reason: Reason, stack: Stack, prefix: str = "") -> None:
+        """Add one of the compiler's reasons. `stack` leads to its line, or stands in if it has none."""
+        if reason.place and reason.place != _lines.innermost(stack):
+            stack = [reason.place]
+        self.add(LABELS.get(reason.kind, report.EAGER), stack, prefix + reason.summary, reason.fix or MOVE_IT)
 
     def extend(self, others: "Findings") -> None:
         self._found = others._found | self._found

@@ -19,11 +19,12 @@ from graphcomp._compile.compiled import uncompiled
 from graphcomp._compile.host import Host
 from graphcomp._compile.traced import Entry, Match
 from graphcomp._debug import numbers, ops, outline, sites, subject
-from graphcomp._debug.report import FAKE, NUMBERS, Outline, Report, Site
+from graphcomp._debug.report import FAKE, NUMBERS, Outline, Place, Report
 from graphcomp._debug.state import Snapshot
 from graphcomp._debug.timing import Stepper
-from graphcomp._errors import GraphcompError, TraceError
+from graphcomp._errors import TraceError, WrongFakeError
 from graphcomp._observers import Call
+from graphcomp._reason import Reason
 from graphcomp._runtime import eager_call
 from graphcomp._splitting import effects
 from graphcomp._splitting.build import Built
@@ -41,7 +42,7 @@ _FIXES = {
 
 
 class _Wrong(Exception):
-    def __init__(self, problem: str, piece: int | None = None, site: Site | None = None) -> None:
+    def __init__(self, problem: str, piece: int | None = None, site: Place | None = None) -> None:
         self.problem, self.piece, self.site = problem, piece, site
 
 
@@ -60,7 +61,7 @@ class _Verifier(_observers.Observer):
         self._built: Built | None = None
         self._latest: Outcome = {}  # of the last stage that passed
 
-    def traced(self, call: Call, built: Built, entry: Entry, miss: str | None) -> None:
+    def traced(self, call: Call, built: Built, entry: Entry, miss: Reason | None) -> None:
         if call.host is self._call.host:
             self._built, self._entry = built, entry
 
@@ -95,15 +96,13 @@ class _Verifier(_observers.Observer):
         try:
             subject.trace(self._call, self)
         except TraceError as error:
-            return f"not run, because it is not one graph; see explain. {error}"
+            return f"not run, because it is not one graph (see explain): {error.reason.cause}"
         host, match = subject.ready(self._call, self._entry, compiler="eager", passes=())
         self._plain = Variants(self._entry.program, host.recipe).at(match.plan.sizes)
         run = _AgainstEager(host, match, self._watch.calls)
         try:
             self._latest = self._outcome(run.result)
-        except GraphcompError as error:
-            if "fake" not in str(error):
-                raise
+        except WrongFakeError as error:
             self._findings.add(FAKE, [run.site] if run.site else [], str(error), "Correct the fake.")
             return "wrong"
         if problem := _difference(self._latest, self._expected):
@@ -158,15 +157,13 @@ class _Verifier(_observers.Observer):
             return _Wrong(problem)
         program, job = self._built.program, subject.ready(self._call, self._entry)[1].plan.job
         if job.unpaddable and self._options.padding == "assume":
-            stack, why = sites.of_message(job.unpaddable)
-            pieces = range(len(program.pieces))
-            piece = next((i for i in pieces if set(stack) & set(outline.lines_of(self._built, i))), None)
-            return _Wrong(f"{problem}. Padding was assumed sound, but {why}", piece, sites.innermost(stack))
+            why, pieces = job.unpaddable, range(len(program.pieces))
+            piece = next((i for i in pieces if why.place in outline.lines_of(self._built, i)), None)
+            return _Wrong(f"{problem}. Padding was assumed sound, but {why.cause}", piece, why.place)
         captured = {op.name for op in job.ops if op.capturable}
         for step in program.steps:
             if isinstance(step, SplitStep) and (name := core.op_name(core.find_op(step.call.op))) in captured:
-                site = sites.innermost(sites.of_message(step.line)[0])
-                return _Wrong(f"{problem}. The first op that sees padded rows is {name}", None, site)
+                return _Wrong(f"{problem}. The first op that sees padded rows is {name}", None, step.place)
         return _Wrong(problem)
 
     def _outcome(self, run: Callable[[], Any]) -> Outcome:
@@ -192,7 +189,7 @@ class _Failures(_observers.Observer):
 
     def compiled(self, piece: Any, variant: Any) -> None:
         if variant.failure:
-            self.reasons.append(f"a piece ran op by op, because compiling it failed with {variant.failure}")
+            self.reasons.append(f"a piece ran op by op, because {variant.failure.cause}")
 
 
 class _AgainstEager(Stepper):
@@ -201,7 +198,7 @@ class _AgainstEager(Stepper):
     def __init__(self, host: Host, match: Match, calls: list[list[Tensor]]) -> None:
         super().__init__(host, match)
         self.piece: int | None = None  # the latest
-        self.site: Site | None = None
+        self.site: Place | None = None
         self._steps, self._calls = iter(match.traced.entry.program.steps), iter(calls)
 
     def launch(self, function: Callable[[list[Any]], Any], args: list[Any], launches: bool = True) -> Any:
@@ -210,7 +207,7 @@ class _AgainstEager(Stepper):
 
     def split(self, site: eager_call.Site, leaves: list[Any]) -> list[Tensor]:
         step: SplitStep = next(self._steps)  # type: ignore[assignment]
-        self.site = sites.innermost(sites.of_message(step.line)[0])
+        self.site = step.place
         read = ops.read_by(core.find_op(step.call.op), *_tree.unflatten(site.arguments, iter(leaves)))
         read = [(name, tensor) for name, tensor in read if tensor.nbytes <= ops.MAX_KEPT_BYTES]
         for (name, found), expected in zip(read, next(self._calls, ()), strict=False):

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from graphcomp import _lines, _observers
 from graphcomp._codegen.variants import Variant
 from graphcomp._errors import GraphcompError, GraphcompWarning
+from graphcomp._reason import Kind, Reason
 
 logger = logging.getLogger("graphcomp")
 
@@ -51,16 +52,15 @@ class Stats:
 class Counters:
     def __init__(self, name: str, strict: bool) -> None:
         self.name, self._strict = name, strict
-        self.traces = self.pieces = self.compiled = self.cache_hits = self.graphs = self.replays = (
-            self.fallbacks
-        ) = 0
+        self.traces = self.pieces = self.compiled = self.cache_hits = 0
+        self.graphs = self.replays = self.fallbacks = 0
         self.fusions: Counter[str] = Counter()
         self.stock_loops: Counter[str] = Counter()
-        self.retraces: list[str] = []
-        self.misses: list[str] = []
-        self._warned: set[str] = set()
+        self.retraces: list[Reason] = []
+        self.misses: list[Reason] = []
+        self._warned: set[Reason] = set()
 
-    def fall_back(self, reason: str) -> None:
+    def fall_back(self, reason: Reason) -> None:
         if reason not in self._warned and not _quiet.get():
             for observer in _observers.watching():
                 observer.fell_back(self.name, reason)
@@ -69,7 +69,7 @@ class Counters:
         self.fallbacks += not _quiet.get()
         self.warn(reason)
 
-    def warn(self, reason: str) -> None:
+    def warn(self, reason: Reason) -> None:
         if not _quiet.get() and reason not in self._warned and len(self._warned) < MAX_WARNINGS:
             self._warned.add(reason)
             warnings.warn(f"{self.name}: {reason}", GraphcompWarning, stacklevel=_lines.depth_of_caller())
@@ -84,24 +84,24 @@ class Counters:
 
     def count_variant(self, variant: Variant, was_stored: bool) -> None:
         if variant.failure:
-            self.fall_back(f"A piece runs uncompiled, because compiling it failed with {variant.failure}")
+            self.fall_back(variant.failure)
             return
         self.cache_hits += was_stored
         self.compiled += not was_stored
         self.fusions += variant.fusions
 
     def snapshot(self) -> Stats:
-        return Stats(
-            traces=self.traces,
-            pieces=self.pieces,
-            compiled=self.compiled,
-            fused=self.fusions.total(),
-            cache_hits=self.cache_hits,
-            graphs=self.graphs,
-            replays=self.replays,
-            fallbacks=self.fallbacks,
-            fusions=dict(self.fusions),
-            retraces=tuple(self.retraces),
-            misses=tuple(self.misses),
-            stock_loops=dict(self.stock_loops),
-        )
+        own = {name: getattr(self, name) for name in vars(Stats()).keys() & vars(self).keys()}
+        spelled = {
+            "fused": self.fusions.total(),
+            "fusions": dict(self.fusions),
+            "stock_loops": dict(self.stock_loops),
+            "retraces": tuple(reason.cause for reason in self.retraces),
+            "misses": tuple(map(_spell_miss, self.misses)),
+        }
+        return Stats(**own | spelled)
+
+
+def _spell_miss(reason: Reason) -> str:
+    place = f"{reason.place}: " if reason.place else ""
+    return "it cannot be stored: " * (reason.kind is Kind.UNSTORABLE) + place + reason.cause

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from graphcomp import _tree
 from graphcomp._codegen.variants import copy_of
-from graphcomp._errors import GraphcompError
+from graphcomp._errors import GraphcompError, WrongFakeError
 from graphcomp._runtime.gaps import close_gaps, has_gaps
 from graphcomp._split_op import SplitOp
 from graphcomp._splitting.program import Autocasts
@@ -58,7 +58,7 @@ def checked_results(op: SplitOp, returned: Any, expected: Sequence[Layout]) -> l
     ]
     promised = [(list(layout.shape), layout.dtype, layout.device) for layout in expected]
     if found != promised:
-        raise GraphcompError(
+        raise WrongFakeError(
             f"{op.name} returned {found}, but its fake promised {promised}. Correct the fake."
         )
     return results

@@ -10,6 +10,7 @@ from torch.autograd.graph import increment_version
 
 from graphcomp import _split_op, _tree
 from graphcomp._codegen.variants import Recipe, Variants
+from graphcomp._reason import Kind, Reason, unpaddable
 from graphcomp._runtime.eager_call import Site
 from graphcomp._runtime.job import Input, Job
 from graphcomp._runtime.run import Run, conformed
@@ -62,19 +63,16 @@ class Executable(Job):
                 [self.program.specs[slot] for slot in (*step.inputs, *step.outputs)],
             )
             if not all(spec.is_rows for spec in specs):
-                self.unpaddable = (
-                    f"{step.line}{op.name} has a shape that is no plain multiple of the token count"
-                )
+                cause = f"{op.name} has a shape that is no plain multiple of the token count"
+                self.unpaddable = unpaddable(cause, step.place)
             elif op.capturable and any(
                 isinstance(s, str) and not varies(s) for spec in specs for s in spec.shape[:1]
             ):
-                self.unpaddable = (
-                    f"{step.line}{op.name} gets rows that are not known to be tokens (see `dynamic`)"
-                )
+                cause = f"{op.name} gets rows that are not known to be tokens (see `dynamic`)"
+                self.unpaddable = unpaddable(cause, step.place)
             if op.capturable and any(spec.device != self.device for spec in specs):
-                self.uncapturable = (
-                    f"{step.line}{op.name} is capturable, but takes a tensor that is not on {self.device}."
-                )
+                cause = f"{op.name} is capturable, but takes a tensor that is not on {self.device}"
+                self.uncapturable = Reason(Kind.NO_GRAPHS, cause, "Move the tensor there.", step.place)
 
     def shared_writes(self, tensors: Sequence[Tensor]) -> list[list[int]]:
         groups: dict[int, list[int]] = {}
@@ -102,20 +100,20 @@ class Executable(Job):
         conditions = self.program.condition, self.program.padding_condition
         return has_rows and all(evaluate(condition, sizes) for condition in conditions)
 
-    def why_untied(self, sizes: Sizes, bucket: int) -> str | None:
+    def why_untied(self, sizes: Sizes, bucket: int) -> Reason | None:
         if not self.allows(tuple(bucket if size == sizes[0] else size for size in sizes)):
             return None
         alike = [f"s[{index}]" for index, size in enumerate(sizes) if index and size == sizes[0]]
         places = (
-            f"Dimension {dim} of {name}"
+            f"dimension {dim} of {name}"
             for name, spec in zip(self.names, self.program.specs, strict=False)
             for dim, size in enumerate(spec.shape)
             if size in alike
         )
-        return (
-            f"{next(places, 'Another size')} has to grow with the token count, but is not known to equal it. "
-            "So no bucket fits, and each token count needs its own graph. Give both one name in "
-            "`graphcomp.compile(dynamic=...)`, or pass padding='never'."
+        return Reason(
+            Kind.NO_BUCKET,
+            f"{next(places, 'another size')} has to grow with the token count, but is not known to equal it",
+            "Give both one name in `graphcomp.compile(dynamic=...)`, or pass padding='never'.",
         )
 
     def is_for_one_token(self, sizes: Sizes) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from graphcomp._reason import Reason
 from graphcomp._runtime.aliases import Alias
 from graphcomp._runtime.copy_nodes import Ferries
 from graphcomp._runtime.probes import Probes
@@ -45,8 +46,8 @@ class Job(abc.ABC):
 
     def __init__(self, device: torch.device, ops: Sequence[SplitOp]) -> None:
         self.device = device
-        self.unpaddable: str | None = None
-        self.uncapturable: str | None = None
+        self.unpaddable: Reason | None = None
+        self.uncapturable: Reason | None = None
         self.state: list[Tensor] = []  # what it reads besides its inputs, such as weights and buffers
         self.writes = False  # to any input
         self.exposed: Collection[int] = ()  # inputs that a split op can reach, and that are read after one
@@ -54,7 +55,7 @@ class Job(abc.ABC):
         self.graphs: dict[Sizes, dict[Hashable, Recording]] = {}
         self.shapes: set[Sizes] = set()  # that have been given graphs although they are no bucket
         self.rehearsed: dict[Hashable, list[tuple[Capturable, int]]] = {}
-        self.failed: dict[Sizes, str] = {}
+        self.failed: dict[Sizes, Reason] = {}
         self.wasted = 0  # graphs that were dropped before they paid for their capture
         self.set_ops(ops)
 
@@ -93,8 +94,8 @@ class Job(abc.ABC):
         """Whether it may run at these sizes, which no caller gave."""
         return True
 
-    def why_untied(self, sizes: Sizes, bucket: int) -> str | None:
-        """A message, if `bucket` is refused only because another size would have to grow with the tokens."""
+    def why_untied(self, sizes: Sizes, bucket: int) -> Reason | None:
+        """The reason, if `bucket` is refused only because another size would have to grow with the tokens."""
         return None
 
     def is_for_one_token(self, sizes: Sizes) -> bool:

@@ -18,8 +18,9 @@ import torch
 from torch import Tensor
 
 from graphcomp import _clock, _context, _lines
-from graphcomp._errors import CaptureError, GraphcompError
+from graphcomp._errors import CaptureError, GraphcompError, brief
 from graphcomp._options import Options
+from graphcomp._reason import Kind, Reason
 from graphcomp._runtime import aliases, copy_nodes
 from graphcomp._runtime.aliases import Alias
 from graphcomp._runtime.counters import Counters
@@ -39,6 +40,18 @@ MAX_WASTED = 64
 # A larger tensor that does not grow with the tokens, such as a KV cache, is never copied.
 MAX_STAGED_BYTES = 1 << 20
 
+_WASTED = Reason(
+    Kind.NO_GRAPHS,
+    "its graphs are replaced before they pay off: a large argument, an op's key, or what a captured op reads "
+    "from the forward context keeps changing",
+    "Use fixed buffers.",
+)
+_TOO_MANY_SHAPES = Reason(
+    Kind.NO_GRAPHS,
+    f"this shape is new, and it already has graphs for {MAX_SHAPES} shapes that are no bucket",
+    "Pad your inputs to fewer shapes, such as to lengths that are multiples of 32.",
+)
+
 
 @dataclass
 class Plan:
@@ -50,7 +63,7 @@ class Plan:
     staged: list[Staged] = field(default_factory=list)
     bound: list[int] = field(default_factory=list)  # tensors that a graph reads in place
     lasting: list[int] = field(default_factory=list)  # those of them that outlive a call, such as weights
-    fallback: str | None = None  # why this is slower than it might be
+    fallback: Reason | None = None  # why this is slower than it might be
     writes: bool = False  # to any input
     gpu: int | None = None
     copies_outputs: bool = True
@@ -80,9 +93,7 @@ class Replayer:
             return Plan(job, sizes)
         padded, fallback = self._pad(job, sizes)
         if options.mode == "full" and job.eager_op:
-            fallback = (
-                f"{job.eager_op.name} is not capturable, so the graphs are piecewise. Pass mode='auto'."
-            )
+            fallback = Reason(Kind.PIECEWISE, f"{job.eager_op.name} is not capturable", "Pass mode='auto'.")
 
         gpu = job.device.index if job.device.type == "cuda" else None
         copy_nodes.compile_ahead(job.device)
@@ -98,26 +109,21 @@ class Replayer:
         plan.lasting = [index for index in plan.bound if index in lasting]
         return plan
 
-    def _pad(self, job: Job, sizes: Sizes) -> tuple[Sizes, str | None]:
+    def _pad(self, job: Job, sizes: Sizes) -> tuple[Sizes, Reason | None]:
         """The sizes that the graph is to have, and why they are no bucket, if that deserves a warning."""
         padding, buckets = self._options.padding, self._options.capture_sizes
         padded = (buckets[bisect.bisect_left(buckets, sizes[0])], *sizes[1:])
         if padding == "never" or job.is_for_one_token(sizes):
             return sizes, None
         if job.unpaddable and padding == "auto":
-            return sizes, (
-                f"{job.unpaddable}, so padding could change the result, and each token count needs its "
-                "own graph. Move that into a split op or out of the compiled code, or pass padding='never'."
-            )
+            return sizes, job.unpaddable
         if padded == sizes:
             return sizes, None
         if not job.allows(padded):  # quietly, if the bucket is past the end of a table or past a branch
             return sizes, job.why_untied(sizes, padded[0])
         if any(item.token_dim is not None and item.layout.overlaps for item in job.inputs(padded)):
-            return sizes, (
-                "An argument's rows share memory, as after `expand`, so it cannot be padded, and each token "
-                "count needs its own graph. Make it contiguous, or pass padding='never'."
-            )
+            cause = "an argument's rows share memory, as after `expand`, and cannot be padded"
+            return sizes, Reason(Kind.NO_BUCKET, cause, "Make it contiguous, or pass padding='never'.")
         return padded, None
 
     def call(self, plan: Plan, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -125,7 +131,7 @@ class Replayer:
         if padded is None:
             return job.run(tensors, plan.sizes)
         if problem := job.uncapturable or (job.failed and job.failed.get(padded)):
-            self._counters.fall_back(f"It runs without CUDA graphs. {problem}")
+            self._counters.fall_back(problem)
             return job.run(tensors, plan.sizes)
         if plan.fallback:
             self._counters.fall_back(plan.fallback)
@@ -199,10 +205,7 @@ class Replayer:
         if not self._has_room(job, padded):
             return job.run(tensors, plan.sizes)
         if job.wasted > MAX_WASTED:
-            self._counters.fall_back(
-                "Its graphs are replaced before they pay off, because a large argument, an op's key, or "
-                "what a captured op reads from the forward context keeps changing. Use fixed buffers."
-            )
+            self._counters.fall_back(_WASTED)
             return job.run(tensors, plan.sizes)
         job.compile(padded)
         hooks = job.rehearsed.pop((padded, key), None)
@@ -219,8 +222,8 @@ class Replayer:
             if self._options.strict:
                 raise
             outputs = job.run(tensors, plan.sizes)  # if the fault is the call's own, this raises it
-            job.failed[padded] = str(error)
-            self._counters.fall_back(f"It runs without CUDA graphs. {error}")
+            job.failed[padded] = error.reason
+            self._counters.fall_back(error.reason)
             return outputs
         if has_run:
             outputs = _real(plan, recording.outputs, recording.dims)
@@ -243,10 +246,7 @@ class Replayer:
                 other.graphs, other.shapes = {}, set()
         if sum(len(other.shapes) for other in self._jobs) < MAX_SHAPES:
             return True
-        self._counters.fall_back(
-            f"It has graphs for {MAX_SHAPES} shapes that are no bucket, so new ones run without. Pad your "
-            "inputs to fewer shapes, such as to lengths that are multiples of 32."
-        )
+        self._counters.fall_back(_TOO_MANY_SHAPES)
         return False
 
     def _stage(self, plan: Plan, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -435,13 +435,9 @@ def _drop_graph(job: weakref.ref[Job], padded: Sizes, key: Hashable, _: object) 
 
 
 def _capture_error(error: Exception) -> CaptureError:
-    frames = traceback.extract_tb(error.__traceback__)
+    place = _lines.of_stack(traceback.extract_tb(error.__traceback__))
     if isinstance(error, torch.OutOfMemoryError):
-        problem = "Capturing ran out of memory. Free some, or pass smaller capture_sizes."
+        cause, fix = "capturing ran out of memory", "Free some, or pass smaller capture_sizes."
     else:
-        first_line = str(error).strip().partition("\n")[0]
-        problem = (
-            f"Capturing failed with {type(error).__name__}: {first_line}. "
-            "Run that in a split op that is not capturable."
-        )
-    return CaptureError(_lines.of_stack(frames) + problem)
+        cause, fix = f"capturing failed with {brief(error)}", "Run that in a split op that is not capturable."
+    return CaptureError(Reason(Kind.NO_GRAPHS, cause, fix, place))

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from graphcomp import _context, _lines, _split_op, _tree
 from graphcomp._errors import CaptureError
+from graphcomp._reason import Kind, Place, Reason
 from graphcomp._runtime.eager_call import EagerCall, Site, checked_results
 from graphcomp._runtime.probes import Probes, Spy
 from graphcomp._runtime.recorder import Recorder
@@ -53,7 +54,7 @@ class Run:
         self.checks: dict[Any, Callable[[], bool]] = {}  # of the compiled callables that it spans
         self.written: set[int] = set()
         self.touched: list[weakref.ref[torch.UntypedStorage]] = []
-        self.obstacle: str | None = None
+        self.obstacle: Reason | None = None
         self._probes, self._captures_ops, self._recorder, self._dry = probes, captures_ops, recorder, dry
         self._executes = recorder is None or recorder.executes
         self._context = _context.current.get()
@@ -100,7 +101,7 @@ class Run:
         self.written.update(core.storage_id(leaves[index]) for index in site.written)
         if _context.current.get() not in self._spies:
             self.refuse(
-                f"{site.op.name} runs in a forward context opened inside the callable. Open it outside."
+                f"{site.op.name} runs in a forward context opened inside the callable", "Open it outside."
             )
         if self._captures_ops:
             return self._captured(site, leaves)
@@ -116,17 +117,16 @@ class Run:
 
         if site.tokens != self.padded and (site.dims or site.counts):
             if self.tokens != self.padded:
-                raise CaptureError(
-                    f"{site.op.name} gets {site.tokens} tokens in a call padded to {self.padded}, so its "
-                    "real ones cannot be told. Pass padding='never'."
-                )
+                cause = f"{site.op.name} gets {site.tokens} tokens in a call padded to {self.padded}"
+                raise CaptureError(Reason(Kind.NO_GRAPHS, cause, "Pass padding='never'."))
             site = Site(
                 site.op, site.arguments, site.results, site.tokens, result_dims=[None] * len(site.results)
             )
         return self._recorder.eager(site, leaves, run) if self._recorder else run()
 
-    def refuse(self, obstacle: str) -> None:
+    def refuse(self, cause: str, fix: str, place: Place | None = None) -> None:
         """Note why this callable cannot be replayed. A capture has run nothing, so it stops here."""
+        obstacle = Reason(Kind.NO_GRAPHS, cause, fix, place)
         self.obstacle = self.obstacle or obstacle
         if not self._executes:
             raise CaptureError(obstacle)
@@ -275,8 +275,8 @@ class Run:
         return op(*args, **kwargs)
 
     def refuse_here(self, problem: str) -> None:
-        where = _lines.of_stack(traceback.extract_stack())
-        self.refuse(f"{where}{problem}. Move it into a split op that runs eagerly.")
+        place = _lines.of_stack(traceback.extract_stack())
+        self.refuse(problem, "Move it into a split op that runs eagerly.", place)
 
     def _touch(self, values: list[Any]) -> list[Tensor]:
         tensors = [value for value in values if isinstance(value, Tensor)]

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, fx
 
 from graphcomp import _lines, _tree
-from graphcomp._errors import TraceError
+from graphcomp._errors import TraceError, brief
+from graphcomp._reason import Kind, Reason, unpaddable
 from graphcomp._splitting import effects, lower, padded_values, padding, stand_ins
 from graphcomp._splitting.padding import Proved, Unpaddable
 from graphcomp._splitting.program import Expression, OpCall, PieceStep, Program, Slot, SplitStep
@@ -16,6 +17,8 @@ from graphcomp._splitting.split import Cut, Split, Stretch, map_nodes, split
 from graphcomp._torch import core, symbolic
 from graphcomp._tracing.shapes import TOKENS, Spec, evaluate
 from graphcomp._tracing.trace import Graph
+
+_WRAP_IT = "Wrap the call in a custom op."
 
 
 class Built(NamedTuple):
@@ -34,9 +37,7 @@ def build(graph: Graph, split_ops: Collection[str]) -> Built:
     except TraceError:
         raise
     except Exception as error:  # lowering runs fake kernels and decompositions, which can fail in any way
-        raise TraceError(
-            f"Its graph cannot be lowered to ATen ops: {type(error).__name__}: {error}"
-        ) from error
+        raise TraceError(f"lowering its graph to ATen ops failed with {brief(error)}") from error
 
 
 class _Builder:
@@ -70,11 +71,12 @@ class _Builder:
         program.groups = {slot: groups[self._memory[slot]] for slot in graph.inputs.values()}
         self._add_steps()
         self.modules = modules = [lowered.module for lowered in distinct.values()]
-        program.uncapturable = next(filter(None, (effects.capture_hazard(m, device) for m in modules)), None)
+        hazards = (reason for module in modules for _, reason in effects.capture_hazards(module, device))
+        program.uncapturable = next(hazards, None)
         try:
             self._prove_padding()
         except Unpaddable as problem:
-            program.unpaddable = str(problem)
+            program.unpaddable = unpaddable(*problem.args)
         program.needs_results = self._needs_results()
         self._note_foreign_code(modules)
         program.condition = " and ".join([graph.symbols.condition(), *graph.conditions])
@@ -97,7 +99,7 @@ class _Builder:
                 inputs = tuple(leaf.index for leaf in call.leaves if isinstance(leaf, Slot))
                 written = tuple(self._written(part))
                 program.steps.append(
-                    SplitStep(call, inputs, tuple(part.outputs), written, part.autocasts, part.line)
+                    SplitStep(call, inputs, tuple(part.outputs), written, part.autocasts, part.place)
                 )
                 continue
             slots = tuple(part.inputs)
@@ -120,15 +122,15 @@ class _Builder:
                 and spec.token_dim is not None
                 and spec.shape[spec.token_dim] != TOKENS
             ):
-                raise Unpaddable(f"An input of shape {list(spec.shape)} has more than one row for each token")
+                raise Unpaddable(f"an input of shape {list(spec.shape)} has more than one row for each token")
         proofs: dict[Any, Proved] = {}
         for part in self._split.parts:
             if isinstance(part, Cut):
                 if any(
-                    held[self._memory[slot]].kind == padded_values.Kind.STATE for slot in self._written(part)
+                    held[self._memory[slot]].kind == padded_values.Holds.STATE for slot in self._written(part)
                 ):
                     raise Unpaddable(
-                        f"{part.line}A split op writes to a slice whose length is the token count"
+                        "a split op writes to a slice whose length is the token count", part.place
                     )
                 after = dict.fromkeys([*self._written(part), *part.outputs], padded_values.ANYTHING)
                 after = {slot: fill for slot, fill in after.items() if specs[slot].token_dim is not None}
@@ -178,11 +180,12 @@ class _Builder:
         opaque = {core.op_name(node.target) for node in nodes}
         for node in self._stretch_nodes():
             if not _is_torch_or_python(node.target, opaque):
-                program.unstorable = (
-                    f"{_lines.of_node(node)}the body of `{node.target}` is compiled in unseen"
-                )
+                cause = f"the body of `{node.target}` is compiled in unseen"
+                program.unstorable = Reason(Kind.UNSTORABLE, cause, _WRAP_IT, _lines.of_node(node))
         if any(piece.key is None for piece in program.pieces):
-            program.unstorable = "it calls a Triton kernel or a control-flow op"
+            program.unstorable = Reason(
+                Kind.UNSTORABLE, "it calls a Triton kernel or a control-flow op", _WRAP_IT
+            )
 
     def _stretch_nodes(self) -> Iterator[fx.Node]:
         return (node for part in self._lowered for node in part.copies if node.op == "call_function")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from graphcomp import _lines
+from graphcomp._reason import MOVE_IT, Kind, Reason
 from graphcomp._torch import core
 
 _ALLOCATIONS = frozenset(
@@ -64,14 +65,8 @@ def uses_addresses(node: fx.Node) -> bool:
     return name_of(node) in _ADDRESSES
 
 
-def capture_hazard(module: fx.GraphModule, device: torch.device) -> str | None:
-    """Why replaying the graph's kernels would not be the same as running it."""
-    for node, problem in capture_hazards(module, device):
-        return f"{_lines.of_node(node)}{problem}. Move it into a split op, or out of the compiled code."
-    return None
-
-
-def capture_hazards(module: fx.GraphModule, device: torch.device) -> Iterator[tuple[fx.Node, str]]:
+def capture_hazards(module: fx.GraphModule, device: torch.device) -> Iterator[tuple[fx.Node, Reason]]:
+    """The ops for which replaying the graph's kernels would not be the same as running it."""
     for node in ops_in(module):
         name, tensors = name_of(node), tensors_of((node.args, node.kwargs, node))
         elsewhere = [tensor for tensor in tensors if tensor.device != device]
@@ -84,7 +79,7 @@ def capture_hazards(module: fx.GraphModule, device: torch.device) -> Iterator[tu
             problem = f"uses a tensor on {elsewhere[0].device}, while the graph runs on {device}"
         else:
             continue
-        yield node, f"`{name}` {problem}"
+        yield node, Reason(Kind.NO_GRAPHS, f"`{name}` {problem}", MOVE_IT, _lines.of_node(node))
 
 
 def _origins(node: fx.Node) -> list[fx.Node]:

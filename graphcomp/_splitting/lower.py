@@ -112,6 +112,7 @@ def make_piece(lowered: Lowered, graph: Graph, settled: tuple[int, ...], is_firs
         key = store.digest(code.source, constants, specs, foreign, settled, is_first, compilable)
     return Piece(
         code=code,
+        ops=frozenset(map(effects.name_of, ops)),
         inputs=specs,
         results=tuple(Spec.of(effects.value_of(node), text) for node in results),
         views=views,

@@ -17,7 +17,7 @@ from graphcomp._torch import core
 from graphcomp._tracing.shapes import Size
 
 
-class Kind(enum.IntEnum):
+class Holds(enum.IntEnum):
     COPIES = 0  # of a real row
     INDICES = 1  # such as the argmax of anything
     ANYTHING = 2
@@ -26,14 +26,14 @@ class Kind(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Fill:
-    kind: Kind = Kind.COPIES
+    kind: Holds = Holds.COPIES
     ends: frozenset[Size] = frozenset()  # indices are in the `range` of one of these
 
     def __or__(self, other: "Fill") -> "Fill":
         return Fill(max(self.kind, other.kind), self.ends | other.ends)
 
 
-COPIES, ANYTHING, STATE = Fill(), Fill(Kind.ANYTHING), Fill(Kind.STATE)
+COPIES, ANYTHING, STATE = Fill(), Fill(Holds.ANYTHING), Fill(Holds.STATE)
 
 _GIVE_INDICES = ("argmax", "argmin", "topk", "sort", "max", "min")
 _KEEP_VALUES = ("clone", "_unsafe_view", "_to_copy", "cat", "stack", "repeat")
@@ -45,17 +45,17 @@ def after(node: fx.Node, given: Fill, result: Tensor, text: Callable[[Any], Size
     name = effects.name_of(node).removesuffix("_")
     if "empty" in name or torch.Tag.nondeterministic_seeded in node.target.tags:  # type: ignore[union-attr]
         return ANYTHING
-    if given.kind == Kind.COPIES and name != "arange":
+    if given.kind == Holds.COPIES and name != "arange":
         return COPIES
     if result.dtype not in (torch.int32, torch.int64):
         return ANYTHING
-    if given.kind == Kind.INDICES and name in _KEEP_VALUES:
+    if given.kind == Holds.INDICES and name in _KEEP_VALUES:
         return given
     named = _arguments(node)
-    if given.kind == Kind.INDICES and name == "add" and _is_natural(named["other"]) and named["alpha"] == 1:
-        return Fill(Kind.INDICES, frozenset(_plus(end, named["other"]) for end in given.ends))
+    if given.kind == Holds.INDICES and name == "add" and _is_natural(named["other"]) and named["alpha"] == 1:
+        return Fill(Holds.INDICES, frozenset(_plus(end, named["other"]) for end in given.ends))
     end = _end(name, named, given)
-    return ANYTHING if end is None else Fill(Kind.INDICES, frozenset([text(end)]))
+    return ANYTHING if end is None else Fill(Holds.INDICES, frozenset([text(end)]))
 
 
 def _end(name: str, named: dict[str, Any], given: Fill) -> Any:
@@ -68,7 +68,7 @@ def _end(name: str, named: dict[str, Any], given: Fill) -> Any:
         return named["other"]
     if name in ("clamp", "clamp_max") and _is_natural(named["max"]):
         floor = named.get("min")
-        if _is_natural(floor) or (floor is None and given.kind == Kind.INDICES):
+        if _is_natural(floor) or (floor is None and given.kind == Holds.INDICES):
             return named["max"] + 1
     return None
 

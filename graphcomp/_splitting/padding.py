@@ -15,7 +15,7 @@ from torch import Tensor, fx
 
 from graphcomp import _lines
 from graphcomp._splitting import effects, padded_values
-from graphcomp._splitting.padded_values import Fill, Kind
+from graphcomp._splitting.padded_values import Fill, Holds
 from graphcomp._torch import core, symbolic
 from graphcomp._tracing.shapes import Spec, varies
 
@@ -27,7 +27,7 @@ class Proved(NamedTuple):
 
 
 class Unpaddable(Exception):
-    """Padding could change the result. The message names the line."""
+    """Padding could change the result. Its arguments are the cause and the user's line."""
 
 
 def _names(text: str) -> frozenset[str]:
@@ -80,7 +80,7 @@ def prove(module: fx.GraphModule, given: Sequence[Fill], text: Callable[[Any], A
         proof.raise_fill(tensor, fill)
     for node in effects.ops_in(module):
         if problem := proof.step(node):
-            raise Unpaddable(f"{_lines.of_node(node)}`{effects.name_of(node)}` {problem}")
+            raise Unpaddable(f"`{effects.name_of(node)}` {problem}", _lines.of_node(node))
     outputs = effects.tensors_of(module.graph.output_node().args)
     return Proved(list(map(proof.fill, inputs)), list(map(proof.fill, outputs)), proof.conditions)
 
@@ -128,7 +128,7 @@ class _Proof:
             return problem
 
         written = effects.written_by(node)
-        if any(self.dim(tensor) is None or self.fill(tensor).kind == Kind.STATE for tensor in written):
+        if any(self.dim(tensor) is None or self.fill(tensor).kind == Holds.STATE for tensor in written):
             return "writes the tokens into a tensor that does not grow with them"
         if name == "slice" and not rows:
             self.raise_fill(read[0], padded_values.STATE)
@@ -231,9 +231,9 @@ class _Proof:
         for tensor, length in padded_values.checked_operands(node):
             fill = self.fill(tensor)
             is_mask = length is not None and tensor.dtype == torch.bool
-            if self.dim(tensor) is None or fill.kind == Kind.COPIES or is_mask:
+            if self.dim(tensor) is None or fill.kind == Holds.COPIES or is_mask:
                 continue
-            if fill.kind != Kind.INDICES or length is None:
+            if fill.kind != Holds.INDICES or length is None:
                 return "takes indices, divisors or the like that may be invalid in padded rows"
             length = self._text(length)
             for end in fill.ends - {length}:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from graphcomp._reason import Place, Reason
 from graphcomp._splitting.code import Code
 from graphcomp._splitting.views import View
 from graphcomp._tracing.shapes import Spec
@@ -33,6 +34,7 @@ class Piece:
     """What lies between split ops. Equal stretches of the graph share one."""
 
     code: Code  # ATen ops; it takes the sizes and then the inputs
+    ops: frozenset[str]  # their names, such as `mm` or `mylib::op`
     inputs: tuple[Spec, ...]
     results: tuple[Spec, ...]
     views: tuple[View, ...] | None  # the outputs, unless they are just the results
@@ -67,7 +69,7 @@ class SplitStep:
     outputs: tuple[int, ...]
     written: tuple[int, ...]  # slots
     autocasts: Autocasts
-    line: str
+    place: Place | None
 
 
 @dataclass
@@ -82,9 +84,9 @@ class Program:
     written: frozenset[int] = frozenset()  # inputs that any step changes
     written_by_pieces: frozenset[int] = frozenset()
     groups: dict[int, int] = field(default_factory=dict)  # equal for the inputs in use that shared memory
-    unpaddable: str | None = None  # why padding could change real rows
+    unpaddable: Reason | None = None  # why padding could change real rows
     padding_condition: str = "True"  # on the padded sizes: their indices are in range
     needs_results: bool = False  # whether a piece may fail on made-up results of the split ops
-    uncapturable: str | None = None  # why no CUDA graph can hold the pieces
+    uncapturable: Reason | None = None  # why no CUDA graph can hold the pieces
     foreign: list[tuple[OpCall, tuple[Any, ...]]] = field(default_factory=list)  # with example leaves
-    unstorable: str | None = None  # why another process could not check this program
+    unstorable: Reason | None = None  # why another process could not check this program

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from graphcomp import _lines
 from graphcomp._errors import TraceError
 from graphcomp._guards import describe
+from graphcomp._reason import Place
 from graphcomp._splitting.program import Autocasts, Expression, Slot
 from graphcomp._torch import core, dynamo, symbolic
 from graphcomp._tracing.shapes import evaluate
@@ -39,7 +40,7 @@ class Cut:
     kwargs: dict[str, Any]
     outputs: list[int]
     autocasts: Autocasts
-    line: str
+    place: Place | None
 
 
 @dataclass
@@ -111,7 +112,7 @@ class _Splitter:
         )
         if any("Tensor" not in str(item.type) for item in core.schema(op).returns):
             raise TraceError(
-                f"{_lines.of_node(node)}{core.op_name(op)} returns a Python value. Return tensors."
+                f"{core.op_name(op)} returns a Python value", "Return tensors.", _lines.of_node(node)
             )
         outputs = [self._new_slot(node, at, value) for at, value in returned.items() if value is not None]
         self._parts.append(Cut(op, args, kwargs, outputs, autocasts, _lines.of_node(node)))
@@ -176,13 +177,13 @@ class _Splitter:
         if describe.is_constant(value) and (at or "example_value" in node.meta):
             return value
         raise TraceError(
-            f"{_lines.of_node(node)}`{node.name}` is no tensor or size, so it cannot cross a split op."
+            f"`{node.name}` crosses a split op, and is no tensor or size", place=_lines.of_node(node)
         )
 
     def _new_slot(self, node: fx.Node, at: tuple[int, ...], example: Any) -> int:
         if not isinstance(example, Tensor):
             raise TraceError(
-                f"{_lines.of_node(node)}A split op must return a tensor or a flat tuple of tensors."
+                "a split op returns nested values", "Return a tensor or a flat tuple.", _lines.of_node(node)
             )
         slot = self._slots[node, at] = self._next_slot
         self._next_slot += 1

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from graphcomp._errors import GraphcompError
+from graphcomp._reason import Kind, Reason
 
 RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
 
@@ -34,10 +35,12 @@ class UnsupportedTorch(GraphcompError):
     """This release of torch lacks something private that we rely on, or has changed it."""
 
     def __init__(self, cause: str) -> None:
-        super().__init__(
-            f"graphcomp does not support torch {torch.__version__}: {cause}. "
-            "Upgrade graphcomp, or go back to an earlier torch."
+        self.reason = Reason(
+            Kind.EAGER,
+            f"graphcomp does not support torch {torch.__version__}: {cause}",
+            "Upgrade graphcomp, or go back to an earlier torch.",
         )
+        super().__init__(f"{self.reason.cause}. {self.reason.fix}")
 
 
 @dataclass(frozen=True)
@@ -88,14 +91,14 @@ class CheckedPatches:
                     _uninstall(target)
 
 
-def why_unsupported() -> str | None:
+def why_unsupported() -> Reason | None:
     """Why nothing can be traced with this release of torch, if that is so. It imports Dynamo."""
     try:
         importlib.import_module("graphcomp._torch.dynamo").patches.check_all()
     except (ImportError, AttributeError) as error:  # a class or a module that our own code names
-        return str(UnsupportedTorch(str(error)))
+        return UnsupportedTorch(str(error)).reason
     except UnsupportedTorch as error:
-        return str(error)
+        return error.reason
     return None
 
 

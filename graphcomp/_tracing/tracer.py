@@ -16,6 +16,7 @@ from graphcomp._tracing.dims import Dims
 from graphcomp._tracing.shapes import Spec, evaluate
 from graphcomp._tracing.trace import Graph, Leaf, Origin, Trace
 
+_RETURNABLE = "Return tensors, numbers and containers."
 _SIZE_MARKER = 0x5A17_0000_0000_0000  # a `torch.Size` takes only integers, and does not keep their identity
 
 
@@ -42,7 +43,9 @@ def _trace(
         captured = dynamo.capture(function, args, kwargs)
     except dynamo.Unsupported as error:
         kind = FirstUseError if error.is_first_use else TraceError
-        raise kind(f"{_lines.of_stack(error.stack)}{error}") from error
+        raise kind(
+            f"Dynamo stopped: {str(error).rstrip('. ')}", place=_lines.of_stack(error.stack)
+        ) from error
     roots = {"function": function, "args": args, "kwargs": kwargs, "context": _context.current.get()}
     sources = guards.Sources(captured.scope, reads.COUNTS_AS_INSERTED, **roots)
     values = sources.values
@@ -52,7 +55,7 @@ def _trace(
         for source in captured.changed:
             path = sources.path(source)
             kind = FirstUseError if values[path] is None or values[path] is paths.Missing else TraceError
-            raise kind(f"It changes {values.words(path)}, which a replay would not do.")
+            raise kind(f"it changes {values.words(path)}, which a replay would not do")
         tested = guards.tests_of(captured.reads, sources, values)
         tested += guards.shared_cells(tested, values)
         checks = guards.answered(
@@ -65,7 +68,7 @@ def _trace(
             node: sources.path(source) for node, source in captured.inputs.items() if _is_tensor(node)
         }
     except guards.UnknownRead as error:
-        raise TraceError(f"It depends on {error}, which cannot be checked before each call.") from None
+        raise TraceError(f"it depends on {error}, which cannot be checked before each call") from None
 
     for node, path in list(placeholders.items()):
         if isinstance(values[path], numpy.generic):
@@ -79,7 +82,7 @@ def _trace(
     for path, tensor in zip(inputs, tensors, strict=True):
         if not describe.is_plain(tensor):
             raise TraceError(
-                f"{values.words(path)} is {describe.describe(tensor)}; only plain tensors are compiled."
+                f"{values.words(path)} is {describe.describe(tensor)}, and only plain tensors are compiled"
             )
     per_call = sum(map(paths.is_per_call, inputs))
     symbols = symbolic.Symbols(captured.shape_env)
@@ -99,7 +102,7 @@ def _trace(
         outputs, result, leaves = _result(captured, module, given, tensors, symbols, values)
         conditions = tuple(_squeezed_sizes(module, symbols))
     except LookupError as error:
-        raise TraceError(f"A size cannot be followed: {error}.") from None
+        raise TraceError(f"a size cannot be followed: {error}") from None
 
     trace = Trace(
         call_guards=[guard for guard in checks if paths.is_per_call(guard.path)],
@@ -130,14 +133,14 @@ def check_graph(module: fx.GraphModule) -> None:
     for node in module.graph.nodes:
         name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
         if symbolic.depends_on_data(node.meta.get("example_value")):
-            problem = f"`{name}` gives a Python number or a shape that depends on a tensor's values."
+            problem = f"`{name}` gives a Python number or a shape that depends on a tensor's values"
         elif dynamo.mode_change(node) == ("grad", True):
-            problem = "It turns gradients on."
+            problem = "it turns gradients on"
         elif node.op == "call_method" and _reshapes_in_place(name):
-            problem = f"`{name}` changes a tensor's shape in place."
+            problem = f"`{name}` changes a tensor's shape in place"
         else:
             continue
-        raise TraceError(_lines.of_node(node) + problem)
+        raise TraceError(problem, place=_lines.of_node(node))
 
 
 def _reshapes_in_place(method: str) -> bool:
@@ -209,7 +212,7 @@ def _result(
     # Whatever moves when the sizes do is made of them, as `slice(tokens)` is.
     moved, again = _rebuilt(captured, [each + 1 if type(each) is int else each for each in markers], older)
     if moved != result:
-        raise TraceError("A size is a key in its result. Return it as a value.")
+        raise TraceError("a size is a key in its result", "Return it as a value.")
 
     leaves = []
     for value, other in zip(found, again, strict=True):
@@ -222,7 +225,7 @@ def _result(
         elif id(value) in older:
             leaves.append(Leaf("path", older[id(value)]))
         else:
-            raise TraceError(f"It returns a {describe.kind(value)}. Return tensors, numbers and containers.")
+            raise TraceError(f"it returns a {describe.kind(value)}", _RETURNABLE)
     return outputs, result, leaves
 
 
@@ -233,9 +236,7 @@ def _rebuilt(
     try:
         built = captured.rerun(lambda *_: markers)
     except (TypeError, RuntimeError) as error:  # such as a float or a bool made of a size
-        raise TraceError(
-            f"Its result cannot be rebuilt ({error}). Return tensors, numbers and containers."
-        ) from None
+        raise TraceError(f"its result cannot be rebuilt ({error})", _RETURNABLE) from None
     form = _tree.flatten(built, found, lambda value: id(value) in older and not isinstance(value, tuple))
     return form, found
 

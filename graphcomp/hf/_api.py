@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 from graphcomp._compile.compiled import _is_disabled
 from graphcomp._errors import GraphcompError
 from graphcomp._options import Options
+from graphcomp._reason import Kind, Reason
 from graphcomp._runtime.counters import Counters
 from graphcomp.hf._generate import with_our_loop
 from graphcomp.hf._runner import Runner, generating
@@ -115,7 +116,7 @@ class _Optimized:
         return overriding([self], is_running_stock=True)
 
     def fall_back(self, reason: Unserved) -> None:
-        self.counters.fall_back(f"It runs as stock transformers, because {reason}.")
+        self.counters.fall_back(Reason(Kind.STOCK, str(reason)))
 
     def wrap(self) -> None:
         """Which module of the trunk is the decoder shows only in a run, so all are wrapped."""

@@ -199,7 +199,7 @@ def test_a_trace_for_each_token_count_is_reported():
     for tokens in (2, 3):  # which may be special cases
         assert_same(compiled, function, rows(tokens))
     with pytest.warns(
-        GraphcompWarning, match=r"fixes dimension 0 of .*each size needs its own trace"
+        GraphcompWarning, match="Each size needs its own trace.*fixes dimension 0 of"
     ) as warned:
         for tokens in (4, 5):
             assert_same(compiled, function, rows(tokens))
@@ -272,7 +272,7 @@ def test_python_side_effects_happen_once_a_call():
             return x + self.total
 
     model, eager = twins(Tally(), padding="never")
-    with pytest.warns(GraphcompWarning, match="It changes self") as warned:
+    with pytest.warns(GraphcompWarning, match="it changes self") as warned:
         assert_same(model, eager, rows(3), calls=5)
     assert len(warned) == 1 and model.log == eager.log
 

@@ -43,7 +43,7 @@ def greedy(x: Tensor, out: Tensor, layer: int) -> None:
 
 
 @pytest.mark.parametrize(
-    ("op", "words"), [(reads, "values on the host"), (waits, "Capturing failed"), (greedy, "out of memory")]
+    ("op", "words"), [(reads, "values on the host"), (waits, "capturing failed"), (greedy, "out of memory")]
 )
 def test_a_broken_capture_names_its_line_and_leaves_the_process_usable(op, words):
     def function(x):

@@ -143,7 +143,7 @@ def test_a_size_that_must_follow_the_tokens_is_named_until_it_is_declared():
         return x * mask[: len(x)]
 
     calls = [(rows(tokens), rows(tokens)) for tokens in (5, 6)]
-    with pytest.warns(GraphcompWarning, match="Dimension 0 of .* has to grow with the token count"):
+    with pytest.warns(GraphcompWarning, match="dimension 0 of .* has to grow with the token count"):
         assert assert_function(function, *calls).graphs == 2
     assert assert_function(function, *calls, dynamic={"x": 0, "mask": 0}, strict=True).graphs == 1
 

@@ -116,7 +116,7 @@ def test_a_store_of_what_is_there_is_made_once_something_else_is():
     model, x = graphed(Model()), rows(3)
     model(x, True)
     model.steer = rows(1)
-    with pytest.warns(GraphcompWarning, match="It changes self.steer"):
+    with pytest.warns(GraphcompWarning, match="it changes self.steer"):
         model(x, True)
     assert model.steer is None
 
@@ -130,7 +130,7 @@ def test_an_item_that_held_the_stored_value_gets_the_next(kind):
     old, new = {"constant": (1, 2), "tensor": (rows(1), rows(1)), "object": (Settings(), Settings())}[kind]
     compiled, notes = graphed(forward), {"last": old}
     compiled(rows(3), notes, old)
-    with pytest.warns(GraphcompWarning, match="It changes"):
+    with pytest.warns(GraphcompWarning, match="it changes"):
         compiled(rows(3), notes, new)
     assert notes["last"] is new
 
@@ -154,7 +154,7 @@ def test_a_global_and_a_cell_are_reset_though_they_needed_none_when_traced():
         compiled(rows(3))
     last = cell = 5
     for compiled in both:
-        with pytest.warns(GraphcompWarning, match="It changes"):
+        with pytest.warns(GraphcompWarning, match="it changes"):
             compiled(rows(3))
     assert last is None and cell is None
 
@@ -281,7 +281,7 @@ def test_code_that_dynamo_fails_on_still_runs(function):
 def test_a_hook_can_keep_outputs_by_module():
     layers, outputs, x = linear(), {}, rows(3)
     layers[0].register_forward_hook(lambda module, args, output: outputs.update({module: output}))
-    with pytest.warns(GraphcompWarning, match="It changes"):
+    with pytest.warns(GraphcompWarning, match="it changes"):
         torch.testing.assert_close(graphed(layers)(x), outputs[layers[0]])
 
 
