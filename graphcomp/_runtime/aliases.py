@@ -32,7 +32,7 @@ class Alias(NamedTuple):
         if (like := self.like) is None:
             return base
         shape, size = list(like.shape), like.itemsize
-        if self.token_dim is not None:
+        if self.token_dim is not None and tokens != padded:
             shape[self.token_dim] = shape[self.token_dim] // padded * tokens
         strides = [self._within(base, stride * size) // size for stride in like.stride()]
         start = int(base.storage_offset()) * base.itemsize + self._within(base, self.offset, is_start=True)

@@ -50,6 +50,18 @@ def test_views_share_memory_when_tokens_are_not_outermost(function, options):
     assert_same_sharing(compiled, function, lambda tokens: torch.randn(2, tokens, 6, device=DEVICE))
 
 
+def test_views_whose_length_is_no_multiple_of_the_token_count():
+    def shifted(x):
+        y = 2 * x
+        return x[1:], y[1:], y[:-1], y[::2]
+
+    compiled = graphed(shifted, padding="never")
+    for _ in range(3):
+        x = rows(5)
+        torch.testing.assert_close(compiled(x), shifted(x))
+    assert graphcomp.stats(compiled).replays
+
+
 def test_parts_of_one_tensor_have_the_strides_of_an_eager_run():
     compiled = graphed(lambda x: (x * 2).chunk(2, -1), dynamic={"x": 1}, strict=True)
     for tokens in (3, 3, 3, 2):
