@@ -4,7 +4,6 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from graphcomp._cache import facts, store
@@ -12,6 +11,7 @@ from graphcomp._splitting import effects
 from graphcomp._splitting.code import Code
 from graphcomp._splitting.program import Piece
 from graphcomp._splitting.split import Stretch
+from graphcomp._splitting.value_checks import CHECKED
 from graphcomp._splitting.views import OddView, take_out
 from graphcomp._torch import core, symbolic
 from graphcomp._tracing.shapes import Spec
@@ -24,21 +24,17 @@ class Lowered:
     written: tuple[int, ...]
 
 
-def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
-    """With the check on its classes, which torch 2.11 drops when it traces."""
-    if num_classes < 0:  # it is counted from the values
-        return torch.nn.functional.one_hot(input, num_classes)
-    is_valid = (input >= 0) & (input < num_classes)
-    core.assert_on_device(is_valid.all(), "one_hot: a class is negative, or not below num_classes.")
-    return (input.unsqueeze(-1) == torch.arange(num_classes, device=input.device)).long()
-
-
 class _AsInEager(fx.Interpreter):
     """Runs each node under the autocast that it was traced in, and with eager's checks on values."""
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return super().call_function(
-            _one_hot if target is torch.nn.functional.one_hot else target, args, kwargs
+        return super().call_function(CHECKED.get(target, target), args, kwargs)
+
+    def call_method(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return (
+            CHECKED[target](*args, **kwargs)
+            if target in CHECKED
+            else super().call_method(target, args, kwargs)
         )
 
     def run_node(self, node: fx.Node) -> Any:

@@ -91,11 +91,22 @@ def checked_operands(node: fx.Node) -> list[tuple[Tensor, Any]]:
         checked = [(named["index"], named["self"].shape[named["dim"]])]
     elif name in _INTEGER_DIVISIONS and not any(t.is_floating_point() for t in effects.tensors_of(node)):
         checked = [(node.args[1:2], None)]
+    elif name == "all" and all(effects.name_of(user) == "_assert_async" for user in node.users):
+        checked = [_asserted(node.args[0])]
     elif name in ("bernoulli", "normal"):
         checked = [(named.get("std", named.get("p", named.get("self"))), None)]
     else:
         checked = [(named.get("index"), None), (named.get("indices"), None)]
     return [(tensor, length) for value, length in checked for tensor in effects.tensors_of(value)]
+
+
+def _asserted(valid: Any) -> tuple[Any, Any]:
+    """`index == index.clamp(0, length - 1)` checks an index. Any other claim holds only for copies."""
+    if effects.name_of(valid) == "eq" and isinstance(clamp := valid.args[1], fx.Node):
+        is_index = effects.name_of(clamp) == "clamp" and not effects.value_of(clamp).is_floating_point()
+        if is_index and len(clamp.args) == 3 and clamp.args[:2] == (valid.args[0], 0):
+            return valid.args[0], effects.value_of(clamp.args[2]) + 1
+    return valid, None
 
 
 def _arguments(node: fx.Node) -> dict[str, Any]:

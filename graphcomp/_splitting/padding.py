@@ -149,6 +149,8 @@ class _Proof:
         first: Any = read[0] if read else None
         if torch.Tag.pointwise in node.target.tags or name in _ELEMENTWISE:  # type: ignore[union-attr]
             safe = True
+        elif name == "all" and all(effects.name_of(user) == "_assert_async" for user in node.users):
+            safe = True  # if the padded rows pass the check, which is asked next
         elif name == "arange":
             safe = not isinstance(named.get("step", 1), float)
         elif name in _RESHAPES:

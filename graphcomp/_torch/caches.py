@@ -4,6 +4,7 @@ Dynamo ignores the cache, so the function would run again in each call: a random
 and a kept value would follow later changes. After a graph break, Python makes the call through the cache.
 """
 
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -14,9 +15,15 @@ from graphcomp._torch.patch_helpers import break_graph
 _PURE_PACKAGES = frozenset(("torch", "transformers", "einops", "graphcomp", *sys.stdlib_module_names))
 
 
+def _is_pure(wrapper: Any) -> bool:
+    """A cache takes its function's names, so a user's own around `torch.randn` seems to be torch's too."""
+    is_python = inspect.isfunction(wrapper.__wrapped__)
+    return is_python and str(wrapper.__module__).partition(".")[0] in _PURE_PACKAGES
+
+
 def on_call(call: Callable[..., Any], function: Any, translator: Any, args: Any, kwargs: Any) -> Any:
     wrapper = function.wrapper_obj
-    if hasattr(wrapper, "cache_info") and str(wrapper.__module__).partition(".")[0] not in _PURE_PACKAGES:
+    if hasattr(wrapper, "cache_info") and not _is_pure(wrapper):
         break_graph(
             f"It calls `{wrapper.__name__}`, which is behind a `functools` cache",
             "A trace would run it again in each call. Keep its result in an attribute or a buffer.",

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import graphcomp
-from tests.compiler.kit import DEVICE, assert_function, assert_same, graphed, rows
+from tests.compiler.kit import DEVICE, assert_function, assert_same, graphed, rows, shift, through
 
 behind_a_cache = functools.partial(pytest.warns, graphcomp.GraphcompWarning, match="`functools` cache")
 
@@ -76,3 +76,43 @@ def test_one_hot_raises_for_a_class_out_of_range(compiler):
     for wrong in (4, -1):
         with pytest.raises(RuntimeError, match="one_hot"):
             compiled(torch.tensor([wrong, 0]))
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="a failed assertion ends the process's use of the GPU")
+def test_other_checks_on_values_are_kept():
+    def function(index, p):
+        return torch.arange(4.0).index_select(0, index) + nn.functional.binary_cross_entropy(
+            p, p, reduction="none"
+        )
+
+    compiled, index, p = (
+        graphed(function, compiler="inductor", mode="none"),
+        torch.tensor([3, 0]),
+        torch.rand(2),
+    )
+    torch.testing.assert_close(compiled(index, p), function(index, p))
+    for name, wrong in {"index_select": (index - 1, p), "binary_cross_entropy": (index, p + 1)}.items():
+        with pytest.raises(RuntimeError, match=name):
+            compiled(*wrong)
+
+
+@pytest.mark.parametrize("classes", [lambda x: (x[:, 0] > 0).long(), lambda x: through(shift, x).argmax(-1)])
+def test_a_checked_op_is_still_padded(classes):
+    def function(x):
+        return nn.functional.one_hot(classes(x), 8) * x
+
+    compiled = graphed(function, strict=True, capture_sizes=(8,))
+    for tokens in (5, 6, 7):
+        x = rows(tokens)
+        torch.testing.assert_close(compiled(x), function(x))
+    assert graphcomp.stats(compiled).graphs == 1
+
+
+def test_a_users_cache_around_a_torch_function_is_honoured():
+    noise = functools.cache(torch.randn)
+
+    def function(x):
+        return x + noise(8).to(x.device)
+
+    with pytest.warns(graphcomp.GraphcompWarning):
+        assert_same(graphed(function, mode="none"), function, rows(3))
