@@ -25,6 +25,7 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.exists = (folder / "tokenizer.json").exists()
+        self.spell = functools.lru_cache(2**16)(self._spell)
 
     @functools.cached_property
     def _loaded(self) -> Any:
@@ -93,7 +94,7 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int]) -> str:
         return self._loaded.backend_tokenizer.decode(token_ids) if self.exists else ""
 
-    def spell(self, token: int, previous: Sequence[int]) -> bytes:
+    def _spell(self, token: int, previous: tuple[int, ...]) -> bytes:
         """The UTF-8 that `token` adds, which may be part of a character.
 
         `previous` holds the token before it, if any: SentencePiece drops the space that begins a text.
@@ -120,7 +121,7 @@ class Transcript:
         self._stop = stop
         self._prompt = prompt
         self._count = 0  # of the tokens read
-        self._previous: list[int] = []  # the last token that is not special
+        self._previous: tuple[int, ...] = ()  # the last token that is not special
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         # What may begin a stop string, and the same with `_HIDDEN` for each character of a special token.
         self._held = self._shown = ""
@@ -131,11 +132,11 @@ class Transcript:
             return
         special = self._tokenizer.special
         if self._count == 0:
-            self._previous = next(([each] for each in reversed(self._prompt) if each not in special), [])
+            self._previous = next(((each,) for each in reversed(self._prompt) if each not in special), ())
         for token in token_ids[self._count : end]:
             if token not in special:
                 self._add(self._utf8.decode(self._tokenizer.spell(token, self._previous)))
-                self._previous = [token]
+                self._previous = (token,)
             elif any(special[token] in stop for stop in self._stop):
                 self._add(special[token], hidden=True)
         self._count = end

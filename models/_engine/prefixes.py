@@ -55,6 +55,9 @@ class Pages:
         pages, request.pages = request.pages, ()
         self._pool.give_back(pages)
 
+    def check_model(self) -> None:
+        """The model may have changed. This may be called during a step, and may wait for it."""
+
     def arrive(self, *requests: Request) -> None:
         """Requests have been submitted. This may be called during a step."""
 
@@ -96,13 +99,15 @@ class SharedPages(Pages):
     def free_pages(self) -> int:
         return self._pool.free_pages + len(self._idle)
 
-    def arrive(self, *requests: Request) -> None:
+    def check_model(self) -> None:
         is_same = self._snapshot.holds() and self._fingerprint.holds()
         if self._model.is_sharded:  # a write may touch one rank's share alone, and all must share alike
             is_same = all(shard.least([is_same], self._pool.cache.device))
         if not is_same:
             self.forget()
             self._remember_model()
+
+    def arrive(self, *requests: Request) -> None:
         for request in requests:
             request.prefix = self._root
 

@@ -37,8 +37,10 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self._waiting or self._running or self._in_flight)
 
-    def submit(self, *requests: Request) -> None:
-        self.runner.check_model()
+    def submit(self, *requests: Request, model_may_have_changed: bool = True) -> None:
+        if model_may_have_changed:
+            self.runner.check_model()
+            self.pages.check_model()
         for request in requests:
             request.spare = self.runner.spare
         self.pages.arrive(*requests)

@@ -95,7 +95,7 @@ class Worker:
     def _submit(self, prompts: dict[int, list[int]], settings: Settings) -> None:
         try:
             requests = self._engine._requests(prompts.values(), settings)
-            self._scheduler.submit(*requests)
+            self._scheduler.submit(*requests, model_may_have_changed=False)  # nothing here can reach it
         except GraphcompError as error:
             self._send("failed", list(prompts), 400, str(error))
             return
