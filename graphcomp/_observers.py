@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from graphcomp._reason import Reason
 
 
-class Call(NamedTuple):
-    host: Any
+class ObservedCall(NamedTuple):
+    shared: Any
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -24,13 +24,13 @@ class Observer:
 
     wants_kernels = False  # pieces are compiled afresh too
 
-    def traced(self, call: Call, built: Any, entry: Any, miss: Reason | None) -> None:
+    def traced(self, call: ObservedCall, built: Any, entry: Any, miss: Reason | None) -> None:
         """A call became one program. `miss` is why the cache did not have it."""
 
-    def retraced(self, call: Call, reason: Reason) -> None:
+    def retraced(self, call: ObservedCall, reason: Reason) -> None:
         """No earlier trace stood for a call."""
 
-    def refused(self, call: Call, reason: Reason) -> None:
+    def refused(self, call: ObservedCall, reason: Reason) -> None:
         """A call cannot be one program. None of it has run yet."""
 
     def transformed(self, original: CodeType, code: CodeType) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
 from torch import fx
 
 from graphcomp._errors import GraphcompError
@@ -40,6 +41,10 @@ class Options:
     frozen: bool = False
     strict: bool = False
     cache_dir: str | os.PathLike[str] | None = None
+
+    def uses_graphs(self, device: torch.device) -> bool:
+        is_on = device.type == "cuda" if self.mode == "auto" else self.mode != "none"
+        return is_on and bool(self.capture_sizes)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], others: Sequence[str] = ()) -> "Options":

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from graphcomp import _clock, _observers
-from graphcomp._codegen.variants import Fusion, Variant
+from graphcomp._codegen.variant import FusionPass, Variant
 from graphcomp._errors import GraphcompError, brief
 from graphcomp._options import Options
 from graphcomp._reason import Kind, Reason
@@ -32,7 +32,7 @@ class Compilation:
     sizes: Sizes
     condition: str  # the program's own
     options: Options
-    fusion: Fusion | None
+    fusion: FusionPass | None
 
     def run(self, pieces: list[Piece]) -> list[Variant]:
         with ThreadPoolExecutor(os.cpu_count(), "graphcomp") as workers:

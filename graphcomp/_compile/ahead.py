@@ -10,7 +10,7 @@ from torch import nn
 from graphcomp import _clock
 from graphcomp._cache import facts
 from graphcomp._cache.store import store_at
-from graphcomp._compile.traces import label_of
+from graphcomp._compile.trace_cache import label_of
 from graphcomp._options import Options
 
 

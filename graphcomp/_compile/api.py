@@ -97,7 +97,7 @@ def stats(target: Any) -> Stats:
         counters, compiled = parts()
         each = [vars(part) for part in (counters.snapshot(), *map(stats, compiled))]
         return Stats(**{name: _total([part[name] for part in each]) for name in each[0]})
-    return _compiled(target).host.counters.snapshot()
+    return _compiled(target).shared.counters.snapshot()
 
 
 def _total(values: list[Any]) -> Any:
@@ -110,7 +110,7 @@ def _total(values: list[Any]) -> Any:
 
 def check_again(target: Any) -> None:
     """Make a frozen callable check its module at the next call, when it may have changed."""
-    _compiled(target).host.rechecks += 1
+    _compiled(target).shared.rechecks += 1
 
 
 class _Wrapped:

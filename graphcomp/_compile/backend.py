@@ -13,17 +13,17 @@ import torch
 from torch import Tensor, fx
 
 from graphcomp import _observers, _split_op
-from graphcomp._compile.host import NEEDS_GRADIENTS, Host, cuts_nothing
+from graphcomp._compile.shared_state import NEEDS_GRADIENTS, SharedState, cuts_nothing
 from graphcomp._errors import GraphcompError, TraceError
 from graphcomp._guards import describe
 from graphcomp._options import Options
 from graphcomp._reason import MOVE_IT, Kind, Reason
 from graphcomp._runtime.executable import Executable
-from graphcomp._runtime.replayer import Plan
+from graphcomp._runtime.replayer import CallPlan
 from graphcomp._runtime.run import active
 from graphcomp._splitting import effects
 from graphcomp._splitting.build import Built, build
-from graphcomp._splitting.split import Stretch
+from graphcomp._splitting.split import Subgraph
 from graphcomp._torch import core, dynamo, floats, symbolic
 from graphcomp._tracing import tracer
 from graphcomp._tracing.shapes import Sizes, Spec, evaluate
@@ -54,30 +54,30 @@ def backend(
                 f"Under torch.compile, Dynamo owns tracing and guards, so {name} needs graphcomp.compile."
             )
     floats.make_constant(module)
-    host = Host("torch.compile(backend='graphcomp')", parsed)
-    host.check_registered()
-    subgraph = _observed(module, inputs, parsed.split_ops)
+    shared = SharedState("torch.compile(backend='graphcomp')", parsed)
+    shared.check_registered()
+    part = _observed(module, inputs, parsed.split_ops)
     # Another of Dynamo's graphs may be cut at an op that this one lacks, so only a missed call is a fault.
-    if subgraph.built and parsed.split_ops:
-        graphs = [part.graph for part in subgraph.built.split.parts if isinstance(part, Stretch)]
-        graphs += [lowered.graph for lowered in subgraph.built.modules]
+    if part.built and parsed.split_ops:
+        graphs = [each.graph for each in part.built.split.parts if isinstance(each, Subgraph)]
+        graphs += [lowered.graph for lowered in part.built.modules]
         uncut = {effects.name_of(node) for graph in graphs for node in graph.nodes if "call" in node.op}
         for name in parsed.split_ops:
             if name.removeprefix("aten::") in uncut:
-                host.counters.fall_back(cuts_nothing(name))
-    return functools.partial(subgraph.call, host)
+                shared.counters.fall_back(cuts_nothing(name))
+    return functools.partial(part.call, shared)
 
 
-def with_graph_breaks(function: Callable[..., Any], host: Host) -> Callable[..., Any]:
+def with_graph_breaks(function: Callable[..., Any], shared: SharedState) -> Callable[..., Any]:
     """`function`, compiled between its graph breaks."""
-    compiled = dynamo.with_graph_breaks(function, _shared_backend(host.options.split_ops))
+    compiled = dynamo.with_graph_breaks(function, _shared_backend(shared.options.split_ops))
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        outer, _calling.host = getattr(_calling, "host", None), host
+        outer, _calling.shared = getattr(_calling, "shared", None), shared
         try:
             return compiled(*args, **kwargs)
         finally:
-            _calling.host = outer
+            _calling.shared = outer
 
     return call
 
@@ -87,27 +87,27 @@ def _shared_backend(split_ops: tuple[str, ...]) -> Callable[..., Any]:
     # Dynamo keeps what a backend returns for as long as the code lives, and allows few backends for one
     # function. So one serves every model, and holds nothing of any.
     def graphcomp(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        subgraph = _observed(module, inputs, split_ops)
-        return lambda *args: subgraph.call(_calling.host, *args)
+        part = _observed(module, inputs, split_ops)
+        return lambda *args: part.call(_calling.shared, *args)
 
     return graphcomp
 
 
-def _observed(module: fx.GraphModule, inputs: Sequence[Any], split_ops: Sequence[str]) -> "Subgraph":
-    subgraph = Subgraph(module, inputs, split_ops)
-    for observer in _observers.watching() if subgraph.built else ():
-        observer.built_part(subgraph.built)
-    return subgraph
+def _observed(module: fx.GraphModule, inputs: Sequence[Any], split_ops: Sequence[str]) -> "DynamoGraph":
+    part = DynamoGraph(module, inputs, split_ops)
+    for observer in _observers.watching() if part.built else ():
+        observer.built_part(part.built)
+    return part
 
 
-class Subgraph:
+class DynamoGraph:
     def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], split_ops: Sequence[str]) -> None:
         self._module = module
-        self._jobs: weakref.WeakKeyDictionary[Host, tuple[Executable, dict[Sizes, Plan]]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._executables: weakref.WeakKeyDictionary[
+            SharedState, tuple[Executable, dict[Sizes, CallPlan]]
+        ] = weakref.WeakKeyDictionary()
         self._tensors = [index for index, value in enumerate(inputs) if isinstance(value, Tensor)]
-        self._lasting = {at for at, index in enumerate(self._tensors) if _is_lasting(inputs[index])}
+        self._static = {at for at, index in enumerate(self._tensors) if _is_static(inputs[index])}
         self.built: Built | None = None
         self.problem: Reason | None = None
         try:
@@ -134,7 +134,7 @@ class Subgraph:
         sizes = [
             (index, dim)
             for at, index in enumerate(self._tensors)
-            if at not in self._lasting
+            if at not in self._static
             for dim in range(examples[index].dim())
         ]
         first = next(
@@ -158,17 +158,17 @@ class Subgraph:
                 self._results.append(("output", len(outputs)))
                 outputs.append(node)  # type: ignore[arg-type]
             else:
-                self._results.append(("size", symbols.text(example)))
+                self._results.append(("size", symbols.expr(example)))
         inputs = {nodes[index]: at for at, index in enumerate(self._tensors)}
         return Graph(
-            module, inputs, [Spec.of(tensor, symbols.text) for tensor in tensors], outputs, symbols, fake_mode
+            module, inputs, [Spec.of(tensor, symbols.expr) for tensor in tensors], outputs, symbols, fake_mode
         )
 
-    def call(self, host: Host, *args: Any) -> Any:
+    def call(self, shared: SharedState, *args: Any) -> Any:
         tensors = [args[index] for index in self._tensors]
         needs_gradients = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         if problem := NEEDS_GRADIENTS if needs_gradients else self.problem:
-            host.counters.fall_back(problem)
+            shared.counters.fall_back(problem)
             return self._module(*args)
         sizes = tuple(
             1 if at is None else args[at[0]] if at[1] is None else args[at[0]].shape[at[1]]
@@ -178,24 +178,24 @@ class Subgraph:
         if ambient is None or active.run or min(sizes) < 1:
             return self._module(*args)
 
-        if host not in self._jobs:
-            self._jobs[host] = host.executable(self._program, len(tensors)), {}
-            self._jobs[host][0].bind([], has_moved=False)
-        job, plans = self._jobs[host]
-        if job.writes and not job.expects_sharing(tensors):
+        if shared not in self._executables:
+            self._executables[shared] = shared.executable(self._program, len(tensors)), {}
+            self._executables[shared][0].bind([], has_moved=False)
+        executable, plans = self._executables[shared]
+        if executable.writes and not executable.expects_sharing(tensors):
             return self._module(*args)
         if sizes not in plans:
             if len(plans) >= MAX_PLANS:
                 plans.clear()
-            plans[sizes] = host.replayer.plan(job, sizes, self._lasting)
+            plans[sizes] = shared.replayer.plan(executable, sizes, self._static)
             # One call of the user's may run this part many times, and keep each result.
             plans[sizes].copies_outputs = True
-        outputs = host.execute(plans[sizes], tensors, bool(ambient[0]))
+        outputs = shared.execute(plans[sizes], tensors, bool(ambient[0]))
         return tuple(
             args[value] if kind == "input" else outputs[value] if kind == "output" else evaluate(value, sizes)
             for kind, value in self._results
         )
 
 
-def _is_lasting(tensor: Tensor) -> bool:
+def _is_static(tensor: Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or dynamo.is_static(tensor)

@@ -13,22 +13,22 @@ from torch import nn
 from graphcomp import _clock, _observers
 from graphcomp._cache.store import in_use
 from graphcomp._compile import warmup
-from graphcomp._compile.host import NEEDS_GRADIENTS, Host
-from graphcomp._compile.traced import Match
-from graphcomp._compile.traces import Traces
+from graphcomp._compile.bound_trace import Match
+from graphcomp._compile.shared_state import NEEDS_GRADIENTS, SharedState
+from graphcomp._compile.trace_cache import TraceCache
 from graphcomp._compile.untraced import Untraced
 from graphcomp._errors import FirstUseError, GraphcompError, TraceError
 from graphcomp._guards import describe
 from graphcomp._options import Options
 from graphcomp._reason import Kind, Reason
-from graphcomp._runtime.probes import Probes
+from graphcomp._runtime.captured_reads import CapturedReads
 from graphcomp._runtime.run import Run, active
 from graphcomp._torch import core, patching
 from graphcomp._tracing import dims
 
 _OBSERVED = Reason(Kind.EAGER, "a torch mode, a transform or a global module hook must see every op")
 
-_NO_RUN = Run(torch.device("cpu"), 0, 0, Probes())
+_NO_RUN = Run(torch.device("cpu"), 0, 0, CapturedReads())
 
 
 @contextlib.contextmanager
@@ -59,10 +59,10 @@ class Compiled:
             else getattr(self.function, "__qualname__", "callable")
         )
         self.generation = object()
-        self.host = Host(name, self.options)
-        self._traces = Traces(self.function, self.module, self.host)
+        self.shared = SharedState(name, self.options)
+        self._traces = TraceCache(self.function, self.module, self.shared)
         self._untraced = (
-            None if self.options.compiler else Untraced(self.function, self.host, self._is_traced)
+            None if self.options.compiler else Untraced(self.function, self.shared, self._is_traced)
         )
         self._is_disabled = _is_disabled() or (not self.options.compiler and self.options.mode == "none")
         self._broken: dict[Any, Reason] = {}  # why, for each form of call that has a graph break
@@ -78,7 +78,7 @@ class Compiled:
         """Make the call, or else do `action`, such as `warm_up`, with its arguments."""
         if kwargs:
             args, kwargs = self._by_position(args, kwargs)
-        outer, in_use.store = in_use.store, self.host.recipe.store
+        outer, in_use.store = in_use.store, self.shared.codegen.store
         try:
             return (action or self._call)(args, kwargs)
         finally:
@@ -95,10 +95,10 @@ class Compiled:
         known = self._traces.find(args, kwargs, ambient)
         match = known or self._new_match(args, kwargs, ambient)
         if type(match) is not Match:
-            return self._fall_back(match, args, kwargs)
+            return self._fall_back(match, args, kwargs)  # type: ignore[arg-type]
         if torch.is_grad_enabled() and match.traced.needs_gradients(match.tensors):
             return self._fall_back(NEEDS_GRADIENTS, args, kwargs)
-        outputs = self.host.execute(match.plan, match.tensors, bool(ambient[0]))
+        outputs = self.shared.execute(match.plan, match.tensors, bool(ambient[0]))
         if known is None and (change := self._traces.changed_by_ops(match, args, kwargs)):
             raise GraphcompError(
                 f"A split op changed a value that the compiled code reads: {change.cause}. "
@@ -115,24 +115,26 @@ class Compiled:
         with torch.no_grad(), _clock.without_collection():
             if untraced := self._untraced:
                 warmup.untraced(
-                    example, self.host, functools.partial(untraced.call, ambient=ambient, warm_up=True)
+                    example, self.shared, functools.partial(untraced.call, ambient=ambient, warm_up=True)
                 )
             else:
-                warmup.traced(example, self.host, functools.partial(self._match_or_warn, ambient=ambient))
+                warmup.traced(example, self.shared, functools.partial(self._match_or_warn, ambient=ambient))
 
     def compile_for(self, tokens: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         ambient = core.ambient_state()
         if ambient is None or self._is_disabled or self._untraced:
             return
         match = self._traces.find(args, kwargs, ambient) or self._new_match(args, kwargs, ambient)
-        if isinstance(match, Match) and match.traced.job.allows(sizes := (tokens, *match.plan.sizes[1:])):
-            plan = self.host.replayer.plan(match.traced.job, sizes, ())
-            plan.job.compile(plan.padded or sizes)
+        if isinstance(match, Match) and match.traced.executable.allows(
+            sizes := (tokens, *match.plan.sizes[1:])
+        ):
+            plan = self.shared.replayer.plan(match.traced.executable, sizes, ())
+            plan.target.compile(plan.padded or sizes)
 
     def _match_or_warn(self, args: tuple[Any, ...], kwargs: dict[str, Any], ambient: Any) -> Match | None:
         match = self._traces.find(args, kwargs, ambient) or self._new_match(args, kwargs, ambient)
         if isinstance(match, Reason):
-            self.host.counters.fall_back(match)
+            self.shared.counters.fall_back(match)
         return match if isinstance(match, Match) else None
 
     def _by_position(
@@ -163,12 +165,10 @@ class Compiled:
                     is_unchanged = traced.is_unchanged()
                     outer.checks[id(self), traced] = lambda: self.generation is generation and is_unchanged()
                 return traced.result(
-                    match, self.host.execute(match.plan, match.tensors, bool(traced.ambient[0]), outer)
+                    match, self.shared.execute(match.plan, match.tensors, bool(traced.ambient[0]), outer)
                 )
         if match:
-            cause = (
-                f"it calls {self.host.counters.name}, which cannot be checked before a replay: {match.cause}"
-            )
+            cause = f"it calls {self.shared.counters.name}, which a replay cannot check: {match.cause}"
             outer.refuse(cause, match.fix, match.place)
         return self.function(*args, **kwargs)
 
@@ -199,13 +199,15 @@ class Compiled:
             if not isinstance(error, TraceError):
                 raise
             for observer in _observers.watching():
-                observer.refused(_observers.Call(self.host, self.function, args, kwargs), error.reason)
+                observer.refused(
+                    _observers.ObservedCall(self.shared, self.function, args, kwargs), error.reason
+                )
             if isinstance(error, FirstUseError):
                 self._first_uses.add(error.reason)
             return error.reason
 
     def _fall_back(self, reason: Reason | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        counters = self.host.counters
+        counters = self.shared.counters
         if reason is None or reason.kind is not Kind.BREAK:
             if reason is not None:
                 counters.fall_back(reason)
@@ -217,7 +219,7 @@ class Compiled:
             if self._with_breaks is None:
                 from graphcomp._compile.backend import with_graph_breaks
 
-                self._with_breaks = with_graph_breaks(self.function, self.host)
+                self._with_breaks = with_graph_breaks(self.function, self.shared)
             # One warning has said that this call is slow, and why.
             with counters.without_warnings():
                 return self._with_breaks(*args, **kwargs)

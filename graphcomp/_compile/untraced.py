@@ -1,6 +1,6 @@
 """Graphs without tracing (`compiler=None`): record whatever the Python code launches.
 
-With no graph to read, a call is told apart by its arguments, and by a survey of the module's attributes.
+With no graph to read, a call is told apart by its arguments, and by a observe of the module's attributes.
 The first call of each kind runs as it is, to see which split ops it meets and what it writes.
 """
 
@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from graphcomp import _tree
-from graphcomp._compile.host import NEEDS_GRADIENTS, Host
+from graphcomp._compile.shared_state import NEEDS_GRADIENTS, SharedState
 from graphcomp._guards import describe
-from graphcomp._guards.snapshot import Survey
+from graphcomp._guards.snapshot import StateGuards
 from graphcomp._reason import MOVE_IT, Kind, Reason
-from graphcomp._runtime.job import Input, Job
-from graphcomp._runtime.replayer import Plan
+from graphcomp._runtime.recordable import Input, Recordable
+from graphcomp._runtime.replayer import CallPlan
 from graphcomp._runtime.run import Run
 from graphcomp._torch import core
 from graphcomp._tracing import dims
@@ -30,7 +30,7 @@ def _is_tensor(value: Any) -> bool:
     return isinstance(value, Tensor)
 
 
-class _Kind(Job):
+class _UntracedCall(Recordable):
     """Calls that differ only in their tensors' values and token count."""
 
     def __init__(
@@ -39,11 +39,11 @@ class _Kind(Job):
         arguments: _tree.Tree,
         leaves: list[Any],
         token_dims: list[int | None],
-        host: Host,
+        shared: SharedState,
     ) -> None:
         tensors = list(filter(_is_tensor, leaves))
         super().__init__(torch.device("cpu"), [])
-        self._function, self._arguments, self._host = function, arguments, host
+        self._function, self._arguments, self._shared = function, arguments, shared
         self._leaves = [Tensor if _is_tensor(leaf) else leaf for leaf in leaves]
         self._layouts, self._dims = list(map(Layout.of, tensors)), token_dims
         self._is_contiguous = all(
@@ -51,12 +51,12 @@ class _Kind(Job):
         )
         self._written: set[int] = set()
         self.checks: dict[Any, Callable[[], bool]] = {}
-        self.is_surveyed = False
+        self.is_observed = False
 
-    def survey(self, tensors: Sequence[Tensor], call: Callable[[], Any], tokens: int, dry: bool) -> Any:
+    def observe(self, tensors: Sequence[Tensor], call: Callable[[], Any], tokens: int, dry: bool) -> Any:
         with (
-            Run(self.device, tokens, tokens, self.probes, dry=dry) as run,
-            run.untraced(self._host.options.split_ops, 0),
+            Run(self.device, tokens, tokens, self.reads, dry=dry) as run,
+            run.untraced(self._shared.options.split_ops, 0),
         ):
             result = call()
         outputs: list[Any] = []
@@ -67,7 +67,7 @@ class _Kind(Job):
         self.set_ops(list(run.ops))
         self.checks, self.uncapturable, self.writes = run.checks, run.obstacle, bool(self._written)
         self.checks |= {op: op.is_current for op in self.ops if op.library}
-        self.is_surveyed = True
+        self.is_observed = True
         return result
 
     def run(self, tensors: Sequence[Tensor], sizes: Sizes, run: Run | None = None) -> list[Tensor]:
@@ -78,7 +78,7 @@ class _Kind(Job):
         if run is None:
             raise _RunAsGiven
         with run.untraced(
-            self._host.options.split_ops, next((dim for dim in self._dims if dim is not None), 0)
+            self._shared.options.split_ops, next((dim for dim in self._dims if dim is not None), 0)
         ):
             result = self._function(*args, **kwargs)
         outputs: list[Any] = []
@@ -100,7 +100,7 @@ class _Kind(Job):
         return _tree.unflatten(form, (next(given) if leaf is Tensor else leaf for leaf in leaves))
 
     def allows(self, sizes: Sizes) -> bool:
-        return self._host.options.padding == "assume" and self._is_contiguous
+        return self._shared.options.padding == "assume" and self._is_contiguous
 
     def inputs(self, sizes: Sizes) -> list[Input]:
         inputs = []
@@ -128,59 +128,59 @@ class _RunAsGiven(Exception):
 
 class Untraced:
     def __init__(
-        self, function: Callable[..., Any], host: Host, is_traced: Callable[[nn.Module], bool]
+        self, function: Callable[..., Any], shared: SharedState, is_traced: Callable[[nn.Module], bool]
     ) -> None:
-        self._function, self._host, self._is_traced = function, host, is_traced
-        self._kinds: dict[Any, _Kind] = {}
-        self._plans: dict[Any, Plan] = {}
-        self._epoch = host.epoch
-        self._state: Survey | None = None
-        self._changes = 0  # surveys in a row that changed Python objects
+        self._function, self._shared, self._is_traced = function, shared, is_traced
+        self._kinds: dict[Any, _UntracedCall] = {}
+        self._plans: dict[Any, CallPlan] = {}
+        self._epoch = shared.epoch
+        self._state: StateGuards | None = None
+        self._changes = 0  # first calls in a row that changed Python objects
         self._side_effect: Reason | None = None
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], ambient: Any, warm_up: bool = False) -> Any:
-        host, leaves = self._host, list[Any]()
+        shared, leaves = self._shared, list[Any]()
         if self._side_effect:
-            host.counters.fall_back(self._side_effect)
+            shared.counters.fall_back(self._side_effect)
             return None if warm_up else self._function(*args, **kwargs)
         arguments = _tree.flatten((args, kwargs), leaves, _is_tensor)
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         if self._state is None or not (
-            (host.options.frozen and self._epoch == host.epoch) or self._state.holds()
+            (shared.options.frozen and self._epoch == shared.epoch) or self._state.holds()
         ):
             # Something has changed, and with no trace there is no telling whether it matters.
-            self._state = Survey(self._function, self._is_traced)
+            self._state = StateGuards(self._function, self._is_traced)
             self._kinds, self._plans = {}, {}
-        self._epoch = host.epoch
+        self._epoch = shared.epoch
         if torch.is_grad_enabled():
             if any(tensor.requires_grad for tensor in (*tensors, *self._state.tensors)):
-                if host.replayer.uses_graphs(self._device(tensors)):
-                    host.counters.fall_back(NEEDS_GRADIENTS)
+                if shared.options.uses_graphs(self._device(tensors)):
+                    shared.counters.fall_back(NEEDS_GRADIENTS)
                 return self._function(*args, **kwargs)
             with torch.no_grad():
                 return self.call(args, kwargs, ambient, warm_up)
 
         signature = (arguments, ambient, *map(_signature, leaves))
         plan = self._plans.get(signature)
-        if plan is not None and not all(check() for check in plan.job.checks.values()):  # type: ignore[attr-defined]
+        if plan is not None and not all(check() for check in plan.target.checks.values()):  # type: ignore[attr-defined]
             self._kinds, self._plans, plan = {}, {}, None
         if plan is None:
             kind, tokens = self._kind(args, kwargs, arguments, leaves, ambient)
             if kind is None:
                 return None if warm_up else self._function(*args, **kwargs)
-            if not kind.is_surveyed:
-                result = self._survey(kind, args, kwargs, tokens, dry=warm_up)
+            if not kind.is_observed:
+                result = self._observe(kind, args, kwargs, tokens, dry=warm_up)
                 if not warm_up:
                     return result
-            host.check_cuts(kind)
+            shared.check_cuts(kind)
             if len(self._plans) >= MAX_PLANS:
                 self._plans = {}
-            lasting = [index for index, tensor in enumerate(tensors) if isinstance(tensor, nn.Parameter)]
-            plan = self._plans[signature] = host.replayer.plan(kind, (tokens,), lasting)
+            static = [index for index, tensor in enumerate(tensors) if isinstance(tensor, nn.Parameter)]
+            plan = self._plans[signature] = shared.replayer.plan(kind, (tokens,), static)
         if warm_up:
-            return host.replayer.warm_up(plan, tensors)
+            return shared.replayer.warm_up(plan, tensors)
         try:
-            return plan.job.result(host.replayer.call(plan, tensors))  # type: ignore[attr-defined]
+            return plan.target.result(shared.replayer.call(plan, tensors))  # type: ignore[attr-defined]
         except _RunAsGiven:
             return self._function(*args, **kwargs)
 
@@ -195,22 +195,22 @@ class Untraced:
         arguments: _tree.Tree,
         leaves: list[Any],
         ambient: Any,
-    ) -> tuple[_Kind | None, int]:
-        host, tensors = self._host, list(filter(_is_tensor, leaves))
+    ) -> tuple[_UntracedCall | None, int]:
+        shared, tensors = self._shared, list(filter(_is_tensor, leaves))
         device = self._device(tensors)
-        if not host.replayer.uses_graphs(device):
+        if not shared.options.uses_graphs(device):
             return None, 0
         if odd := [tensor for tensor in tensors if not describe.is_plain(tensor)]:
             cause = f"it takes {describe.describe(odd[0])}"
-            host.counters.fall_back(Reason(Kind.NO_GRAPHS, cause, "Pass plain tensors."))
+            shared.counters.fall_back(Reason(Kind.NO_GRAPHS, cause, "Pass plain tensors."))
             return None, 0
-        chosen, _ = dims.choose(self._function, args, kwargs, None, host.options, {})
+        chosen, _ = dims.choose(self._function, args, kwargs, None, shared.options, {})
         found = {
             id(tensor): dim
             for tensor, dim in (*(d for d in chosen.guessed if d[1] == 0), *next(iter(chosen.named), []))
         }
         token_dims = [found.get(id(tensor)) for tensor in tensors]
-        if not 0 < chosen.tokens <= host.options.capture_sizes[-1]:
+        if not 0 < chosen.tokens <= shared.options.capture_sizes[-1]:
             return None, 0
 
         def but_for_tokens(leaf: Any) -> Any:
@@ -222,15 +222,15 @@ class Untraced:
         if key not in self._kinds:
             if len(self._kinds) >= MAX_KINDS:
                 cause = f"this kind of call is new, and it has seen {MAX_KINDS} others"
-                host.counters.fall_back(Reason(Kind.NO_GRAPHS, cause, "Pass what changes as a tensor."))
+                shared.counters.fall_back(Reason(Kind.NO_GRAPHS, cause, "Pass what changes as a tensor."))
                 return None, 0
-            self._kinds[key] = _Kind(self._function, arguments, leaves, token_dims, host)
+            self._kinds[key] = _UntracedCall(self._function, arguments, leaves, token_dims, shared)
             self._kinds[key].device = device
             self._kinds[key].state = self._state.tensors if self._state else []
         return self._kinds[key], chosen.tokens
 
-    def _survey(
-        self, kind: _Kind, args: tuple[Any, ...], kwargs: dict[str, Any], tokens: int, dry: bool
+    def _observe(
+        self, kind: _UntracedCall, args: tuple[Any, ...], kwargs: dict[str, Any], tokens: int, dry: bool
     ) -> Any:
         def contents() -> tuple[Any, ...]:
             leaves: list[Any] = []
@@ -238,7 +238,7 @@ class Untraced:
 
         form, leaves = contents()
         with torch.random.fork_rng([kind.device] if kind.device.type == "cuda" else [], enabled=dry):
-            result = kind.survey(
+            result = kind.observe(
                 list(filter(_is_tensor, leaves)), lambda: self._function(*args, **kwargs), tokens, dry
             )
         after, changed = contents(), None

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from graphcomp import _context, _tree
-from graphcomp._compile.host import Host
-from graphcomp._compile.traced import Match
+from graphcomp._compile.bound_trace import Match
+from graphcomp._compile.shared_state import SharedState
 from graphcomp._errors import GraphcompError
 from graphcomp._torch import core
 from graphcomp._tracing import dims
@@ -22,53 +22,53 @@ class Example(NamedTuple):
     dims: dims.Dims
 
 
-def untraced(example: Example, host: Host, record: Callable[..., Any]) -> None:
+def untraced(example: Example, shared: SharedState, record: Callable[..., Any]) -> None:
     record(example.args, example.kwargs)
     rows = [*example.dims.token_dims, *(dim for dim in example.dims.guessed if dim[1] == 0)]
-    if rows and host.options.padding == "assume":
-        _each_bucket(example, rows, host, lambda call, size: record(*call))
+    if rows and shared.options.padding == "assume":
+        _each_bucket(example, rows, shared, lambda call, size: record(*call))
 
 
-def traced(example: Example, host: Host, find: Callable[..., Match | None]) -> None:
+def traced(example: Example, shared: SharedState, find: Callable[..., Match | None]) -> None:
     def record(match: Match) -> None:
         with core.only_autocast(()):
             # Zeros stand in for what the split ops give, and on a GPU a bad index ends the process.
-            if match.traced.job.program.needs_results and padding != "assume":
-                match.plan.job.compile(match.plan.sizes)
+            if match.traced.executable.program.needs_results and padding != "assume":
+                match.plan.target.compile(match.plan.sizes)
             else:
-                host.replayer.warm_up(match.plan, match.tensors)
+                shared.replayer.warm_up(match.plan, match.tensors)
 
     def visit(call: Call, size: int) -> bool:
         found = None
         if size <= example.dims.tokens:
             found = find(*call)
         else:  # the code may not take so many tokens, and then no call will bring them
-            with contextlib.suppress(GraphcompError), host.counters.without_warnings():
+            with contextlib.suppress(GraphcompError), shared.counters.without_warnings():
                 found = find(*call)
-        if found and (size <= example.dims.tokens or found.traced.job.allows(found.plan.sizes)):
+        if found and (size <= example.dims.tokens or found.traced.executable.allows(found.plan.sizes)):
             record(found)
         # If the code fixes the token count, every size would cost a trace.
-        return found is not None and f"(s[0] == {size})" in found.traced.job.program.condition
+        return found is not None and f"(s[0] == {size})" in found.traced.executable.program.condition
 
     if (match := find(example.args, example.kwargs)) is None:
         return
-    job, padding = match.traced.job, host.options.padding
-    if not host.replayer.uses_graphs(job.device):
-        for size in host.options.capture_sizes:
-            if job.allows(sizes := (size, *match.plan.sizes[1:])):
-                job.compile(sizes)
-    elif padding == "assume" or (padding == "auto" and not job.unpaddable):
-        specs = zip(match.tensors, job.program.specs, strict=False)
+    executable, padding = match.traced.executable, shared.options.padding
+    if not shared.options.uses_graphs(executable.device):
+        for size in shared.options.capture_sizes:
+            if executable.allows(sizes := (size, *match.plan.sizes[1:])):
+                executable.compile(sizes)
+    elif padding == "assume" or (padding == "auto" and not executable.unpaddable):
+        specs = zip(match.tensors, executable.program.specs, strict=False)
         rows = [(tensor, spec.token_dim) for tensor, spec in specs if spec.token_dim is not None]
-        _each_bucket(example, [*example.dims.token_dims, *rows], host, visit)
+        _each_bucket(example, [*example.dims.token_dims, *rows], shared, visit)
     record(match)
 
 
 def _each_bucket(
-    example: Example, rows: Sequence[dims.Dim], host: Host, visit: Callable[[Call, int], Any]
+    example: Example, rows: Sequence[dims.Dim], shared: SharedState, visit: Callable[[Call, int], Any]
 ) -> None:
     """Visit the buckets until told to stop. The largest is first, so that the rest reuse its memory."""
-    for size in reversed(host.options.capture_sizes):
+    for size in reversed(shared.options.capture_sizes):
         # An op may refuse to prepare for fewer tokens than the example's batch has.
         refusals = (GraphcompError,) if size < example.dims.tokens else ()
         with contextlib.suppress(*refusals), _resized(example, rows, size) as call:

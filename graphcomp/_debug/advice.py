@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from graphcomp._debug.report import BREAK, EAGER, HAZARD
+from graphcomp._debug.findings import BREAK, EAGER, HAZARD
 from graphcomp._reason import MOVE_IT
 
 

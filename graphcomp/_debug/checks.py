@@ -7,9 +7,9 @@ import torch
 from torch import fx
 
 from graphcomp import _lines
-from graphcomp._compile.host import Host
+from graphcomp._compile.shared_state import SharedState
 from graphcomp._debug import sites
-from graphcomp._debug.report import HAZARD, PINNED
+from graphcomp._debug.findings import HAZARD, PINNED
 from graphcomp._debug.sites import Findings, Stack
 from graphcomp._reason import Reason, unpaddable
 from graphcomp._runtime.executable import Executable
@@ -18,24 +18,24 @@ from graphcomp._splitting.build import Built
 from graphcomp._tracing.shapes import Spec
 
 
-def check(built: Built, host: Host, findings: Findings) -> Executable:
-    """Add the findings, and give the job that the runtime would make of the program."""
-    job, options = Executable(built.program, built.program.input_count, host.recipe), host.options
-    job.bind([], has_moved=False)
+def check(built: Built, shared: SharedState, findings: Findings) -> Executable:
+    """Add the findings, and give the executable that the runtime would make of the program."""
+    executable, options = Executable(built.program, built.program.input_count, shared.codegen), shared.options
+    executable.bind([], has_moved=False)
     if options.mode == "none" or not options.capture_sizes:
-        return job
+        return executable
 
     for node, cause, fix in _host_tensors(built.graph.module):
         findings.add(HAZARD, _lines.stack_of(node), cause, fix)
     for module in built.modules:
-        for node, reason in effects.capture_hazards(module, job.device):
+        for node, reason in effects.capture_hazards(module, executable.device):
             findings.add_reason(reason, _lines.stack_of(node))
-    if job.uncapturable:
-        findings.add_reason(job.uncapturable, start_of(built.graph.module))
-    if job.unpaddable and options.padding == "auto":
-        for reason, stack in [*_unpaddable(built), (job.unpaddable, start_of(built.graph.module))]:
+    if executable.uncapturable:
+        findings.add_reason(executable.uncapturable, start_of(built.graph.module))
+    if executable.unpaddable and options.padding == "auto":
+        for reason, stack in [*_unpaddable(built), (executable.unpaddable, start_of(built.graph.module))]:
             findings.add_reason(reason, stack)
-    return job
+    return executable
 
 
 def add_pin(findings: Findings, stack: Stack, tokens: int) -> None:
@@ -53,11 +53,11 @@ def start_of(module: fx.GraphModule) -> Stack:
 
 
 def _unpaddable(built: Built) -> Iterator[tuple[Reason, Stack]]:
-    text = built.graph.symbols.text
+    expr = built.graph.symbols.expr
     for module in built.modules:
-        for node, problem in padding.problems(module, text):
+        for node, problem in padding.problems(module, expr):
             # An odd shape is the fault of the op that made it, and not of all that go on to use it.
-            if all(Spec.of(tensor, text).is_rows for tensor in effects.tensors_of((node.args, node.kwargs))):
+            if all(Spec.of(tensor, expr).is_rows for tensor in effects.tensors_of((node.args, node.kwargs))):
                 yield unpaddable(f"`{effects.name_of(node)}` {problem}"), _lines.stack_of(node)
 
 

@@ -16,9 +16,9 @@ from typing import Any
 
 from torch import fx
 
-from graphcomp._codegen.variants import Variant
+from graphcomp._codegen.variant import Variant
 from graphcomp._errors import brief
-from graphcomp._observers import Call, Observer
+from graphcomp._observers import ObservedCall, Observer
 from graphcomp._reason import Reason
 from graphcomp._runtime.counters import logger
 from graphcomp._splitting.build import Built
@@ -45,14 +45,16 @@ class Dump(Observer):
         self._folder, self._has_warned = folder, False
         self._names: dict[str, str] = {}  # of pieces, by their source
 
-    def traced(self, call: Call, built: Built, entry: Any, miss: Reason | None) -> None:
-        self._program(call.host.counters.name, built)
+    def traced(self, call: ObservedCall, built: Built, entry: Any, miss: Reason | None) -> None:
+        self._program(call.shared.counters.name, built)
 
     def built_part(self, built: Built) -> None:
         self._program("part", built)
 
-    def refused(self, call: Call, reason: Reason) -> None:
-        self._write(f"{call.host.counters.name}-refused.txt", "why it is not one graph", lambda: str(reason))
+    def refused(self, call: ObservedCall, reason: Reason) -> None:
+        self._write(
+            f"{call.shared.counters.name}-refused.txt", "why it is not one graph", lambda: str(reason)
+        )
 
     def transformed(self, original: CodeType, code: CodeType) -> None:
         name = original.co_name.strip("_")
@@ -145,7 +147,7 @@ def _listing(program: Program) -> str:
             rows.append(f"    {target}piece{step.piece}(s, {names(step.inputs)})")
         else:
             leaves = (
-                f"t{leaf.index}" if isinstance(leaf, Slot) else getattr(leaf, "text", repr(leaf))
+                f"t{leaf.index}" if isinstance(leaf, Slot) else getattr(leaf, "expr", repr(leaf))
                 for leaf in step.call.leaves
             )
             rows.append(f"    {target}torch.ops.{step.call.op}({', '.join(leaves)})  # {step.place or ''}")

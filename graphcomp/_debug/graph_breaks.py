@@ -14,20 +14,20 @@ from torch import Tensor, fx
 from torch.utils.weak import WeakIdKeyDictionary
 
 from graphcomp import _context, _lines, _observers
-from graphcomp._compile.backend import Subgraph
+from graphcomp._compile.backend import DynamoGraph
 from graphcomp._compile.compiled import uncompiled
 from graphcomp._debug import advice, checks, timing
-from graphcomp._debug.report import BREAK, EAGER
+from graphcomp._debug.findings import BREAK, EAGER
 from graphcomp._debug.sites import Findings, Stack
-from graphcomp._debug.state import Snapshot
-from graphcomp._observers import Call
+from graphcomp._debug.state import SavedState
+from graphcomp._observers import ObservedCall
 from graphcomp._splitting.build import Built
 from graphcomp._torch import debugging, dynamo, symbolic
 from graphcomp._tracing import dims
 
 
-class Survey(debugging.Listener):
-    def __init__(self, call: Call, findings: Findings, *, pads: bool, owns_python: bool) -> None:
+class BreakSearch(debugging.Listener):
+    def __init__(self, call: ObservedCall, findings: Findings, *, pads: bool, owns_python: bool) -> None:
         """`owns_python` is for `graphcomp.compile`, whose replays run none of the call's Python."""
         self.parts: list[tuple[Built, float]] = []  # as they ran, with their seconds
         self.has_obstacle = False  # to being one graph
@@ -43,20 +43,20 @@ class Survey(debugging.Listener):
         self._later.root = findings.root
         self._dims = dims.Dims([], [])
         if pads:
-            context, options = _context.current.get(), call.host.options
+            context, options = _context.current.get(), call.shared.options
             self._dims, _ = dims.choose(call.function, call.args, call.kwargs, context, options, {})
 
     def run(self) -> None:
-        call, snapshot = self._call, Snapshot(self._call)
-        self._known.update((tensor, True) for tensor in snapshot.tensors)
-        with snapshot.undone(), contextlib.ExitStack() as stack:
+        call, saved = self._call, SavedState(self._call)
+        self._known.update((tensor, True) for tensor in saved.tensors)
+        with saved.undone(), contextlib.ExitStack() as stack:
             for context in (
                 torch.no_grad(),
                 uncompiled(),
                 contextlib.redirect_stdout(io.StringIO()),
                 warnings.catch_warnings(action="ignore"),
                 debugging.listening(self),
-                debugging.surveying(self._guess_token_dims),
+                debugging.resuming_in_loops(self._guess_token_dims),
                 dynamo.marked(self._dims.all),
                 symbolic.size_one_stays_symbolic(),
                 _context.pin() if self._owns_python else contextlib.nullcontext(),
@@ -64,11 +64,11 @@ class Survey(debugging.Listener):
                 stack.enter_context(context)  # type: ignore[arg-type]
             try:
                 # A store is one finding, at its own line, and not one more at each op after it.
-                surveyed = dynamo.with_graph_breaks(call.function, self._backend, is_survey=True)
-                surveyed(*call.args, **call.kwargs)
+                searched = dynamo.with_graph_breaks(call.function, self._backend, for_explain=True)
+                searched(*call.args, **call.kwargs)
             except Exception as error:  # the call's own, or Dynamo's: only an eager run can tell
                 self.error = error
-            changes = [where for where, *change in self._mutations if snapshot.has_changed(*change)]
+            changes = [where for where, *change in self._mutations if saved.has_changed(*change)]
 
         for site, (where, (kind, cause, fix)) in self._breaks.items():
             self._findings.add(kind, where, cause + self._effects.get(site, ""), fix)
@@ -106,17 +106,17 @@ class Survey(debugging.Listener):
         self._mutations.append((stack, target, attribute))
 
     def _backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        host, was_pinned, self._is_pinned = self._call.host, self._is_pinned, False
+        shared, was_pinned, self._is_pinned = self._call.shared, self._is_pinned, False
         examples: list[Any] = [node.meta.get("example_value") for node in module.graph.output_node().args[0]]  # type: ignore[union-attr]
-        subgraph = Subgraph(module, inputs, host.options.split_ops)
+        part = DynamoGraph(module, inputs, shared.options.split_ops)
         is_symbolic = not was_pinned and any(isinstance(value, torch.SymInt) for value in inputs)
-        if built := subgraph.built:
-            checks.check(built, host, self._later)
+        if built := part.built:
+            checks.check(built, shared, self._later)
             for observer in _observers.watching():
                 observer.built_part(built)
-        elif self._dims.named and subgraph.problem:
-            self.has_obstacle = self.has_obstacle or bool(subgraph.problem.place)
-            self._later.add_reason(subgraph.problem, checks.start_of(module))
+        elif self._dims.named and part.problem:
+            self.has_obstacle = self.has_obstacle or bool(part.problem.place)
+            self._later.add_reason(part.problem, checks.start_of(module))
 
         def run(*args: Any) -> Any:
             outputs, seconds = timing.timed(lambda: module(*args))

@@ -14,15 +14,16 @@ from torch import nn
 
 from graphcomp import _clock, _observers
 from graphcomp._compile import api
+from graphcomp._compile.bound_trace import Entry, changed
 from graphcomp._compile.compiled import uncompiled
-from graphcomp._compile.traced import Entry, changed
 from graphcomp._debug import advice, checks, outline, sites, subject, timing
-from graphcomp._debug.graph_breaks import Survey
-from graphcomp._debug.report import BREAK, EAGER, HAZARD, PINNED, Outline, Report
+from graphcomp._debug.findings import BREAK, EAGER, HAZARD, PINNED, Outline
+from graphcomp._debug.graph_breaks import BreakSearch
+from graphcomp._debug.report import Report
 from graphcomp._debug.sites import Findings, Stack
-from graphcomp._debug.state import Snapshot, TooMuchState
+from graphcomp._debug.state import SavedState, TooMuchState
 from graphcomp._errors import TraceError, brief
-from graphcomp._observers import Call
+from graphcomp._observers import ObservedCall
 from graphcomp._reason import Kind, Reason
 from graphcomp._splitting.build import Built
 from graphcomp._torch import debugging
@@ -46,57 +47,57 @@ class Inspector(_observers.Observer, debugging.Listener):
         notes = self._notes or ([] if self._outlines or self.findings else ["Nothing was traced."])
         return Report(list(self.findings), title, list(self._outlines.values()), list(dict.fromkeys(notes)))
 
-    def survey(self, call: Call, *, pads: bool, owns_python: bool) -> Survey:
-        self.findings.root, name = subject.module_of(call.function), call.host.counters.name
-        survey = Survey(call, self.findings, pads=pads, owns_python=owns_python)
+    def search(self, call: ObservedCall, *, pads: bool, owns_python: bool) -> BreakSearch:
+        self.findings.root, name = subject.module_of(call.function), call.shared.counters.name
+        search = BreakSearch(call, self.findings, pads=pads, owns_python=owns_python)
         try:
-            survey.run()
+            search.run()
         except TooMuchState as error:
             self._notes.append(f"{name} was not searched for more breaks. {error}")
-        if survey.error:
-            self._notes.append(f"The search of {name} stopped early, at {brief(survey.error)}")
-        self._outlines.setdefault(call.host, outline.of_parts(name, survey.parts))
-        return survey
+        if search.error:
+            self._notes.append(f"The search of {name} stopped early, at {brief(search.error)}")
+        self._outlines.setdefault(call.shared, outline.of_parts(name, search.parts))
+        return search
 
     # What the compiler tells.
 
-    def traced(self, call: Call, built: Built, entry: Entry, miss: Reason | None) -> None:
-        if self._only not in (None, call.host):
+    def traced(self, call: ObservedCall, built: Built, entry: Entry, miss: Reason | None) -> None:
+        if self._only not in (None, call.shared):
             return
         self.findings.root, pins, self._pins = subject.module_of(call.function), self._pins, []
         symbols = built.graph.symbols
-        if isinstance(tokens := symbols.text(symbols.values[0]), int) and entry.trace.origins[0]:
+        if isinstance(tokens := symbols.expr(symbols.values[0]), int) and entry.trace.origins[0]:
             for stack in [stack for stack, size in pins if size == tokens][:1]:
                 checks.add_pin(self.findings, stack, tokens)
-        job = checks.check(built, call.host, self.findings)
+        executable = checks.check(built, call.shared, self.findings)
         if miss and miss.kind is Kind.UNSTORABLE:
             self.findings.add_reason(miss, sites.of_function(call.function))
-        if call.host not in self._outlines:
-            shown = outline.of_program(call.host.counters.name, built, job, call.host.options)
-            self._outlines[call.host] = shown
+        if call.shared not in self._outlines:
+            shown = outline.of_program(call.shared.counters.name, built, executable, call.shared.options)
+            self._outlines[call.shared] = shown
             if self._only is None and not (miss and miss.kind is Kind.UNSTORABLE):
                 shown.facts["cache miss" if miss else "cache"] = miss.cause if miss else "hit"
             if self._times:
                 self._time(call, entry, shown)
 
-    def retraced(self, call: Call, reason: Reason) -> None:
-        if self._only in (None, call.host):
+    def retraced(self, call: ObservedCall, reason: Reason) -> None:
+        if self._only in (None, call.shared):
             is_explained = any(finding.kind == PINNED for finding in self.findings)
             if not (is_explained and reason.kind is Kind.NEW_SHAPE):
                 self.findings.root = subject.module_of(call.function)
                 self.findings.add_reason(reason, sites.of_function(call.function))
 
-    def refused(self, call: Call, reason: Reason) -> None:
-        if self._only in (None, call.host):
-            self.search(call, reason)
+    def refused(self, call: ObservedCall, reason: Reason) -> None:
+        if self._only in (None, call.shared):
+            self.find_obstacles(call, reason)
 
-    def search(self, call: Call, reason: Reason) -> Survey:
+    def find_obstacles(self, call: ObservedCall, reason: Reason) -> BreakSearch:
         """Find all that stands between a call and one graph. `reason` is the first thing that did."""
         self._pins.clear()
-        survey = self.survey(call, pads=True, owns_python=True)
-        if not survey.has_obstacle:  # one that only our tracer minds
+        search = self.search(call, pads=True, owns_python=True)
+        if not search.has_obstacle:  # one that only our tracer minds
             self.findings.add_reason(reason, sites.of_function(call.function))
-        return survey
+        return search
 
     def fell_back(self, name: str, reason: Reason) -> None:
         if reason.kind is Kind.BREAK or (self._only and name != self._only.counters.name):
@@ -105,7 +106,7 @@ class Inspector(_observers.Observer, debugging.Listener):
         if reason.place or not any(finding.kind == label for finding in self.findings):
             self.findings.add_reason(reason, debugging.live_stack(), f"{name}: ")
 
-    # What Dynamo tells, in calls that no survey has seen.
+    # What Dynamo tells, in calls that no search has seen.
 
     def pinned(self, stack: Stack, size: int) -> None:
         self._pins.append((stack, size))
@@ -126,42 +127,42 @@ class Inspector(_observers.Observer, debugging.Listener):
             stack = [*debugging.live_stack(), (code.co_filename, code.co_firstlineno)]
             self.findings.add_reason(changed(f"this check of Dynamo's failed: {check}"), stack)
 
-    def _time(self, call: Call, entry: Entry, shown: Outline) -> None:
+    def _time(self, call: ObservedCall, entry: Entry, shown: Outline) -> None:
         try:
-            host, match = subject.ready(call, entry, compiler=self._times)
-            inputs = [*match.tensors, *match.traced.job.state]
+            shared, match = subject.ready(call, entry, compiler=self._times)
+            inputs = [*match.tensors, *match.traced.executable.state]
             writes_weights = any(isinstance(inputs[slot], nn.Parameter) for slot in entry.program.written)
-            seconds = timing.of_steps(host, match, Snapshot(call, saves_weights=writes_weights))
+            seconds = timing.of_steps(shared, match, SavedState(call, saves_weights=writes_weights))
         except Exception as error:  # a split op may need more than the example gives, such as a context
             shown.facts["times"] = f"none, because running it raised {brief(error)}"
             return
         for step, taken in zip(shown.steps, seconds, strict=True):
             step.seconds = taken
         how = "compiled" if self._times == "inductor" else "op by op"
-        shown.facts["times"] = f"{how}, with no graphs, on {match.plan.job.device}"
+        shown.facts["times"] = f"{how}, with no graphs, on {match.plan.target.device}"
 
 
-def explain(call: Call, runs_inductor: bool) -> Report:
-    if call.host.options.compiler is None:
+def explain(call: ObservedCall, runs_inductor: bool) -> Report:
+    if call.shared.options.compiler is None:
         return _rehearse(call)
-    inspector = Inspector("inductor" if runs_inductor else "eager", call.host)
+    inspector = Inspector("inductor" if runs_inductor else "eager", call.shared)
     try:
         with debugging.listening(inspector), _clock.without_collection():
             subject.trace(call, inspector)
     except TraceError as error:
-        if inspector.search(call, error.reason).error:
-            with Snapshot(call).undone(), uncompiled():
+        if inspector.find_obstacles(call, error.reason).error:
+            with SavedState(call).undone(), uncompiled():
                 call.function(*call.args, **call.kwargs)  # if the fault is the call's own, this raises it
-    return inspector.report(call.host.counters.name)
+    return inspector.report(call.shared.counters.name)
 
 
-def _rehearse(call: Call) -> Report:
+def _rehearse(call: ObservedCall) -> Report:
     """Code that is never traced shows its hazards to a rehearsal."""
-    options = dict(vars(call.host.options))
+    options = dict(vars(call.shared.options))
     options["mode"] = "piecewise" if options["mode"] == "auto" else options["mode"]
     inspector = Inspector(None)
-    with Snapshot(call).undone(), inspector.watching(), warnings.catch_warnings(action="ignore"):
+    with SavedState(call).undone(), inspector.watching(), warnings.catch_warnings(action="ignore"):
         compiled = api.compile(call.function, **options)
         for _ in range(2):
             compiled(*call.args, **call.kwargs)
-    return inspector.report(call.host.counters.name)
+    return inspector.report(call.shared.counters.name)

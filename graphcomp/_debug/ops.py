@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from graphcomp import _tree
-from graphcomp._debug.report import FAKE, MUTATION
+from graphcomp._debug.findings import FAKE, MUTATION
 from graphcomp._debug.sites import Findings
 from graphcomp._debug.state import same_bytes
 from graphcomp._runtime.run import on_meta
@@ -16,7 +16,7 @@ from graphcomp._torch import core, debugging
 MAX_KEPT_BYTES = 1 << 24  # of one argument; a larger one is a cache, and not what a piece computed
 
 
-class OpWatch:
+class OpChecker:
     def __init__(self, split_ops: Collection[str], findings: Findings) -> None:
         self.calls: list[list[Tensor]] = []  # what each call of a split op read
         self.is_random = False

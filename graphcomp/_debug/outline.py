@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from graphcomp import _lines
 from graphcomp._debug import fusions
-from graphcomp._debug.report import BREAK, Outline, Piece, Place, Step
+from graphcomp._debug.findings import BREAK, Outline, PieceInfo, Place, StepInfo
 from graphcomp._options import Options
 from graphcomp._runtime.executable import Executable
 from graphcomp._splitting import effects
@@ -15,7 +15,7 @@ from graphcomp._torch import core
 from graphcomp._tracing.shapes import Sizes, evaluate
 
 
-def of_program(name: str, built: Built, job: Executable, options: Options) -> Outline:
+def of_program(name: str, built: Built, executable: Executable, options: Options) -> Outline:
     program, outline = built.program, Outline(name)
     _append(outline, built, {})
     if options.fusion and any(piece.launches for piece in program.pieces):
@@ -26,7 +26,7 @@ def of_program(name: str, built: Built, job: Executable, options: Options) -> Ou
             if piece.launches:
                 shown.fused, unfused = fusions.of(piece, program.condition, sizes, fusing)
                 shown.unfused = list(dict.fromkeys(reason.cause for reason in unfused))
-    outline.facts["buckets"] = _buckets(built, job, options)
+    outline.facts["buckets"] = _buckets(built, executable, options)
     return outline
 
 
@@ -35,7 +35,7 @@ def of_parts(name: str, parts: Sequence[tuple[Built, float]]) -> Outline:
     outline, places = Outline(name), dict[object, int]()
     for built, seconds in parts:
         if outline.steps:
-            outline.steps.append(Step(None, BREAK))
+            outline.steps.append(StepInfo(None, BREAK))
         _append(outline, built, places)
         if len(built.program.steps) == 1:
             outline.steps[-1].seconds = seconds
@@ -54,10 +54,10 @@ def _append(outline: Outline, built: Built, places: dict[object, int]) -> None:
             if (key := (id(built), step.piece)) not in places:
                 places[key] = len(outline.pieces)
                 launches = sum(map(effects.launches, effects.ops_in(built.modules[step.piece])))
-                outline.pieces.append(Piece(launches, lines_of(built, step.piece)))
-            outline.steps.append(Step(places[key]))
+                outline.pieces.append(PieceInfo(launches, lines_of(built, step.piece)))
+            outline.steps.append(StepInfo(places[key]))
         else:
-            outline.steps.append(Step(None, core.op_name(core.find_op(step.call.op)), step.place))
+            outline.steps.append(StepInfo(None, core.op_name(core.find_op(step.call.op)), step.place))
 
 
 def _decode_sizes(built: Built) -> Sizes:
@@ -66,16 +66,16 @@ def _decode_sizes(built: Built) -> Sizes:
     return one if evaluate(built.program.condition, one := (1, *hints[1:])) else hints
 
 
-def _buckets(built: Built, job: Executable, options: Options) -> str:
+def _buckets(built: Built, executable: Executable, options: Options) -> str:
     if options.mode == "none" or not options.capture_sizes:
         return "none, because graphs are off"
-    if job.uncapturable:
+    if executable.uncapturable:
         return "none, because it cannot be captured"
     hints = built.graph.symbols.hints
-    sizes = [size for size in options.capture_sizes if job.allows((size, *hints[1:]))]
-    if not sizes or options.padding == "never" or (job.unpaddable and options.padding == "auto"):
+    sizes = [size for size in options.capture_sizes if executable.allows((size, *hints[1:]))]
+    if not sizes or options.padding == "never" or (executable.unpaddable and options.padding == "auto"):
         return "none; each token count gets a graph of its own"
     listed = ", ".join(map(str, sizes if len(sizes) <= 8 else [*sizes[:6], "...", sizes[-1]]))
-    graphs = "piecewise graphs" if job.eager_op or options.mode == "piecewise" else "one graph a call"
+    graphs = "piecewise graphs" if executable.eager_op or options.mode == "piecewise" else "one graph a call"
     where = "" if built.program.device.type == "cuda" or options.mode != "auto" else " on a GPU"
     return f"{listed} tokens ({len(sizes)} sizes); {graphs}{where}"

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from graphcomp._debug import sites, terminal
-from graphcomp._debug.report import BREAK, Outline, Place, Report
+from graphcomp._debug.findings import BREAK, Outline, Place, ReportData
 
 CONTEXT = 3  # lines on each side of one that the report names
 MAX_LINE = 400  # characters
@@ -59,7 +59,7 @@ def _tag(name: str, *children: str, **attributes: str) -> _Markup:
     return _Markup(f"<{name}{pairs}>{inner}</{name}>")
 
 
-def render(report: Report) -> str:
+def render(report: ReportData) -> str:
     policy = "default-src 'none'; style-src 'unsafe-inline'"
     return (
         f'<!doctype html><html lang="en"><meta charset="utf-8">'
@@ -69,7 +69,7 @@ def render(report: Report) -> str:
     )
 
 
-def embedded(report: Report) -> str:
+def embedded(report: ReportData) -> str:
     """For a notebook. A frame keeps its styles and ours apart, and the base keeps links inside the frame."""
     page = render(report).replace("<style>", '<base href="about:srcdoc"><style>', 1)
     return _tag(
@@ -82,7 +82,7 @@ def _colour(piece: int) -> str:
 
 
 class _Page:
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: ReportData) -> None:
         self._report = report
         self._remarks: dict[Place, list[_Markup]] = defaultdict(list)
         self._pieces: dict[Place, int] = {}

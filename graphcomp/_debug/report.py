@@ -1,74 +1,12 @@
-"""What `explain` and `verify` return. It is plain data, from which every form of the report is drawn."""
+"""What `explain` and `verify` return."""
 
-from dataclasses import dataclass, field
-
-from graphcomp._reason import Place
-
-BREAK = "graph break"
-EAGER = "frame left eager"
-HAZARD = "capture hazard"
-PINNED = "token count pinned"
-PADDING = "padding unsound"
-RETRACE = "retrace"
-MISS = "cache miss"
-
-NUMBERS = "wrong numbers"
-FAKE = "wrong fake"
-MUTATION = "undeclared mutation"
+from graphcomp._debug.findings import ReportData
 
 
-@dataclass(frozen=True)
-class Finding:
-    kind: str
-    file: str
-    line: int
-    cause: str
-    fix: str
-    code: str
-    """The text of the line."""
-    module: str
-    """The path of the modules whose code leads to the line, with `*` for any index; or empty."""
+class Report(ReportData):
+    """The findings for one call. Print it, or let a notebook display it."""
 
-
-@dataclass
-class Piece:
-    ops: int
-    sites: list[Place]
-    fused: dict[str, int] = field(default_factory=dict)
-    unfused: list[str] = field(default_factory=list)  # what nearly fused, and why it did not
-
-
-@dataclass
-class Step:
-    piece: int | None  # None for a cut
-    cut: str = ""  # the op's name, or BREAK
-    site: Place | None = None
-    seconds: float | None = None
-
-
-@dataclass
-class Outline:
-    """How one compiled callable runs."""
-
-    name: str
-    pieces: list[Piece] = field(default_factory=list)  # the distinct ones
-    steps: list[Step] = field(default_factory=list)
-    facts: dict[str, str] = field(default_factory=dict)
-
-
-@dataclass(repr=False)
-class Report:
-    """Print it, or let a notebook display it."""
-
-    findings: list[Finding]
-    _title: str
-    _outlines: list[Outline]
-    _notes: list[str]
-
-    @property
-    def ok(self) -> bool:
-        return not self.findings
-
+    # The renderers load rich, which `import graphcomp` should not pay for.
     def __repr__(self) -> str:
         from graphcomp._debug import terminal
 

@@ -13,10 +13,10 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from graphcomp._compile.host import Host
+from graphcomp._compile.shared_state import SharedState
 from graphcomp._debug import subject
 from graphcomp._debug.inspector import Inspector
-from graphcomp._observers import Call
+from graphcomp._observers import ObservedCall
 from graphcomp._options import Options
 from graphcomp._torch import core, debugging
 
@@ -27,7 +27,7 @@ def run(path: str, arguments: Sequence[str], inspector: Inspector) -> str | None
     debugging.forget_modules()
     with (
         inspector.watching(),
-        _surveying_torch_compile(inspector),
+        _searching_torch_compile(inspector),
         patch.object(sys, "argv", [path, *arguments]),
         patch.object(sys, "path", [os.path.dirname(os.path.realpath(file)), *sys.path]),
     ):
@@ -44,10 +44,10 @@ def run(path: str, arguments: Sequence[str], inspector: Inspector) -> str | None
 
 
 @contextlib.contextmanager
-def _surveying_torch_compile(inspector: Inspector) -> Iterator[None]:
-    """Survey each compiled callable's first call, before `fullgraph=True` can stop at its first break."""
+def _searching_torch_compile(inspector: Inspector) -> Iterator[None]:
+    """Search each compiled callable's first call, before `fullgraph=True` can stop at its first break."""
     original = torch.compile
-    surveyed: list[Any] = []
+    searched: list[Any] = []
 
     @functools.wraps(original)
     def compile(model: Any = None, **settings: Any) -> Any:
@@ -61,16 +61,16 @@ def _surveying_torch_compile(inspector: Inspector) -> Iterator[None]:
         options = Options.parse(settings.get("options") or {}) if is_ours else Options()
         # Only our backend pads, so only there does it matter whether that is sound.
         options = options if is_ours else Options(padding="never")
-        host = Host(subject.name_of(model), options)
+        shared = SharedState(subject.name_of(model), options)
 
-        def survey(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            if host not in surveyed:
-                surveyed.append(host)
-                inspector.survey(Call(host, model, args, kwargs), pads=is_ours, owns_python=False)
+        def search(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            if shared not in searched:
+                searched.append(shared)
+                inspector.search(ObservedCall(shared, model, args, kwargs), pads=is_ours, owns_python=False)
 
         if not isinstance(model, nn.Module):
-            return _after(core.hide_from_dynamo(survey), compiled)
-        compiled.forward = _after(core.hide_from_dynamo(survey), compiled.forward)
+            return _after(core.hide_from_dynamo(search), compiled)
+        compiled.forward = _after(core.hide_from_dynamo(search), compiled.forward)
         return compiled
 
     with patch.object(torch, "compile", compile):
@@ -82,11 +82,11 @@ def _is_internal(module: str) -> bool:
     return module.startswith(("torch.", "graphcomp.")) and module != nn.Module.__module__
 
 
-def _after(survey: Callable[..., None], compiled: Callable[..., Any]) -> Callable[..., Any]:
+def _after(search: Callable[..., None], compiled: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(compiled)
     def call(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            survey(args, kwargs)
+            search(args, kwargs)
         return compiled(*args, **kwargs)
 
     return call

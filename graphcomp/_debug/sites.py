@@ -10,24 +10,24 @@ from typing import Any
 from torch import nn
 
 from graphcomp import _lines
-from graphcomp._debug import report
-from graphcomp._debug.report import Finding, Place
+from graphcomp._debug import findings
+from graphcomp._debug.findings import Finding, Place
 from graphcomp._reason import MOVE_IT, Kind, Reason
 
 MAX_PATHS = 3
 MAX_GAP = 4  # lines
 
 # These concern a whole function or op, and only borrow a line.
-_APART = (report.RETRACE, report.MISS, report.FAKE, report.MUTATION)
+_APART = (findings.RETRACE, findings.MISS, findings.FAKE, findings.MUTATION)
 
 # The kinds of finding that docs/debugging.md lists. Any other reason leaves code eager.
 LABELS = {
-    Kind.BREAK: report.BREAK,
-    Kind.NO_GRAPHS: report.HAZARD,
-    Kind.PINNED: report.PINNED,
-    **dict.fromkeys((Kind.UNPADDABLE, Kind.NO_BUCKET), report.PADDING),
-    **dict.fromkeys((Kind.RETRACE, Kind.NEW_SHAPE), report.RETRACE),
-    Kind.UNSTORABLE: report.MISS,
+    Kind.BREAK: findings.BREAK,
+    Kind.NO_GRAPHS: findings.HAZARD,
+    Kind.PINNED: findings.PINNED,
+    **dict.fromkeys((Kind.UNPADDABLE, Kind.NO_BUCKET), findings.PADDING),
+    **dict.fromkeys((Kind.RETRACE, Kind.NEW_SHAPE), findings.RETRACE),
+    Kind.UNSTORABLE: findings.MISS,
 }
 
 Stack = Sequence[tuple[str, int]]  # outermost first
@@ -85,7 +85,9 @@ class Findings:
         """Add one of the compiler's reasons. `stack` leads to its line, or stands in if it has none."""
         if reason.place and reason.place != _lines.innermost(stack):
             stack = [reason.place]
-        self.add(LABELS.get(reason.kind, report.EAGER), stack, prefix + reason.summary, reason.fix or MOVE_IT)
+        self.add(
+            LABELS.get(reason.kind, findings.EAGER), stack, prefix + reason.summary, reason.fix or MOVE_IT
+        )
 
     def extend(self, others: "Findings") -> None:
         self._found = others._found | self._found

@@ -13,17 +13,18 @@ import torch
 from torch import Tensor
 
 from graphcomp import _observers, _tree
-from graphcomp._codegen.variants import Variants
+from graphcomp._codegen.loader import PieceLoader
 from graphcomp._compile import api
+from graphcomp._compile.bound_trace import Entry, Match
 from graphcomp._compile.compiled import uncompiled
-from graphcomp._compile.host import Host
-from graphcomp._compile.traced import Entry, Match
+from graphcomp._compile.shared_state import SharedState
 from graphcomp._debug import numbers, ops, outline, sites, subject
-from graphcomp._debug.report import FAKE, NUMBERS, Outline, Place, Report
-from graphcomp._debug.state import Snapshot
+from graphcomp._debug.findings import FAKE, NUMBERS, Outline, Place
+from graphcomp._debug.report import Report
+from graphcomp._debug.state import SavedState
 from graphcomp._debug.timing import Stepper
 from graphcomp._errors import TraceError, WrongFakeError
-from graphcomp._observers import Call
+from graphcomp._observers import ObservedCall
 from graphcomp._reason import Reason
 from graphcomp._runtime import eager_call
 from graphcomp._splitting import effects
@@ -46,23 +47,23 @@ class _Wrong(Exception):
         self.problem, self.piece, self.site = problem, piece, site
 
 
-def verify(call: Call) -> Report:
+def verify(call: ObservedCall) -> Report:
     with warnings.catch_warnings(action="ignore"):
         return _Verifier(call).run()
 
 
 class _Verifier(_observers.Observer):
-    def __init__(self, call: Call) -> None:
-        self._call, self._options, self._snapshot = call, call.host.options, Snapshot(call)
+    def __init__(self, call: ObservedCall) -> None:
+        self._call, self._options, self._saved = call, call.shared.options, SavedState(call)
         self._findings = sites.Findings()
         self._findings.root = subject.module_of(call.function)
-        self._watch = ops.OpWatch(call.host.split_ops, self._findings)
-        self._shown = Outline(call.host.counters.name)
+        self._checker = ops.OpChecker(call.shared.split_ops, self._findings)
+        self._shown = Outline(call.shared.counters.name)
         self._built: Built | None = None
         self._latest: Outcome = {}  # of the last stage that passed
 
-    def traced(self, call: Call, built: Built, entry: Entry, miss: Reason | None) -> None:
-        if call.host is self._call.host:
+    def traced(self, call: ObservedCall, built: Built, entry: Entry, miss: Reason | None) -> None:
+        if call.shared is self._call.shared:
             self._built, self._entry = built, entry
 
     def run(self) -> Report:
@@ -80,7 +81,7 @@ class _Verifier(_observers.Observer):
         call = self._call
 
         def run() -> Any:
-            with uncompiled(), core.DispatchMode(self._watch.handle):
+            with uncompiled(), core.DispatchMode(self._checker.handle):
                 return call.function(*call.args, **call.kwargs)
 
         try:
@@ -97,9 +98,9 @@ class _Verifier(_observers.Observer):
             subject.trace(self._call, self)
         except TraceError as error:
             return f"not run, because it is not one graph (see explain): {error.reason.cause}"
-        host, match = subject.ready(self._call, self._entry, compiler="eager", passes=())
-        self._plain = Variants(self._entry.program, host.recipe).at(match.plan.sizes)
-        run = _AgainstEager(host, match, self._watch.calls)
+        shared, match = subject.ready(self._call, self._entry, compiler="eager", passes=())
+        self._plain = PieceLoader(self._entry.program, shared.codegen).at(match.plan.sizes)
+        run = _AgainstEager(shared, match, self._checker.calls)
         try:
             self._latest = self._outcome(run.result)
         except WrongFakeError as error:
@@ -115,7 +116,7 @@ class _Verifier(_observers.Observer):
         return self._by_piece(fusion=False, passes=())
 
     def _fused(self) -> str:
-        options, fusion = self._options, self._call.host.recipe.fusion
+        options, fusion = self._options, self._call.shared.codegen.fusion
         if not self._built:
             return "not run"
         fuses = (
@@ -124,26 +125,26 @@ class _Verifier(_observers.Observer):
         return self._by_piece() if fuses or options.passes else "not run, because nothing fuses here"
 
     def _by_piece(self, **options: Any) -> str:
-        host, match = subject.ready(self._call, self._entry, **options)
+        shared, match = subject.ready(self._call, self._entry, **options)
         failures = _Failures()
-        run = _AgainstPlain(host, match, self._built, self._plain)  # type: ignore[arg-type]
+        run = _AgainstPlain(shared, match, self._built, self._plain)  # type: ignore[arg-type]
         with _observers.attached(failures):
             self._latest = self._outcome(run.result)
         unchecked = [
             f"piece {piece} draws random numbers, and is not compared" for piece in sorted(run.random)
         ]
-        fused = [f"fused kernels: {host.counters.fusions.total()}"] if host.options.fusion else []
+        fused = [f"fused kernels: {shared.counters.fusions.total()}"] if shared.options.fusion else []
         return "; ".join(["matches", *fused, *unchecked, *dict.fromkeys(failures.reasons)])
 
     def _replayed(self) -> str:
         call, options = self._call, dict(vars(self._options))
         if self._built and self._options.mode == "none":
             return "not run, because mode='none'"
-        if self._watch.is_random:
+        if self._checker.is_random:
             return "not run, because it draws random numbers"
         if options["mode"] == "auto":  # on a CPU that would record nothing
-            job = self._built and subject.ready(call, self._entry)[1].plan.job
-            options["mode"] = "full" if job and not job.eager_op else "piecewise"
+            executable = self._built and subject.ready(call, self._entry)[1].plan.target
+            options["mode"] = "full" if executable and not executable.eager_op else "piecewise"
         compiled = api.compile(call.function, **options)
         for attempt in ("the rehearsal", "the recording", "a replay"):
             found = self._outcome(lambda: compiled(*call.args, **call.kwargs))
@@ -155,12 +156,12 @@ class _Verifier(_observers.Observer):
         """The pieces were right unpadded and uncaptured, which leaves the padding and the captured ops."""
         if not self._built:
             return _Wrong(problem)
-        program, job = self._built.program, subject.ready(self._call, self._entry)[1].plan.job
-        if job.unpaddable and self._options.padding == "assume":
-            why, pieces = job.unpaddable, range(len(program.pieces))
+        program, executable = self._built.program, subject.ready(self._call, self._entry)[1].plan.target
+        if executable.unpaddable and self._options.padding == "assume":
+            why, pieces = executable.unpaddable, range(len(program.pieces))
             piece = next((i for i in pieces if why.place in outline.lines_of(self._built, i)), None)
             return _Wrong(f"{problem}. Padding was assumed sound, but {why.cause}", piece, why.place)
-        captured = {op.name for op in job.ops if op.capturable}
+        captured = {op.name for op in executable.ops if op.capturable}
         for step in program.steps:
             if isinstance(step, SplitStep) and (name := core.op_name(core.find_op(step.call.op))) in captured:
                 return _Wrong(f"{problem}. The first op that sees padded rows is {name}", None, step.place)
@@ -168,7 +169,7 @@ class _Verifier(_observers.Observer):
 
     def _outcome(self, run: Callable[[], Any]) -> Outcome:
         call, module = self._call, self._findings.root
-        with self._snapshot.undone():
+        with self._saved.undone():
             outcome = _named("result", run()) | _named("argument", (call.args, call.kwargs))
             outcome |= {
                 f"buffer {name}": buffer for name, buffer in (module.named_buffers() if module else ())
@@ -195,8 +196,8 @@ class _Failures(_observers.Observer):
 class _AgainstEager(Stepper):
     """Compares what reaches each cut with what reached it in the eager run."""
 
-    def __init__(self, host: Host, match: Match, calls: list[list[Tensor]]) -> None:
-        super().__init__(host, match)
+    def __init__(self, shared: SharedState, match: Match, calls: list[list[Tensor]]) -> None:
+        super().__init__(shared, match)
         self.piece: int | None = None  # the latest
         self.site: Place | None = None
         self._steps, self._calls = iter(match.traced.entry.program.steps), iter(calls)
@@ -205,7 +206,7 @@ class _AgainstEager(Stepper):
         self.piece = next(self._steps).piece  # type: ignore[union-attr]
         return function(args)
 
-    def split(self, site: eager_call.Site, leaves: list[Any]) -> list[Tensor]:
+    def split(self, site: eager_call.OpSite, leaves: list[Any]) -> list[Tensor]:
         step: SplitStep = next(self._steps)  # type: ignore[assignment]
         self.site = step.place
         read = ops.read_by(core.find_op(step.call.op), *_tree.unflatten(site.arguments, iter(leaves)))
@@ -219,8 +220,8 @@ class _AgainstEager(Stepper):
 class _AgainstPlain(Stepper):
     """Compares each piece with its plain ATen ops."""
 
-    def __init__(self, host: Host, match: Match, built: Built, plain: list[Any]) -> None:
-        super().__init__(host, match)
+    def __init__(self, shared: SharedState, match: Match, built: Built, plain: list[Any]) -> None:
+        super().__init__(shared, match)
         self.random = {
             index
             for index, module in enumerate(built.modules)
@@ -245,7 +246,7 @@ class _AgainstPlain(Stepper):
         for place, (value, right) in enumerate(zip(found, expected, strict=True)):
             if problem := numbers.difference(value, right, second[place], deep=not is_wide):
                 name = f"output {place}" if place < len(results) else "an input that it changes"
-                raise _Wrong(f"in stretch {use} of the call, {name} {problem}", index)
+                raise _Wrong(f"in subgraph {use} of the call, {name} {problem}", index)
         return results
 
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from graphcomp import _context, _lines, _split_op, _tree
 from graphcomp._errors import GraphcompError
-from graphcomp._observers import Call
+from graphcomp._observers import ObservedCall
 from graphcomp._torch import core
 from graphcomp._tracing.shapes import Layout
 
@@ -33,8 +33,8 @@ class TooMuchState(GraphcompError):
     """The call cannot be run without a trace of it being left."""
 
 
-class Snapshot:
-    def __init__(self, call: Call, saves_weights: bool = True) -> None:
+class SavedState:
+    def __init__(self, call: ObservedCall, saves_weights: bool = True) -> None:
         self._mappings: list[tuple[Any, dict[Any, Any]]] = []  # dicts, and objects by their attributes
         self._collections: list[tuple[Any, list[Any]]] = []
         self._globals: list[tuple[dict[str, Any], str, Any]] = []

@@ -11,12 +11,12 @@ from torch import nn
 
 from graphcomp import _observers
 from graphcomp._compile import api
-from graphcomp._compile.host import Host
-from graphcomp._compile.traced import Entry, Match, Traced
-from graphcomp._compile.traces import Traces
+from graphcomp._compile.bound_trace import BoundTrace, Entry, Match
+from graphcomp._compile.shared_state import SharedState
+from graphcomp._compile.trace_cache import TraceCache
 from graphcomp._context import current
 from graphcomp._errors import GraphcompError
-from graphcomp._observers import Call
+from graphcomp._observers import ObservedCall
 from graphcomp._options import Options
 from graphcomp._torch import core, debugging
 from graphcomp._tracing import dims
@@ -25,7 +25,7 @@ from graphcomp._tracing import dims
 @contextlib.contextmanager
 def of(
     target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None, given: Mapping[str, Any]
-) -> Iterator[Call]:
+) -> Iterator[ObservedCall]:
     if not callable(target) or isinstance(target, type):
         raise GraphcompError(f"Pass a module or a function, got {target!r}.")
     if isinstance(args, torch.Tensor | str) or not isinstance(args, Sequence):
@@ -45,8 +45,8 @@ def of(
     options = dataclasses.replace(options, **{name: getattr(parsed, name) for name in given})
     dims.check_names(function, options)
     with tempfile.TemporaryDirectory(prefix="graphcomp-") as folder, torch.no_grad():
-        host = Host(name_of(function), dataclasses.replace(options, cache_dir=folder, strict=False))
-        yield Call(host, function, tuple(args), dict(kwargs or {}))
+        shared = SharedState(name_of(function), dataclasses.replace(options, cache_dir=folder, strict=False))
+        yield ObservedCall(shared, function, tuple(args), dict(kwargs or {}))
 
 
 def module_of(function: Any) -> nn.Module | None:
@@ -59,26 +59,26 @@ def name_of(function: Any) -> str:
     return getattr(function, "__name__", "callable") if module is None else type(module).__name__
 
 
-def trace(call: Call, observer: _observers.Observer) -> None:
+def trace(call: ObservedCall, observer: _observers.Observer) -> None:
     """Trace the call as the compiler does, running none of it. Raises a TraceError if it is not one graph."""
     with _observers.attached(observer):
-        match = Traces(call.function, module_of(call.function), call.host).add(
+        match = TraceCache(call.function, module_of(call.function), call.shared).add(
             call.args, call.kwargs, core.ambient_state()
         )
     if match is None:
         raise GraphcompError("The call has no tokens, so nothing would be compiled. Pass at least one.")
 
 
-def ready(call: Call, entry: Entry, **options: Any) -> tuple[Host, Match]:
+def ready(call: ObservedCall, entry: Entry, **options: Any) -> tuple[SharedState, Match]:
     """The traced call under other options, with no graphs."""
-    changed = dataclasses.replace(call.host.options, mode="none", strict=False, **options)
-    host = Host(call.host.counters.name, changed)
-    match = Traced(entry, call.function, core.ambient_state(), host).match(
+    changed = dataclasses.replace(call.shared.options, mode="none", strict=False, **options)
+    shared = SharedState(call.shared.counters.name, changed)
+    match = BoundTrace(entry, call.function, core.ambient_state(), shared).match(
         call.args, call.kwargs, current.get()
     )
     if match is None:
         raise GraphcompError(
-            f"Running {host.counters.name} changed what its trace depends on, and that could not be undone. "
+            f"Running {shared.counters.name} changed what its trace depends on, irreversibly. "
             "Keep such state in the module, the arguments or the forward context."
         )
-    return host, match
+    return shared, match

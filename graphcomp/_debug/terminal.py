@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from graphcomp._debug import sites
-from graphcomp._debug.report import BREAK, Outline, Piece, Report
+from graphcomp._debug.findings import BREAK, Outline, PieceInfo, ReportData
 
 MAX_CODE = 160  # characters of a source line
 MAX_ROWS = 8  # pieces, and cuts, of one callable
 
 
-def render(report: Report) -> Text:
+def render(report: ReportData) -> Text:
     rows = [_row((f"{report._title}: {headline(report)}", "bold green" if report.ok else "bold red"))]
     for number, finding in enumerate(report.findings, 1):
         place = f"{sites.short(finding.file)}:{finding.line}"
@@ -36,14 +36,14 @@ def render(report: Report) -> Text:
     return Text("\n").join(rows)
 
 
-def as_json(report: Report, failure: str | None = None) -> str:
+def as_json(report: ReportData, failure: str | None = None) -> str:
     programs = [dataclasses.asdict(outline) for outline in report._outlines]
     findings = [dataclasses.asdict(finding) for finding in report.findings]
     fields = {"ok": report.ok and not failure, "error": failure, "findings": findings, "programs": programs}
     return json.dumps(fields | {"notes": report._notes}, indent=2)
 
 
-def headline(report: Report) -> str:
+def headline(report: ReportData) -> str:
     return count(len(report.findings), "finding") if report.findings else "no findings"
 
 
@@ -69,7 +69,7 @@ def duration(seconds: float | None) -> str:
     return "" if seconds is None else f"{seconds * 1e3:.{2 if seconds < 0.01 else 1}f} ms"
 
 
-def fusions_of(piece: Piece) -> str:
+def fusions_of(piece: PieceInfo) -> str:
     return "; ".join(name + f" (x{times})" * (times > 1) for name, times in piece.fused.items())
 
 

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from graphcomp._compile.host import Host
-from graphcomp._compile.traced import Match
-from graphcomp._debug.state import Snapshot
-from graphcomp._runtime.eager_call import Site
+from graphcomp._compile.bound_trace import Match
+from graphcomp._compile.shared_state import SharedState
+from graphcomp._debug.state import SavedState
+from graphcomp._runtime.eager_call import OpSite
 from graphcomp._runtime.run import Run
 
 T = TypeVar("T")
@@ -28,27 +28,27 @@ def timed(function: Callable[[], T]) -> tuple[T, float]:
 class Stepper(Run):
     """An unpadded, unrecorded run of a program. Subclasses look at each step as it passes."""
 
-    def __init__(self, host: Host, match: Match) -> None:
-        job, tokens = match.plan.job, match.plan.sizes[0]
-        super().__init__(job.device, tokens, tokens, job.probes)
-        self._host, self._match = host, match
+    def __init__(self, shared: SharedState, match: Match) -> None:
+        executable, tokens = match.plan.target, match.plan.sizes[0]
+        super().__init__(executable.device, tokens, tokens, executable.reads)
+        self._shared, self._match = shared, match
 
     def result(self) -> Any:
         match = self._match
-        with self._host.counters.without_warnings(), self:
-            outputs = self._host.execute(match.plan, match.tensors, bool(match.traced.ambient[0]), self)
+        with self._shared.counters.without_warnings(), self:
+            outputs = self._shared.execute(match.plan, match.tensors, bool(match.traced.ambient[0]), self)
         return match.traced.result(match, outputs)
 
 
 class _Stopwatch(Stepper):
-    def __init__(self, host: Host, match: Match) -> None:
-        super().__init__(host, match)
+    def __init__(self, shared: SharedState, match: Match) -> None:
+        super().__init__(shared, match)
         self.seconds: list[float] = []
 
     def launch(self, function: Callable[[list[Any]], Any], args: list[Any], launches: bool = True) -> Any:
         return self._time(lambda: function(args))
 
-    def split(self, site: Site, leaves: list[Any]) -> list[Tensor]:
+    def split(self, site: OpSite, leaves: list[Any]) -> list[Tensor]:
         return self._time(lambda: Stepper.split(self, site, leaves))
 
     def _time(self, step: Callable[[], T]) -> T:
@@ -57,10 +57,10 @@ class _Stopwatch(Stepper):
         return result
 
 
-def of_steps(host: Host, match: Match, snapshot: Snapshot) -> list[float]:
+def of_steps(shared: SharedState, match: Match, saved: SavedState) -> list[float]:
     """The faster of two runs of each step, since the first sets kernels up."""
-    runs = [_Stopwatch(host, match), _Stopwatch(host, match)]
+    runs = [_Stopwatch(shared, match), _Stopwatch(shared, match)]
     for run in runs:
-        with snapshot.undone():
+        with saved.undone():
             run.result()
     return list(map(min, runs[0].seconds, runs[1].seconds))

@@ -69,7 +69,7 @@ class Classes:
         seen = set()
         for base in describe.own_bases(cls):
             owner = _base(route, cls.__mro__.index(base))
-            # This always holds. But a watch notes the length on the way, and so notices a new member.
+            # This always holds. But the quick check notes the length on the way, and so notices a new member.
             yield *owner, ("attr", "__dict__"), LENGTH, KIND
             for name, member in list(vars(base).items()):
                 is_named = name in self._names or (any_name and not name.startswith("_"))

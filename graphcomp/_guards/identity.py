@@ -19,28 +19,28 @@ from graphcomp._guards.paths import Path, Values, is_per_call, stepper
 def tests(subjects: dict[Path, Any], code: set[types.CodeType], values: Values) -> Iterator[Path]:
     """Those that were the same must stay so, and the rest must stay apart."""
     objects = {path: value for path, value in subjects.items() if len(path) > 1 and _has_identity(value)}
-    lasting = {path: value for path, value in objects.items() if _lasts(path, values)}
-    # Lasting objects are watched anyway. A call's own cost time in every call, so they need a reason.
+    persistent = {path: value for path, value in objects.items() if _persists(path, values)}
+    # Persistent objects are watched anyway. A call's own cost time in every call, so they need a reason.
     is_compared = any(map(_compares_identity, code))
-    kinds = {type(value) for value in lasting.values()}.difference(describe.PLAIN_TENSORS)
+    kinds = {type(value) for value in persistent.values()}.difference(describe.PLAIN_TENSORS)
     given = {
         path: value
         for path, value in objects.items()
         if is_per_call(path) and (is_compared or type(value) in kinds or isinstance(value, torch.nn.Module))
     }
     first: dict[int, Path] = {}
-    for path, value in (lasting | given).items():
+    for path, value in (persistent | given).items():
         if (earlier := first.setdefault(id(value), path)) is not path:
             yield *path, ("is", earlier)
-    older = [path for path in first.values() if path in lasting]
+    older = [path for path in first.values() if path in persistent]
     newer = [path for path in first.values() if path in given]
     for group in (older, newer and newer + older):
         if len(group) > 1:
             yield *group[0], ("distinct", tuple(group[1:]))
 
 
-def _lasts(path: Path, values: Values) -> bool:
-    """One step that makes a new object each time would have a watch follow all the paths in every call."""
+def _persists(path: Path, values: Values) -> bool:
+    """A step that makes a new object each time would force a full guard check in every call."""
     steps = (at for at in range(1, len(path)) if path[at][0] == "call" or at == len(path) - 1)
     return not is_per_call(path) and all(
         stepper(*path[at])(values[path[:at]]) is values[path[: at + 1]] for at in steps

@@ -26,7 +26,7 @@ _HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE: only instances of such a class can b
 Claim = tuple[str, tuple[Any, ...]]  # a Python expression, and the objects that go in its blanks
 
 
-class Watch:
+class QuickCheck:
     def __init__(self, guards: Iterable[Guard], values: Values) -> None:
         self._solid: dict[Path, bool] = {}
         # By the object that they look at, which keeps it in the processor's cache between its claims.
@@ -70,11 +70,11 @@ class Watch:
             return
         # Some step makes a new object every time, so there is no link to watch.
         roots = {route[0][1]: value for route, value in values.known.items() if len(route) == 1}
-        lasting = {name: roots.get(name) for name in ("function", "held")}
-        self._claim(self, guard.path, "{}()", lambda: Values(**lasting)[guard.path] == guard.expected)
+        persistent = {name: roots.get(name) for name in ("function", "held")}
+        self._claim(self, guard.path, "{}()", lambda: Values(**persistent)[guard.path] == guard.expected)
 
     def _follow(self, path: Path, values: Values) -> bool:
-        """Watch each link of `path`. False if one of them does not lead to a lasting object."""
+        """QuickCheck each link of `path`. False if one of them does not lead to a persistent object."""
         if len(path) > 1 and path not in self._solid:
             self._solid[path] = self._follow(path[:-1], values) and self._link(
                 values[path[:-1]], path[-1], values[path]

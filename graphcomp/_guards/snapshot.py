@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from graphcomp._guards import describe, guards, paths
 from graphcomp._guards.guards import KEYS, KIND, LENGTH, VALUE, Guard
 from graphcomp._guards.paths import Path, named_path, named_values
-from graphcomp._guards.quick_check import Watch
+from graphcomp._guards.quick_check import QuickCheck
 from graphcomp._guards.reachable import reachable
 from graphcomp._torch import core
 
 STATE = "_graphcomp"  # where a module keeps what has been compiled for it
 
 
-class Survey:
+class StateGuards:
     """It notices whatever is replaced, added or removed, and not what is written inside a tensor."""
 
     def __init__(self, function: Callable[..., Any], checks_itself: Callable[[nn.Module], bool]) -> None:
@@ -24,11 +24,11 @@ class Survey:
         self.tensors: list[Tensor] = []
         values = paths.Values(function=function)
         self._guards = [Guard(path, values[path]) for path in self._paths(values)]
-        self._watch = Watch(self._guards, values)
+        self._quick_check = QuickCheck(self._guards, values)
         self.tensors += [value for value in values.known.values() if isinstance(value, Tensor)]
 
     def holds(self) -> bool:
-        return self._watch.holds()
+        return self._quick_check.holds()
 
     def change(self) -> str:
         """Why it no longer holds."""
@@ -79,7 +79,7 @@ class Survey:
                 yield from self._under((*path, ("attr", name)), values, seen, held=True)
 
 
-class Snapshot(Survey):
+class Snapshot(StateGuards):
     """Of a whole module. It also notices weights and buffers that are written in place."""
 
     def __init__(self, module: nn.Module) -> None:

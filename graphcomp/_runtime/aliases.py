@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from graphcomp._codegen.variants import ALIGNMENT
+from graphcomp._codegen.loader import ALIGNMENT
 from graphcomp._guards.describe import PLAIN_TENSORS, is_plain
 from graphcomp._runtime.gaps import has_gaps
 from graphcomp._runtime.run import Run
@@ -18,7 +18,7 @@ from graphcomp._torch import core
 from graphcomp._tracing.shapes import Layout
 
 
-class Alias(NamedTuple):
+class OutputAlias(NamedTuple):
     """How to make one output from its base. Distances are in bytes, at the padded size."""
 
     base: int  # among the results, or else among the inputs
@@ -54,12 +54,12 @@ class Alias(NamedTuple):
         return total + distance
 
 
-class Results(NamedTuple):
+class GraphResults(NamedTuple):
     """What a graph leaves behind. No two of the tensors overlap, and none lies in an input."""
 
     tensors: list[Tensor]
     dims: list[int | None]  # that count tokens
-    aliases: list[Alias] | None  # one for each output, unless the tensors are just the outputs
+    aliases: list[OutputAlias] | None  # one for each output, unless the tensors are just the outputs
 
 
 def separate(
@@ -68,14 +68,14 @@ def separate(
     inputs: Mapping[int, Tensor],
     staged: Collection[int],
     run: Run,
-) -> Results:
+) -> GraphResults:
     """Take the views out of a run's outputs. Of the `inputs`, those that are `staged` are copies."""
     owners: dict[int, list[int]] = {}
     for index, tensor in inputs.items():
         if is_plain(tensor) and tensor.numel():
             owners.setdefault(core.storage_id(tensor), []).append(index)
 
-    aliases: dict[int, Alias] = {}
+    aliases: dict[int, OutputAlias] = {}
     own: dict[int, Tensor] = {}
     for at, output in enumerate(outputs):
         if type(output) not in PLAIN_TENSORS or output.layout != torch.strided or not output.numel():
@@ -87,7 +87,7 @@ def separate(
             own[at] = output
     groups = [group for group in _overlapping(own) if len(group) > 1]
     if not aliases and not groups:
-        return Results(outputs, list(dims), None)
+        return GraphResults(outputs, list(dims), None)
 
     results: list[tuple[Tensor, int | None]] = []
     for group in groups:
@@ -96,20 +96,24 @@ def separate(
             aliases[at] = _alias(outputs[at], dims[at], base, len(results), False, is_copied=True)
         results.append((base, dim))
     for at in sorted(set(range(len(outputs))) - aliases.keys()):
-        aliases[at] = Alias(len(results))
+        aliases[at] = OutputAlias(len(results))
         results.append((outputs[at], dims[at]))
     in_order = [aliases[at] for at in range(len(outputs))]
-    return Results([tensor for tensor, _ in results], [dim for _, dim in results], in_order)
+    return GraphResults([tensor for tensor, _ in results], [dim for _, dim in results], in_order)
 
 
-def _alias(view: Tensor, dim: int | None, base: Tensor, index: int, is_input: bool, is_copied: bool) -> Alias:
+def _alias(
+    view: Tensor, dim: int | None, base: Tensor, index: int, is_input: bool, is_copied: bool
+) -> OutputAlias:
     if view is base:
-        return Alias(index, is_input)
+        return OutputAlias(index, is_input)
     like = core.with_signs_of(view, Layout.of(view)._replace(device=torch.device("meta")).empty())
     steps = [
         (base.stride(d) * base.itemsize, d) for d in range(base.dim()) if is_copied and base.shape[d] > 1
     ]
-    return Alias(index, is_input, like, dim, view.data_ptr() - base.data_ptr(), tuple(sorted(steps)[::-1]))
+    return OutputAlias(
+        index, is_input, like, dim, view.data_ptr() - base.data_ptr(), tuple(sorted(steps)[::-1])
+    )
 
 
 def _bytes(tensor: Tensor) -> range:

@@ -8,8 +8,8 @@ _WIDTH = tl.constexpr(256)
 
 # Its node gets other arguments for each replay, so nothing may be assumed of them.
 @triton.jit(do_not_specialize=["tokens", *"abcdefg"])
-def post_kernel(
-    board: tl.tensor,
+def address_kernel(
+    table: tl.tensor,
     tokens: tl.tensor,
     a: tl.tensor,
     b: tl.tensor,
@@ -21,22 +21,22 @@ def post_kernel(
 ) -> None:
     words = tokens, a, b, c, d, e, f, g
     for slot in tl.static_range(len(words)):
-        tl.store(board + slot, words[slot].to(tl.int64))
+        tl.store(table + slot, words[slot].to(tl.int64))
 
 
 # Nothing is assumed here either, so that one binary serves every tensor.
 @triton.jit(do_not_specialize=["fixed", "slot", "size", "padded", "is_inward"])
-def ferry_kernel(
-    board: tl.tensor,
+def copy_node_kernel(
+    table: tl.tensor,
     fixed: tl.tensor,  # [size] bytes, the graph's own
-    slot: tl.tensor,  # where the board has the address of the caller's tensor
+    slot: tl.tensor,  # where the table has the address of the caller's tensor
     size: tl.tensor,
     padded: tl.tensor,  # the tokens that `fixed` holds, or 0 if it does not grow with them
     is_inward: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    theirs, rows = tl.load(board + slot).to(tl.pointer_type(tl.uint8)), tl.maximum(padded, 1)
-    real = (size * tl.where(padded > 0, tl.load(board), 1) // rows).to(tl.int32)
+    theirs, rows = tl.load(table + slot).to(tl.pointer_type(tl.uint8)), tl.maximum(padded, 1)
+    real = (size * tl.where(padded > 0, tl.load(table), 1) // rows).to(tl.int32)
     row = tl.maximum(size // rows, 1)
     if is_inward != 0:
         copy_kernel(theirs, fixed, real, size, row, BLOCK)

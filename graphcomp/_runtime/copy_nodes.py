@@ -1,7 +1,7 @@
 """Copy a call's tensors into and out of a CUDA graph, from inside the graph.
 
 Each launch costs the host about as much as the whole replay does, and changing a node's arguments about half
-of that. So one node, which is changed only if it must be, writes all of a call's addresses on a board in
+of that. So one node, which is changed only if it must be, writes all of a call's addresses on a table in
 device memory. The nodes that copy look them up there.
 """
 
@@ -20,7 +20,7 @@ from graphcomp._codegen.launch import has_kernels, interpreted, launch
 from graphcomp._guards.describe import is_plain
 from graphcomp._torch import core
 
-MAX_TENSORS = 7  # the addresses that `post_kernel` takes
+MAX_TENSORS = 7  # the addresses that `address_kernel` takes
 _BLOCK = 2048  # bytes that a program copies
 _MAX_BYTES = 1 << 30  # the kernel counts in 32 bits
 
@@ -44,19 +44,19 @@ def compile_ahead(device: torch.device) -> None:
             _launch_idle(device)
 
 
-def new_board(device: torch.device) -> Tensor:
+def new_address_table(device: torch.device) -> Tensor:
     """The token count, and then the addresses. Graphs that never run at once can share it."""
     return torch.empty(1 + MAX_TENSORS, dtype=torch.int64, device=device)
 
 
-class Ferries:
+class CopyNodes:
     """The copies of one recording. They must be aimed before each replay."""
 
-    def __init__(self, board: Tensor) -> None:
-        self._board, self._address, self._gpu = board, board.data_ptr(), board.device.index
-        self._post: Node | None = None
+    def __init__(self, table: Tensor) -> None:
+        self._table, self._address, self._gpu = table, table.data_ptr(), table.device.index
+        self._address_node: Node | None = None
         self._unused = [0] * MAX_TENSORS
-        self._posted: list[int] = []
+        self._written: list[int] = []
         self._layouts: dict[int, list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]] = {}
 
     def add(
@@ -68,22 +68,22 @@ class Ferries:
         """
         if not 0 < len(pairs) <= len(self._unused) or not all(self._takes(*pair) for pair in pairs):
             return False
-        if self._post is None:
-            _post(self._board, 1)
-            self._post = Node("Pi" + "P" * MAX_TENSORS, self._gpu, core.raw_stream(self._gpu), graph)
+        if self._address_node is None:
+            _launch_addresses(self._table, 1)
+            self._address_node = Node("Pi" + "P" * MAX_TENSORS, self._gpu, core.raw_stream(self._gpu), graph)
         for fixed, dim in pairs:
             self._unused.pop()
             slot, programs = MAX_TENSORS - len(self._unused), math.ceil(fixed.nbytes / _BLOCK)
-            _ferry(self._board, fixed, slot, 0 if dim is None else padded, is_inward, programs)
+            _launch_copy(self._table, fixed, slot, 0 if dim is None else padded, is_inward, programs)
         return True
 
-    def aim(self, tokens: int, addresses: list[int]) -> None:
+    def set_addresses(self, tokens: int, addresses: list[int]) -> None:
         """Have the next replay read or fill tensors that hold no padding, in the order of `add`."""
         words = [self._address, tokens, *addresses, *self._unused]
-        if words != self._posted and self._post:
-            self._posted = []
-            self._post.set(words)
-            self._posted = words
+        if words != self._written and self._address_node:
+            self._written = []
+            self._address_node.set(words)
+            self._written = words
 
     def empty_like(self, outputs: Sequence[Tensor], tokens: int) -> list[Tensor]:
         """New tensors for the graph's `outputs`, which are given without their padding."""
@@ -95,7 +95,7 @@ class Ferries:
 
     def _takes(self, fixed: Tensor, dim: int | None) -> bool:
         """Whether the real rows of a graph's tensor are its first bytes, with any number of tokens."""
-        is_dense = fixed.device == self._board.device and is_plain(fixed) and fixed.is_contiguous()
+        is_dense = fixed.device == self._table.device and is_plain(fixed) and fixed.is_contiguous()
         return is_dense and fixed.nbytes <= _MAX_BYTES and math.prod(fixed.shape[: dim or 0]) == 1
 
 
@@ -106,21 +106,23 @@ def copy(source: Tensor, target: Tensor) -> None:
     launch(_kernels().copy_kernel, (math.ceil(size / _BLOCK),), *arguments, BLOCK=_BLOCK, num_warps=4)
 
 
-def _post(board: Tensor, programs: int) -> None:
-    launch(_kernels().post_kernel, (programs,), board, 0, *[board] * MAX_TENSORS, num_warps=1)
+def _launch_addresses(table: Tensor, programs: int) -> None:
+    launch(_kernels().address_kernel, (programs,), table, 0, *[table] * MAX_TENSORS, num_warps=1)
 
 
-def _ferry(board: Tensor, fixed: Tensor, slot: int, padded: int, is_inward: bool, programs: int) -> None:
+def _launch_copy(
+    table: Tensor, fixed: Tensor, slot: int, padded: int, is_inward: bool, programs: int
+) -> None:
     as_bytes = fixed.as_strided((fixed.numel(),), (1,)).view(torch.uint8)
-    arguments = board, as_bytes, slot, fixed.nbytes, padded, int(is_inward)
-    launch(_kernels().ferry_kernel, (programs,), *arguments, BLOCK=_BLOCK, num_warps=4)
+    arguments = table, as_bytes, slot, fixed.nbytes, padded, int(is_inward)
+    launch(_kernels().copy_node_kernel, (programs,), *arguments, BLOCK=_BLOCK, num_warps=4)
 
 
 def _launch_idle(device: torch.device) -> None:
-    board = new_board(device)
-    _post(board, 0)
-    _ferry(board, board, 0, 0, False, 0)
-    copy(board[:0], board[:0])
+    table = new_address_table(device)
+    _launch_addresses(table, 0)
+    _launch_copy(table, table, 0, 0, False, 0)
+    copy(table[:0], table[:0])
 
 
 @functools.cache

@@ -7,9 +7,10 @@ from collections import Counter
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 from graphcomp import _lines, _observers
-from graphcomp._codegen.variants import Variant
+from graphcomp._codegen.variant import Variant
 from graphcomp._errors import GraphcompError, GraphcompWarning
 from graphcomp._reason import Kind, Reason
 
@@ -27,7 +28,7 @@ class Stats:
     traces: int = 0
     """Times that Dynamo traced it."""
     pieces: int = 0
-    """Stretches of computation between split ops, equal ones included."""
+    """Subgraphs of computation between split ops, equal ones included."""
     compiled: int = 0
     """Pieces that were really compiled: each distinct one, once for each kernel regime in use."""
     fused: int = 0
@@ -92,7 +93,7 @@ class Counters:
 
     def snapshot(self) -> Stats:
         own = {name: getattr(self, name) for name in vars(Stats()).keys() & vars(self).keys()}
-        spelled = {
+        spelled: dict[str, Any] = {
             "fused": self.fusions.total(),
             "fusions": dict(self.fusions),
             "stock_loops": dict(self.stock_loops),

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from graphcomp import _tree
-from graphcomp._codegen.variants import copy_of
+from graphcomp._codegen.loader import copy_of
 from graphcomp._errors import GraphcompError, WrongFakeError
 from graphcomp._runtime.gaps import close_gaps, has_gaps
 from graphcomp._split_op import SplitOp
@@ -19,7 +19,7 @@ from graphcomp._tracing.shapes import Layout
 
 
 @dataclass(frozen=True)
-class Site:
+class OpSite:
     """One call of a split op, at one padded size. Its arguments are a flat list of leaves."""
 
     op: SplitOp
@@ -65,7 +65,7 @@ def checked_results(op: SplitOp, returned: Any, expected: Sequence[Layout]) -> l
 
 
 class EagerCall:
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: OpSite) -> None:
         self._site = site
         self._keeps: bool | None = None  # whether the op holds on to its arguments; None until it has run
 

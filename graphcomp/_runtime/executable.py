@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from graphcomp import _split_op, _tree
-from graphcomp._codegen.variants import Recipe, Variants
+from graphcomp._codegen.loader import CodegenConfig, PieceLoader
 from graphcomp._reason import Kind, Reason, unpaddable
-from graphcomp._runtime.eager_call import Site
-from graphcomp._runtime.job import Input, Job
+from graphcomp._runtime.eager_call import OpSite
+from graphcomp._runtime.recordable import Input, Recordable
 from graphcomp._runtime.run import Run, conformed
 from graphcomp._split_op import SplitOp
 from graphcomp._splitting.code import Function
@@ -23,14 +23,14 @@ from graphcomp._tracing.shapes import Sizes, evaluate, varies
 MAX_SIZES = 4096  # for which the pieces are remembered
 
 
-class Executable(Job):
+class Executable(Recordable):
     """The program's first `given` inputs come with each call. The rest are `state`, which stays put."""
 
-    def __init__(self, program: Program, given: int, recipe: Recipe) -> None:
+    def __init__(self, program: Program, given: int, codegen: CodegenConfig) -> None:
         super().__init__(program.device, [])
         self.program, self._given = program, given
         self.names: Sequence[str] = ()  # of the given inputs, if they are known
-        self._variants = Variants(program, recipe)
+        self._loader = PieceLoader(program, codegen)
         self._functions: dict[Sizes, list[Function]] = {}
         self._ops: dict[str, SplitOp] = {}
         self._state_by_memory: dict[int, list[int]] = {}
@@ -136,7 +136,7 @@ class Executable(Job):
 
     def compile(self, sizes: Sizes) -> None:
         if sizes not in self._functions:
-            functions = self._variants.at(sizes)
+            functions = self._loader.at(sizes)
             self._functions = (self._functions if len(self._functions) < MAX_SIZES else {}) | {
                 sizes: functions
             }
@@ -144,14 +144,14 @@ class Executable(Job):
     def run(self, tensors: Sequence[Tensor], sizes: Sizes, run: Run | None = None) -> list[Tensor]:
         if (functions := self._functions.get(sizes)) is None:
             self.compile(sizes)
-            functions = self._variants.at(sizes)
+            functions = self._loader.at(sizes)
         program = self.program
         values: list[Any] = [*tensors, *self.state, *[None] * (len(program.specs) - program.input_count)]
         if run:
             for slot in program.written_by_pieces:
                 run.will_write(values[slot])
             if any(call.op not in self._ops for call, _ in program.foreign):
-                functions = list(map(run.spying, functions))
+                functions = list(map(run.tracking_context, functions))
         for step, frees in zip(program.steps, self._frees, strict=True):
             if isinstance(step, PieceStep):
                 args, function = [*sizes, *[values[slot] for slot in step.inputs]], functions[step.piece]
@@ -177,7 +177,7 @@ class Executable(Job):
         leaves = [
             values[leaf.index]
             if type(leaf) is Slot
-            else evaluate(leaf.text, sizes)
+            else evaluate(leaf.expr, sizes)
             if type(leaf) is Expression
             else leaf
             for leaf in template
@@ -188,16 +188,16 @@ class Executable(Job):
             return conformed(op, op.function(*args, **kwargs), results)
 
         slots = {index: leaf.index for index, leaf in enumerate(template) if isinstance(leaf, Slot)}
-        site = Site(
+        site = OpSite(
             op,
             step.call.arguments,
             results,
             sizes[0],
             dims={index: dim for index, slot in slots.items() if (dim := specs[slot].token_dim) is not None},
             counts={
-                index: functools.partial(_at_tokens, leaf.text, sizes)
+                index: functools.partial(_at_tokens, leaf.expr, sizes)
                 for index, leaf in enumerate(template)
-                if isinstance(leaf, Expression) and varies(leaf.text)
+                if isinstance(leaf, Expression) and varies(leaf.expr)
             },
             written=[index for index, slot in slots.items() if slot in step.written],
             result_dims=[specs[slot].token_dim for slot in step.outputs],
@@ -207,5 +207,5 @@ class Executable(Job):
         return run.split(site, leaves) if run else conformed(op, site.call(leaves), results)
 
 
-def _at_tokens(text: str, sizes: Sizes, tokens: int) -> Any:
-    return evaluate(text, (tokens, *sizes[1:]))
+def _at_tokens(expr: str, sizes: Sizes, tokens: int) -> Any:
+    return evaluate(expr, (tokens, *sizes[1:]))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphcomp._codegen.variants import ALIGNMENT
+from graphcomp._codegen.loader import ALIGNMENT
 from graphcomp._tracing.shapes import Layout
 
 

@@ -19,17 +19,17 @@ from torch import Tensor
 from graphcomp import _clock
 from graphcomp._codegen.driver import beside_any_capture
 from graphcomp._runtime import copy_nodes
-from graphcomp._runtime.copy_nodes import Ferries
-from graphcomp._runtime.eager_call import EagerCall, Site
+from graphcomp._runtime.copy_nodes import CopyNodes
+from graphcomp._runtime.eager_call import EagerCall, OpSite
 from graphcomp._torch import core
 
 
 class Recorder(Protocol):
     executes: bool  # whether recording a call also runs it
-    ferries: Ferries | None
+    nodes: CopyNodes | None
 
     @property
-    def pool(self) -> "Pool | None": ...
+    def pool(self) -> "GraphPool | None": ...
 
     def recording(self) -> contextlib.AbstractContextManager[None]: ...
 
@@ -38,13 +38,13 @@ class Recorder(Protocol):
     ) -> Any:
         """Record `function(args)`. `run` stands for it in this run."""
 
-    def eager(self, site: Site, leaves: list[Any], run: Callable[[], list[Tensor]]) -> list[Tensor]:
+    def eager(self, site: OpSite, leaves: list[Any], run: Callable[[], list[Tensor]]) -> list[Tensor]:
         """Note a split op that is to run between graphs."""
 
-    def carry(
+    def copy_in_graph(
         self, tensors: Sequence[Tensor], dims: Sequence[int | None], padded: int, *, is_inward: bool
     ) -> bool:
-        """Record a ferry into, or out of, each tensor. False if the caller must copy them itself."""
+        """Record a copy node into, or out of, each tensor. False if the caller must copy them itself."""
 
     def finish(self, outputs: Sequence[Tensor]) -> tuple[list[Callable[[int], Any]], list[Tensor]]:
         """The steps of a replay, which take its real token count, and where they leave the outputs."""
@@ -76,7 +76,7 @@ def _drop(graph: torch.cuda.CUDAGraph) -> None:
                 _dropped.pop().reset()
 
 
-class Pool:
+class GraphPool:
     """The memory of one model's graphs, and the stream on which they are captured."""
 
     def __init__(self, device: torch.device) -> None:
@@ -88,7 +88,7 @@ class Pool:
         self.handle = torch.cuda.graph_pool_handle()
         self.first: _Graph | None = None  # a pool cannot be used again once all its graphs are gone
         self._threads: set[int] = set()
-        self.board = copy_nodes.new_board(device) if copy_nodes.runs_on(device) else None
+        self.table = copy_nodes.new_address_table(device) if copy_nodes.runs_on(device) else None
 
     @contextlib.contextmanager
     def on_stream(self) -> Iterator[None]:
@@ -115,8 +115,8 @@ class Pool:
 class CudaRecorder:
     executes = False
 
-    def __init__(self, pool: Pool, staging: Sequence[Tensor]) -> None:
-        self.ferries = None if pool.board is None else Ferries(pool.board)
+    def __init__(self, pool: GraphPool, staging: Sequence[Tensor]) -> None:
+        self.nodes = None if pool.table is None else CopyNodes(pool.table)
         self.pool, self._staging = pool, staging
         self._steps: list[Callable[[int], Any]] = []
         self._graph: _Graph | None = None
@@ -141,18 +141,18 @@ class CudaRecorder:
         self._is_idle = False
         return run(args)
 
-    def eager(self, site: Site, leaves: list[Any], run: Callable[[], list[Tensor]]) -> list[Tensor]:
+    def eager(self, site: OpSite, leaves: list[Any], run: Callable[[], list[Tensor]]) -> list[Tensor]:
         outputs = [layout.empty() for layout in site.results]
         self._end()
         self._steps.append(_EagerStep(EagerCall(site), self._unowned(leaves), self._unowned(outputs)).replay)
         self._begin()
         return outputs
 
-    def carry(
+    def copy_in_graph(
         self, tensors: Sequence[Tensor], dims: Sequence[int | None], padded: int, *, is_inward: bool
     ) -> bool:
         pairs, graph = list(zip(tensors, dims, strict=True)), self._graph
-        if not (graph and self.ferries and self.ferries.add(pairs, padded, graph.executable, is_inward)):
+        if not (graph and self.nodes and self.nodes.add(pairs, padded, graph.executable, is_inward)):
             return False
         self._is_idle = False
         return True

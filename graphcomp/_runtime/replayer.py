@@ -22,11 +22,11 @@ from graphcomp._errors import CaptureError, GraphcompError, brief
 from graphcomp._options import Options
 from graphcomp._reason import Kind, Reason
 from graphcomp._runtime import aliases, copy_nodes
-from graphcomp._runtime.aliases import Alias
+from graphcomp._runtime.aliases import OutputAlias
 from graphcomp._runtime.counters import Counters
 from graphcomp._runtime.eager_call import real_rows
-from graphcomp._runtime.job import Job, Recording
-from graphcomp._runtime.recorder import CudaRecorder, Pool, Recorder
+from graphcomp._runtime.recordable import Recordable, Recording
+from graphcomp._runtime.recorder import CudaRecorder, GraphPool, Recorder
 from graphcomp._runtime.run import Run
 from graphcomp._runtime.staging import Staged, Staging
 from graphcomp._runtime.tape import TapeRecorder
@@ -54,15 +54,15 @@ _TOO_MANY_SHAPES = Reason(
 
 
 @dataclass
-class Plan:
+class CallPlan:
     """How calls of one shape are run."""
 
-    job: Job
+    target: Recordable
     sizes: Sizes
     padded: Sizes | None = None  # None to run without graphs
     staged: list[Staged] = field(default_factory=list)
     bound: list[int] = field(default_factory=list)  # tensors that a graph reads in place
-    lasting: list[int] = field(default_factory=list)  # those of them that outlive a call, such as weights
+    static: list[int] = field(default_factory=list)  # those of them that outlive a call, such as weights
     fallback: Reason | None = None  # why this is slower than it might be
     writes: bool = False  # to any input
     gpu: int | None = None
@@ -75,81 +75,77 @@ class Replayer:
     def __init__(self, options: Options, counters: Counters) -> None:
         self._options, self._counters = options, counters
         self._staging = Staging()
-        self._pools = weakref.WeakValueDictionary[torch.device, Pool]()  # their recordings hold them
+        self._pools = weakref.WeakValueDictionary[torch.device, GraphPool]()  # their recordings hold them
         self._lock = threading.Lock()
         self._streams: dict[int, tuple[int, torch.cuda.Stream]] = {}  # where each device's last replay ran
-        self._jobs = weakref.WeakSet[Job]()  # that have graphs of shapes that are no bucket
+        self._targets = weakref.WeakSet[Recordable]()  # that have graphs of shapes that are no bucket
 
-    def uses_graphs(self, device: torch.device) -> bool:
-        mode = self._options.mode
-        return (
-            bool(self._options.capture_sizes) and mode != "none" and (mode != "auto" or device.type == "cuda")
-        )
-
-    def plan(self, job: Job, sizes: Sizes, lasting: Collection[int]) -> Plan:
-        """`lasting` are the inputs that will be the same tensors in the next call, such as weights."""
+    def plan(self, target: Recordable, sizes: Sizes, static: Collection[int]) -> CallPlan:
+        """`static` are the inputs that will be the same tensors in the next call, such as weights."""
         options = self._options
-        if not self.uses_graphs(job.device) or sizes[0] > options.capture_sizes[-1]:
-            return Plan(job, sizes)
-        padded, fallback = self._pad(job, sizes)
-        if options.mode == "full" and job.eager_op:
-            fallback = Reason(Kind.PIECEWISE, f"{job.eager_op.name} is not capturable", "Pass mode='auto'.")
+        if not options.uses_graphs(target.device) or sizes[0] > options.capture_sizes[-1]:
+            return CallPlan(target, sizes)
+        padded, fallback = self._pad(target, sizes)
+        if options.mode == "full" and target.eager_op:
+            fallback = Reason(
+                Kind.PIECEWISE, f"{target.eager_op.name} is not capturable", "Pass mode='auto'."
+            )
 
-        gpu = job.device.index if job.device.type == "cuda" else None
-        copy_nodes.compile_ahead(job.device)
-        plan = Plan(job, sizes, padded, fallback=fallback, writes=job.writes, gpu=gpu)
+        gpu = target.device.index if target.device.type == "cuda" else None
+        copy_nodes.compile_ahead(target.device)
+        plan = CallPlan(target, sizes, padded, fallback=fallback, writes=target.writes, gpu=gpu)
         plan.copies_outputs = options.copy_outputs
-        for index, (layout, dim, is_used, is_written) in enumerate(job.inputs(padded)):
+        for index, (layout, dim, is_used, is_written) in enumerate(target.inputs(padded)):
             is_small = layout.span * layout.dtype.itemsize <= MAX_STAGED_BYTES
-            is_state = is_written or not is_small or index in lasting or index in job.exposed
+            is_state = is_written or not is_small or index in static or index in target.exposed
             if is_used and (layout.overlaps or (dim is None and is_state)):
                 plan.bound.append(index)
             elif is_used:
                 plan.staged.append(Staged(index, layout, dim, is_written))
-        plan.lasting = [index for index in plan.bound if index in lasting]
+        plan.static = [index for index in plan.bound if index in static]
         return plan
 
-    def _pad(self, job: Job, sizes: Sizes) -> tuple[Sizes, Reason | None]:
+    def _pad(self, target: Recordable, sizes: Sizes) -> tuple[Sizes, Reason | None]:
         """The sizes that the graph is to have, and why they are no bucket, if that deserves a warning."""
         padding, buckets = self._options.padding, self._options.capture_sizes
         padded = (buckets[bisect.bisect_left(buckets, sizes[0])], *sizes[1:])
-        if padding == "never" or job.is_for_one_token(sizes):
+        if padding == "never" or target.is_for_one_token(sizes):
             return sizes, None
-        if job.unpaddable and padding == "auto":
-            return sizes, job.unpaddable
+        if target.unpaddable and padding == "auto":
+            return sizes, target.unpaddable
         if padded == sizes:
             return sizes, None
-        if not job.allows(padded):  # quietly, if the bucket is past the end of a table or past a branch
-            return sizes, job.why_untied(sizes, padded[0])
-        if any(item.token_dim is not None and item.layout.overlaps for item in job.inputs(padded)):
+        if not target.allows(padded):  # quietly, if the bucket is past the end of a table or past a branch
+            return sizes, target.why_untied(sizes, padded[0])
+        if any(item.token_dim is not None and item.layout.overlaps for item in target.inputs(padded)):
             cause = "an argument's rows share memory, as after `expand`, and cannot be padded"
             return sizes, Reason(Kind.NO_BUCKET, cause, "Make it contiguous, or pass padding='never'.")
         return padded, None
 
-    def call(self, plan: Plan, tensors: Sequence[Tensor]) -> list[Tensor]:
-        job, padded = plan.job, plan.padded
+    def call(self, plan: CallPlan, tensors: Sequence[Tensor]) -> list[Tensor]:
+        target, padded = plan.target, plan.padded
         if padded is None:
-            return job.run(tensors, plan.sizes)
-        if problem := job.uncapturable or (job.failed and job.failed.get(padded)):
+            return target.run(tensors, plan.sizes)
+        if problem := target.uncapturable or (target.failed and target.failed.get(padded)):
             self._counters.fall_back(problem)
-            return job.run(tensors, plan.sizes)
+            return target.run(tensors, plan.sizes)
         if plan.fallback:
             self._counters.fall_back(plan.fallback)
         if plan.writes:
             staged = {item.index for item in plan.staged}
-            if any(not staged.isdisjoint(group) for group in job.shared_writes(tensors)):
-                return job.run(tensors, plan.sizes)  # copies would not see each other's changes
+            if any(not staged.isdisjoint(group) for group in target.shared_writes(tensors)):
+                return target.run(tensors, plan.sizes)  # copies would not see each other's changes
         # Someone else's capture records the kernels itself. Another thread's call has the buffers.
         gpu = plan.gpu
         stream = 0 if gpu is None else core.raw_stream(gpu)  # the default stream, 0, cannot be captured
         if (stream and torch.cuda.is_current_stream_capturing()) or not self._lock.acquire(False):
-            return job.run(tensors, plan.sizes)
+            return target.run(tensors, plan.sizes)
         try:
             if gpu is not None:
                 self._follow_stream(gpu, stream)
             context = _context.current.get()
             key = self._key(plan, tensors, context)
-            graphs = job.graphs.get(padded)
+            graphs = target.graphs.get(padded)
             if graphs is None or (recording := graphs.get(key)) is None:
                 return self._first_calls(plan, tensors, key)
             if not recording.inward:
@@ -160,60 +156,62 @@ class Replayer:
         finally:
             self._lock.release()
 
-    def warm_up(self, plan: Plan, tensors: Sequence[Tensor]) -> None:
+    def warm_up(self, plan: CallPlan, tensors: Sequence[Tensor]) -> None:
         """Record a plan without running its split ops, and leave no trace of it in any tensor."""
-        job, padded = plan.job, plan.padded
-        job.compile(padded or plan.sizes)
-        if padded is None or job.uncapturable:
+        target, padded = plan.target, plan.padded
+        target.compile(padded or plan.sizes)
+        if padded is None or target.uncapturable:
             return
         with self._lock, torch.random.fork_rng([] if plan.gpu is None else [plan.gpu]):
             if plan.gpu is not None:
                 self._follow_stream(plan.gpu, core.raw_stream(plan.gpu))
             key = self._key(plan, tensors, _context.current.get())
-            if key in job.graphs.get(padded, ()) or not self._has_room(job, padded):
+            if key in target.graphs.get(padded, ()) or not self._has_room(target, padded):
                 return
             # As a rule one rehearsal sets up all that any size needs, and tells how to prepare the ops.
             any_bucket = ("warm-up", padded[1:], key[0])
-            if (known := job.rehearsed.get(any_bucket)) is not None:
+            if (known := target.rehearsed.get(any_bucket)) is not None:
                 with contextlib.suppress(CaptureError):
                     self._record(plan, tensors, key, [(hooks, padded[0]) for hooks, _ in known], dry=True)
                     return
             run, _, _ = self._rehearse(plan, tensors, key, dry=True)
             hooks = _hooks_of(run, key)
             if all(count == padded[0] for _, count in hooks):
-                job.rehearsed[any_bucket] = hooks
-            if not job.uncapturable:
+                target.rehearsed[any_bucket] = hooks
+            if not target.uncapturable:
                 with contextlib.suppress(CaptureError):  # a real rehearsal may yet set up what it lacks
                     self._record(plan, tensors, key, hooks, dry=True)
 
-    def _key(self, plan: Plan, tensors: Sequence[Tensor], context: Any) -> tuple[Any, ...]:
+    def _key(self, plan: CallPlan, tensors: Sequence[Tensor], context: Any) -> tuple[Any, ...]:
         """What picks a graph, besides its size. The first item is None if the split ops run eagerly."""
-        job = plan.job
+        target = plan.target
         keys: tuple[Hashable, ...] | None = None
-        if job.eager_op is None and self._options.mode != "piecewise":
+        if target.eager_op is None and self._options.mode != "piecewise":
             keys = ()
-            for hooks in job.hooks:
+            for hooks in target.hooks:
                 if (key := hooks.key(context)) is None:
                     keys = None
                     break
                 keys += (key,)
         addresses = plan.bound and tuple([tensors[index].data_ptr() for index in plan.bound])
-        return keys, addresses or None, job.probes.key(context)
+        return keys, addresses or None, target.reads.key(context)
 
-    def _first_calls(self, plan: Plan, tensors: Sequence[Tensor], key: tuple[Any, ...]) -> list[Tensor]:
-        job, padded = plan.job, plan.padded or plan.sizes
-        if not self._has_room(job, padded):
-            return job.run(tensors, plan.sizes)
-        if job.wasted > MAX_WASTED:
+    def _first_calls(self, plan: CallPlan, tensors: Sequence[Tensor], key: tuple[Any, ...]) -> list[Tensor]:
+        target, padded = plan.target, plan.padded or plan.sizes
+        if not self._has_room(target, padded):
+            return target.run(tensors, plan.sizes)
+        if target.wasted > MAX_WASTED:
             self._counters.fall_back(_WASTED)
-            return job.run(tensors, plan.sizes)
-        job.compile(padded)
-        hooks = job.rehearsed.pop((padded, key), None)
+            return target.run(tensors, plan.sizes)
+        target.compile(padded)
+        hooks = target.rehearsed.pop((padded, key), None)
         if hooks is None:
             run, buffers, results = self._rehearse(plan, tensors, key)
-            job.rehearsed[padded, (*key[:2], job.probes.key(_context.current.get()))] = _hooks_of(run, key)
-            if len(job.rehearsed) > MAX_REHEARSED:
-                del job.rehearsed[next(iter(job.rehearsed))]
+            target.rehearsed[padded, (*key[:2], target.reads.key(_context.current.get()))] = _hooks_of(
+                run, key
+            )
+            if len(target.rehearsed) > MAX_REHEARSED:
+                del target.rehearsed[next(iter(target.rehearsed))]
             outputs = _real(plan, results.tensors, results.dims)
             return self._deliver(plan, tensors, buffers, outputs, results.aliases)
         try:
@@ -221,8 +219,8 @@ class Replayer:
         except CaptureError as error:
             if self._options.strict:
                 raise
-            outputs = job.run(tensors, plan.sizes)  # if the fault is the call's own, this raises it
-            job.failed[padded] = error.reason
+            outputs = target.run(tensors, plan.sizes)  # if the fault is the call's own, this raises it
+            target.failed[padded] = error.reason
             self._counters.fall_back(error.reason)
             return outputs
         if has_run:
@@ -237,19 +235,19 @@ class Replayer:
         # A bucket with a size of its own beside it counts once for all buckets.
         return (0, *padded[1:]) if len(padded) > 1 else None
 
-    def _has_room(self, job: Job, padded: Sizes) -> bool:
+    def _has_room(self, target: Recordable, padded: Sizes) -> bool:
         shape = self._shape(padded)
-        if shape is None or shape in job.shapes:
+        if shape is None or shape in target.shapes:
             return True
-        for other in self._jobs:
+        for other in self._targets:
             if not other.failed and not any(other.graphs.values()):  # as after its model was deleted
                 other.graphs, other.shapes = {}, set()
-        if sum(len(other.shapes) for other in self._jobs) < MAX_SHAPES:
+        if sum(len(other.shapes) for other in self._targets) < MAX_SHAPES:
             return True
         self._counters.fall_back(_TOO_MANY_SHAPES)
         return False
 
-    def _stage(self, plan: Plan, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    def _stage(self, plan: CallPlan, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The filled buffers, and the call's tensors with the buffers in their places."""
         buffers, inputs = self._staging.buffers(plan.staged), list(tensors)
         self._staging.fill(buffers, plan.staged, tensors, plan.sizes[0], (plan.padded or plan.sizes)[0])
@@ -258,17 +256,17 @@ class Replayer:
         return buffers, inputs
 
     def _rehearse(
-        self, plan: Plan, tensors: Sequence[Tensor], key: tuple[Any, ...], dry: bool = False
-    ) -> tuple[Run, list[Tensor], aliases.Results]:
-        job, padded = plan.job, plan.padded or plan.sizes
+        self, plan: CallPlan, tensors: Sequence[Tensor], key: tuple[Any, ...], dry: bool = False
+    ) -> tuple[Run, list[Tensor], aliases.GraphResults]:
+        target, padded = plan.target, plan.padded or plan.sizes
         buffers, inputs = self._stage(plan, tensors)
         with Run(
-            job.device, plan.sizes[0], padded[0], job.probes, captures_ops=key[0] is not None, dry=dry
+            target.device, plan.sizes[0], padded[0], target.reads, captures_ops=key[0] is not None, dry=dry
         ) as run:
             results = _run(plan, inputs, run)
-        job.uncapturable = job.uncapturable or run.obstacle
+        target.uncapturable = target.uncapturable or run.obstacle
         for buffer, (index, _, dim, is_written) in zip(buffers, plan.staged, strict=True):
-            if index in job.exposed and not is_written:
+            if index in target.exposed and not is_written:
                 copy = real_rows(buffer, dim, plan.sizes[0], padded[0])
                 if not torch.allclose(copy, tensors[index], rtol=0, atol=0, equal_nan=True):
                     raise GraphcompError(
@@ -278,21 +276,26 @@ class Replayer:
         return run, buffers, results
 
     def _record(
-        self, plan: Plan, tensors: Sequence[Tensor], key: tuple[Any, ...], hooks: list[Any], dry: bool = False
+        self,
+        plan: CallPlan,
+        tensors: Sequence[Tensor],
+        key: tuple[Any, ...],
+        hooks: list[Any],
+        dry: bool = False,
     ) -> tuple[Recording, bool]:
-        job, padded, context = plan.job, plan.padded or plan.sizes, _context.current.get()
+        target, padded, context = plan.target, plan.padded or plan.sizes, _context.current.get()
         buffers, inputs = self._stage(plan, tensors)
         if shape := self._shape(padded):  # only now, so that shapes which come once use up nothing
-            job.shapes.add(shape)
-            self._jobs.add(job)
+            target.shapes.add(shape)
+            self._targets.add(target)
         for capturable, count in hooks:
             capturable.prepare(context, count)
-        recorder = self._recorder(job.device, buffers, [tensors[index] for index in plan.bound])
+        recorder = self._recorder(target.device, buffers, [tensors[index] for index in plan.bound])
         run = Run(
-            job.device,
+            target.device,
             plan.sizes[0],
             padded[0],
-            job.probes,
+            target.reads,
             captures_ops=key[0] is not None,
             recorder=recorder,
             dry=dry,
@@ -300,57 +303,64 @@ class Replayer:
         try:
             with _clock.phase("capture"), run, recorder.recording():
                 staged_dims = [item.dim for item in plan.staged]
-                inward = recorder.carry(buffers, staged_dims, padded[0], is_inward=True)
+                inward = recorder.copy_in_graph(buffers, staged_dims, padded[0], is_inward=True)
                 outputs, dims, views = _run(plan, inputs, run)
-                outward = plan.copies_outputs and recorder.carry(outputs, dims, padded[0], is_inward=False)
+                outward = plan.copies_outputs and recorder.copy_in_graph(
+                    outputs, dims, padded[0], is_inward=False
+                )
         except Exception as error:
             if recorder.executes or isinstance(error, CaptureError):
                 raise
             raise _capture_error(error) from error
-        sources, ferries = [item.index for item in plan.staged if inward], recorder.ferries
+        sources, nodes = [item.index for item in plan.staged if inward], recorder.nodes
         recording = Recording(
-            *recorder.finish(outputs), dims, views, buffers, hooks, ferries, sources, outward, recorder.pool
+            *recorder.finish(outputs), dims, views, buffers, hooks, nodes, sources, outward, recorder.pool
         )
         del outputs
-        job.uncapturable = job.uncapturable or run.obstacle
+        target.uncapturable = target.uncapturable or run.obstacle
         if not run.obstacle:
             # Memory that is read at a fixed address must not be freed under the graph. And once a model's
             # weights are, nothing will ask for its graphs again.
-            needed = [] if recorder.executes else _unkeyed(run, [*tensors, *job.probes.values(context)])
-            needed += [tensors[index].untyped_storage() for index in plan.lasting]
-            self._keep(job, padded, (*key[:2], job.probes.key(context)), recording, needed)
+            needed = [] if recorder.executes else _unkeyed(run, [*tensors, *target.reads.values(context)])
+            needed += [tensors[index].untyped_storage() for index in plan.static]
+            self._keep(target, padded, (*key[:2], target.reads.key(context)), recording, needed)
         return recording, recorder.executes
 
     def _recorder(self, device: torch.device, staging: list[Tensor], bound: list[Tensor]) -> Recorder:
         if device.type != "cuda":
             return TapeRecorder(bound)
         if (pool := self._pools.get(device)) is None:
-            pool = self._pools[device] = Pool(device)
+            pool = self._pools[device] = GraphPool(device)
         return CudaRecorder(pool, staging)
 
     def _keep(
-        self, job: Job, padded: Sizes, key: Hashable, recording: Recording, needed: list[torch.UntypedStorage]
+        self,
+        target: Recordable,
+        padded: Sizes,
+        key: Hashable,
+        recording: Recording,
+        needed: list[torch.UntypedStorage],
     ) -> None:
         """Keep a recording for as long as all the `needed` memory lives."""
-        graphs = job.graphs.setdefault(padded, {})
+        graphs = target.graphs.setdefault(padded, {})
         for oldest in list(graphs)[: 1 - MAX_GRAPHS_A_SIZE]:
-            job.drop_graph(padded, oldest)
-        drop = functools.partial(_drop_graph, weakref.ref(job), padded, key)
-        recording.watched = [weakref.ref(storage, drop) for storage in needed]
+            target.drop_graph(padded, oldest)
+        drop = functools.partial(_drop_graph, weakref.ref(target), padded, key)
+        recording.references = [weakref.ref(storage, drop) for storage in needed]
         graphs[key] = recording
         self._counters.graphs += 1
 
-    def _replay(self, plan: Plan, recording: Recording, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def _replay(self, plan: CallPlan, recording: Recording, tensors: Sequence[Tensor]) -> list[Tensor]:
         tokens = plan.sizes[0]
         if (outputs := recording.real_outputs.get(tokens)) is None:
             outputs = recording.real_outputs[tokens] = _real(plan, recording.outputs, recording.dims)
         copies: list[Tensor] = []
-        if ferries := recording.ferries:
+        if nodes := recording.nodes:
             addresses = [tensors[index].data_ptr() for index in recording.inward]
             if recording.outward:
-                copies = ferries.empty_like(outputs, tokens)
+                copies = nodes.empty_like(outputs, tokens)
                 addresses += [copy.data_ptr() for copy in copies]
-            ferries.aim(tokens, addresses)
+            nodes.set_addresses(tokens, addresses)
         for step in recording.steps:
             step(tokens)
         recording.replays += 1
@@ -361,16 +371,16 @@ class Replayer:
             self._write_back(plan, tensors, recording.staging)
         return _with_views(plan, tensors, copies, recording.aliases) if recording.aliases else copies
 
-    def _write_back(self, plan: Plan, tensors: Sequence[Tensor], buffers: list[Tensor]) -> None:
+    def _write_back(self, plan: CallPlan, tensors: Sequence[Tensor], buffers: list[Tensor]) -> None:
         self._staging.write_back(buffers, plan.staged, tensors, plan.sizes[0], (plan.padded or plan.sizes)[0])
 
     def _deliver(
         self,
-        plan: Plan,
+        plan: CallPlan,
         tensors: Sequence[Tensor],
         buffers: list[Tensor],
         outputs: list[Tensor],
-        views: list[Alias] | None,
+        views: list[OutputAlias] | None,
     ) -> list[Tensor]:
         if plan.writes:
             self._write_back(plan, tensors, buffers)
@@ -384,31 +394,35 @@ class Replayer:
             stream = torch.cuda.current_stream(device)
             if last is not None:
                 stream.wait_stream(last[1])
-                if (pool := self._pools.get(stream.device)) and pool.board is not None:
-                    pool.board.record_stream(stream)  # if it were reused early, a ferry would write anywhere
+                if (pool := self._pools.get(stream.device)) and pool.table is not None:
+                    pool.table.record_stream(
+                        stream
+                    )  # if it were reused early, a copy node would write anywhere
             self._streams[device] = (stream.cuda_stream, stream)
 
 
-def _run(plan: Plan, inputs: list[Tensor], run: Run) -> aliases.Results:
-    job, staged = plan.job, [item.index for item in plan.staged]
-    outputs = job.run(inputs, plan.padded or plan.sizes, run)
+def _run(plan: CallPlan, inputs: list[Tensor], run: Run) -> aliases.GraphResults:
+    target, staged = plan.target, [item.index for item in plan.staged]
+    outputs = target.run(inputs, plan.padded or plan.sizes, run)
     bases = {index: inputs[index] for index in (*staged, *plan.bound)}
-    bases.update(enumerate(job.state, len(inputs)))
-    return aliases.separate(outputs, job.output_dims(outputs, run), bases, staged, run)
+    bases.update(enumerate(target.state, len(inputs)))
+    return aliases.separate(outputs, target.output_dims(outputs, run), bases, staged, run)
 
 
 def _with_views(
-    plan: Plan, tensors: Sequence[Tensor], results: list[Tensor], views: list[Alias]
+    plan: CallPlan, tensors: Sequence[Tensor], results: list[Tensor], views: list[OutputAlias]
 ) -> list[Tensor]:
-    def base(alias: Alias) -> Tensor:
+    def base(alias: OutputAlias) -> Tensor:
         if not alias.is_input:
             return results[alias.base]
-        return tensors[alias.base] if alias.base < len(tensors) else plan.job.state[alias.base - len(tensors)]
+        return (
+            tensors[alias.base] if alias.base < len(tensors) else plan.target.state[alias.base - len(tensors)]
+        )
 
     return [alias.of(base(alias), plan.sizes[0], (plan.padded or plan.sizes)[0]) for alias in views]
 
 
-def _real(plan: Plan, outputs: list[Tensor], dims: Sequence[int | None]) -> list[Tensor]:
+def _real(plan: CallPlan, outputs: list[Tensor], dims: Sequence[int | None]) -> list[Tensor]:
     tokens, padded = plan.sizes[0], (plan.padded or plan.sizes)[0]
     return [real_rows(output, dim, tokens, padded) for output, dim in zip(outputs, dims, strict=True)]
 
@@ -429,8 +443,8 @@ def _unkeyed(run: Run, keyed: list[Any]) -> list[torch.UntypedStorage]:
     return [storage for storage in storages.values() if storage.data_ptr() not in addresses]
 
 
-def _drop_graph(job: weakref.ref[Job], padded: Sizes, key: Hashable, _: object) -> None:
-    if (alive := job()) is not None:
+def _drop_graph(target: weakref.ref[Recordable], padded: Sizes, key: Hashable, _: object) -> None:
+    if (alive := target()) is not None:
         alive.drop_graph(padded, key)
 
 

@@ -19,8 +19,8 @@ from torch.overrides import TorchFunctionMode
 from graphcomp import _context, _lines, _split_op, _tree
 from graphcomp._errors import CaptureError
 from graphcomp._reason import Kind, Place, Reason
-from graphcomp._runtime.eager_call import EagerCall, Site, checked_results
-from graphcomp._runtime.probes import Probes, Spy
+from graphcomp._runtime.captured_reads import CapturedReads, TrackedContext
+from graphcomp._runtime.eager_call import EagerCall, OpSite, checked_results
 from graphcomp._runtime.recorder import Recorder
 from graphcomp._split_op import SplitOp
 from graphcomp._torch import core
@@ -42,7 +42,7 @@ class Run:
         device: torch.device,
         tokens: int,
         padded: int,
-        probes: Probes,
+        reads: CapturedReads,
         *,
         captures_ops: bool = False,
         recorder: Recorder | None = None,
@@ -55,13 +55,13 @@ class Run:
         self.written: set[int] = set()
         self.touched: list[weakref.ref[torch.UntypedStorage]] = []
         self.obstacle: Reason | None = None
-        self._probes, self._captures_ops, self._recorder, self._dry = probes, captures_ops, recorder, dry
+        self._reads, self._captures_ops, self._recorder, self._dry = reads, captures_ops, recorder, dry
         self._executes = recorder is None or recorder.executes
         self._context = _context.current.get()
         self._saved: list[tuple[Tensor, Tensor]] = []
         self._prepared: set[int] = set()
-        self._spies: list[Any] = [self._context]
-        self._loose: tuple[Collection[str], int] = ((), 0)
+        self._tracked: list[Any] = [self._context]
+        self._untraced: tuple[Collection[str], int] = ((), 0)
 
     def __enter__(self) -> "Run":
         self._outer, active.run = active.run, self
@@ -71,7 +71,7 @@ class Run:
         active.run = self._outer
         for tensor, value in reversed(self._saved):
             tensor.copy_(value)
-        self._probes.learn(self._context)
+        self._reads.learn(self._context)
 
     def launch(self, function: Callable[[list[Any]], Any], args: list[Any], launches: bool = True) -> Any:
         """Run, or record, code that needs no Python at replay."""
@@ -79,13 +79,13 @@ class Run:
             return function(args)
         return self._recorder.launch(function, args, function)
 
-    def spying(self, function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    def tracking_context(self, function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
         """For a piece with other libraries' ops: a graph bakes in what they read of the context."""
 
         def call(args: list[Any]) -> Any:
             if active.run is not self:  # a tape is replaying
                 return function(args)
-            with self._apart(self._spy(())):
+            with self._inside_op(self._track(())):
                 return function(args)
 
         return call
@@ -95,11 +95,11 @@ class Run:
         if self._dry and self._executes:
             self._saved.append((tensor, tensor.clone()))
 
-    def split(self, site: Site, leaves: list[Any]) -> list[Tensor]:
+    def split(self, site: OpSite, leaves: list[Any]) -> list[Tensor]:
         rows = site.op.token_rows(*_tree.unflatten(site.arguments, iter(leaves)))
         self.ops.setdefault(site.op, site.tokens if rows is None else rows)
         self.written.update(core.storage_id(leaves[index]) for index in site.written)
-        if _context.current.get() not in self._spies:
+        if _context.current.get() not in self._tracked:
             self.refuse(
                 f"{site.op.name} runs in a forward context opened inside the callable", "Open it outside."
             )
@@ -109,7 +109,7 @@ class Run:
         def run() -> list[Tensor]:
             outputs = self._blank(site, leaves)
             if not self._dry:
-                with self._apart(self._context):
+                with self._inside_op(self._context):
                     EagerCall(site)(
                         leaves, outputs, self.tokens if site.tokens == self.padded else site.tokens
                     )
@@ -119,7 +119,7 @@ class Run:
             if self.tokens != self.padded:
                 cause = f"{site.op.name} gets {site.tokens} tokens in a call padded to {self.padded}"
                 raise CaptureError(Reason(Kind.NO_GRAPHS, cause, "Pass padding='never'."))
-            site = Site(
+            site = OpSite(
                 site.op, site.arguments, site.results, site.tokens, result_dims=[None] * len(site.results)
             )
         return self._recorder.eager(site, leaves, run) if self._recorder else run()
@@ -131,15 +131,15 @@ class Run:
         if not self._executes:
             raise CaptureError(obstacle)
 
-    def _captured(self, site: Site, leaves: list[Any]) -> list[Tensor]:
+    def _captured(self, site: OpSite, leaves: list[Any]) -> list[Tensor]:
         hooks = site.op.capturable
         # A recording is prepared for ahead, since a capture cannot hold the copies that this makes.
         if not isinstance(hooks, bool) and self._recorder is None and id(hooks) not in self._prepared:
             self._prepared.add(id(hooks))
-            spy = self._context and Spy(self._context, self._probes.vouched.add)
-            hooks.key(spy)
-            hooks.prepare(spy, self.ops[site.op])
-        self._probes.notice_globals(site.op)
+            tracked = self._context and TrackedContext(self._context, self._reads.vouched.add)
+            hooks.key(tracked)
+            hooks.prepare(tracked, self.ops[site.op])
+        self._reads.notice_globals(site.op)
 
         def call(values: list[Any]) -> list[Tensor]:
             return conformed(site.op, site.call(values), site.results)
@@ -147,13 +147,13 @@ class Run:
         def run(values: list[Any]) -> list[Tensor]:
             if self._dry and self._executes:
                 return self._blank(site, values)
-            watcher = contextlib.nullcontext() if self._executes else core.DispatchMode(self._watch)
-            with self._apart(self._spy(self._probes.vouched)), watcher:
+            checking = contextlib.nullcontext() if self._executes else core.DispatchMode(self._checked_op)
+            with self._inside_op(self._track(self._reads.vouched)), checking:
                 return call(values)
 
         return self._recorder.launch(call, leaves, run) if self._recorder else run(leaves)
 
-    def _blank(self, site: Site, leaves: list[Any]) -> list[Tensor]:
+    def _blank(self, site: OpSite, leaves: list[Any]) -> list[Tensor]:
         if not self._dry:
             return [layout.empty() for layout in site.results]
         for index in site.dims.keys() & site.written:  # or what follows would compute on garbage
@@ -161,17 +161,19 @@ class Run:
             leaves[index].zero_()
         return [layout.empty().zero_() for layout in site.results]
 
-    def _spy(self, vouched: Collection[str]) -> Any:
+    def _track(self, vouched: Collection[str]) -> Any:
         if self._context is None:
-            self._probes.notice_field(None, None)
+            self._reads.notice_field(None, None)
             return None
         context = self._context
-        spy = Spy(context, lambda name: self._probes.notice_field(context, name, is_vouched=name in vouched))
-        self._spies.append(spy)
-        return spy
+        tracked = TrackedContext(
+            context, lambda name: self._reads.notice_field(context, name, is_vouched=name in vouched)
+        )
+        self._tracked.append(tracked)
+        return tracked
 
     @contextlib.contextmanager
-    def _apart(self, context: Any) -> Iterator[None]:
+    def _inside_op(self, context: Any) -> Iterator[None]:
         """Inside a split op, whose own calls of compiled code are none of this run's business."""
         token, active.run = _context.current.set(context), None
         try:
@@ -183,10 +185,10 @@ class Run:
     @contextlib.contextmanager
     def untraced(self, split_ops: Collection[str], token_dim: int) -> Iterator[None]:
         """Follow code that was never traced, op by op."""
-        self._loose = (split_ops, token_dim)
-        token = _context.current.set(self._spy(()))
+        self._untraced = (split_ops, token_dim)
+        token = _context.current.set(self._track(()))
         try:
-            with _HostReads(self), core.DispatchMode(self._loose_op):
+            with _HostReads(self), core.DispatchMode(self._untraced_op):
                 yield
         finally:
             _context.current.reset(token)
@@ -201,19 +203,19 @@ class Run:
     def unobserved(self) -> Iterator[None]:
         """Making a trace looks through the whole context, of which a graph bakes in only what is used."""
         context = _context.current.get()
-        token = _context.current.set(self._context if context in self._spies else context)
+        token = _context.current.set(self._context if context in self._tracked else context)
         try:
             yield
         finally:
             _context.current.reset(token)
 
-    def _loose_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _untraced_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves: list[Any] = []
         arguments = _tree.flatten(
             (args, kwargs), leaves, lambda value: not isinstance(value, tuple | list | dict)
         )
-        if core.op_name(op) in _split_op.registered or core.op_name(op) in self._loose[0]:
-            return self._loose_split(op, arguments, leaves)
+        if core.op_name(op) in _split_op.registered or core.op_name(op) in self._untraced[0]:
+            return self._untraced_split(op, arguments, leaves)
         for tensor in core.written_arguments(op, args, kwargs):
             self.will_write(tensor)
 
@@ -222,14 +224,14 @@ class Run:
             return op(*args, **kwargs)
 
         def run(values: list[Any]) -> Any:
-            return self._watch(op, args, kwargs)
+            return self._checked_op(op, args, kwargs)
 
         is_free = op.is_view or "empty" in core.op_name(op)
         if self._recorder is None or (is_free and not self._executes):
             return run(leaves)
         return self._recorder.launch(call, leaves, run)
 
-    def _loose_split(self, op: Any, arguments: _tree.Tree, leaves: list[Any]) -> Any:
+    def _untraced_split(self, op: Any, arguments: _tree.Tree, leaves: list[Any]) -> Any:
         args, kwargs = _tree.unflatten(arguments, iter(leaves))
         self._touch(leaves)
         written = list(map(id, core.written_arguments(op, args, kwargs)))
@@ -243,7 +245,7 @@ class Run:
         rows = split_op.token_rows(args, kwargs)
         if rows and rows != self.padded and rows % self.padded == 0:  # a flattened [batch, sequence]
             dims = {i: 0 if leaves[i].shape[:1] == (rows,) else None for i in dims}
-        site = Site(
+        site = OpSite(
             split_op,
             arguments,
             results,
@@ -258,9 +260,9 @@ class Run:
     def token_dim(self, shape: tuple[int, ...]) -> int | None:
         """A guess: the declared dimension if it has the padded size, else the first that has."""
         dims = [dim for dim, size in enumerate(shape) if size == self.padded]
-        return self._loose[1] if self._loose[1] in dims else next(iter(dims), None)
+        return self._untraced[1] if self._untraced[1] in dims else next(iter(dims), None)
 
-    def _watch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _checked_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run one op, unless it would break the capture. Refusing first lets CUDA end it cleanly."""
         values = [*args, *kwargs.values()]
         tensors = self._touch([item for v in values for item in (v if isinstance(v, list | tuple) else [v])])

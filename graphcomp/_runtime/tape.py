@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from graphcomp._runtime.copy_nodes import Ferries
-from graphcomp._runtime.eager_call import EagerCall, Site
+from graphcomp._runtime.copy_nodes import CopyNodes
+from graphcomp._runtime.eager_call import EagerCall, OpSite
 from graphcomp._runtime.recorder import unowned
 from graphcomp._splitting.program import Slot
 
 
 class TapeRecorder:
     executes = True
-    ferries: Ferries | None = None
+    nodes: CopyNodes | None = None
     pool = None
 
     def __init__(self, bound: Sequence[Tensor]) -> None:
@@ -38,7 +38,7 @@ class TapeRecorder:
     ) -> Any:
         return self._note(lambda values, tokens: function(values), args, lambda: run(args))
 
-    def eager(self, site: Site, leaves: list[Any], run: Callable[[], list[Tensor]]) -> list[Tensor]:
+    def eager(self, site: OpSite, leaves: list[Any], run: Callable[[], list[Tensor]]) -> list[Tensor]:
         call = EagerCall(site)
 
         def replay(values: list[Any], tokens: int) -> list[Tensor]:
@@ -48,7 +48,7 @@ class TapeRecorder:
 
         return self._note(replay, leaves, run)
 
-    def carry(
+    def copy_in_graph(
         self, tensors: Sequence[Tensor], dims: Sequence[int | None], padded: int, *, is_inward: bool
     ) -> bool:
         return False

@@ -1,4 +1,4 @@
-"""Assemble a program from a traced graph. Each distinct stretch is lowered once."""
+"""Assemble a program from a traced graph. Each distinct subgraph is lowered once."""
 
 import sys
 from collections.abc import Collection, Iterator
@@ -10,10 +10,10 @@ from torch import Tensor, fx
 from graphcomp import _lines, _tree
 from graphcomp._errors import TraceError, brief
 from graphcomp._reason import Kind, Reason, unpaddable
-from graphcomp._splitting import effects, lower, padded_values, padding, stand_ins
+from graphcomp._splitting import dummy_results, effects, lower, padded_values, padding
 from graphcomp._splitting.padding import Proved, Unpaddable
 from graphcomp._splitting.program import Expression, OpCall, PieceStep, Program, Slot, SplitStep
-from graphcomp._splitting.split import Cut, Split, Stretch, map_nodes, split
+from graphcomp._splitting.split import Cut, Split, Subgraph, map_nodes, split
 from graphcomp._torch import core, symbolic
 from graphcomp._tracing.shapes import TOKENS, Spec, evaluate
 from graphcomp._tracing.trace import Graph
@@ -45,7 +45,7 @@ class _Builder:
         self._graph, self._split = graph, parts
         self._memory = {slot: core.storage_id(example) for slot, example in parts.examples.items()}
         made = [
-            Spec.of(parts.examples[slot], graph.symbols.text)
+            Spec.of(parts.examples[slot], graph.symbols.expr)
             for slot in parts.examples
             if slot >= len(graph.specs)
         ]
@@ -54,10 +54,10 @@ class _Builder:
         device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
         self.program = program = Program(specs, len(graph.specs), device, outputs=tuple(parts.outputs))
 
-        self._lowered: dict[Stretch, lower.Lowered] = {}
+        self._lowered: dict[Subgraph, lower.Lowered] = {}
         distinct: dict[tuple[Any, ...], lower.Lowered] = {}
         for part in parts.parts:
-            if isinstance(part, Stretch):
+            if isinstance(part, Subgraph):
                 examples = [parts.examples[slot] for slot in part.inputs]
                 if (identity := lower.identity(part, examples, graph)) not in distinct:
                     distinct[identity] = lower.lower(part, examples, graph)
@@ -81,7 +81,7 @@ class _Builder:
         self._note_foreign_code(modules)
         program.condition = " and ".join([graph.symbols.condition(), *graph.conditions])
 
-    def _written(self, part: Stretch | Cut) -> list[int]:
+    def _written(self, part: Subgraph | Cut) -> list[int]:
         if isinstance(part, Cut):
             return [slot.index for slot in core.written_arguments(part.op, part.args, part.kwargs)]
         return [list(part.inputs)[index] for index in self._lowered[part].written]
@@ -133,18 +133,18 @@ class _Builder:
                         "a split op writes to a slice whose length is the token count", part.place
                     )
                 after = dict.fromkeys([*self._written(part), *part.outputs], padded_values.ANYTHING)
-                after = {slot: fill for slot, fill in after.items() if specs[slot].token_dim is not None}
+                after = {slot: values for slot, values in after.items() if specs[slot].token_dim is not None}
             else:
                 module, before = (
                     self._lowered[part].module,
                     tuple(held[self._memory[s]] for s in part.inputs),
                 )
                 if (module, before) not in proofs:
-                    proofs[module, before] = padding.prove(module, before, self._graph.symbols.text)
+                    proofs[module, before] = padding.prove(module, before, self._graph.symbols.expr)
                 inputs, outputs, _ = proofs[module, before]
                 after = dict(zip([*part.inputs, *part.outputs], [*inputs, *outputs], strict=True))
-            for slot, fill in after.items():
-                held[self._memory[slot]] |= fill
+            for slot, values in after.items():
+                held[self._memory[slot]] |= values
         conditions = {condition for proved in proofs.values() for condition in proved.conditions}
         self.program.padding_condition = " and ".join(sorted(conditions)) or "True"
 
@@ -158,8 +158,8 @@ class _Builder:
             if (program.unpaddable or program.specs[slot].token_dim is None)
             and not self._inputs_sharing([slot])
         ]
-        modules = {stretch: lowered.module for stretch, lowered in self._lowered.items()}
-        return stand_ins.could_fail(self._split, modules, slots)
+        modules = {subgraph: lowered.module for subgraph, lowered in self._lowered.items()}
+        return dummy_results.could_fail(self._split, modules, slots)
 
     def _note_foreign_code(self, modules: list[fx.GraphModule]) -> None:
         """List the ops whose schemas and fakes a later process must check, or say why it could not."""
@@ -178,7 +178,7 @@ class _Builder:
         program.foreign = list(calls.values())
 
         opaque = {core.op_name(node.target) for node in nodes}
-        for node in self._stretch_nodes():
+        for node in self._subgraph_nodes():
             if not _is_torch_or_python(node.target, opaque):
                 cause = f"the body of `{node.target}` is compiled in unseen"
                 program.unstorable = Reason(Kind.UNSTORABLE, cause, _WRAP_IT, _lines.of_node(node))
@@ -187,16 +187,16 @@ class _Builder:
                 Kind.UNSTORABLE, "it calls a Triton kernel or a control-flow op", _WRAP_IT
             )
 
-    def _stretch_nodes(self) -> Iterator[fx.Node]:
+    def _subgraph_nodes(self) -> Iterator[fx.Node]:
         return (node for part in self._lowered for node in part.copies if node.op == "call_function")
 
     def _example_of(self, leaf: Any, hints: tuple[int, ...]) -> Any:
-        text = self._graph.symbols.text
+        expr = self._graph.symbols.expr
         leaf = self._split.examples[leaf.index] if isinstance(leaf, Slot) else effects.value_of(leaf)
         if isinstance(leaf, Tensor):
-            return Spec.of(leaf, text).at(hints)
+            return Spec.of(leaf, expr).at(hints)
         if isinstance(leaf, (Expression, *symbolic.SCALARS)):
-            return evaluate(leaf.text if isinstance(leaf, Expression) else text(leaf), hints)
+            return evaluate(leaf.expr if isinstance(leaf, Expression) else expr(leaf), hints)
         return leaf
 
 

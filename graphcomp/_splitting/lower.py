@@ -1,4 +1,4 @@
-"""Turn one stretch of the graph into a piece: ATen ops, and the facts that the runtime needs about them."""
+"""Turn one subgraph of the graph into a piece: ATen ops, and the facts that the runtime needs about them."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from graphcomp._cache import facts, store
 from graphcomp._splitting import effects
 from graphcomp._splitting.code import Code
 from graphcomp._splitting.program import Piece
-from graphcomp._splitting.split import Stretch
+from graphcomp._splitting.split import Subgraph
 from graphcomp._splitting.value_checks import CHECKED
 from graphcomp._splitting.views import OddView, take_out
 from graphcomp._torch import core, symbolic
@@ -44,9 +44,9 @@ class _AsInEager(fx.Interpreter):
             return super().run_node(node)
 
 
-def identity(stretch: Stretch, examples: list[Tensor], graph: Graph) -> tuple[Any, ...]:
-    """Equal for stretches that compute the same from inputs of the same layouts."""
-    places = {node: index for index, node in enumerate(stretch.graph.nodes)}
+def identity(subgraph: Subgraph, examples: list[Tensor], graph: Graph) -> tuple[Any, ...]:
+    """Equal for subgraphs that compute the same from inputs of the same layouts."""
+    places = {node: index for index, node in enumerate(subgraph.graph.nodes)}
     nodes = [
         (
             node.op,
@@ -56,14 +56,14 @@ def identity(stretch: Stretch, examples: list[Tensor], graph: Graph) -> tuple[An
         )
         for node in places
     ]
-    specs = [Spec.of(example, graph.symbols.text) for example in examples]
+    specs = [Spec.of(example, graph.symbols.expr) for example in examples]
     # Lowering takes one tensor that is given twice for one input.
     objects, memory = list(map(id, examples)), list(map(core.storage_id, examples))
     return *nodes, *specs, *map(objects.index, objects), *map(memory.index, memory)
 
 
-def lower(stretch: Stretch, examples: list[Tensor], graph: Graph) -> Lowered:
-    interpreter = _AsInEager(graph.module, graph=stretch.graph)
+def lower(subgraph: Subgraph, examples: list[Tensor], graph: Graph) -> Lowered:
+    interpreter = _AsInEager(graph.module, graph=subgraph.graph)
     interpreter.extra_traceback = False
     with core.only_autocast(()):
         module = symbolic.lower(interpreter.run, [*graph.symbols.values, *examples], graph.fake_mode)
@@ -76,7 +76,7 @@ def lower(stretch: Stretch, examples: list[Tensor], graph: Graph) -> Lowered:
 
 
 def make_piece(lowered: Lowered, graph: Graph, settled: tuple[int, ...], is_first: bool) -> Piece:
-    module, text = lowered.module, graph.symbols.text
+    module, expr = lowered.module, graph.symbols.expr
     ops, inputs = list(effects.ops_in(module)), _inputs(module)
     output = module.graph.output_node()
     outputs: list[fx.Node] = list(output.args[0])  # type: ignore[arg-type]
@@ -88,7 +88,7 @@ def make_piece(lowered: Lowered, graph: Graph, settled: tuple[int, ...], is_firs
     results, views = outputs, None
     if compilable and launches:
         try:
-            results, views = take_out(module.graph, outputs, effects.value_of, text)
+            results, views = take_out(module.graph, outputs, effects.value_of, expr)
         except OddView:
             compilable = False
 
@@ -96,12 +96,12 @@ def make_piece(lowered: Lowered, graph: Graph, settled: tuple[int, ...], is_firs
     code = Code.of(module)
     output.args = (tuple(outputs),)
 
-    specs = tuple(Spec.of(tensor, text) for tensor in inputs)
+    specs = tuple(Spec.of(tensor, expr) for tensor in inputs)
     key = None
     if not any(isinstance(node.target, core.HigherOrderOp) for node in ops):
         constants = list(map(facts.tensor_digest, vars(code.names["self"]).values()))
         foreign = [
-            (str(core.schema(node.target)), [Spec.of(tensor, text) for tensor in effects.tensors_of(node)])
+            (str(core.schema(node.target)), [Spec.of(tensor, expr) for tensor in effects.tensors_of(node)])
             for node in ops
             if "::" in effects.name_of(node)
         ]
@@ -110,7 +110,7 @@ def make_piece(lowered: Lowered, graph: Graph, settled: tuple[int, ...], is_firs
         code=code,
         ops=frozenset(map(effects.name_of, ops)),
         inputs=specs,
-        results=tuple(Spec.of(effects.value_of(node), text) for node in results),
+        results=tuple(Spec.of(effects.value_of(node), expr) for node in results),
         views=views,
         written=lowered.written,
         settled=settled,

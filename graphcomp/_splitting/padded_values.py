@@ -25,23 +25,23 @@ class Holds(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Fill:
+class PaddedValues:
     kind: Holds = Holds.COPIES
     ends: frozenset[Size] = frozenset()  # indices are in the `range` of one of these
 
-    def __or__(self, other: "Fill") -> "Fill":
-        return Fill(max(self.kind, other.kind), self.ends | other.ends)
+    def __or__(self, other: "PaddedValues") -> "PaddedValues":
+        return PaddedValues(max(self.kind, other.kind), self.ends | other.ends)
 
 
-COPIES, ANYTHING, STATE = Fill(), Fill(Holds.ANYTHING), Fill(Holds.STATE)
+COPIES, ANYTHING, STATE = PaddedValues(), PaddedValues(Holds.ANYTHING), PaddedValues(Holds.STATE)
 
 _GIVE_INDICES = ("argmax", "argmin", "topk", "sort", "max", "min")
 _KEEP_VALUES = ("clone", "_unsafe_view", "_to_copy", "cat", "stack", "repeat")
 _INTEGER_DIVISIONS = ("floor_divide", "div", "remainder", "fmod")
 
 
-def after(node: fx.Node, given: Fill, result: Tensor, text: Callable[[Any], Size]) -> Fill:
-    """The fill of one of an op's results, from those of all the rows that it reads."""
+def after(node: fx.Node, given: PaddedValues, result: Tensor, expr: Callable[[Any], Size]) -> PaddedValues:
+    """The values of one of an op's results, from those of all the rows that it reads."""
     name = effects.name_of(node).removesuffix("_")
     if "empty" in name or torch.Tag.nondeterministic_seeded in node.target.tags:  # type: ignore[union-attr]
         return ANYTHING
@@ -53,12 +53,12 @@ def after(node: fx.Node, given: Fill, result: Tensor, text: Callable[[Any], Size
         return given
     named = _arguments(node)
     if given.kind == Holds.INDICES and name == "add" and _is_natural(named["other"]) and named["alpha"] == 1:
-        return Fill(Holds.INDICES, frozenset(_plus(end, named["other"]) for end in given.ends))
+        return PaddedValues(Holds.INDICES, frozenset(_plus(end, named["other"]) for end in given.ends))
     end = _end(name, named, given)
-    return ANYTHING if end is None else Fill(Holds.INDICES, frozenset([text(end)]))
+    return ANYTHING if end is None else PaddedValues(Holds.INDICES, frozenset([expr(end)]))
 
 
-def _end(name: str, named: dict[str, Any], given: Fill) -> Any:
+def _end(name: str, named: dict[str, Any], given: PaddedValues) -> Any:
     """The end of a range from zero that holds an op's integers, whatever it is given."""
     if name == "arange" and _is_natural(named.get("start", 0)) and _is_natural(named.get("step", 1)):
         return None if isinstance(named["end"], float) else named["end"]

@@ -15,14 +15,14 @@ from torch import Tensor, fx
 
 from graphcomp import _lines
 from graphcomp._splitting import effects, padded_values
-from graphcomp._splitting.padded_values import Fill, Holds
+from graphcomp._splitting.padded_values import Holds, PaddedValues
 from graphcomp._torch import core, symbolic
 from graphcomp._tracing.shapes import Spec, varies
 
 
 class Proved(NamedTuple):
-    inputs: list[Fill]  # afterwards
-    outputs: list[Fill]
+    inputs: list[PaddedValues]  # afterwards
+    outputs: list[PaddedValues]
     conditions: set[str]  # on the padded sizes
 
 
@@ -30,8 +30,8 @@ class Unpaddable(Exception):
     """Padding could change the result. Its arguments are the cause and the user's line."""
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
+def _names(names: str) -> frozenset[str]:
+    return frozenset(names.split())
 
 
 # Each element of the result comes from the same place in the inputs, or from nothing.
@@ -72,42 +72,42 @@ _BATCHED = _names(
 _SIZE_ARGUMENTS = _names("size shape stride N")
 
 
-def prove(module: fx.GraphModule, given: Sequence[Fill], text: Callable[[Any], Any]) -> Proved:
-    """`given` are the fills of the piece's tensor inputs."""
+def prove(module: fx.GraphModule, given: Sequence[PaddedValues], expr: Callable[[Any], Any]) -> Proved:
+    """`given` are the padded values of the piece's tensor inputs."""
     inputs = effects.tensors_of(module.graph.find_nodes(op="placeholder"))
-    proof = _Proof(text)
-    for tensor, fill in zip(inputs, given, strict=True):
-        proof.raise_fill(tensor, fill)
+    proof = _Proof(expr)
+    for tensor, values in zip(inputs, given, strict=True):
+        proof.add_padding(tensor, values)
     for node in effects.ops_in(module):
         if problem := proof.step(node):
             raise Unpaddable(f"`{effects.name_of(node)}` {problem}", _lines.of_node(node))
     outputs = effects.tensors_of(module.graph.output_node().args)
-    return Proved(list(map(proof.fill, inputs)), list(map(proof.fill, outputs)), proof.conditions)
+    return Proved(list(map(proof.padding_of, inputs)), list(map(proof.padding_of, outputs)), proof.conditions)
 
 
-def problems(module: fx.GraphModule, text: Callable[[Any], Any]) -> Iterator[tuple[fx.Node, str]]:
+def problems(module: fx.GraphModule, expr: Callable[[Any], Any]) -> Iterator[tuple[fx.Node, str]]:
     """Every op that is refused even if the piece's inputs are padded with copies, and why."""
-    proof = _Proof(text)
+    proof = _Proof(expr)
     return ((node, problem) for node in effects.ops_in(module) if (problem := proof.step(node)))
 
 
 class _Proof:
-    def __init__(self, text: Callable[[Any], Any]) -> None:
-        self._text = text
-        self._fills: dict[int, Fill] = {}
+    def __init__(self, expr: Callable[[Any], Any]) -> None:
+        self._expr = expr
+        self._padding: dict[int, PaddedValues] = {}
         self.conditions: set[str] = set()
 
-    def fill(self, tensor: Tensor) -> Fill:
-        return self._fills.get(core.storage_id(tensor), padded_values.COPIES)
+    def padding_of(self, tensor: Tensor) -> PaddedValues:
+        return self._padding.get(core.storage_id(tensor), padded_values.COPIES)
 
-    def raise_fill(self, tensor: Tensor, fill: Fill) -> None:
-        self._fills[core.storage_id(tensor)] = fill | self.fill(tensor)
+    def add_padding(self, tensor: Tensor, values: PaddedValues) -> None:
+        self._padding[core.storage_id(tensor)] = values | self.padding_of(tensor)
 
     def dim(self, tensor: Any) -> int | None:
-        return Spec.of(effects.value_of(tensor), self._text).token_dim
+        return Spec.of(effects.value_of(tensor), self._expr).token_dim
 
     def step(self, node: fx.Node) -> str | None:
-        """Check one op, and note the fill of what it makes. Gives what is wrong, if anything is."""
+        """Check one op, and note the values of what it makes. Gives what is wrong, if anything is."""
         name = effects.name_of(node)
         name = name[:-1] if name.endswith("_") and not name.endswith("__") else name
         read, made = effects.tensors_of((node.args, node.kwargs)), effects.tensors_of(node)
@@ -122,27 +122,27 @@ class _Proof:
             return "uses the token count as a value"
         if not rows and all(self.dim(tensor) is None for tensor in made):
             return None
-        if not all(Spec.of(tensor, self._text).is_rows for tensor in (*read, *made)):
+        if not all(Spec.of(tensor, self._expr).is_rows for tensor in (*read, *made)):
             return "has a shape that is no plain multiple of the token count"
         if problem := self._mixing(node, name, named) or self._failing(node):
             return problem
 
         written = effects.written_by(node)
-        if any(self.dim(tensor) is None or self.fill(tensor).kind == Holds.STATE for tensor in written):
+        if any(self.dim(tensor) is None or self.padding_of(tensor).kind == Holds.STATE for tensor in written):
             return "writes the tokens into a tensor that does not grow with them"
         if name == "slice" and not rows:
-            self.raise_fill(read[0], padded_values.STATE)
+            self.add_padding(read[0], padded_values.STATE)
         elif written or not node.target.is_view:
-            given = functools.reduce(Fill.__or__, map(self.fill, rows), padded_values.COPIES)
+            given = functools.reduce(PaddedValues.__or__, map(self.padding_of, rows), padded_values.COPIES)
             for tensor in (*written, *made):
-                self.raise_fill(tensor, padded_values.after(node, given, tensor, self._text))
+                self.add_padding(tensor, padded_values.after(node, given, tensor, self._expr))
         return None
 
     def _counts(self, value: Any) -> bool:
         """Whether a structure of arguments holds a number that depends on the token count."""
         found: list[Any] = []
         fx.node.map_arg(value, lambda node: found.append(effects.value_of(node)))
-        return any(isinstance(item, symbolic.SCALARS) and varies(self._text(item)) for item in found)
+        return any(isinstance(item, symbolic.SCALARS) and varies(self._expr(item)) for item in found)
 
     def _mixing(self, node: fx.Node, name: str, named: dict[str, Any]) -> str | None:
         read, made = effects.tensors_of((node.args, node.kwargs)), effects.tensors_of(node)
@@ -231,14 +231,14 @@ class _Proof:
 
     def _failing(self, node: fx.Node) -> str | None:
         for tensor, length in padded_values.checked_operands(node):
-            fill = self.fill(tensor)
+            values = self.padding_of(tensor)
             is_mask = length is not None and tensor.dtype == torch.bool
-            if self.dim(tensor) is None or fill.kind == Holds.COPIES or is_mask:
+            if self.dim(tensor) is None or values.kind == Holds.COPIES or is_mask:
                 continue
-            if fill.kind != Holds.INDICES or length is None:
+            if values.kind != Holds.INDICES or length is None:
                 return "takes indices, divisors or the like that may be invalid in padded rows"
-            length = self._text(length)
-            for end in fill.ends - {length}:
+            length = self._expr(length)
+            for end in values.ends - {length}:
                 if isinstance(end, str) or isinstance(length, str):
                     self.conditions.add(f"({end} <= {length})")
                 elif end > length:
@@ -266,9 +266,9 @@ class _Proof:
         return keeps_rows and all(self.dim(tensor) is None for tensor in others)
 
     def _shape(self, tensor: Any) -> tuple[Any, ...]:
-        return Spec.of(tensor, self._text).shape
+        return Spec.of(tensor, self._expr).shape
 
     def _outer(self, tensor: Any) -> Any:
         """How many blocks of rows a tensor has. A reshape that keeps this keeps real rows first in each."""
         dim = self.dim(tensor)
-        return None if dim is None else self._text(math.prod(tensor.shape[:dim]))
+        return None if dim is None else self._expr(math.prod(tensor.shape[:dim]))

@@ -1,4 +1,4 @@
-"""A traced call as a flat list of steps over numbered slots. Its inputs fill the first slots.
+"""A traced call as a flat list of steps over numbered slots. Its inputs values the first slots.
 
 It is plain data: the same for every size, and fit to be stored.
 """
@@ -10,7 +10,7 @@ import torch
 
 from graphcomp._reason import Place, Reason
 from graphcomp._splitting.code import Code
-from graphcomp._splitting.views import View
+from graphcomp._splitting.views import OutputView
 from graphcomp._tracing.shapes import Spec
 from graphcomp._tree import Tree
 
@@ -26,18 +26,18 @@ class Slot:
 class Expression:
     """A number that follows from the sizes of the call."""
 
-    text: str
+    expr: str
 
 
 @dataclass(frozen=True)
 class Piece:
-    """What lies between split ops. Equal stretches of the graph share one."""
+    """What lies between split ops. Equal subgraphs of the graph share one."""
 
     code: Code  # ATen ops; it takes the sizes and then the inputs
     ops: frozenset[str]  # their names, such as `mm` or `mylib::op`
     inputs: tuple[Spec, ...]
     results: tuple[Spec, ...]
-    views: tuple[View, ...] | None  # the outputs, unless they are just the results
+    views: tuple[OutputView, ...] | None  # the outputs, unless they are just the results
     written: tuple[int, ...]  # inputs that it changes
     settled: tuple[int, ...]  # inputs that nothing in the program computes or changes
     is_first: bool  # no kernel of the program runs before it

@@ -1,7 +1,7 @@
 """Cut a graph at its split ops, in the order of its nodes. Only tensors cross a cut.
 
-Order is all that holds an op without results in its place. Sizes do not cross: each stretch works them out
-again from the sizes of the call, which also makes equal layers give equal stretches.
+Order is all that holds an op without results in its place. Sizes do not cross: each subgraph works them out
+again from the sizes of the call, which also makes equal layers give equal subgraphs.
 """
 
 import operator
@@ -23,7 +23,7 @@ from graphcomp._tracing.trace import Graph
 
 
 @dataclass(eq=False)
-class Stretch:
+class Subgraph:
     """The nodes between two cuts, as a graph that takes the sizes of the call and then `inputs`."""
 
     graph: fx.Graph = field(default_factory=fx.Graph)
@@ -45,7 +45,7 @@ class Cut:
 
 @dataclass
 class Split:
-    parts: list[Stretch | Cut]
+    parts: list[Subgraph | Cut]
     examples: dict[int, Tensor]  # a fake tensor for each slot in use
     outputs: list[int]
 
@@ -62,8 +62,8 @@ class _Splitter:
     def __init__(self, graph: Graph, split_ops: Collection[str]) -> None:
         self._graph = graph
         self._split_ops = split_ops
-        self._parts: list[Stretch | Cut] = []
-        self._homes: dict[fx.Node, Stretch] = {}
+        self._parts: list[Subgraph | Cut] = []
+        self._homes: dict[fx.Node, Subgraph] = {}
         self._slots: dict[tuple[fx.Node, tuple[int, ...]], int] = {
             (n, ()): i for n, i in graph.inputs.items()
         }
@@ -90,12 +90,12 @@ class _Splitter:
 
         outputs = [self._fetch(node).index for node in self._graph.outputs]
         for part in self._parts:
-            if isinstance(part, Stretch):
+            if isinstance(part, Subgraph):
                 part.graph.output(tuple(part.outputs.values()))
         return Split(self._parts, self._examples, outputs)
 
     def _is_free(self, node: fx.Node) -> bool:
-        """Whether `node` belongs to no stretch: it is a size, or picks from a tuple. Its users fetch it."""
+        """Whether `node` belongs to no subgraph: it is a size, or picks from a tuple. Its users fetch it."""
         return isinstance(_example(node), int | torch.SymInt | torch.Size) or _picked(node) is not None
 
     def _cut(self, node: fx.Node, autocasts: Autocasts) -> None:
@@ -119,42 +119,44 @@ class _Splitter:
 
     def _copy(self, node: fx.Node) -> fx.Node:
         if not self._parts or isinstance(self._parts[-1], Cut):
-            stretch = Stretch()
-            stretch.sizes = [
-                stretch.graph.placeholder(f"s{i}") for i in range(len(self._graph.symbols.values))
+            subgraph = Subgraph()
+            subgraph.sizes = [
+                subgraph.graph.placeholder(f"s{i}") for i in range(len(self._graph.symbols.values))
             ]
-            self._parts.append(stretch)
-        stretch = self._parts[-1]  # type: ignore[assignment]
-        copy = stretch.graph.node_copy(node, lambda argument: self._local(argument, stretch))
-        stretch.copies[node], self._homes[node] = copy, stretch
+            self._parts.append(subgraph)
+        subgraph = self._parts[-1]  # type: ignore[assignment]
+        copy = subgraph.graph.node_copy(node, lambda argument: self._local(argument, subgraph))
+        subgraph.copies[node], self._homes[node] = copy, subgraph
         return copy
 
-    def _local(self, node: fx.Node, stretch: Stretch) -> Any:
-        """`node`, as `stretch` sees it."""
-        if node in stretch.copies:
-            return stretch.copies[node]
+    def _local(self, node: fx.Node, subgraph: Subgraph) -> Any:
+        """`node`, as `subgraph` sees it."""
+        if node in subgraph.copies:
+            return subgraph.copies[node]
         if node.op == "get_attr":
-            return stretch.copies.setdefault(node, stretch.graph.node_copy(node))
-        if (picked := _picked(node)) and self._is_inside(picked[0], stretch):
-            item = stretch.graph.call_function(operator.getitem, (self._local(picked[0], stretch), picked[1]))
-            return stretch.copies.setdefault(node, item)
+            return subgraph.copies.setdefault(node, subgraph.graph.node_copy(node))
+        if (picked := _picked(node)) and self._is_inside(picked[0], subgraph):
+            item = subgraph.graph.call_function(
+                operator.getitem, (self._local(picked[0], subgraph), picked[1])
+            )
+            return subgraph.copies.setdefault(node, item)
 
         def receive(value: Any) -> Any:
             if isinstance(value, Expression):
-                return stretch.graph.call_function(evaluate, (value.text, tuple(stretch.sizes)))
-            if isinstance(value, Slot) and value.index not in stretch.inputs:
-                with stretch.graph.inserting_after([*stretch.sizes, *stretch.inputs.values()][-1]):
-                    stretch.inputs[value.index] = stretch.graph.placeholder(f"input{len(stretch.inputs)}")
-            return stretch.inputs[value.index] if isinstance(value, Slot) else value
+                return subgraph.graph.call_function(evaluate, (value.expr, tuple(subgraph.sizes)))
+            if isinstance(value, Slot) and value.index not in subgraph.inputs:
+                with subgraph.graph.inserting_after([*subgraph.sizes, *subgraph.inputs.values()][-1]):
+                    subgraph.inputs[value.index] = subgraph.graph.placeholder(f"input{len(subgraph.inputs)}")
+            return subgraph.inputs[value.index] if isinstance(value, Slot) else value
 
         return fx.node.map_aggregate(self._fetch(node), receive)
 
-    def _is_inside(self, node: fx.Node, stretch: Stretch) -> bool:
+    def _is_inside(self, node: fx.Node, subgraph: Subgraph) -> bool:
         picked = _picked(node)
-        return self._is_inside(picked[0], stretch) if picked else self._homes.get(node) is stretch
+        return self._is_inside(picked[0], subgraph) if picked else self._homes.get(node) is subgraph
 
     def _fetch(self, node: fx.Node, at: tuple[int, ...] = ()) -> Any:
-        """The item `at` of `node`'s value, as seen from beyond its stretch."""
+        """The item `at` of `node`'s value, as seen from beyond its subgraph."""
         if picked := _picked(node):
             return self._fetch(picked[0], (picked[1], *at))
         value = _example(node)
@@ -163,8 +165,8 @@ class _Splitter:
         if isinstance(value, tuple | list):
             return tuple(self._fetch(node, (*at, index)) for index in range(len(value)))
         if isinstance(value, symbolic.SCALARS):
-            text = self._graph.symbols.text(value)
-            return Expression(text) if isinstance(text, str) else text
+            expr = self._graph.symbols.expr(value)
+            return Expression(expr) if isinstance(expr, str) else expr
         if (node, at) in self._slots:
             return Slot(self._slots[node, at])
         if isinstance(value, Tensor) and (home := self._homes.get(node)):
@@ -200,7 +202,7 @@ def _as_declared(value: Any, declared: str) -> Any:
     if "Device" in declared:
         return torch.device(value)
     if "float" in declared:
-        return Expression(f"torch.sym_float({value.text})") if isinstance(value, Expression) else float(value)
+        return Expression(f"torch.sym_float({value.expr})") if isinstance(value, Expression) else float(value)
     return int(value) if "int" in declared and isinstance(value, bool) else value
 
 

@@ -14,7 +14,7 @@ from graphcomp._torch import core
 from graphcomp._tracing.shapes import Size, Spec, evaluate
 
 
-class View(NamedTuple):
+class OutputView(NamedTuple):
     base: int  # among the code's tensor inputs followed by its results
     spec: Spec | None  # None for the base itself
     offset: Size
@@ -25,8 +25,8 @@ class OddView(Exception):
 
 
 def take_out(
-    graph: fx.Graph, outputs: list[fx.Node], value_of: Callable[[fx.Node], Any], text: Callable[[Any], Size]
-) -> tuple[list[fx.Node], tuple[View, ...] | None]:
+    graph: fx.Graph, outputs: list[fx.Node], value_of: Callable[[fx.Node], Any], expr: Callable[[Any], Size]
+) -> tuple[list[fx.Node], tuple[OutputView, ...] | None]:
     """Results that share no memory, and how to get the outputs from them, unless they are the outputs."""
     tensors = [node for node in graph.nodes if isinstance(value_of(node), Tensor)]
     owners = {_memory(value_of(node)): node for node in reversed(tensors)}
@@ -44,13 +44,13 @@ def take_out(
         view, whole = value_of(node), value_of(base)
         if (view.dtype, view.is_conj(), view.is_neg()) != (whole.dtype, whole.is_conj(), whole.is_neg()):
             raise OddView
-        spec, offset = Spec.of(view, text), text(view.storage_offset() - whole.storage_offset())
-        views.append(View(sources.index(base), None if view is whole else spec, offset))
+        spec, offset = Spec.of(view, expr), expr(view.storage_offset() - whole.storage_offset())
+        views.append(OutputView(sources.index(base), None if view is whole else spec, offset))
     return results, tuple(views)
 
 
 def put_back(
-    views: Sequence[View],
+    views: Sequence[OutputView],
     inputs: Sequence[Tensor],
     results: Sequence[Tensor],
     specs: Sequence[Spec],

@@ -20,7 +20,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from graphcomp import _observers
 from graphcomp._torch import dynamo
 
-MAX_RESUMES = 128  # inside loops, in one survey; each is a nested Python call
+MAX_RESUMES = 128  # inside loops, in one search; each is a nested Python call
 MAX_ITEMS = 4096  # left in a loop's iterator at a break; more may mean that it never ends
 
 Stack = list[tuple[str, int]]  # file and line, outermost first
@@ -172,7 +172,7 @@ def listening(listener: Listener) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def surveying(prepare: Callable[[dict[str, Any]], None]) -> Iterator[None]:
+def resuming_in_loops(prepare: Callable[[dict[str, Any]], None]) -> Iterator[None]:
     """Let Dynamo go on after a break inside a loop, and afterwards forget what it compiled.
 
     `prepare` gets the local variables of each frame before Dynamo does.

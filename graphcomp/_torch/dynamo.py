@@ -69,7 +69,7 @@ def _inspect(context: Any) -> None:
                 variable.source = None  # or `x.shape` is read off this call's tensor, and passes for constant
             if isinstance(variable, variables.StringFormatVariable):
                 break_graph(
-                    "It returns a text made of a tensor, a size or an object",
+                    "It returns a formatted string made of a tensor, a size or an object",
                     "A replay would not make it again.",
                 )
             for stored in effects.store_attr_mutations.get(variable, {}).values():
@@ -187,12 +187,12 @@ def mode_change(node: fx.Node) -> tuple[str, Any] | None:
 
 
 def with_graph_breaks(
-    function: Callable[..., Any], backend: Callable[..., Any], *, is_survey: bool = False
+    function: Callable[..., Any], backend: Callable[..., Any], *, for_explain: bool = False
 ) -> Callable[..., Any]:
     """`torch.compile`, with the checks that it leaves off by default."""
     patches.check_all()
     compiled = torch.compile(function, backend=backend)
-    on_frames = patches.checked(When.SURVEY_CALL if is_survey else When.CALL)
+    on_frames = patches.checked(When.EXPLAIN_CALL if for_explain else When.CALL)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -94,7 +94,7 @@ def _after_formatting(translator: Any, result: Any, formatted: Any) -> None:
     if _is_misformatted(formatted):
         break_graph(
             "It formats a namespace, or a mapping that is no plain dict",
-            "Such a text is followed only in an f-string.",
+            "Such a formatted string is followed only in an f-string.",
         )
     if _reads_a_member(formatted):
         break_graph("Its format string reads a member of a class or a module", "Use an f-string.")
@@ -139,8 +139,8 @@ def on_builtin(call: Callable[..., Any], builtin: Any, translator: Any, args: An
 def on_use(*_: Any) -> None:
     """The code compares or hashes a deferred string, or calls one of its methods."""
     break_graph(
-        "It depends on a text made of a tensor, a size or an object",
-        "A text is known while tracing only if it is made of strings and Python numbers.",
+        "It depends on a formatted string made of a tensor, a size or an object",
+        "A formatted string is known while tracing only if it is made of strings and Python numbers.",
     )
 
 
@@ -176,5 +176,8 @@ def on_reconstruct(reconstruct: Callable[..., None], string: Any, codegen: Any) 
         for part in shown
     )
     if is_early or _shown[string] != _state(string):
-        break_graph("It keeps a text", "It changes what a text shows, so Dynamo would format it wrongly.")
+        break_graph(
+            "It keeps a formatted string",
+            "It changes what a formatted string shows, so Dynamo would format it wrongly.",
+        )
     reconstruct(string, codegen)

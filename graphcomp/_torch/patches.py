@@ -21,11 +21,11 @@ class When(enum.Flag):
     WHOLE = enum.auto()  # tracing a call as one graph
     DEFERRING_SIZES = enum.auto()  # the first try at that, which formats no size
     FRAME = enum.auto()  # `torch.compile` compiles a frame of a call that has graph breaks
-    SURVEY = enum.auto()  # the same, for `explain`
+    EXPLAIN_FRAME = enum.auto()  # the same, for `explain`
     CALL = enum.auto()  # a call that has graph breaks is running
-    SURVEY_CALL = enum.auto()  # the same, for `explain`
+    EXPLAIN_CALL = enum.auto()  # the same, for `explain`
     SYMBOLIC = enum.auto()  # sizes are symbols that may stand for one; all that the backend relies on
-    ANY_FRAME = FRAME | SURVEY
+    ANY_FRAME = FRAME | EXPLAIN_FRAME
     TRACING = WHOLE | ANY_FRAME
 
 
@@ -92,7 +92,7 @@ TABLE: list[tuple[When, Patch]] = [
     (When.WHOLE, Patch(_EFFECTS, "store_attr", stores.on_store)),
     (When.WHOLE, Patch(_BUILTIN, "call_function", stores.on_builtin)),
     (When.CALL, Patch(_FRAMES, "__call__", functools.partial(_on_frame, When.FRAME))),
-    (When.SURVEY_CALL, Patch(_FRAMES, "__call__", functools.partial(_on_frame, When.SURVEY))),
+    (When.EXPLAIN_CALL, Patch(_FRAMES, "__call__", functools.partial(_on_frame, When.EXPLAIN_FRAME))),
 ]
 
 

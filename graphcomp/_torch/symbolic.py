@@ -54,7 +54,7 @@ class Symbols:
         else:
             self._equalities.append((index, size))
 
-    def text(self, value: Any) -> Any:
+    def expr(self, value: Any) -> Any:
         """A symbolic scalar as text, or as a number if it is constant. Anything else comes back as it is."""
         if not isinstance(value, SCALARS):
             return value
@@ -76,7 +76,7 @@ class Symbols:
 
     def condition(self) -> str:
         """All that was assumed about the sizes so far."""
-        pairs = [(f"s[{index}]", self.text(size)) for index, size in self._equalities]
+        pairs = [(f"s[{index}]", self.expr(size)) for index, size in self._equalities]
         terms = [*self._decisions, *(f"{name} == {text}" for name, text in pairs if name != text)]
         for guard in self._env.guards:
             for expression in (guard.expr, self._env.replace(guard.expr)):

@@ -24,12 +24,12 @@ def evaluate(size: Any, sizes: Sequence[Any]) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def _compiled(text: str) -> Callable[[Sequence[Any]], Any]:
+def _compiled(expr: str) -> Callable[[Sequence[Any]], Any]:
     def fold(pair: Callable[[Any, Any], Any]) -> Callable[..., Any]:
         return lambda *values: functools.reduce(pair, values)
 
     scope = {"math": math, "torch": torch, "max": fold(torch.sym_max), "min": fold(torch.sym_min)}
-    return eval(f"lambda s: {text}", scope)
+    return eval(f"lambda s: {expr}", scope)
 
 
 def varies(size: Any) -> bool:
@@ -84,9 +84,9 @@ class Spec:
     device: torch.device
 
     @classmethod
-    def of(cls, tensor: Tensor, text: Callable[[Any], Size]) -> "Spec":
+    def of(cls, tensor: Tensor, expr: Callable[[Any], Size]) -> "Spec":
         return cls(
-            tuple(map(text, tensor.shape)), tuple(map(text, tensor.stride())), tensor.dtype, tensor.device
+            tuple(map(expr, tensor.shape)), tuple(map(expr, tensor.stride())), tensor.dtype, tensor.device
         )
 
     def at(self, sizes: Sequence[Any]) -> Layout:

@@ -90,8 +90,8 @@ def _trace(
     try:
         specs = [
             Spec(
-                tuple(map(symbols.text, shape)),
-                tuple(map(symbols.text, strides)),
+                tuple(map(symbols.expr, shape)),
+                tuple(map(symbols.expr, strides)),
                 tensor.dtype,
                 tensor.device,
             )
@@ -203,7 +203,7 @@ def _result(
         )
         markers.append(inputs.get(id(example), marker))
         if not isinstance(example, Tensor):
-            meanings[id(markers[-1])] = Leaf("size", symbols.text(example))
+            meanings[id(markers[-1])] = Leaf("size", symbols.expr(example))
         elif id(example) not in inputs:
             meanings[id(markers[-1])] = Leaf("output", len(outputs))
             outputs.append(node)  # type: ignore[arg-type]
@@ -252,4 +252,4 @@ def _squeezed_sizes(module: fx.GraphModule, symbols: Any) -> Iterator[str]:
             tensor, *rest = fx.node.map_arg(given, lambda n: n.meta["example_value"])
             named = rest[0] if len(rest) == 1 and isinstance(rest[0], tuple | list) else rest
             sizes = [tensor.shape[dim] for dim in named] if named and tensor.dim() else tensor.shape
-            yield from (f"{text} != 1" for text in map(symbols.text, sizes) if isinstance(text, str))
+            yield from (f"{expr} != 1" for expr in map(symbols.expr, sizes) if isinstance(expr, str))

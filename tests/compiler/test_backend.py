@@ -13,7 +13,7 @@ from torch import nn
 
 import graphcomp
 from graphcomp._compile.backend import backend
-from graphcomp._runtime.job import Recording
+from graphcomp._runtime.recordable import Recording
 from tests.compiler.kit import DEVICE, Stack, assert_same, graphed, ids, rows, running_sum, seen
 
 GRAPHS = {"compiler": "eager", "mode": "piecewise", "capture_sizes": (4, 8)}

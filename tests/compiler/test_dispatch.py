@@ -123,7 +123,7 @@ def test_a_text_of_a_tensor_is_made_for_each_call():
         return x * 2, f"first {(x + 1)[:, 0]}"
 
     compiled = graphed(function)
-    with pytest.warns(graphcomp.GraphcompWarning, match="returns a text"):
+    with pytest.warns(graphcomp.GraphcompWarning, match="returns a formatted string"):
         for x in (rows(3), rows(3), rows(2)):
             assert compiled(x)[1] == function(x)[1]
 

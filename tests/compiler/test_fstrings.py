@@ -186,7 +186,9 @@ def test_using_a_text_of_a_size_raises_nothing_for_the_code_to_catch(name, compi
 
 def test_strict_names_the_line_that_depends_on_a_text():
     line = DECISIONS["in"].__code__.co_firstlineno
-    with pytest.raises(graphcomp.GraphcompError, match=f"test_fstrings.py:{line}: .*It depends on a text"):
+    with pytest.raises(
+        graphcomp.GraphcompError, match=f"test_fstrings.py:{line}: .*It depends on a formatted string"
+    ):
         graphed(DECISIONS["in"], strict=True)(rows(3))
 
 

@@ -34,7 +34,7 @@ class Views:
     """Works out layouts on meta tensors. A symbolic size is never taken as 1, where layouts coincide."""
 
     def __init__(self, symbols: symbolic.Symbols) -> None:
-        self.text = symbols.text
+        self.text = symbols.expr
         self._sizes = tuple(3 if hint == 1 else hint for hint in symbols.hints)
 
     def number(self, value: Any) -> Any:

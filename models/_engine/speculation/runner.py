@@ -64,7 +64,7 @@ class SpeculativeRunner(Runner):
         self.parts["decode"] = recorded(
             self._rounds.run, Options.parse(self._options | {"capture_sizes": self._buckets})
         )
-        if not find(self.decode_step).host.replayer.uses_graphs(self.device):  # type: ignore[union-attr]
+        if not find(self.decode_step).options.uses_graphs(self.device):  # type: ignore[union-attr]
             self._buckets = ()
         self._seated: list[Request] = []
         self._seats, self._batch = upload([self._rounds.padding], self.device), Batch([], [], [])

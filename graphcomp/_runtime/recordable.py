@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from graphcomp._reason import Reason
-from graphcomp._runtime.aliases import Alias
-from graphcomp._runtime.copy_nodes import Ferries
-from graphcomp._runtime.probes import Probes
+from graphcomp._runtime.aliases import OutputAlias
+from graphcomp._runtime.captured_reads import CapturedReads
+from graphcomp._runtime.copy_nodes import CopyNodes
 from graphcomp._runtime.run import Run
 from graphcomp._split_op import Capturable, SplitOp
 from graphcomp._tracing.shapes import Layout, Sizes
@@ -29,19 +29,21 @@ class Recording:
     steps: list[Callable[[int], Any]]
     outputs: list[Tensor]
     dims: Sequence[int | None]  # of the outputs
-    aliases: list[Alias] | None  # how to make the call's results from the outputs, unless they are the same
+    aliases: (
+        list[OutputAlias] | None
+    )  # how to make the call's results from the outputs, unless they are the same
     staging: list[Tensor]
     hooks: list[tuple[Capturable, int]]  # to prepare, each with its token count
-    ferries: Ferries | None  # what they do not copy, the host does
+    nodes: CopyNodes | None  # what they do not copy, the host does
     inward: list[int]  # the call's tensors that they stage: all, or none
     outward: bool  # whether they copy the outputs
     pool: object  # which lasts as long as any of its recordings
-    watched: list[Any] = field(default_factory=list)  # weak references to the memory that it needs
+    references: list[Any] = field(default_factory=list)  # weak references to the memory that it needs
     replays: int = 0
     real_outputs: dict[int, list[Tensor]] = field(default_factory=dict)  # without padding, by token count
 
 
-class Job(abc.ABC):
+class Recordable(abc.ABC):
     """A function from tensors to tensors, and the graphs that have been recorded of it."""
 
     def __init__(self, device: torch.device, ops: Sequence[SplitOp]) -> None:
@@ -51,7 +53,7 @@ class Job(abc.ABC):
         self.state: list[Tensor] = []  # what it reads besides its inputs, such as weights and buffers
         self.writes = False  # to any input
         self.exposed: Collection[int] = ()  # inputs that a split op can reach, and that are read after one
-        self.probes = Probes()
+        self.reads = CapturedReads()
         self.graphs: dict[Sizes, dict[Hashable, Recording]] = {}
         self.shapes: set[Sizes] = set()  # that have been given graphs although they are no bucket
         self.rehearsed: dict[Hashable, list[tuple[Capturable, int]]] = {}

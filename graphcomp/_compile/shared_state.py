@@ -10,14 +10,14 @@ from torch import Tensor
 
 from graphcomp import _split_op
 from graphcomp._cache.store import store_at
-from graphcomp._codegen.variants import Recipe
+from graphcomp._codegen.loader import CodegenConfig
 from graphcomp._errors import GraphcompError
 from graphcomp._options import Options
 from graphcomp._reason import Kind, Reason
 from graphcomp._runtime.counters import Counters
 from graphcomp._runtime.executable import Executable
-from graphcomp._runtime.job import Job
-from graphcomp._runtime.replayer import Plan, Replayer
+from graphcomp._runtime.recordable import Recordable
+from graphcomp._runtime.replayer import CallPlan, Replayer
 from graphcomp._runtime.run import Run
 from graphcomp._splitting.program import PieceStep, Program
 from graphcomp._torch import core
@@ -38,7 +38,7 @@ def cuts_nothing(name: str) -> Reason:
     )
 
 
-class Host:
+class SharedState:
     def __init__(self, name: str, options: Options) -> None:
         self.options = options
         self.rechecks = 0  # that a caller has asked for
@@ -46,7 +46,9 @@ class Host:
         self._idle = set(options.split_ops)  # names that have cut nothing so far
         self.counters = Counters(name, options.strict)
         self.replayer = Replayer(options, self.counters)
-        self.recipe = Recipe(options, Fusion(), store_at(options.cache_dir), self.counters.count_variant)
+        self.codegen = CodegenConfig(
+            options, Fusion(), store_at(options.cache_dir), self.counters.count_variant
+        )
 
     @property
     def epoch(self) -> int:
@@ -65,9 +67,9 @@ class Host:
                     f"split_ops names {name}, but no such op is registered. Check its spelling."
                 )
 
-    def check_cuts(self, job: Job) -> None:
-        """Report the names in `split_ops` at which neither `job` nor an earlier one is cut."""
-        self._idle = idle = self._idle - {op.name for op in job.ops}
+    def check_cuts(self, executable: Recordable) -> None:
+        """Report the names in `split_ops` at which neither `executable` nor an earlier one is cut."""
+        self._idle = idle = self._idle - {op.name for op in executable.ops}
         # If some do cut, the others may be meant for another kind of call, which is no reason to raise.
         report = self.counters.fall_back if idle == set(self.options.split_ops) else self.counters.warn
         for name in sorted(idle):
@@ -76,21 +78,21 @@ class Host:
     def executable(self, program: Program, given: int) -> Executable:
         pieces = [program.pieces[step.piece] for step in program.steps if isinstance(step, PieceStep)]
         self.counters.pieces += sum(piece.launches for piece in pieces)
-        return Executable(program, given, self.recipe)
+        return Executable(program, given, self.codegen)
 
     def execute(
-        self, plan: Plan, tensors: Sequence[Tensor], has_autocast: bool, outer: Run | None = None
+        self, plan: CallPlan, tensors: Sequence[Tensor], has_autocast: bool, outer: Run | None = None
     ) -> list[Tensor]:
         """Run a compiled program, by itself or as part of an `outer` callable's run."""
-        job: Any = plan.job
-        if job.writes:
-            job.note_writes(tensors)
+        executable: Any = plan.target
+        if executable.writes:
+            executable.note_writes(tensors)
         if not (has_autocast or outer or torch.is_grad_enabled()):
             return self.replayer.call(plan, tensors)
         # The casts are part of the pieces already.
         with torch.no_grad(), core.only_autocast(()) if has_autocast else contextlib.nullcontext():
             if outer is None:
                 return self.replayer.call(plan, tensors)
-            if job.uncapturable:
-                outer.refuse(*job.uncapturable[1:])
-            return job.run(tensors, plan.sizes, outer)
+            if executable.uncapturable:
+                outer.refuse(*executable.uncapturable[1:])
+            return executable.run(tensors, plan.sizes, outer)

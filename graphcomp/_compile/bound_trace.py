@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from graphcomp import _tree
-from graphcomp._compile.host import Host
+from graphcomp._compile.shared_state import SharedState
 from graphcomp._guards import describe, guards, paths
 from graphcomp._guards.guards import Guard
-from graphcomp._guards.quick_check import Watch
+from graphcomp._guards.quick_check import QuickCheck
 from graphcomp._reason import Kind, Reason
-from graphcomp._runtime.replayer import Plan
+from graphcomp._runtime.replayer import CallPlan
 from graphcomp._runtime.run import on_meta
 from graphcomp._splitting.program import Program
 from graphcomp._torch import core
@@ -36,8 +36,8 @@ class Entry(NamedTuple):
 
 @dataclass(slots=True)
 class Match:
-    traced: "Traced"
-    plan: Plan
+    traced: "BoundTrace"
+    plan: CallPlan
     tensors: Sequence[Tensor]
     passed: Sequence[Any]  # older objects that the result holds
 
@@ -57,39 +57,41 @@ def describe_ops(program: Program, split_ops: set[str]) -> list[str]:
     return descriptions
 
 
-class _Apart:
+class _DistinctGuard:
     """A guard that counts different objects, of which only the call's own are looked up in each call."""
 
     def __init__(self, guard: Guard) -> None:
         counted = (guard.path[:-1], *guard.path[-1][1])
         self._read = paths.reader([path for path in counted if paths.is_per_call(path)])
-        self._lasting = [path for path in counted if not paths.is_per_call(path)]
+        self._static = [path for path in counted if not paths.is_per_call(path)]
         self._expected = guard.expected
         self._ids: set[int] = set()
 
     def bind(self, values: paths.Values) -> None:
-        self._ids = {id(values[path]) for path in self._lasting}
+        self._ids = {id(values[path]) for path in self._static}
 
     def holds(self, args: tuple[Any, ...], kwargs: dict[str, Any], context: Any) -> bool:
         (given,) = self._read(None, None, args, kwargs, context)
         return len(set(map(id, given)) - self._ids) + len(self._ids) == self._expected
 
 
-class Traced:
-    def __init__(self, entry: Entry, function: Callable[..., Any], ambient: Any, host: Host) -> None:
+class BoundTrace:
+    def __init__(self, entry: Entry, function: Callable[..., Any], ambient: Any, shared: SharedState) -> None:
         self.entry, self.ambient = entry, ambient
-        self._trace, self._function, self._host = entry.trace, function, host
+        self._trace, self._function, self._shared = entry.trace, function, shared
         trace = entry.trace
-        self.job = host.executable(entry.program, len(trace.call_tensors))
-        self.job.names = [paths.words(path, function) for path in trace.call_tensors]
+        self.executable = shared.executable(entry.program, len(trace.call_tensors))
+        self.executable.names = [paths.words(path, function) for path in trace.call_tensors]
         passed = [leaf.value for leaf in trace.leaves if leaf.kind == "path"]
-        self._plans: dict[Any, tuple[Plan, Callable[..., bool]]] = {}  # each with a quick test of its tensors
-        self._last: tuple[Plan, Callable[..., bool]] | None = None
+        self._plans: dict[
+            Any, tuple[CallPlan, Callable[..., bool]]
+        ] = {}  # each with a quick test of its tensors
+        self._last: tuple[CallPlan, Callable[..., bool]] | None = None
         on_tensors = {
             (*path, step): at for at, path in enumerate(trace.call_tensors) for step in guards.TENSOR
         }
         others = [guard for guard in trace.call_guards if guard.path not in on_tensors]
-        self._apart = [_Apart(guard) for guard in others if guard.path[-1][0] == "distinct"]
+        self._distinct = [_DistinctGuard(guard) for guard in others if guard.path[-1][0] == "distinct"]
         others = [guard for guard in others if guard.path[-1][0] != "distinct"]
         self._tensor_guards = [
             (on_tensors[path], path[-1], expected)
@@ -98,10 +100,10 @@ class Traced:
         ]
         self._read = paths.reader([guard.path for guard in others], trace.call_tensors, passed)
         self._expected = tuple(guard.expected for guard in others)
-        self._watch: Watch | None = None
-        self._epoch = host.epoch
+        self._quick_check: QuickCheck | None = None
+        self._epoch = shared.epoch
         self._addresses: list[int] = []
-        self.job.expose({at for at, path in enumerate(trace.call_tensors) if path[0][1] == "context"})
+        self.executable.expose({at for at, path in enumerate(trace.call_tensors) if path[0][1] == "context"})
         self._is_one_output = trace.result is None and trace.leaves[0].kind == "output"
 
     def match(self, args: tuple[Any, ...], kwargs: dict[str, Any], context: Any) -> Match | None:
@@ -111,16 +113,16 @@ class Traced:
             return None
         if others != self._expected or not self.holds():
             return None
-        for apart in self._apart:
-            if not apart.holds(args, kwargs, context):
+        for distinct in self._distinct:
+            if not distinct.holds(args, kwargs, context):
                 return None
         # Most calls have the shapes of the one before.
         found = self._last if self._last and self._last[1](*tensors) else self._plan_for(tensors)
-        if found is None or (found[0].writes and not self.job.expects_sharing(tensors)):
+        if found is None or (found[0].writes and not self.executable.expects_sharing(tensors)):
             return None
         return Match(self, found[0], tensors, passed)
 
-    def _plan_for(self, tensors: Sequence[Any]) -> tuple[Plan, Callable[..., bool]] | None:
+    def _plan_for(self, tensors: Sequence[Any]) -> tuple[CallPlan, Callable[..., bool]] | None:
         if not all(
             type(tensor) in describe.PLAIN_TENSORS and tensor.layout is torch.strided for tensor in tensors
         ):
@@ -135,27 +137,27 @@ class Traced:
                 return None
             if len(self._plans) >= MAX_PLANS:
                 self._plans = {}
-            lasting = [at for at, tensor in enumerate(tensors) if isinstance(tensor, torch.nn.Parameter)]
-            plan = self._host.replayer.plan(self.job, sizes, lasting)
+            static = [at for at, tensor in enumerate(tensors) if isinstance(tensor, torch.nn.Parameter)]
+            plan = self._shared.replayer.plan(self.executable, sizes, static)
             found = self._plans[form] = plan, core.layout_test(tensors)
         self._last = found
         return found
 
     def holds(self) -> bool:
         """Whether the module and the globals are still as the trace saw them."""
-        watch, host = self._watch, self._host
-        if watch is not None and host.options.frozen and self._epoch == host.epoch:
+        quick_check, shared = self._quick_check, self._shared
+        if quick_check is not None and shared.options.frozen and self._epoch == shared.epoch:
             return True
-        self._epoch = host.epoch
-        return (watch is not None and watch.holds()) or self._bind()
+        self._epoch = shared.epoch
+        return (quick_check is not None and quick_check.holds()) or self._bind()
 
     def is_unchanged(self) -> Callable[[], bool]:
         """A check for another callable's graph, which has our tensors' addresses in it."""
-        addresses, ops = self._addresses, self.job.ops
-        return lambda: self.holds() and (self._addresses is addresses and self.job.ops == ops)
+        addresses, ops = self._addresses, self.executable.ops
+        return lambda: self.holds() and (self._addresses is addresses and self.executable.ops == ops)
 
     def needs_gradients(self, tensors: Sequence[Tensor]) -> bool:
-        return any(tensor.requires_grad for tensor in (*tensors, *self.job.state))
+        return any(tensor.requires_grad for tensor in (*tensors, *self.executable.state))
 
     def result(self, match: Match, outputs: list[Tensor]) -> Any:
         if self._is_one_output:
@@ -173,7 +175,7 @@ class Traced:
 
     def let_go(self) -> None:
         """Drop the module's tensors until the next call, so that those that were replaced can be freed."""
-        self._watch, self.job.state = None, []
+        self._quick_check, self.executable.state = None, []
 
     def _bind(self) -> bool:
         """Check the guards in full, and take the tensors that they lead to."""
@@ -181,26 +183,26 @@ class Traced:
         program, state_guards = self.entry.program, self._trace.state_guards
         if (
             guards.first_failure(state_guards, values)
-            or describe_ops(program, self._host.split_ops) != self.entry.ops
+            or describe_ops(program, self._shared.split_ops) != self.entry.ops
         ):
             self.let_go()
             return False
         state = [values[path] for path in self._trace.state_tensors]
         addresses = [tensor.data_ptr() for tensor in state]
         has_moved = addresses != self._addresses
-        for other in list(self._host.bound) if has_moved and self._addresses else ():
+        for other in list(self._shared.bound) if has_moved and self._addresses else ():
             other.let_go()
-        self._host.bound.add(self)
-        self.job.bind(state, has_moved)
+        self._shared.bound.add(self)
+        self.executable.bind(state, has_moved)
         self._addresses, self._plans = (addresses if has_moved else self._addresses), {}
         self._last = None
-        if self.job.writes and not self.job.expects_sharing(None):
+        if self.executable.writes and not self.executable.expects_sharing(None):
             return False
-        for apart in self._apart:
-            apart.bind(values)
-        names = {op.name for op in self.job.ops if op.library}
+        for distinct in self._distinct:
+            distinct.bind(values)
+        names = {op.name for op in self.executable.ops if op.library}
         registrations = [Guard((*_REGISTERED, ("item", name), guards.KIND), None) for name in names]
-        self._watch = Watch([*state_guards, *registrations], values)
+        self._quick_check = QuickCheck([*state_guards, *registrations], values)
         return True
 
 

@@ -5,20 +5,20 @@ from collections.abc import Collection, Mapping
 from torch import fx
 
 from graphcomp._splitting import effects, padded_values
-from graphcomp._splitting.split import Split, Stretch
+from graphcomp._splitting.split import Split, Subgraph
 from graphcomp._torch import core
 
 
-def could_fail(split: Split, modules: Mapping[Stretch, fx.GraphModule], slots: Collection[int]) -> bool:
+def could_fail(split: Split, modules: Mapping[Subgraph, fx.GraphModule], slots: Collection[int]) -> bool:
     """Whether an index or a divisor is computed from any of `slots`."""
     memory = {slot: core.storage_id(example) for slot, example in split.examples.items()}
     made_up = {memory[slot] for slot in slots}
-    for stretch, module in modules.items() if made_up else ():
+    for subgraph, module in modules.items() if made_up else ():
         ends = [*module.graph.find_nodes(op="placeholder"), module.graph.output_node().args]
         tensors = effects.tensors_of(ends)
-        outside = [memory[slot] for slot in (*stretch.inputs, *stretch.outputs)]
+        outside = [memory[slot] for slot in (*subgraph.inputs, *subgraph.outputs)]
         pairs = list(zip(outside, map(core.storage_id, tensors), strict=True))
-        reached = {inside for outer, inside in pairs[: len(stretch.inputs)] if outer in made_up}
+        reached = {inside for outer, inside in pairs[: len(subgraph.inputs)] if outer in made_up}
         for node in effects.ops_in(module) if reached else ():
             if any(core.storage_id(tensor) in reached for tensor, _ in padded_values.checked_operands(node)):
                 return True

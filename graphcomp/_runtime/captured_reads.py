@@ -1,6 +1,6 @@
 """Find what a graph bakes in from beyond its arguments, so that a change in it picks another graph.
 
-Code that runs under capture reads the forward context once, when it is captured. A spy notes which fields
+Code that runs under capture reads the forward context once, when it is captured. A tracked notes which fields
 it reads. The numbers and tensor addresses in those fields then join the graph's key.
 """
 
@@ -26,7 +26,7 @@ def state_of(value: Any) -> Hashable:
     return len(value) if isinstance(value, list | tuple | dict) else describe.kind(value)
 
 
-class Spy(ForwardContext):
+class TrackedContext(ForwardContext):
     """A forward context that tells `notify` of each field that is looked for."""
 
     __slots__ = ("__notify",)
@@ -39,13 +39,13 @@ class Spy(ForwardContext):
         get = super().__getattribute__
         if name == "__dict__":
             for field in list(get(name)):
-                get("_Spy__notify")(field)
+                get("_TrackedContext__notify")(field)
         elif not name.startswith("__"):
-            get("_Spy__notify")(name)
+            get("_TrackedContext__notify")(name)
         return get(name)
 
 
-class Probes:
+class CapturedReads:
     """The paths that one callable's graphs depend on. They are learned as it runs, and only grow."""
 
     def __init__(self) -> None:

@@ -1,24 +1,18 @@
-"""The compiled forms of a program's pieces: found on disk, or compiled on first need.
-
-A form serves every size that meets its condition. Fusion adds one on the token count, so a piece is
-compiled once for each kernel regime, and never for a bucket.
-"""
+"""Find each piece's compiled variant for a call's sizes: in memory, on disk, or by compiling it."""
 
 import functools
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import fx
 
 from graphcomp import _clock, _observers
 from graphcomp._cache import facts
 from graphcomp._cache.store import Store, digest
+from graphcomp._codegen.variant import FusionPass, Variant
 from graphcomp._options import Options
-from graphcomp._reason import Reason
-from graphcomp._splitting.code import Code, Function
+from graphcomp._splitting.code import Function
 from graphcomp._splitting.program import Piece, Program
 from graphcomp._splitting.views import put_back
 from graphcomp._torch import core
@@ -27,31 +21,10 @@ from graphcomp._tracing.shapes import Layout, Sizes, evaluate
 ALIGNMENT = 16  # bytes; GPU kernels from Inductor assume it of their inputs
 
 
-class Fusion(Protocol):
-    """Our own graph passes. They live above the compiler, beside their kernels."""
-
-    def applies(self, device: torch.device) -> bool: ...
-
-    def rules_out(self, piece: Piece, sizes: Sizes) -> str | None:
-        """A condition, true at `sizes`, under which nothing would fuse. It spares lowering the piece."""
-
-    def rewrite(self, module: fx.GraphModule, piece: Piece, symbols: Any, sizes: Sizes) -> Counter[str]:
-        """Change `module` in place, and count the fusions by name. `symbols.decide` draws the regimes."""
-
-
 @dataclass(frozen=True)
-class Variant:
-    condition: str
-    code: Code
-    fusions: Counter[str] = field(default_factory=Counter)
-    aligned: bool = False  # whether the code assumes aligned inputs
-    failure: Reason | None = None  # why it runs op by op, if it should not have to
-
-
-@dataclass(frozen=True)
-class Recipe:
+class CodegenConfig:
     options: Options
-    fusion: Fusion
+    fusion: FusionPass
     store: Store
     report: Callable[[Variant, bool], None]  # told of each variant, and whether it was stored
 
@@ -66,14 +39,14 @@ class Recipe:
         return facts.software() | settings
 
 
-class Variants:
-    def __init__(self, program: Program, recipe: Recipe) -> None:
-        self._program, self._recipe = program, recipe
+class PieceLoader:
+    def __init__(self, program: Program, codegen: CodegenConfig) -> None:
+        self._program, self._codegen = program, codegen
         self._known: list[list[tuple[str, Function]]] = [[] for _ in program.pieces]
         self._fusion = (
-            recipe.fusion if recipe.options.fusion and recipe.fusion.applies(program.device) else None
+            codegen.fusion if codegen.options.fusion and codegen.fusion.applies(program.device) else None
         )
-        self._facts = recipe.facts | facts.hardware(program.device) | {"fused": str(bool(self._fusion))}
+        self._facts = codegen.facts | facts.hardware(program.device) | {"fused": str(bool(self._fusion))}
         for index, piece in enumerate(program.pieces):
             if not piece.launches:
                 self._add(index, Variant("True", piece.code))
@@ -83,7 +56,7 @@ class Variants:
         with _clock.phase("look in the cache"):
             missing = self._find_stored(sizes)
         if missing:
-            with self._recipe.store.building([piece.key for piece in self._program.pieces], self._facts):
+            with self._codegen.store.building([piece.key for piece in self._program.pieces], self._facts):
                 if missing := self._find_stored(sizes):  # another process may have made them meanwhile
                     with _clock.without_collection(), _clock.phase("fuse and compile"):
                         self._compile(missing, sizes)
@@ -96,7 +69,7 @@ class Variants:
 
     def _find_stored(self, sizes: Sizes) -> list[int]:
         """Load what the disk has for these sizes. Gives the pieces that are still missing."""
-        store = self._recipe.store
+        store = self._codegen.store
         may_load = not any(observer.wants_kernels for observer in _observers.watching())
         for index, piece in enumerate(self._program.pieces):
             if may_load and piece.key and not self._find(index, sizes):
@@ -104,7 +77,7 @@ class Variants:
                     if evaluate(variant.condition, sizes):
                         store.touch(path)
                         self._add(index, variant)
-                        self._recipe.report(variant, True)
+                        self._codegen.report(variant, True)
                         break
         return [index for index in range(len(self._known)) if not self._find(index, sizes)]
 
@@ -113,13 +86,15 @@ class Variants:
         from graphcomp._codegen.compile import Compilation
 
         pieces = [self._program.pieces[index] for index in missing]
-        variants = Compilation(sizes, self._program.condition, self._recipe.options, self._fusion).run(pieces)
+        variants = Compilation(sizes, self._program.condition, self._codegen.options, self._fusion).run(
+            pieces
+        )
         for index, piece, variant in zip(missing, pieces, variants, strict=True):
             for observer in _observers.watching():
                 observer.compiled(piece, variant)
-            self._recipe.report(variant, False)
+            self._codegen.report(variant, False)
             if piece.key and not variant.failure:
-                self._recipe.store.save("piece", self._facts_of(piece), variant.condition, variant)
+                self._codegen.store.save("piece", self._facts_of(piece), variant.condition, variant)
             self._add(index, variant)
 
     def _facts_of(self, piece: Piece) -> dict[str, str]:

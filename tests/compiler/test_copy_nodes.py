@@ -11,25 +11,25 @@ from hypothesis import strategies as st
 import graphcomp
 from graphcomp._codegen.launch import launch
 from graphcomp._runtime import copy_nodes
-from graphcomp._runtime.copy_kernels import post_kernel
+from graphcomp._runtime.copy_kernels import address_kernel
 from tests.compiler.kit import DEVICE, assert_function, graphed, rows, running_sum, shift, through
 
 
 @pytest.mark.sanitize
 @given(st.sampled_from([1, 6, 8, 24, 1000]), st.integers(1, 5), st.integers(0, 4), st.sampled_from([0, 2, 8]))
-def test_ferries_repeat_the_last_row_and_write_nothing_else(row, count, padding, offset):
-    given, wanted, board = row * count, row * (count + padding), copy_nodes.new_board(DEVICE)
+def test_copy_nodes_repeat_the_last_row_and_write_nothing_else(row, count, padding, offset):
+    given, wanted, table = row * count, row * (count + padding), copy_nodes.new_address_table(DEVICE)
     source = torch.randint(1, 256, (offset + given,), dtype=torch.uint8, device=DEVICE)[offset:]
     fixed, back, whole = (source.new_zeros(size + 64) for size in (wanted, given, wanted))
-    launch(post_kernel, (1,), board, count, source, *[fixed] * 4, back, whole)
+    launch(address_kernel, (1,), table, count, source, *[fixed] * 4, back, whole)
     for slot, padded, is_inward in (1, count + padding, True), (6, count + padding, False), (7, 0, False):
-        copy_nodes._ferry(board, fixed[:wanted], slot, padded, is_inward, wanted // 2048 + 2)
+        copy_nodes._launch_copy(table, fixed[:wanted], slot, padded, is_inward, wanted // 2048 + 2)
     assert torch.equal(fixed, torch.cat([source, source[-row:].repeat(padding), source.new_zeros(64)]))
     assert torch.equal(back, torch.cat([source, source.new_zeros(64)])) and torch.equal(whole, fixed)
 
 
 @pytest.mark.parametrize("inputs, outputs", [(6, 1), (7, 1), (1, 7), (8, 7), (8, 8)])
-def test_more_tensors_than_the_board_holds_cross_too(inputs, outputs):
+def test_more_tensors_than_the_address_table_holds_cross_too(inputs, outputs):
     def function(*xs):
         return [sum(xs) * (index + 2) for index in range(outputs)]
 
@@ -87,7 +87,7 @@ def test_a_replay_launches_nothing_but_its_graph_even_from_a_new_thread():
 
 
 @pytest.mark.gpu
-def test_graphs_need_no_ferries_where_the_kernel_cannot_be_compiled(monkeypatch):
+def test_graphs_need_no_copy_nodes_where_the_kernel_cannot_be_compiled(monkeypatch):
     def refuse(*args):
         raise RuntimeError("ptxas does not know this GPU")
 

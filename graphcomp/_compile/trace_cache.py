@@ -10,8 +10,8 @@ import torch
 from graphcomp import _clock, _context, _observers
 from graphcomp._cache.facts import weights
 from graphcomp._codegen.driver import wake_triton
-from graphcomp._compile.host import Host
-from graphcomp._compile.traced import UNCHECKED, Entry, Match, Traced, changed, describe_ops, why_not
+from graphcomp._compile.bound_trace import UNCHECKED, BoundTrace, Entry, Match, changed, describe_ops, why_not
+from graphcomp._compile.shared_state import SharedState
 from graphcomp._errors import GraphcompError, TraceError, brief
 from graphcomp._guards import describe, paths
 from graphcomp._reason import Kind, Reason
@@ -41,10 +41,12 @@ def _as_trace_error() -> Iterator[None]:
         raise TraceError(f"tracing it failed with {brief(error)}") from error
 
 
-class Traces:
-    def __init__(self, function: Callable[..., Any], module: torch.nn.Module | None, host: Host) -> None:
-        self._function, self._module, self._host = function, module, host
-        self._traces: list[Traced] = []  # the most recently used first
+class TraceCache:
+    def __init__(
+        self, function: Callable[..., Any], module: torch.nn.Module | None, shared: SharedState
+    ) -> None:
+        self._function, self._module, self._shared = function, module, shared
+        self._traces: list[BoundTrace] = []  # the most recently used first
         self._attempts = 0
         self._limit: Reason | None = None
         self._shapes: dict[paths.Path, torch.Size] = {}
@@ -62,7 +64,7 @@ class Traces:
 
     def add(self, args: tuple[Any, ...], kwargs: dict[str, Any], ambient: Any) -> Match | Reason | None:
         """A match from a new trace. If the call is to run eagerly: why, or None if that is no loss."""
-        context, options = _context.current.get(), self._host.options
+        context, options = _context.current.get(), self._shared.options
         chosen, shapes = dims.choose(self._function, args, kwargs, context, options, self._shapes)
         if any(tensor.shape[dim] == 0 for tensor, dim in chosen.all):
             return None
@@ -77,17 +79,19 @@ class Traces:
             self._shapes = self._shapes | shapes
             entry = self._load_or_trace(values, chosen, ambient)
             if reason:
-                logger.info("%s: %s", self._host.counters.name, reason.summary)
-                self._host.counters.retraces.append(reason)
+                logger.info("%s: %s", self._shared.counters.name, reason.summary)
+                self._shared.counters.retraces.append(reason)
                 for observer in _observers.watching():
-                    observer.retraced(_observers.Call(self._host, self._function, args, kwargs), reason)
-            traced = Traced(entry, self._function, ambient, self._host)
+                    observer.retraced(
+                        _observers.ObservedCall(self._shared, self._function, args, kwargs), reason
+                    )
+            traced = BoundTrace(entry, self._function, ambient, self._shared)
             if not (match := traced.match(args, kwargs, context)):
                 problem = self._why_not(entry, values)
                 raise TraceError(
                     f"what it reads changes whenever it is looked at: {problem and problem.cause}"
                 )
-            self._host.check_cuts(traced.job)
+            self._shared.check_cuts(traced.executable)
             self._check_fixed(match, chosen)
             self._traces = [traced, *self._traces]
             return match
@@ -95,19 +99,21 @@ class Traces:
     def changed_by_ops(self, match: Match, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Reason | None:
         """After a trace's first run: what its split ops changed of the values that it took for fixed."""
         traced, context = match.traced, _context.current.get()
-        if not traced.job.ops or traced.match(args, kwargs, context):
+        if not traced.executable.ops or traced.match(args, kwargs, context):
             return None
         self._traces = [other for other in self._traces if other is not traced]
         roots = {"function": self._function, "args": args, "kwargs": kwargs, "context": context}
         return self._why_not(traced.entry, roots)
 
     def _why_not(self, entry: Entry, roots: dict[str, Any]) -> Reason | None:
-        return why_not(entry, paths.Values(held=entry.trace.held, **roots), self._host.split_ops)
+        return why_not(entry, paths.Values(held=entry.trace.held, **roots), self._shared.split_ops)
 
     def _check_fixed(self, match: Match, chosen: dims.Dims) -> None:
         """Report a dimension that was meant to be symbolic, but that one trace after another has fixed."""
-        job, symbolic = match.traced.job, {(id(tensor), dim) for tensor, dim in chosen.all}
-        for name, tensor, spec in zip(job.names, match.tensors, job.program.specs, strict=False):
+        executable, symbolic = match.traced.executable, {(id(tensor), dim) for tensor, dim in chosen.all}
+        for name, tensor, spec in zip(
+            executable.names, match.tensors, executable.program.specs, strict=False
+        ):
             for dim, size in enumerate(spec.shape):
                 if isinstance(size, int) and (id(tensor), dim) in symbolic:
                     seen = self._fixed.setdefault((name, dim), set())
@@ -115,7 +121,7 @@ class Traces:
                     if len(seen) > MAX_SPECIAL_SIZES:
                         cause = f"the code fixes dimension {dim} of {name}"
                         fix = "`graphcomp.explain` finds the line that fixes a token count."
-                        return self._host.counters.fall_back(Reason(Kind.PINNED, cause, fix))
+                        return self._shared.counters.fall_back(Reason(Kind.PINNED, cause, fix))
         return None
 
     def _at_limit(self, reason: Reason | None) -> Reason:
@@ -138,8 +144,8 @@ class Traces:
         return self._why_not(latest.entry, values)
 
     def _load_or_trace(self, values: dict[str, Any], chosen: dims.Dims, ambient: Any) -> Entry:
-        host, store = self._host, self._host.recipe.store
-        label, facts = label_of(host.counters.name), self._facts(ambient)
+        shared, store = self._shared, self._shared.codegen.store
+        label, facts = label_of(shared.counters.name), self._facts(ambient)
         found = self._load(label, facts, values)
         if not isinstance(found, Entry):
             with store.building(label, facts):
@@ -149,14 +155,14 @@ class Traces:
                     return self._trace(label, facts, values, chosen, miss)
         if _observers.watching():
             return self._trace(label, facts, values, chosen, miss=None)
-        host.counters.cache_hits += 1
+        shared.counters.cache_hits += 1
         return found
 
     def _load(self, label: str, facts: dict[str, str], values: dict[str, Any]) -> Entry | Reason | None:
         """A stored trace that stands for the call, or else why the latest does not."""
-        store, known, reasons = self._host.recipe.store, paths.Values(held=[], **values), []
+        store, known, reasons = self._shared.codegen.store, paths.Values(held=[], **values), []
         for path, entry in store.load(label, facts):
-            reasons.append(why_not(entry, known, self._host.split_ops))
+            reasons.append(why_not(entry, known, self._shared.split_ops))
             if reasons[-1] is None:
                 store.touch(path)
                 return entry  # type: ignore[no-any-return]
@@ -171,8 +177,8 @@ class Traces:
         chosen: dims.Dims,
         miss: Reason | None,
     ) -> Entry:
-        host = self._host
-        host.check_registered()
+        shared = self._shared
+        shared.check_registered()
         with _clock.without_collection(), _clock.phase("trace"):
             wake_triton()
             with _clock.phase("import Dynamo"):
@@ -181,15 +187,15 @@ class Traces:
 
             traced = tracing(self._function, values["args"], values["kwargs"], chosen)
             with _as_trace_error(), traced as (trace, graph):
-                built = build(graph, host.split_ops)
+                built = build(graph, shared.split_ops)
         program = built.program
-        host.counters.traces += 1
-        entry = Entry(trace, program, describe_ops(program, host.split_ops))
+        shared.counters.traces += 1
+        entry = Entry(trace, program, describe_ops(program, shared.split_ops))
 
         if miss := self._store(label, facts, entry) or miss:
-            host.counters.misses.append(miss)
-            logger.info("%s: %s", host.counters.name, miss.summary)
-        call = _observers.Call(host, self._function, values["args"], values["kwargs"])
+            shared.counters.misses.append(miss)
+            logger.info("%s: %s", shared.counters.name, miss.summary)
+        call = _observers.ObservedCall(shared, self._function, values["args"], values["kwargs"])
         for observer in _observers.watching():
             observer.traced(call, built, entry, miss)
         return entry
@@ -208,15 +214,15 @@ class Traces:
         if trace.held:
             return _unstorable("it runs code that is in no module, or is under `assume_constant_result`")
         variant = (guards, program.specs[: program.input_count], program.condition, program.groups, entry.ops)
-        is_saved = self._host.recipe.store.save(label, facts, variant, entry)
+        is_saved = self._shared.codegen.store.save(label, facts, variant, entry)
         return None if is_saved else _unstorable("it returns a class that cannot be imported by name")
 
     def _facts(self, ambient: Any) -> dict[str, str]:
         """Enough to find a few candidates. Their guards have the last word."""
-        options = self._host.options
+        options = self._shared.options
         module = torch.nn.Module() if self._module is None else self._module
         return (
-            self._host.recipe.facts
+            self._shared.codegen.facts
             | weights(module)
             | {
                 "dynamic": repr(options.dynamic),
