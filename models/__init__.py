@@ -1,4 +1,4 @@
-"""The reference runner: dense and mixture-of-experts checkpoints behind one `Engine`."""
+"""`Engine`: load a causal language model, and generate text with continuous batching."""
 
 from graphcomp.models._engine.engine import Engine
 from graphcomp.models._engine.request import Completion, Token

@@ -1,4 +1,4 @@
-"""Between text and tokens. transformers is imported only when text is first needed."""
+"""Tokenise prompts and decode tokens as they stream. transformers is imported on first use."""
 
 import codecs
 import functools

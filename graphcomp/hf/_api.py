@@ -20,7 +20,7 @@ from graphcomp._options import Options
 from graphcomp._reason import Kind, Reason
 from graphcomp._runtime.counters import Counters
 from graphcomp.hf._generate import with_our_loop
-from graphcomp.hf._runner import Runner, generating
+from graphcomp.hf._runner import DecoderRunner, generating
 from graphcomp.models._architectures.hf.parts import Unserved, overriding, trunk_of
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -82,16 +82,16 @@ class _Optimized:
 
     def __call__(self) -> tuple[Counters, list[Any]]:
         """The count of stock calls, and the compiled callables."""
-        return self.counters, self._runner.parts if isinstance(self._runner, Runner) else []
+        return self.counters, self._runner.parts if isinstance(self._runner, DecoderRunner) else []
 
     def reset(self) -> None:
         """Let go of traces, graphs and pages."""
         with self.lock:
             self.counters = Counters(type(self.model).__name__, self.options.get("strict", False))
-            self._runner: Runner | str | None = None  # or why there is none
+            self._runner: DecoderRunner | str | None = None  # or why there is none
             self._placement: Any = None
 
-    def runner(self) -> Runner:
+    def runner(self) -> DecoderRunner:
         """Made anew when the model has moved. Raises `Unserved` if the model must run stock for now."""
         if self.model.training:
             raise Unserved("the model is in training mode. Call model.eval() first")
@@ -101,13 +101,13 @@ class _Optimized:
                 if any(_own_forward(module, self) for module in trunk_of(self.model)):
                     raise Unserved("something else has replaced the decoder's forward, as offloading does")
                 with self.running_stock():  # for its checks
-                    self._runner = Runner(self.model, self.options)
+                    self._runner = DecoderRunner(self.model, self.options)
             except Unserved as reason:
                 self._runner = str(reason)
             self._placement = placement
             if self.replaced:
                 self.wrap()
-        if not isinstance(self._runner, Runner):
+        if not isinstance(self._runner, DecoderRunner):
             raise Unserved(str(self._runner))
         return self._runner
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from graphcomp.custom_ops._sampling.sample import NO_TOKEN
-from graphcomp.hf._runner import Runner, Step
+from graphcomp.hf._runner import DecoderRunner, StepGraph
 from graphcomp.hf._settings import Plan
 from graphcomp.hf._steps import Steps
 from graphcomp.models._engine.request import nan_error
@@ -24,7 +24,7 @@ class Decoding:
     """One call of `generate`."""
 
     def __init__(
-        self, runner: Runner, step: Step, steps: Steps, plan: Plan, config: Any, ids: Tensor
+        self, runner: DecoderRunner, step: StepGraph, steps: Steps, plan: Plan, config: Any, ids: Tensor
     ) -> None:
         self._runner, self._step, self._steps, self._plan, self._config = runner, step, steps, plan, config
         self._ids = ids  # kept up to date only while something reads it

@@ -12,7 +12,7 @@ from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriter
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from graphcomp.hf._decoding import Decoding
-from graphcomp.hf._runner import Runner
+from graphcomp.hf._runner import DecoderRunner
 from graphcomp.hf._settings import translate
 from graphcomp.hf._steps import Steps
 from graphcomp.models._architectures.hf.parts import Unserved
@@ -25,7 +25,7 @@ _LOOP_METHODS = ("generate", "_sample", "_update_model_kwargs_for_generation")
 
 
 def with_our_loop(
-    runner: Runner,
+    runner: DecoderRunner,
     lock: AbstractContextManager[Any],
     note_slow: Callable[[str], None],
     args: Sequence[Any],
@@ -67,7 +67,7 @@ def with_our_loop(
 
 
 def _loop(
-    runner: Runner,
+    runner: DecoderRunner,
     lock: AbstractContextManager[Any],
     note_slow: Callable[[str], None],
     streamer: Any,

@@ -15,7 +15,7 @@ from transformers.masking_utils import sdpa_mask
 from graphcomp.models._architectures.hf import checks
 from graphcomp.models._architectures.hf.adapter import TransformersLM
 from graphcomp.models._architectures.hf.ops import ATTENTION_KEY
-from graphcomp.models._architectures.hf.parts import Unserved, View, overriding, view, without_hooks
+from graphcomp.models._architectures.hf.parts import ModuleView, Unserved, overriding, view, without_hooks
 
 # Masks are always spelled out under this name, so that two can be compared.
 _FULL_MASKS = "graphcomp_masks"
@@ -99,7 +99,7 @@ class Inputs:
             for part in (slice(0, 4), slice(4, 6)):
                 given |= {name: tokens[:, part], "attention_mask": mask[:, : part.stop]}
                 given |= {"position_ids": columns[:, part]} if has_positions else {}
-                hidden.append(View(text, {})(**given).last_hidden_state[:, 1:])
+                hidden.append(ModuleView(text, {})(**given).last_hidden_state[:, 1:])
             return torch.cat(hidden, dim=1)
 
         with checks.refusing("its default positions are unusual"):
@@ -110,7 +110,7 @@ class _Stopped(Exception):
     pass
 
 
-class _Stop(View):
+class _Stop(ModuleView):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise _Stopped(dict(enumerate(args)) | kwargs)
 

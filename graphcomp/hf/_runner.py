@@ -45,7 +45,7 @@ _UNDERSTOOD = (
 )
 
 
-class Call(NamedTuple):
+class DecoderCall(NamedTuple):
     """A call of the decoder that we can serve."""
 
     tokens: Tensor  # ids [rows, columns] or embeddings [rows, columns, hidden]
@@ -55,7 +55,7 @@ class Call(NamedTuple):
     cache: Any
 
 
-class Step(NamedTuple):
+class StepGraph(NamedTuple):
     """A decode step with its buffers. One `generate` call at a time has the use of it."""
 
     run: Any
@@ -63,7 +63,7 @@ class Step(NamedTuple):
     results: tuple[Results, Results]
 
 
-class Runner:
+class DecoderRunner:
     def __init__(self, model: Any, options: Mapping[str, Any]) -> None:
         self.model = lm = TransformersLM(model)
         if lm.cache_mismatch:
@@ -82,7 +82,7 @@ class Runner:
         self.parts: list[Any] = [
             graphcomp.compile(part, **{**options, "frozen": True}) for part in (lm.body, lm.head)
         ]
-        self._idle_steps: list[Step] = []
+        self._idle_steps: list[StepGraph] = []
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given, lm = dict(zip(self._names, args, strict=False)) | kwargs, self.model
@@ -102,7 +102,7 @@ class Runner:
             for part in self.parts:
                 check_again(part)
 
-    def admit(self, given: Mapping[str, Any]) -> Call:
+    def admit(self, given: Mapping[str, Any]) -> DecoderCall:
         """Read the arguments of a call, and take its cache into our pages. Raises `Unserved`."""
         ids, embeds, mask = given.get("input_ids"), given.get("inputs_embeds"), given.get("attention_mask")
         name, tokens = ("inputs_embeds", embeds) if ids is None else ("input_ids", ids)
@@ -148,7 +148,7 @@ class Runner:
         rows = None
         if not keeps_padding:
             rows = PagedRows(self.pool, count) if cache is None else rows_of(cache, self.pool, starts)
-        return Call(tokens, positions.movedim((-2, -1), (0, 1)), starts, rows, cache)
+        return DecoderCall(tokens, positions.movedim((-2, -1), (0, 1)), starts, rows, cache)
 
     @contextlib.contextmanager
     def extending(self, rows: PagedRows, length: int, starts: list[int]) -> Iterator[None]:
@@ -161,7 +161,7 @@ class Runner:
     def on_device(self) -> contextlib.AbstractContextManager[Any]:
         return torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
 
-    def borrow_step(self, count: int) -> Step:
+    def borrow_step(self, count: int) -> StepGraph:
         """A step for `count` rows. Pass it to `return_step` afterwards, so that its graphs serve again."""
         fitting = [step for step in self._idle_steps if len(step.sampler.position) >= count]
         if fitting:
@@ -175,12 +175,12 @@ class Runner:
         # Padded rows would draw random numbers that stock does not.
         options = dataclasses.replace(self._options, padding="never", frozen=True)
         self.parts.append(run := decode_step(self.model, sampler, options))
-        return Step(run, sampler, results)
+        return StepGraph(run, sampler, results)
 
-    def return_step(self, step: Step) -> None:
+    def return_step(self, step: StepGraph) -> None:
         self._idle_steps.append(step)
 
-    def _hidden(self, call: Call, mask: Any) -> Tensor:
+    def _hidden(self, call: DecoderCall, mask: Any) -> Tensor:
         # -> [rows * columns, hidden], with zeros for any padding that was dropped
         body, rows, (count, width) = self.model.body, call.rows, call.tokens.shape[:2]
         tokens, positions = call.tokens.flatten(0, 1), call.positions.flatten(0, 1)

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import GenerationMixin
 
 from graphcomp.hf._cache import PagedCache, rows_of
-from graphcomp.hf._runner import Runner, Step, is_set
+from graphcomp.hf._runner import DecoderRunner, StepGraph, is_set
 from graphcomp.models._architectures.hf.parts import Unserved
 from graphcomp.models._engine.sampler import Row
 from graphcomp.models._engine.transfer import upload
@@ -23,8 +23,8 @@ from graphcomp.models._engine.transfer import upload
 class Steps:
     def __init__(
         self,
-        runner: Runner,
-        step: Step,
+        runner: DecoderRunner,
+        step: StepGraph,
         rows: Sequence[Row],
         kwargs: dict[str, Any],
         lock: AbstractContextManager[Any],

@@ -110,17 +110,17 @@ class Body(nn.Module):
         self.layers = nn.ModuleList(Layer(config, index) for index in range(config.layers))
         self.register_buffer("rotary", torch.empty(0, 1, config.head_size), persistent=False)
         self.register_buffer("block_rotary", None, persistent=False)
-        self.taps: tuple[int, ...] = ()  # layers whose inputs a draft head reads
+        self.feature_layers: tuple[int, ...] = ()  # layers whose inputs a draft head reads
 
     def forward(self, input_ids: Tensor, positions: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        # [tokens], [tokens] -> [tokens, hidden_size], before the final norm; and any taps, side by side
-        x, tapped = self.embed(input_ids), []
+        # [tokens], [tokens] -> [tokens, hidden_size], before the final norm; and any features for a drafter
+        x, features = self.embed(input_ids), []
         table = self.block_rotary
         angles = self.rotary[positions].chunk(2, dim=-1) if table is None else (positions, table)
         for index, layer in enumerate(self.layers):
-            tapped += [x] * self.taps.count(index)
+            features += [x] * self.feature_layers.count(index)
             x = layer(x, *angles)
-        return (x, torch.cat(tapped, -1)) if tapped else x
+        return (x, torch.cat(features, -1)) if features else x
 
     def embed(self, input_ids: Tensor) -> Tensor:
         if self.group is None:

@@ -1,8 +1,8 @@
 """Tensor parallelism: which part of a model one rank holds, and how the ranks agree.
 
-Every rank runs the same steps on the same requests. Each holds a run of the KV heads with their query heads,
-of the MLP's channels or the experts, and of the vocabulary, and sums with the others what it computes from
-them. A sum gives every rank the same bits, so they choose the same tokens without a word between them.
+Every rank runs the same steps on the same requests. Each holds a slice of the heads, of the MLP's channels or
+the experts, and of the vocabulary, and the partial results are all-reduced. That gives every rank the same
+bits, so they all sample the same tokens with no further communication.
 """
 
 from dataclasses import dataclass

@@ -1,6 +1,6 @@
-"""The Engine's options for how keys and values reach the cache, and how it stores them.
+"""The Engine's options for the KV cache: int8 storage, and block attention.
 
-The scales of an int8 cache are fixed at load. No request has a say in them, so none changes another's result.
+An int8 cache's scales are fixed when the model loads, so one request cannot change another's result.
 """
 
 import os

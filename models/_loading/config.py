@@ -10,7 +10,7 @@ import torch
 
 from graphcomp._errors import GraphcompError
 from graphcomp.models._architectures.config import Llama3Scaling, Mixture, ModelConfig
-from graphcomp.models._loading.fields import Fields, Unsupported
+from graphcomp.models._loading.fields import Fields, UnsupportedSetting
 from graphcomp.models._loading.formats import read_declaration
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -64,7 +64,7 @@ def lacks(folder: Path) -> str | None:
     fields = Fields.read(folder / "config.json")
     try:
         _read_maths(fields)
-    except Unsupported as error:
+    except UnsupportedSetting as error:
         # transformers would not read it as our own readers of quantised weights do.
         if fields.get("model_type") not in tuple(_FAMILIES) or not fields.get("quantization_config"):
             return str(error)

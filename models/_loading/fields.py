@@ -1,4 +1,4 @@
-"""Read the JSON files of a checkpoint. A wrong value is refused with its file, its name and what would do."""
+"""Read typed values from a checkpoint's JSON files. An error names the file, the field and the fix."""
 
 import json
 import math
@@ -10,7 +10,7 @@ from graphcomp._errors import GraphcompError
 _MAX_SIZE = 2**24
 
 
-class Unsupported(GraphcompError):
+class UnsupportedSetting(GraphcompError):
     """A setting is well formed, but is not one that this reader runs."""
 
 
@@ -60,7 +60,7 @@ class Fields:
         value = self.get(name, default)
         if value is not None and value not in choices:
             fix = f"graphcomp runs {', '.join(map(repr, choices))}" if choices else "Use a model without it"
-            raise Unsupported(f"{self.source}: {name} {value!r:.80} is not supported. {fix}.")
+            raise UnsupportedSetting(f"{self.source}: {name} {value!r:.80} is not supported. {fix}.")
         return value
 
     def one_of(self, name: str, choices: tuple[object, ...]) -> Any:

@@ -1,4 +1,4 @@
-"""Which tensors of a checkpoint make up each of our weights, and which part of them this rank holds."""
+"""Map each weight of our decoder to the checkpoint tensors that it is made of, and to this rank's slice."""
 
 from typing import NamedTuple
 

@@ -1,6 +1,7 @@
-"""The tensors in a checkpoint's files, each under one name whichever way the files spell it.
+"""Read the tensors of a checkpoint by name, whichever of the known naming schemes its files use.
 
-Files are mapped, so only what is copied is read, and few are open at once, so what was read is let go.
+Files are memory-mapped, so only the slices that are copied get read. Few are open at once, which lets the
+system drop the pages that have been read.
 """
 
 import functools

@@ -16,8 +16,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from graphcomp._errors import GraphcompError
-from graphcomp.models._server.formats import Call, Chat, Completions, Generate, Json, Served
-from graphcomp.models._server.link import Link, Refusal
+from graphcomp.models._server.formats import ApiCall, Chat, Completions, Generate, Json, Served
+from graphcomp.models._server.link import EngineClient, Refusal
 
 MAX_BODY = 16 * 2**20
 
@@ -52,7 +52,7 @@ class Deadline:
             self._timeouts.discard(timeout)
 
 
-def build(link: Link, served: Served, api_key: str | None, deadline: Deadline) -> FastAPI:
+def build(link: EngineClient, served: Served, api_key: str | None, deadline: Deadline) -> FastAPI:
     app = FastAPI(openapi_url=None)
     card = {
         "id": served.name,
@@ -69,7 +69,7 @@ def build(link: Link, served: Served, api_key: str | None, deadline: Deadline) -
         ):
             raise Refusal(401, "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.")
 
-    def generating(kind: type[Call]) -> Callable[[Request], Awaitable[Response]]:
+    def generating(kind: type[ApiCall]) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(request: Request) -> Response:
             authorise(request)
             async with deadline.applied():
@@ -110,7 +110,7 @@ def build(link: Link, served: Served, api_key: str | None, deadline: Deadline) -
 class Answer(Response):
     """Runs a call for as long as its client stays."""
 
-    def __init__(self, link: Link, deadline: Deadline, parse: Callable[[], Call]) -> None:
+    def __init__(self, link: EngineClient, deadline: Deadline, parse: Callable[[], ApiCall]) -> None:
         super().__init__()
         self._link, self._deadline, self._parse = link, deadline, parse
         self._is_streaming = False
@@ -132,7 +132,7 @@ class Answer(Response):
         else:
             await _json(last)(scope, receive, send)
 
-    async def _prepare(self) -> Call:
+    async def _prepare(self) -> ApiCall:
         """In threads, so that the streams go on, and in turns, so that it stops when the client leaves."""
         self._link.check_room(1)
         call = await asyncio.to_thread(self._parse)
@@ -141,7 +141,7 @@ class Answer(Response):
             pass
         return call
 
-    async def _run(self, call: Call, send: Send) -> object:
+    async def _run(self, call: ApiCall, send: Send) -> object:
         """Returns the whole reply or, having sent the others, a stream's last event."""
         with self._link.job(call.prompts, call.settings, continues=call.continues) as job:
             async for grown in job.progress():

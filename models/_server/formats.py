@@ -17,7 +17,7 @@ from graphcomp._errors import GraphcompError
 from graphcomp.models._engine.prompts import PromptReader
 from graphcomp.models._engine.request import Settings
 from graphcomp.models._options import flag, whole
-from graphcomp.models._server.link import Output, Refusal
+from graphcomp.models._server.link import PromptOutput, Refusal
 
 Json = dict[str, Any]
 
@@ -64,7 +64,7 @@ class Served:
             )
 
 
-class Fields:
+class RequestFields:
     """A JSON object from a client. `finish` refuses whatever was not taken from it."""
 
     def __init__(self, value: object, name: str) -> None:
@@ -101,7 +101,7 @@ class Fields:
                 raise GraphcompError(f"{key} is supported only as {allowed}, got {value!r:.60}.")
 
 
-class Call(abc.ABC):
+class ApiCall(abc.ABC):
     """One request. Making it checks the body. `prompts` holds token ids once `tokenise` has finished."""
 
     prompts: list
@@ -109,24 +109,24 @@ class Call(abc.ABC):
     continues = True  # whether the answer goes on from the prompt's text, or is a text of its own
 
     def __init__(self, body: bytes, served: Served) -> None:
-        fields = Fields(_load(body), "The request")
+        fields = RequestFields(_load(body), "The request")
         self._served = served
         self._id = uuid.uuid4().hex
         self.stream = flag("stream", fields.take("stream", False))
         self._parse(fields)
 
     @abc.abstractmethod
-    def _parse(self, fields: Fields) -> None: ...
+    def _parse(self, fields: RequestFields) -> None: ...
 
     @abc.abstractmethod
-    def event(self, output: Output, text: str) -> Json | None:
+    def event(self, output: PromptOutput, text: str) -> Json | None:
         """What a stream says when `output` has grown by `text`."""
 
     @abc.abstractmethod
-    def reply(self, outputs: list[Output]) -> Json | list[Json]:
+    def reply(self, outputs: list[PromptOutput]) -> Json | list[Json]:
         """The whole answer to a request that does not stream."""
 
-    def last_event(self, outputs: list[Output]) -> Json | None:
+    def last_event(self, outputs: list[PromptOutput]) -> Json | None:
         return None
 
     def tokenise(self) -> bool:
@@ -142,7 +142,9 @@ class Call(abc.ABC):
                 break
         return not self._unread
 
-    def _accept(self, prompts: list, fields: Fields, limit: str, default: int, temperature: float) -> None:
+    def _accept(
+        self, prompts: list, fields: RequestFields, limit: str, default: int, temperature: float
+    ) -> None:
         """Keep the prompts, and take the sampling settings, which are all that `fields` has left."""
         reader, asked = self._served.reader, fields.take(limit)
         stop, stop_ids = fields.take("stop", []), fields.take("stop_token_ids", [])
@@ -170,20 +172,20 @@ class Call(abc.ABC):
         self._unread = deque(sorted(range(len(prompts)), key=sizes.__getitem__, reverse=True))
 
 
-class Generate(Call):
+class Generate(ApiCall):
     """`/generate`. Its events carry all the text so far."""
 
-    def _parse(self, fields: Fields) -> None:
+    def _parse(self, fields: RequestFields) -> None:
         text, input_ids = fields.take("text"), fields.take("input_ids")
         if (text is None) == (input_ids is None):
             raise GraphcompError("The request needs exactly one of the fields 'text' and 'input_ids'.")
-        sampling = Fields(fields.take("sampling_params", {}), "sampling_params")
+        sampling = RequestFields(fields.take("sampling_params", {}), "sampling_params")
         fields.finish()
         given = input_ids if text is None else text
         self._batched = _is_batch(given)
         self._accept(given if self._batched else [given], sampling, "max_new_tokens", 128, 0.0)
 
-    def event(self, output: Output, text: str) -> Json:
+    def event(self, output: PromptOutput, text: str) -> Json:
         info = {
             "id": f"{self._id}-{output.index}",
             "prompt_tokens": output.prompt_tokens,
@@ -197,19 +199,19 @@ class Generate(Call):
             event["output_ids"] = output.token_ids[: output.count]
         return event
 
-    def reply(self, outputs: list[Output]) -> Json | list[Json]:
+    def reply(self, outputs: list[PromptOutput]) -> Json | list[Json]:
         results = [self.event(output, output.text) for output in outputs]
         return results if self._batched else results[0]
 
 
-class Completions(Call):
+class Completions(ApiCall):
     """`/v1/completions`. Its events carry the new text."""
 
     _prefix, _reply_object, _event_object = "cmpl", "text_completion", "text_completion"
 
-    def _parse(self, fields: Fields) -> None:
+    def _parse(self, fields: RequestFields) -> None:
         self._served.check_name(model := fields.take("model", self._served.name))
-        options = Fields(fields.take("stream_options", {}), "stream_options")
+        options = RequestFields(fields.take("stream_options", {}), "stream_options")
         self._include_usage = flag("include_usage", options.take("include_usage", False))
         options.finish()
         self._head = {"id": f"{self._prefix}-{self._id}", "created": int(time.time()), "model": model}
@@ -217,24 +219,24 @@ class Completions(Call):
             self._head["usage"] = None  # until the last event
         self._parse_prompts(fields)
 
-    def _parse_prompts(self, fields: Fields) -> None:
+    def _parse_prompts(self, fields: RequestFields) -> None:
         prompt = fields.need("prompt")
         self._accept(prompt if _is_batch(prompt) else [prompt], fields, "max_tokens", 16, 1.0)
 
-    def event(self, output: Output, text: str) -> Json | None:
+    def event(self, output: PromptOutput, text: str) -> Json | None:
         if not text and not output.finish_reason:
             return None
         return {**self._head, "object": self._event_object, "choices": [self._choice(output, text)]}
 
-    def last_event(self, outputs: list[Output]) -> Json | None:
+    def last_event(self, outputs: list[PromptOutput]) -> Json | None:
         event = {**self._head, "object": self._event_object, "choices": [], "usage": _usage(outputs)}
         return event if self._include_usage else None
 
-    def reply(self, outputs: list[Output]) -> Json:
+    def reply(self, outputs: list[PromptOutput]) -> Json:
         choices = [self._choice(output, output.text) for output in outputs]
         return {**self._head, "object": self._reply_object, "choices": choices, "usage": _usage(outputs)}
 
-    def _choice(self, output: Output, text: str) -> Json:
+    def _choice(self, output: PromptOutput, text: str) -> Json:
         ending = {"logprobs": None, "finish_reason": output.finish_reason}
         return {"index": output.index, **self._content(text), **ending}
 
@@ -248,7 +250,7 @@ class Chat(Completions):
     _prefix, _reply_object, _event_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
     _begun = continues = False
 
-    def _parse_prompts(self, fields: Fields) -> None:
+    def _parse_prompts(self, fields: RequestFields) -> None:
         messages = fields.need("messages")
         if not isinstance(messages, list) or not messages:
             raise GraphcompError(f"messages must be a list of at least one message, got {messages!r:.60}.")
@@ -286,7 +288,7 @@ def _load(body: bytes) -> object:
 
 
 def _message(value: object, name: str) -> dict[str, str]:
-    fields = Fields(value, name)
+    fields = RequestFields(value, name)
     role, content = fields.need("role"), fields.need("content")
     if not isinstance(role, str) or role not in _ROLES:
         raise GraphcompError(f"{name}: role must be one of {', '.join(_ROLES)}, got {role!r:.60}.")
@@ -313,6 +315,6 @@ def _listed(name: str, value: object, kind: type) -> list:
     return items
 
 
-def _usage(outputs: list[Output]) -> Json:
+def _usage(outputs: list[PromptOutput]) -> Json:
     read, written = sum(each.prompt_tokens for each in outputs), sum(each.count for each in outputs)
     return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}

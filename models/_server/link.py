@@ -1,7 +1,7 @@
-"""The front end's view of the Engine: start jobs, collect their tokens, and spell them on demand.
+"""The front end's client of the Engine's process: submit prompts, collect their tokens, and decode them.
 
-Tokens pile up until a job's reader comes back for them, so a reader that falls behind gets fewer, larger
-pieces and holds nobody up. Every job ends: with its last token, or with a `Refusal`.
+Tokens queue up until the HTTP handler asks for them, so a slow client gets fewer, larger chunks and holds
+nobody up. Every `Generation` ends, with its last token or with a `Refusal`.
 """
 
 import asyncio
@@ -37,7 +37,7 @@ class Refusal(GraphcompError):
         self.status, self.code = status, code or _CODES.get(status, "invalid_request")
 
 
-class Output:
+class PromptOutput:
     """The continuation of one prompt. `count`, `text` and `finish_reason` are as of the last `advance`."""
 
     def __init__(self, key: int, index: int, prompt_tokens: int, transcript: Transcript) -> None:
@@ -66,17 +66,17 @@ class Output:
         return self.text[before:]
 
 
-class Job:
+class Generation:
     """The prompts of one HTTP request."""
 
-    def __init__(self, link: "Link", outputs: list[Output]) -> None:
+    def __init__(self, link: "EngineClient", outputs: list[PromptOutput]) -> None:
         self.outputs = outputs
         self._link = link
-        self._changed: dict[Output, None] = {}
+        self._changed: dict[PromptOutput, None] = {}
         self._error: Refusal | None = None
         self._news = asyncio.Event()
 
-    def receive(self, output: Output, token_ids: list[int], ending: FinishReason | None) -> None:
+    def receive(self, output: PromptOutput, token_ids: list[int], ending: FinishReason | None) -> None:
         output.token_ids += token_ids
         output.ending = ending
         self._changed[output] = None
@@ -86,7 +86,7 @@ class Job:
         self._error = self._error or error
         self._news.set()
 
-    async def progress(self) -> AsyncIterator[list[tuple[Output, str]]]:
+    async def progress(self) -> AsyncIterator[list[tuple[PromptOutput, str]]]:
         """Each time there is news: the outputs that have grown, each with its new text."""
         unfinished = len(self.outputs)
         while unfinished:
@@ -102,7 +102,7 @@ class Job:
             yield grown
 
 
-class Link(asyncio.Protocol):
+class EngineClient(asyncio.Protocol):
     def __init__(self, tokenizer: Tokenizer, max_requests: int) -> None:
         loop = asyncio.get_running_loop()
         self.ready: asyncio.Future[PromptReader] = loop.create_future()
@@ -111,11 +111,11 @@ class Link(asyncio.Protocol):
         self._max_requests = max_requests
         self._received = bytearray()
         self._keys = itertools.count()
-        self._live: dict[int, tuple[Job, Output]] = {}
+        self._live: dict[int, tuple[Generation, PromptOutput]] = {}
         self._asking: deque[asyncio.Future[dict[str, int]]] = deque()
 
     @contextlib.contextmanager
-    def job(self, prompts: list[list[int]], settings: Settings, *, continues: bool) -> Iterator[Job]:
+    def job(self, prompts: list[list[int]], settings: Settings, *, continues: bool) -> Iterator[Generation]:
         """Start the prompts, and cancel what is left of them on the way out.
 
         With `continues`, each text goes on from its prompt's, and so may begin with a space.
@@ -125,8 +125,8 @@ class Link(asyncio.Protocol):
         outputs = []
         for index, (key, prompt) in enumerate(keyed.items()):
             transcript = Transcript(self._tokenizer, settings.stop_strings, prompt if continues else ())
-            outputs.append(Output(key, index, len(prompt), transcript))
-        job = Job(self, outputs)
+            outputs.append(PromptOutput(key, index, len(prompt), transcript))
+        job = Generation(self, outputs)
         self._live |= {output.key: (job, output) for output in outputs}
         self._transport.write(wire.pack("submit", keyed, dataclasses.replace(settings, stop_strings=())))
         try:
@@ -134,7 +134,7 @@ class Link(asyncio.Protocol):
         finally:
             self.cancel(outputs)
 
-    def cancel(self, outputs: list[Output]) -> None:
+    def cancel(self, outputs: list[PromptOutput]) -> None:
         if keys := [output.key for output in outputs if self._live.pop(output.key, None)]:
             self._transport.write(wire.pack("cancel", keys))
 

@@ -14,7 +14,7 @@ import uvicorn
 from graphcomp._errors import GraphcompError
 from graphcomp.models._server import app, worker
 from graphcomp.models._server.formats import Served
-from graphcomp.models._server.link import Link
+from graphcomp.models._server.link import EngineClient
 from graphcomp.models._text import Tokenizer
 
 DRAIN_SECONDS = 60
@@ -72,7 +72,7 @@ async def front_end(
     tokenizer = Tokenizer(folder)
     if tokenizer.exists:
         tokenizer.encode("")  # the first use is slow, and is not safe in several threads
-    link = Link(tokenizer, max_requests)
+    link = EngineClient(tokenizer, max_requests)
     transport, _ = await asyncio.get_running_loop().create_connection(lambda: link, sock=connection)
     with contextlib.closing(transport):
         served, deadline = Served(name, await link.ready, max_requests), app.Deadline()

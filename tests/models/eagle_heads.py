@@ -63,8 +63,8 @@ class Head(nn.Module):
         (target,) = self.target
         hidden = target.model(torch.tensor([ids[:-1]]), output_hidden_states=True).hidden_states
         layers = target.config.num_hidden_layers
-        taps = (hidden[2], hidden[layers // 2], hidden[layers - 3])
-        states = hidden[-1] if self.version == 1 else self.fc(torch.cat(taps, -1))
+        feature_layers = (hidden[2], hidden[layers // 2], hidden[layers - 3])
+        states = hidden[-1] if self.version == 1 else self.fc(torch.cat(feature_layers, -1))
         for length in range(len(path) + 1):
             output = self(torch.tensor([[*ids[1:], *path[:length]]]), states)[:, -1:]
             states = torch.cat((states, output), 1)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from graphcomp.models._engine.request import Settings
 from graphcomp.models._server import app, formats, run, wire, worker
-from graphcomp.models._server.link import Output
+from graphcomp.models._server.link import PromptOutput
 from graphcomp.models._text import Tokenizer, Transcript
 from tests.server import servers
 
@@ -179,7 +179,7 @@ def test_the_engine_does_not_wait_for_a_front_end_that_reads_nothing(solo):
 @given(st.text("aé€😀<", min_size=1), st.lists(st.integers(1, 7), min_size=1), st.sampled_from([(), ("€a",)]))
 def test_text_never_splits_a_character_however_tokens_are_grouped(solo, text, sizes, stop):
     ids, pieces = solo._tokenizer.encode(text), []
-    output = Output(0, 0, 1, Transcript(solo._tokenizer, stop))
+    output = PromptOutput(0, 0, 1, Transcript(solo._tokenizer, stop))
 
     while not output.finish_reason:
         output.token_ids = ids[: len(output.token_ids) + sizes[len(pieces) % len(sizes)]]

@@ -17,7 +17,7 @@ from graphcomp._torch import core
 from graphcomp.custom_ops import Attention
 from graphcomp.models._architectures.hf import checks, ops
 from graphcomp.models._architectures.hf.parts import (
-    View,
+    ModuleView,
     overriding,
     text_modules,
     trunk_of,
@@ -42,8 +42,8 @@ class TransformersLM:
         with torch.no_grad(), core.only_autocast(()), without_hooks(modules):
             stock = checks.StockRun(model, self.trunk, self.configs)
             self.decoder, self.result_type = stock.decoder, type(stock.result)
-            self.body = Body(self.decoder, self.trunk, self.rope)
-            self.head = Head(model, self.trunk, self.decoder, self.result_type)
+            self.body = TransformersBody(self.decoder, self.trunk, self.rope)
+            self.head = TransformersHead(model, self.trunk, self.decoder, self.result_type)
             self.follow_length(stock.length)
             with self.switched(), graphcomp.forward_context(**self.context):
                 found, self.cache_mismatch = stock.compare(self.body.run, self.head.run)
@@ -84,12 +84,12 @@ class TransformersLM:
 
 
 @graphcomp.compile(dynamic={"input_ids": 0, "positions": 0})
-class Body(nn.Module):
+class TransformersBody(nn.Module):
     def __init__(self, decoder: nn.Module, trunk: Sequence[nn.Module], rope: ScaledRope | None) -> None:
         super().__init__()
         self.decoder, self.rope = decoder, rope and rope.copy
         self.layers: ops.PagedLayers | None = None  # the first run shows what they are
-        self.view = view(decoder, trunk, {rope.module: View(rope.copy, {})} if rope else {})
+        self.view = view(decoder, trunk, {rope.module: ModuleView(rope.copy, {})} if rope else {})
 
     def forward(self, input_ids: Tensor, positions: Tensor) -> Tensor:
         # ids [tokens] or embeddings [tokens, hidden], and [tokens] or [tokens, axes] -> [tokens, hidden]
@@ -107,7 +107,7 @@ class Body(nn.Module):
 
 
 @graphcomp.compile(dynamic={"hidden": 0})
-class Head(nn.Module):
+class TransformersHead(nn.Module):
     def __init__(
         self, model: nn.Module, trunk: Sequence[nn.Module], decoder: nn.Module, result: type
     ) -> None:
@@ -123,7 +123,7 @@ class Head(nn.Module):
         return self.view(inputs_embeds=hidden[:, None]).logits[:, 0]  # type: ignore[no-any-return]
 
 
-class _Bypass(View):
+class _Bypass(ModuleView):
     """A decoder that returns the embeddings that it is given as its hidden states."""
 
     def __init__(self, decoder: nn.Module, result: type) -> None:

@@ -42,7 +42,7 @@ def text_modules(module: nn.Module, trunk: Iterable[nn.Module]) -> Iterator[nn.M
                 pending.append(child)
 
 
-class View:
+class ModuleView:
     """Stands in for a module, with some attributes swapped. Other threads still see the module as it is.
 
     Calling it runs the module's `forward` without transformers' decorators. Those fill in defaults and
@@ -59,14 +59,14 @@ class View:
         return self._forward(self, *args, **kwargs)
 
 
-def view(module: nn.Module, trunk: Iterable[nn.Module], swaps: Mapping[nn.Module, Any]) -> View:
+def view(module: nn.Module, trunk: Iterable[nn.Module], swaps: Mapping[nn.Module, Any]) -> ModuleView:
     """`module` with `swaps` made among its children, and so on down the trunk."""
     swapped = {
         name: swaps[child] if child in swaps else view(child, trunk, swaps)
         for name, child in module.named_children()
         if child in swaps or child in trunk
     }
-    return View(module, swapped)
+    return ModuleView(module, swapped)
 
 
 @contextlib.contextmanager

@@ -1,9 +1,10 @@
-"""What proposes tokens: a smaller model, or an EAGLE head that continues from the target's hidden states.
+"""Drafters propose the tokens that the model then verifies: a smaller model, or an EAGLE head.
 
-Each turns tokens into states, and a state into the logits of the token after. Its attention layers are
-numbered after the target's, so both live in one cache, and a page holds the same positions of both. A
-drafter decides only how much a round gains, so it is no harm that a head's last slot in a shared page comes
-from whichever token followed in the request that filled it.
+A drafter maps tokens to hidden states, and a hidden state to the next token's logits. Its attention layers
+are numbered after the model's, so both share one KV cache and one page table.
+
+With the prefix cache, an EAGLE head's last entry in a shared page depends on the token that followed in
+whichever request filled it. That is harmless: a drafter affects the speed, and never the result.
 """
 
 from collections.abc import Iterable

@@ -128,14 +128,16 @@ class Eagle3(EagleHead):
         config: ModelConfig,
         tensors: Tensors | None,
         target: ModelConfig,
-        taps: tuple[int, ...],
+        feature_layers: tuple[int, ...],
         size: int,
     ) -> None:
-        """It reads the inputs of the target's layers `taps`, and proposes from `size` tokens."""
+        """It reads the inputs of the target's layers `feature_layers`, and proposes from `size` tokens."""
         super().__init__(config, tensors)
-        self.taps, self._size, hidden = taps, size, config.hidden_size
+        self.feature_layers, self._size, hidden = feature_layers, size, config.hidden_size
         self.fc = nn.Linear(
-            len(taps) * target.hidden_size, hidden, bias=tensors is not None and "fc.bias" in tensors
+            len(feature_layers) * target.hidden_size,
+            hidden,
+            bias=tensors is not None and "fc.bias" in tensors,
         )
         self.body, self.head = Eagle3Body(config, target), Head(dataclasses.replace(config, vocab_size=size))
         if hidden != target.hidden_size:
@@ -165,7 +167,7 @@ class Eagle3(EagleHead):
         super().load(target)
         if not hasattr(self.head, "output"):
             self.head.output = target.head.output
-        target.body.taps = self.taps
+        target.body.feature_layers = self.feature_layers
 
     def _read_vocabulary(self) -> Tensor:
         tensors, size, tokens = self._tensors, self._size, self.config.vocab_size

@@ -100,14 +100,17 @@ def _head(name: str, folder: Path, fields: Fields, tensors: Tensors | None, targ
     if config.layers != 1:
         raise fields.wrong("num_hidden_layers", "1 in an EAGLE-3 head")
     # The setting names layers by their outputs.
-    taps = sorted([index + 1 for index in extra.ids(_TAPS)] or (2, target.layers // 2, target.layers - 3))
-    if taps[0] < 0 or taps[-1] >= target.layers:
+    feature_layers = sorted(
+        [index + 1 for index in extra.ids(_TAPS)] or (2, target.layers // 2, target.layers - 3)
+    )
+    if feature_layers[0] < 0 or feature_layers[-1] >= target.layers:
         raise GraphcompError(
-            f"The draft head {name} reads the inputs of layers {taps}, and this model has {target.layers} "
+            f"The draft head {name} reads the inputs of layers {feature_layers}, "
+            f"and this model has {target.layers} "
             "layers. Use a head that was trained for this model."
         )
     size = fields.count("draft_vocab_size", config.vocab_size, most=config.vocab_size)
-    return Eagle3(config, tensors, target, tuple(taps), size)
+    return Eagle3(config, tensors, target, tuple(feature_layers), size)
 
 
 def _windows(fields: Fields, layers: int) -> tuple[int | None, ...]:
