@@ -1,4 +1,4 @@
-"""Paged attention and sampling, for use in any model and runner.
+"""Paged attention, quantised layers, experts and sampling, for use in any model and runner.
 
 Importing this loads neither Triton nor Dynamo, and starts no CUDA context.
 """
@@ -15,6 +15,7 @@ from graphcomp.custom_ops._attention.torch_backend import TorchBackend
 from graphcomp.custom_ops._attention.triton_backend import TritonBackend, default_backend
 from graphcomp.custom_ops._moe.experts import Experts
 from graphcomp.custom_ops._moe.routing import route
+from graphcomp.custom_ops._pickles import register_old_modules
 from graphcomp.custom_ops._quantized.linear import QuantizedLinear
 from graphcomp.custom_ops._sampling.sample import sample
 
@@ -36,3 +37,5 @@ __all__ = [
     "route",
     "sample",
 ]
+
+register_old_modules(globals())

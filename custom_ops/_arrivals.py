@@ -1,7 +1,8 @@
-"""Find the last of several programs to finish, with an int64 counter in uninitialised memory.
+"""Tell which of a kernel's programs finishes last, so that it can combine the results of all.
 
-They count up from `FRESH`. Any other value is stray, and the first to arrive replaces it. So a launch
-needs no zeroing ahead of it and keeps no memory after it. Stray bits pass for a count about once in 2**60.
+The counter is an int64 in uninitialised memory, and counts up from `FRESH`. Any other value is left over from
+some tensor, and the first program to arrive replaces it. So a launch needs no zeroing before it and keeps no
+memory after it. Leftover bits pass for a count about once in 2**60.
 """
 
 import triton
@@ -12,7 +13,7 @@ FRESH = tl.constexpr(0x7FB5A3C97F9E61D0)  # read as floats of any width, it hold
 
 @triton.jit
 def look(counter: tl.tensor) -> tl.tensor:
-    """Call it after the wait, and early, so that its latency passes during the work."""
+    """Read the counter. Call it early, but after `gdc_wait`, so that its latency passes during the work."""
     return tl.load(counter, volatile=True)
 
 

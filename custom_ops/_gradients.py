@@ -1,4 +1,4 @@
-"""For ops with no gradient: a forward pass may run outside `no_grad`, and its backward pass fails aloud."""
+"""For ops with no gradient: the forward pass may run outside `no_grad`, and the backward pass raises."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn

@@ -1,7 +1,7 @@
-"""Block attention: from a packed projection to the attended values, through RoPE, norms and the cache write.
+"""`block_attention`: RoPE, the per-head norms, the cache write and attention, from a packed QKV projection.
 
-Spliced, it is plain torch followed by `Attention`. Fused, it is one split op, which shares that layer's
-cache, backend and graph hooks. The two give the same outputs and leave the same cache.
+With `fused=False` it is plain torch followed by `Attention`. With `fused=True` it is one split op, which
+shares that layer's cache and backend. The two give the same outputs and leave the same cache.
 """
 
 import functools
@@ -15,9 +15,8 @@ from graphcomp.custom_ops._attention.layer import (
     Attention,
     attend_without_gradient,
     context_for,
-    get_ready,
 )
-from graphcomp.custom_ops._attention.rope import Rope
+from graphcomp.custom_ops._attention.rope import RopeAndNorms
 from graphcomp.custom_ops._checks import positive_number
 
 
@@ -49,7 +48,7 @@ def block_attention(
     """
     eps = positive_number("eps", eps)
     if not fused:
-        rope = Rope(positions, rotary, q_norm, k_norm, eps, interleaved, norm_first)
+        rope = RopeAndNorms(positions, rotary, q_norm, k_norm, eps, interleaved, norm_first)
         q, k, v = _split(layer, qkv, rope)
         return layer(*rope.apply(q, k), v)
     output = qkv.new_empty((qkv.shape[0], layer.heads * layer.value_size))
@@ -72,19 +71,19 @@ def block_attention_with_output(
     norm_first: bool,
     layer_id: int,
 ) -> None:
-    rope = Rope(positions, rotary, q_norm, k_norm, eps, interleaved, norm_first)
+    rope = RopeAndNorms(positions, rotary, q_norm, k_norm, eps, interleaved, norm_first)
     attend = functools.partial(_attend, qkv, rope, output, layer_id)
     attend_without_gradient(attend, output, qkv, rotary, q_norm, k_norm)
 
 
-def _attend(qkv: Tensor, rope: Rope, output: Tensor, layer_id: int) -> None:
+def _attend(qkv: Tensor, rope: RopeAndNorms, output: Tensor, layer_id: int) -> None:
     batch, backend, layer = context_for(layer_id)
     q, k, v = _split(layer, qkv, rope)
-    if get_ready(q, k, v, output, layer, batch, backend):
+    if backend._check_and_prepare(q, k, v, output, layer, batch):
         backend.forward_block(q, k, v, rope, output, layer, batch)
 
 
-def _split(layer: Attention, qkv: Tensor, rope: Rope) -> tuple[Tensor, ...]:
+def _split(layer: Attention, qkv: Tensor, rope: RopeAndNorms) -> tuple[Tensor, ...]:
     """Check the arguments, and give q, k and v as `[rows, heads, size]`."""
     shapes = (
         (layer.heads, layer.head_size),

@@ -1,7 +1,8 @@
-"""The attention layer, and the op at which the compiler cuts the graph.
+"""The `Attention` layer, and the op that it calls, at which the compiler cuts the graph.
 
-Only the op's call carries the layer id, so the pieces between layers compare equal. The op finds all else
-in the forward context: `batch`, and the backend as `attention`.
+The op takes the layer's id and nothing else about it, so the code between two layers is the same for all
+layers, and compiles once. It finds the batch and the backend in the forward context, and the backend does
+the work.
 """
 
 import functools
@@ -14,12 +15,13 @@ from torch import Tensor, nn
 from graphcomp._context import get_forward_context
 from graphcomp._errors import GraphcompError
 from graphcomp._split_op import split_op
-from graphcomp.custom_ops._attention.backend import AttentionBackend
 from graphcomp.custom_ops._attention.batch import Batch
+from graphcomp.custom_ops._attention.settings import AttentionSettings
 from graphcomp.custom_ops._checks import positive_number, whole_number
 from graphcomp.custom_ops._gradients import without_gradient
 
-_SETTINGS = ("layer_id", "heads", "kv_heads", "head_size", "value_size", "scale", "window", "logit_cap")
+_SIZES = ("layer_id", "heads", "kv_heads", "head_size", "value_size")
+_FIXED = (*_SIZES, "settings", *AttentionSettings._fields)
 
 
 class Attention(nn.Module):
@@ -54,11 +56,25 @@ class Attention(nn.Module):
         self.kv_heads = whole_number("kv_heads", kv_heads)
         self.head_size = whole_number("head_size", head_size)
         self.value_size = head_size if value_size is None else whole_number("value_size", value_size)
-        self.scale = head_size**-0.5 if scale is None else positive_number("scale", scale)
-        self.window = None if window is None else whole_number("window", window)
-        self.logit_cap = None if logit_cap is None else positive_number("logit_cap", logit_cap)
+        self.settings = AttentionSettings(
+            scale=head_size**-0.5 if scale is None else positive_number("scale", scale),
+            window=None if window is None else whole_number("window", window),
+            logit_cap=None if logit_cap is None else positive_number("logit_cap", logit_cap),
+        )
         if heads % kv_heads:
             raise GraphcompError(f"heads must be a multiple of kv_heads, got {heads} and {kv_heads}.")
+
+    @property
+    def scale(self) -> float:
+        return self.settings.scale
+
+    @property
+    def window(self) -> int | None:
+        return self.settings.window
+
+    @property
+    def logit_cap(self) -> float | None:
+        return self.settings.logit_cap
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, save_kv_cache: bool = True) -> Tensor:
         """Take `[tokens, heads * size]` or `[tokens, heads, size]`; return `[tokens, heads * value_size]`."""
@@ -67,15 +83,21 @@ class Attention(nn.Module):
         return output
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _SETTINGS and name in self.__dict__:
+        if name in _FIXED and "settings" in self.__dict__:
             raise GraphcompError(
                 f"Attention.{name} cannot change, because caches and recorded graphs are built around it. "
                 "Make a new Attention and a new KVCache."
             )
         super().__setattr__(name, value)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "settings" not in state:  # saved by release 0.1.0
+            state["settings"] = AttentionSettings(*map(state.pop, ("scale", "window", "logit_cap")))
+        super().__setstate__(state)
+
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={self.__dict__[name]}" for name in _SETTINGS)
+        shown = {name: getattr(self, name) for name in _SIZES} | self.settings._asdict()
+        return ", ".join(f"{name}={value}" for name, value in shown.items())
 
 
 class _BackendHooks:
@@ -90,11 +112,7 @@ class _BackendHooks:
 
     def prepare(self, context: Any, padded_tokens: int) -> None:
         batch, backend = _batch_and_backend(context)
-        if padded_tokens < batch.tokens:
-            raise _wrong_token_count(padded_tokens, batch)
-        backend._prepared = None
-        backend.prepare_graph(batch, padded_tokens)
-        backend._prepared = (batch, padded_tokens)
+        backend._prepare_rows(batch, padded_tokens, for_graph=True)
 
 
 HOOKS = _BackendHooks()  # ops that share it have their backend prepared once
@@ -123,81 +141,27 @@ def unified_attention_with_output(
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, output: Tensor, save_kv_cache: bool, layer_id: int) -> None:
     batch, backend, layer = context_for(layer_id)
-    if get_ready(q, k, v, output, layer, batch, backend):
+    if backend._check_and_prepare(q, k, v, output, layer, batch):
         backend.forward(q, k, v, output, layer, batch, save_kv_cache)
 
 
-def context_for(layer_id: int) -> tuple[Batch, AttentionBackend, Attention]:
+def context_for(layer_id: int) -> tuple[Batch, Any, Attention]:
+    """The batch and the `AttentionBackend` of the forward context, and its cache's layer with this id."""
     batch, backend = _batch_and_backend(get_forward_context(required=False))
-    cache = backend._cache
-    layer = cache._layers.get(layer_id)
-    if layer is None:
+    layers = backend._cache._layers
+    if layer_id not in layers:
         raise GraphcompError(
-            f"The KV cache has no layer {layer_id}, only {list(cache.layers)}. Build it from this model."
+            f"The KV cache has no layer {layer_id}, only {list(layers)}. Build it from this model."
         )
-    return batch, backend, layer
+    return batch, backend, layers[layer_id]
 
 
-def get_ready(
-    q: Tensor, k: Tensor, v: Tensor, output: Tensor, layer: Attention, batch: Batch, backend: AttentionBackend
-) -> bool:
-    """Check the tensors and see that the backend is prepared. False if there is nothing to compute."""
-    # Between graphs this runs for every layer of every step, mostly on tensors just like the last.
-    form: tuple[Any, ...] = (q.shape, k.shape, v.shape, output.shape, q.dtype, k.dtype, v.dtype, output.dtype)
-    form += (q.device, k.device, v.device, output.device)
-    if backend._checked.get(layer) != form:
-        _check(q, k, v, output, layer, backend)
-        backend._checked[layer] = form
-    rows = form[0][0]
-    if backend._prepared != (batch, rows):
-        if rows != batch.tokens:
-            raise _wrong_token_count(rows, batch)
-        backend._prepared = None
-        backend.prepare(batch)
-        backend._prepared = (batch, rows)
-    return rows > 0
-
-
-def _check(
-    q: Tensor, k: Tensor, v: Tensor, output: Tensor, layer: Attention, backend: AttentionBackend
-) -> None:
-    cache, layer_id = backend.cache, layer.layer_id
-    if layer_id in cache._unscaled:
-        raise GraphcompError(
-            f"Layer {layer_id} of the int8 KV cache has no scales yet. Call set_scales first."
-        )
-    rows = q.shape[0] if q.dim() else 0
-    for name, tensor, heads, size in (
-        ("q", q, layer.heads, layer.head_size),
-        ("k", k, layer.kv_heads, layer.head_size),
-        ("v", v, layer.kv_heads, layer.value_size),
-        ("output", output, layer.heads, layer.value_size),
-    ):
-        if tensor.shape not in ((rows, heads * size), (rows, heads, size)):
-            raise GraphcompError(
-                f"Attention layer {layer_id} needs {name} of shape [{rows}, {heads * size}] or "
-                f"[{rows}, {heads}, {size}], got {list(tensor.shape)}."
-            )
-        if tensor.dtype != cache.dtype or tensor.device != cache.device:
-            raise GraphcompError(
-                f"Attention layer {layer_id} got {name} as {tensor.dtype} on {tensor.device}, but the KV "
-                f"cache is {cache.dtype} on {cache.device}. Give the cache the model's dtype and device."
-            )
-
-
-def _batch_and_backend(context: Any) -> tuple[Batch, AttentionBackend]:
+def _batch_and_backend(context: Any) -> tuple[Batch, Any]:
     batch, backend = getattr(context, "batch", None), getattr(context, "attention", None)
-    if not isinstance(batch, Batch) or not isinstance(backend, AttentionBackend):
+    if not isinstance(batch, Batch) or not hasattr(backend, "_check_and_prepare"):
         raise GraphcompError(
             f"Attention needs a Batch and an AttentionBackend, got {type(batch).__name__} and "
             f"{type(backend).__name__}. Call the model inside "
             "`with graphcomp.forward_context(batch=batch, attention=backend):`."
         )
     return batch, backend
-
-
-def _wrong_token_count(rows: int, batch: Batch) -> GraphcompError:
-    return GraphcompError(
-        f"Attention got {rows} tokens, but the batch describes {batch.tokens}. "
-        "Pass the new tokens of all requests end to end, with no padding."
-    )

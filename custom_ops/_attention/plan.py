@@ -1,10 +1,11 @@
 """Divide a batch among the programs of the decode and extend kernels.
 
-The plan is one list of integers, as long as the batch needs and no longer:
+A *decode item* is one split of a request that adds one token. An *extend tile* is a run of a request's new
+tokens. The kernels read both from one list of integers, the plan:
 
-    header   decode items, extend tiles, where the tables begin
-    items    row of q, cached tokens, start of the table, split, splits of this request
-    tiles    row of q of the request's first token, cached tokens, start of the table, offset, tokens
+    header   the number of items, the number of tiles, where the tables begin
+    items    each: row of q, cached tokens, start of the table, split, splits of this request
+    tiles    each: row of q of the request's first token, cached tokens, start of the table, offset, tokens
     tables   every request's blocks, end to end
 
 Requests with several splits come first, so an item's index also names its share of a small scratch buffer.
@@ -26,33 +27,33 @@ _GRAIN = 64  # splits are shared out by lengths this coarse, so that a plan last
 
 
 @dataclass(slots=True)
-class Plan:
+class AttentionPlan:
     batch: Batch
-    words: "array[int]"
+    numbers: "array[int]"
     decode_only: bool
-    grain: int
-    outline: Any  # all that decides the words besides the cached lengths, or None if they cannot be reused
+    grain: int  # tokens. A plan lasts while each length stays between two multiples of it.
+    reuse_key: Any  # all that decides the plan besides the cached lengths, or None if it cannot be reused
 
     @property
     def items(self) -> int:
-        return self.words[0]
+        return self.numbers[0]
 
     @property
     def tiles(self) -> int:
-        return self.words[1]
+        return self.numbers[1]
 
-    def move_to(self, batch: Batch) -> bool:
+    def update_lengths(self, batch: Batch) -> bool:
         """Become the very plan that `make_plan` would give, if only the cached lengths need to change."""
-        if _outline(batch, self.grain) != self.outline:
+        if _reuse_key(batch, self.grain) != self.reuse_key:
             return False
-        words, cached = self.words[:], batch.cached
-        for item in range(HEADER, words[2], FIELDS):
-            words[item + 1] = cached[words[item]]
-        self.batch, self.words = batch, words
+        numbers, cached = self.numbers[:], batch.cached
+        for item in range(HEADER, numbers[2], FIELDS):
+            numbers[item + 1] = cached[numbers[item]]
+        self.batch, self.numbers = batch, numbers
         return True
 
 
-def make_plan(batch: Batch, cache: KVCache, splits: int, tile_tokens: int) -> Plan:
+def make_plan(batch: Batch, cache: KVCache, splits: int, tile_tokens: int) -> AttentionPlan:
     """Share `splits` decode items among long requests by length, and cut extends into tiles.
 
     A decode-only batch has fewer than `tokens + splits` items. Any other has at most `splits`: its short
@@ -61,7 +62,7 @@ def make_plan(batch: Batch, cache: KVCache, splits: int, tile_tokens: int) -> Pl
     tables, starts, were_ints = pack_tables(batch, cache.blocks, cache.block_size)
     decode_only = batch.tokens == batch.new.count(1) <= MAX_DECODE_ROWS
     grain = math.gcd(_GRAIN, cache.block_size)  # within one, a request touches no new block
-    *_, lengths = outline = _outline(batch, grain)
+    *_, lengths = reuse_key = _reuse_key(batch, grain)
     requests = list(zip(batch.cached, batch.new, starts, lengths, strict=True))
     total = sum([length for _, new, _, length in requests if new == 1])
     # A request splits once it holds two fair shares, and more than one split's worth of tokens.
@@ -84,15 +85,17 @@ def make_plan(batch: Batch, cache: KVCache, splits: int, tile_tokens: int) -> Pl
             ]
         row += new
 
-    words = [(len(split_items) + len(whole_items)) // FIELDS, len(tiles), 0, *split_items, *whole_items]
+    numbers = [(len(split_items) + len(whole_items)) // FIELDS, len(tiles), 0, *split_items, *whole_items]
     # Longest first, so that the kernel does not end on a few slow programs.
     for tile in sorted(tiles, key=lambda tile: -tile[1] - tile[3]):
-        words += tile
-    words[2] = len(words)
-    lasts = were_ints and decode_only and batch.tokens == len(requests)  # so that row r is request r
-    return Plan(batch, array("i", words + tables), decode_only, grain, outline if lasts else None)
+        numbers += tile
+    numbers[2] = len(numbers)
+    is_reusable = were_ints and decode_only and batch.tokens == len(requests)  # so that row r is request r
+    return AttentionPlan(
+        batch, array("i", numbers + tables), decode_only, grain, reuse_key if is_reusable else None
+    )
 
 
-def _outline(batch: Batch, grain: int) -> tuple[Any, Any, list[int]]:
+def _reuse_key(batch: Batch, grain: int) -> tuple[Any, Any, list[int]]:
     """The batch with each cached length rounded up to the end of its grain."""
     return batch.block_tables, batch.new, [cached | (grain - 1) for cached in batch.cached]

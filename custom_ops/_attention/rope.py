@@ -1,6 +1,6 @@
 """What block attention does to queries and keys before it attends: RoPE, and an RMSNorm over each head.
 
-`Rope.apply` is the reference for `write_kernel`. Both work in float32 and round once, at the end.
+`RopeAndNorms.apply` is the reference for `write_kernel`. Both work in float32 and round once, at the end.
 """
 
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from graphcomp._errors import GraphcompError
 
 
 @dataclass(frozen=True, eq=False)
-class Rope:
+class RopeAndNorms:
     """The arguments of `block_attention` that have these names."""
 
     positions: Tensor  # [rows]

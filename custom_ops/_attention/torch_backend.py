@@ -18,6 +18,7 @@ from graphcomp.custom_ops._attention.batch import Batch, Tables, pack_tables
 from graphcomp.custom_ops._attention.cache import KVCache
 from graphcomp.custom_ops._attention.int8 import dequantise, quantise
 from graphcomp.custom_ops._attention.layer import Attention
+from graphcomp.custom_ops._attention.settings import AttentionSettings
 
 # A larger gather leaves the CPU's caches and takes fresh pages from the system, which costs more than a call.
 _GROUP_TOKENS = 2048
@@ -42,7 +43,7 @@ class TorchBackend(AttentionBackend):
     def __init__(self, cache: KVCache) -> None:
         super().__init__(cache)
         self._tables = Tables([], [], True)
-        self._groups: dict[tuple[int, int | None], list[_Group]] = {}  # by KV heads and window
+        self._groups: dict[tuple[int, AttentionSettings], list[_Group]] = {}  # by KV heads and settings
 
     def prepare(self, batch: Batch) -> None:
         self._tables = pack_tables(batch, self.cache.blocks, self.cache.block_size)
@@ -67,7 +68,7 @@ class TorchBackend(AttentionBackend):
         batch: Batch,
         save_kv_cache: bool,
     ) -> None:
-        kind = (layer.kv_heads, layer.window)
+        kind = (layer.kv_heads, layer.settings)
         if kind not in self._groups:
             self._groups[kind] = [self._index(batch, members, layer) for members in _group(batch)]
         keys, values = self.cache.tensors(layer.layer_id)
@@ -87,7 +88,9 @@ class TorchBackend(AttentionBackend):
         size, device = self.cache.block_size, self.cache.device
         new = batch.new[members[0][0]]
         lengths = [batch.cached[request] for request, _ in members]
-        old = lengths if layer.window is None else [min(length, layer.window - 1) for length in lengths]
+        queries = torch.tensor(lengths, device="cpu")[:, None] + torch.arange(new, device="cpu")
+        oldest = layer.settings.oldest_seen(queries)  # [requests, new]
+        old = (queries - oldest)[:, 0].tolist()  # how many cached tokens each request sees
         columns = [[starts[request] for request, _ in members], lengths, old]
         start, cached, visible = torch.tensor(columns, device=device)[:, :, None]  # each [requests, 1]
 
@@ -99,10 +102,10 @@ class TorchBackend(AttentionBackend):
         seen = (block[:, None] * layer.kv_heads + head) * size + (position % size)[:, None]
 
         mask = None
-        if (new == 1 and min(old) < max(old)) or (new > 1 and (max(old) or new > (layer.window or new))):
-            distance = offset[-new:, None] - offset  # [new, length]
-            near = (distance >= 0) & (distance < (layer.window or len(offset)))
-            mask = near & (offset >= -visible)[:, None, None]
+        is_plain = min(old) == max(old) if new == 1 else not old[0] and oldest[0, -1] == lengths[0]
+        if not is_plain:
+            keys = (cached + offset)[:, None, None]  # [requests, 1, 1, length]
+            mask = (offset <= offset[-new:, None]) & (keys >= oldest.to(device)[:, None, :, None])
 
         rows = [row for _, row in members]
         together = rows[-1] - rows[0] == len(rows) - 1
@@ -114,20 +117,20 @@ class TorchBackend(AttentionBackend):
 def attention_reference(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layer: Attention) -> Tensor:
     # q: [requests, new, heads, size], k and v: [requests, kv_heads, length, size]
     # -> [requests, new, heads, value_size], or a shape that flattens to the same
-    requests, new = q.shape[:2]
-    if layer.logit_cap is not None:
+    (requests, new), settings = q.shape[:2], layer.settings
+    if settings.logit_cap is not None:
         q = q.unflatten(2, (layer.kv_heads, -1))
-        scores = torch.einsum("rnkgd,rkld->rkgnl", q.float(), k.float()) * layer.scale
-        scores = torch.tanh(scores / layer.logit_cap) * layer.logit_cap
+        scores = torch.einsum("rnkgd,rkld->rkgnl", q.float(), k.float()) * settings.scale
+        scores = torch.tanh(scores / settings.logit_cap) * settings.logit_cap
         if mask is None:
             mask = q.new_ones((1, 1, new, k.shape[2]), dtype=torch.bool).tril(k.shape[2] - new)
         weights = scores.masked_fill(~mask[:, None], -torch.inf).softmax(-1)
         return torch.einsum("rkgnl,rkld->rnkgd", weights, v.float()).to(q.dtype)
     if new == 1:  # the heads of a group act as its queries, so each key is read once
         q = q.reshape(requests, layer.kv_heads, -1, layer.head_size)
-        return F.scaled_dot_product_attention(q, k, v, mask, scale=layer.scale)
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=settings.scale)
     return F.scaled_dot_product_attention(
-        q.transpose(1, 2), k, v, mask, is_causal=mask is None, scale=layer.scale, enable_gqa=True
+        q.transpose(1, 2), k, v, mask, is_causal=mask is None, scale=settings.scale, enable_gqa=True
     ).transpose(1, 2)
 
 

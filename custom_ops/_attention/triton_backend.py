@@ -1,8 +1,9 @@
-"""Attention by Triton kernels, which read all that varies between batches from one fixed device buffer.
+"""The GPU's attention backend: plan a batch on the host, and launch the Triton kernels.
 
-So a graph bakes in only that buffer, the cache, and whether the batch is decode-only. Every change of
-batch copies a new plan to the device. The copy also orders the kernels: all earlier writes to the cache
-are complete before any kernel of this batch starts, which lets decode read old slots ahead of its wait.
+The kernels read all that varies between batches from one device buffer, the plan. So a CUDA graph depends
+only on that buffer, the cache, and whether the batch is decode-only. Copying a new plan also orders the
+kernels: all earlier writes to the cache are complete before any kernel of this batch starts, which lets
+decode read the cache while the kernel before it still runs.
 """
 
 from collections.abc import Hashable
@@ -16,10 +17,11 @@ from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops._attention.backend import AttentionBackend
 from graphcomp.custom_ops._attention.batch import Batch
 from graphcomp.custom_ops._attention.cache import KVCache
+from graphcomp.custom_ops._attention.kernels.arguments import LayerCache, SplitScratch, Tokens, dense_rows
 from graphcomp.custom_ops._attention.layer import Attention
-from graphcomp.custom_ops._attention.plan import FIELDS, HEADER, MAX_DECODE_ROWS, Plan, make_plan
-from graphcomp.custom_ops._attention.plan_buffer import PlanBuffer
-from graphcomp.custom_ops._attention.rope import Rope
+from graphcomp.custom_ops._attention.plan import FIELDS, HEADER, MAX_DECODE_ROWS, AttentionPlan, make_plan
+from graphcomp.custom_ops._attention.plan_buffer import PlanBuffer, refuse_capture
+from graphcomp.custom_ops._attention.rope import RopeAndNorms
 from graphcomp.custom_ops._attention.torch_backend import TorchBackend
 from graphcomp.custom_ops._attention.tuning import HEAD_STEP, MAX_HEAD_SIZE, Chip, tune
 
@@ -39,11 +41,7 @@ class TritonBackend(AttentionBackend):
     def __init__(self, cache: KVCache) -> None:
         super().__init__(cache)
         _check_support(cache)
-        from graphcomp.custom_ops._attention.kernels import (
-            decode,  # these import Triton
-            extend,  # these import Triton
-            write,  # these import Triton
-        )
+        from graphcomp.custom_ops._attention.kernels import decode, extend, write  # these import Triton
 
         self._decode_kernel, self._extend_kernel = decode.decode_kernel, extend.extend_kernel
         self._write_kernel, self._describe = write.write_kernel, extend.describe
@@ -59,35 +57,31 @@ class TritonBackend(AttentionBackend):
         self._splits = min(tuning.splits for tuning in self._tunings.values())
 
         heads = self._splits * max(layer.heads for layer in layers)
-        self._scratch = (
+        self._scratch = SplitScratch(
             _zeros(heads * _widest_head(cache), torch.float32, cache.device),
             _zeros(heads, torch.float32, cache.device),
             _zeros(heads, torch.int32, cache.device),
         )
         # Enough for any batch whose requests share no blocks.
         entries = MAX_DECODE_ROWS + self._splits + cache.blocks * (1 + cache.block_size // self._tile_tokens)
-        self._buffer = PlanBuffer(HEADER + FIELDS * entries + cache.blocks, cache.device)
-        self._plan: Plan | None = None
+        self._buffer = PlanBuffer(cache.device, HEADER + FIELDS * entries + cache.blocks)
+        self._plan: AttentionPlan | None = None
         self._decode_only, self._items, self._tiles = False, 0, 0  # what the grids cover
 
     def prepare(self, batch: Batch) -> None:
-        if self.cache.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise GraphcompError(
-                "Attention cannot take a new batch while a CUDA graph is being captured. "
-                "Let graphcomp.compile do the capturing."
-            )
+        refuse_capture(self.cache.device)
         plan = self._plan_for(batch)
-        self._buffer.upload(plan.words)
+        self._buffer.upload()
         self._decode_only, self._items, self._tiles = plan.decode_only, plan.items, plan.tiles
         self._prepared = (batch, batch.tokens)
 
     def graph_key(self, batch: Batch) -> Hashable | None:
         plan = self._plan_for(batch)
-        return plan.decode_only, self._buffer.capacity  # a buffer is replaced only by a larger one
+        return plan.decode_only, self._buffer.capacity
 
     def prepare_graph(self, batch: Batch, padded_tokens: int) -> None:
         plan = self._plan_for(batch)
-        self._buffer.upload(plan.words)
+        self._buffer.upload()
         self._decode_only = plan.decode_only
         if plan.decode_only:
             self._items, self._tiles = min(padded_tokens, MAX_DECODE_ROWS) + self._splits - 1, 0
@@ -113,7 +107,14 @@ class TritonBackend(AttentionBackend):
             self._attend(q, k, v, output, layer, save_kv_cache)
 
     def forward_block(
-        self, q: Tensor, k: Tensor, v: Tensor, rope: Rope, output: Tensor, layer: Attention, batch: Batch
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        rope: RopeAndNorms,
+        output: Tensor,
+        layer: Attention,
+        batch: Batch,
     ) -> None:
         if type(self).forward is not TritonBackend.forward:  # the kernel would bypass a subclass's work
             super().forward_block(q, k, v, rope, output, layer, batch)
@@ -121,10 +122,10 @@ class TritonBackend(AttentionBackend):
             self._attend(*self._write(q, k, v, rope, layer, save=True), output, layer, save=False)
 
     def _write(
-        self, q: Tensor, k: Tensor, v: Tensor, rope: Rope | None, layer: Attention, save: bool
+        self, q: Tensor, k: Tensor, v: Tensor, rope: RopeAndNorms | None, layer: Attention, save: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Write the cache in a kernel of its own, and return q, k and v as attention is to see them."""
-        q, k, v = _dense_rows(q), _dense_rows(k), _dense_rows(v)
+        q, k, v = map(dense_rows, (q, k, v))
         ready = q.new_empty(q.shape) if rope else q, k.new_empty(k.shape), v.new_empty(v.shape)
         constants = self._tunings[layer.layer_id].write | {"SAVE": save}
         rope_args: tuple[Tensor | int | None, ...] = (None,) * 5
@@ -136,75 +137,68 @@ class TritonBackend(AttentionBackend):
             constants |= {"NORM_FIRST": rope.norm_first, "EPS": rope.eps}
         heads = layer.heads if rope else layer.kv_heads
         grid = (self._items + self._tiles, self._tile_tokens if self._tiles else 1, -(-heads // HEAD_STEP))
-        args = (
-            *(q, k, v, *ready, *self.cache.tensors(layer.layer_id), self._buffer.words),
-            *(q.stride(0), k.stride(0), v.stride(0), *self.cache.scales(layer.layer_id), *rope_args),
+        args = (q, k, v, *ready, self._layer_cache(layer), self._buffer.tensor)
+        launch(
+            self._write_kernel, grid, *args, q.stride(0), k.stride(0), v.stride(0), *rope_args, **constants
         )
-        launch(self._write_kernel, grid, *args, **constants)
         return ready
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, output: Tensor, layer: Attention, save: bool) -> None:
-        (q, q_stride), (k, k_stride), (v, v_stride), (out, out_stride) = map(_with_stride, (q, k, v, output))
-        layer_id, cache = layer.layer_id, self._cache
-        tuning = self._tunings[layer_id]
-        args = (
-            q, k, v, out, *cache.tensors(layer_id), self._buffer.words,
-            q_stride, k_stride, v_stride, out_stride, tuning.window, *cache.scales(layer_id),
-        )  # fmt: skip
+        tokens, tuning = Tokens.of(q, k, v, output), self._tunings[layer.layer_id]
+        args = self._buffer.tensor, tokens, self._layer_cache(layer)
         if self._items:
             rows = q.shape[0] if self._decode_only else 0
             constants = next(each for most, each in tuning.decode.items() if rows <= most)
             grid = (self._items * tuning.packs,)
-            launch(self._decode_kernel, grid, *args, *self._scratch, **constants, SAVE=save)
+            launch(self._decode_kernel, grid, *args, self._scratch, **constants, SAVE=save)
         if self._tiles:
-            tile = tuning.copied_tile
-            described = self._describe(k, v, layer.kv_heads, tile) if tile else (None, None)
+            tile = tuning.tma_tile
+            described = self._describe(tokens.k, tokens.v, layer.kv_heads, tile) if tile else (None, None)
             grid = (self._tiles * tuning.packs,)
             launch(self._extend_kernel, grid, *args, *described, **tuning.extend, SAVE=save)
-        if out is not output:
-            output.copy_(out)
+        if tokens.out is not output:
+            output.copy_(tokens.out)
+
+    def _layer_cache(self, layer: Attention) -> LayerCache:
+        return LayerCache(*self._cache.tensors(layer.layer_id), *self._cache.scales(layer.layer_id))
 
     def _compile_ahead(self) -> None:
-        """Start compiling the usual kernels in the background, while a model loads and is traced."""
-        layer, cache = next(iter(self.cache.layers.values())), self.cache
-        counts = (layer.heads, layer.kv_heads, layer.kv_heads, layer.heads)
-        sizes = (layer.head_size, layer.head_size, layer.value_size, layer.value_size)
-        q, k, v, output = (
-            torch.empty((1, heads * size), dtype=cache.dtype, device=cache.device)
-            for heads, size in zip(counts, sizes, strict=True)
-        )
         self._decode_only, self._items, self._tiles, self._prepared = False, 1, 1, None
-        if not interpreted():
-            with compiling_ahead():
-                self.forward(q, k, v, output, layer, Batch([[0]], [0], [1]), True)
+        compile_ahead(self, Batch([[0]], [0], [1]))
 
-    def _plan_for(self, batch: Batch) -> Plan:
-        plan = self._plan
-        if plan is None or not (plan.batch is batch or plan.move_to(batch)):
-            plan = make_plan(batch, self.cache, self._splits, self._tile_tokens)
-            if len(plan.words) > self._buffer.capacity:
-                self._prepared = None
-                self._buffer = PlanBuffer(2 * len(plan.words), self.cache.device)
+    def _plan_for(self, batch: Batch) -> AttentionPlan:
+        plan, capacity = self._plan, self._buffer.capacity
+        if plan is None or plan.batch is not batch:
+            if plan is None or not plan.update_lengths(batch):
+                plan = make_plan(batch, self.cache, self._splits, self._tile_tokens)
+            self._buffer.set(plan.numbers)
             self._plan = plan
+            if self._buffer.capacity != capacity:  # the new buffer is empty
+                self._prepared = None
         return plan
+
+
+def compile_ahead(backend: AttentionBackend, batch: Batch) -> None:
+    """Start compiling the kernels for this one-token batch in the background, while a model loads."""
+    if interpreted():
+        return
+    cache = backend.cache
+    kinds = {
+        (each.heads, each.kv_heads, each.head_size, each.settings): each for each in cache.layers.values()
+    }
+    for layer in kinds.values():
+        q, k, output, v = (
+            torch.empty((1, heads * size), dtype=cache.dtype, device=cache.device)
+            for size in (layer.head_size, layer.value_size)
+            for heads in (layer.heads, layer.kv_heads)
+        )
+        with compiling_ahead():
+            backend.forward(q, k, v, output, layer, batch, True)
 
 
 def _zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     with torch.inference_mode(False):  # an inference tensor could not be written outside that mode
         return torch.zeros(size, dtype=dtype, device=device)
-
-
-def _dense_rows(tensor: Tensor) -> Tensor:
-    return _with_stride(tensor)[0]
-
-
-def _with_stride(tensor: Tensor) -> tuple[Tensor, int]:
-    """The kernels take any stride between rows, and none within one."""
-    strides = tensor.stride()
-    if strides[-1] == 1 and (len(strides) == 2 or strides[1] == tensor.shape[2]):
-        return tensor, strides[0]
-    tensor = tensor.contiguous()
-    return tensor, tensor.stride(0)
 
 
 def _widest_head(cache: KVCache) -> int:

@@ -16,7 +16,6 @@ from graphcomp.custom_ops._attention.plan import SPLIT_TOKENS
 MAX_HEAD_SIZE = 256
 HEAD_STEP = 16  # heads that one program of the write kernel takes
 _MAX_SPLITS = 64
-_NO_WINDOW = 2**30
 
 
 @dataclass(frozen=True)
@@ -38,12 +37,11 @@ class Tuning:
 
     packs: int  # programs per decode item or extend tile
     tile_tokens: int  # the most tokens that an extend tile holds
-    window: int
     splits: int  # decode items among which long requests are shared
     decode: dict[float, dict[str, Any]]  # by the most rows. Latency decides for few, and bandwidth for many.
     extend: dict[str, Any]
     write: dict[str, Any]
-    copied_tile: tuple[int, int] | None  # the shape that extend fetches by Hopper's copy engine
+    tma_tile: tuple[int, int] | None  # the shape that extend fetches by TMA, Hopper's copy engine
 
 
 def tune(
@@ -59,7 +57,7 @@ def tune(
         "BLOCK": block_size,
         "PDL": pdl,
     }
-    shape = sizes | {"PACK": pack, "SCALE": layer.scale, "CAP": layer.logit_cap}
+    shape = sizes | {"PACK": pack, "SETTINGS": layer.settings}
     width = max(64, power_of_two(max(layer.head_size, layer.value_size)))
     packs, room = layer.heads // pack, chip.multiprocessors
     # These stay under 48 KiB of shared memory, past which the kernels around them lose L1 cache.
@@ -86,17 +84,16 @@ def tune(
         decode = {room // packs: _decode(SPLIT_TOKENS, 8192 // width, stages=5, warps=8)} | decode
         splits = splits if width == 64 else room // packs  # two of the narrower programs fit side by side
 
-    windowed = layer.window is not None
-    copyable = dtype != torch.float32 and layer.head_size == layer.value_size == width <= 128
+    is_local = layer.settings.is_local
+    fits_tma = dtype != torch.float32 and layer.head_size == layer.value_size == width <= 128
     return Tuning(
         packs=packs,
         tile_tokens=extend["ROWS"] // pack,
-        window=min(layer.window or _NO_WINDOW, _NO_WINDOW),
         splits=max(2, min(_MAX_SPLITS, splits)),
         decode={rows: shape | constants for rows, constants in decode.items()},
-        extend=shape | extend | {"WINDOWED": windowed},
+        extend=shape | extend | {"LOCAL": is_local},
         write=sizes | {"HEAD_STEP": HEAD_STEP, "num_warps": 4},
-        copied_tile=(extend["TILE"], width) if chip.hopper and copyable and not windowed else None,
+        tma_tile=(extend["TILE"], width) if chip.hopper and fits_tma and not is_local else None,
     )
 
 

@@ -1,6 +1,6 @@
 """The kernels that grow a tree. Their references are in `drafting.py`.
 
-None is a dependent launch, which tree attention relies on: see `attention_kernels.py`.
+None is a dependent launch, which tree attention relies on: see `_attention/tree/kernels.py`.
 """
 
 import torch

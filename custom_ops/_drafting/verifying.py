@@ -62,8 +62,8 @@ def relax_reference(
     odds = torch.where(is_child & (heat > 0), (scores / heat).softmax(-1).gather(1, tokens), 0)
     running = odds.cumsum(-1)
 
-    # Lay the children end to end on [0, 1), before all other tokens. A uniform point in the stretch of the
-    # sampled token is uniform over the whole, and if no child takes it, the token is a sample from the rest.
+    # Lay the children end to end on [0, 1), before all other tokens. A uniform point in the sampled token's
+    # interval is uniform over the whole, and if no child takes it, the token is a sample from the rest.
     drawn, child = (is_child & (tokens == choices[:, None])).max(1, keepdim=True)
     end = torch.where(drawn, running.gather(1, child), 1)
     length = torch.where(drawn, odds.gather(1, child), 1 - running[:, -1:])

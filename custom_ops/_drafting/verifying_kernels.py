@@ -1,6 +1,6 @@
 """The kernels that verify a tree. Their references are in `verifying.py`.
 
-Neither is a dependent launch, which tree attention relies on: see `attention_kernels.py`.
+Neither is a dependent launch, which tree attention relies on: see `_attention/tree/kernels.py`.
 """
 
 import torch

@@ -50,7 +50,7 @@ def test_any_layer_matches_dense_attention(backend, layer, block_size, requests,
     rig.check(rig.batch(requests), padding=padding, save=save)
 
 
-@given(BATCHES, PADDING, st.none() | st.integers(1, 400))
+@given(BATCHES, PADDING, st.sampled_from([None, 1, 17, 64, 300]))  # each window is a kernel of its own
 def test_any_batch_matches_dense_attention(backend, requests, padding, window):
     rig = Rig(backend, Attention(0, 2, 1, 32, window=window), blocks=140)
     rig.check(rig.batch(requests), padding=padding)

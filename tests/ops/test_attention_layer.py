@@ -78,6 +78,15 @@ def test_bad_or_changed_settings_are_refused(rig):
         rig.layer.window = 4
 
 
+def test_a_backend_refuses_a_setting_that_it_does_not_list():
+    class Windowed(AttentionBackend):
+        supported_settings = ("window",)
+
+    Rig(Windowed, Attention(0, 1, 1, 8, scale=2.0, window=3))
+    with pytest.raises(GraphcompError, match=r"Windowed does not implement .* layer 4 has logit_cap=5"):
+        Rig(Windowed, Attention(4, 1, 1, 8, logit_cap=5))
+
+
 def test_a_backend_is_prepared_once_per_batch_and_needs_no_capture_hooks():
     calls = []
 

@@ -96,7 +96,7 @@ def test_a_plan_fits_the_grid_and_scratch_that_graphs_bake_in(requests, decode_o
     batch = Batch([[block] for block in range(len(new))], cached, new)
     plan = make_plan(batch, KVCache([LAYER], 999, block_size=2**16, device="meta"), splits, 16)
     assert plan.items <= (batch.tokens + splits - 1 if plan.decode_only else splits)
-    counts = plan.words[HEADER + FIELDS - 1 :: FIELDS][: plan.items]
+    counts = plan.numbers[HEADER + FIELDS - 1 :: FIELDS][: plan.items]
     assert set(counts[splits:]) <= {1}
 
 
@@ -116,14 +116,14 @@ def test_a_plan_that_moves_on_equals_a_new_one(lengths, changes, block_size):
         tables[row] = tables[row][:: -1 if change == "move" else 1]
         for batch in (Batch(tables, lengths, new), Batch(tables, [length ^ 1 for length in lengths], new)):
             fresh = make_plan(batch, cache, 8, 16)
-            plan = plan if plan.move_to(batch) else fresh
-            assert (plan.batch, plan.words, plan.decode_only) == (batch, fresh.words, fresh.decode_only)
+            plan = plan if plan.update_lengths(batch) else fresh
+            assert (plan.batch, plan.numbers, plan.decode_only) == (batch, fresh.numbers, fresh.decode_only)
 
 
 def test_a_plan_lasts_until_a_request_needs_another_block():
     cache, tables = KVCache([LAYER], 16, device="meta"), [[0, 1], range(2, 16)]
     plan = make_plan(Batch(tables, [60, 700], [1, 1]), cache, 8, 16)
-    moves = [plan.move_to(Batch(tables, [60 + step, 700 + step], [1, 1])) for step in range(1, 5)]
+    moves = [plan.update_lengths(Batch(tables, [60 + step, 700 + step], [1, 1])) for step in range(1, 5)]
     assert moves == [True, True, True, False]
 
 
@@ -131,4 +131,4 @@ def test_a_plan_does_not_outlast_a_table_that_can_change_in_place():
     table = torch.tensor([1])
     plan = make_plan(Batch([table], [0], [1]), KVCache([LAYER], 4), 8, 16)
     table[0] = 2
-    assert not plan.move_to(Batch([table], [1], [1]))
+    assert not plan.update_lengths(Batch([table], [1], [1]))

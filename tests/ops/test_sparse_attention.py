@@ -20,7 +20,7 @@ from graphcomp.custom_ops import (
     TorchBackend,
     TritonBackend,
 )
-from graphcomp.custom_ops._attention.sparse.step import Step
+from graphcomp.custom_ops._attention.sparse.step import SparseStep
 
 both = pytest.mark.parametrize("dense", [TorchBackend, TritonBackend])
 # On a GPU only the kernels can read host memory.
@@ -101,8 +101,8 @@ def test_the_selection_is_exact_whatever_the_scores(kind):
     length, count = (70_000, 9000) if DEVICE == "cuda" else (4400, 100)
     layer, channels = Attention(0, 1, 1, 16), torch.zeros((1, 1), dtype=torch.int64, device=DEVICE)
     cache = KVCache([layer], 2, block_size=length // 2, device=DEVICE)
-    step = Step.of(Batch([[1, 0]], [length - 1], [1]), cache, count, 0)
-    plan = torch.tensor(step.words(), dtype=torch.int32, device=DEVICE)
+    step = SparseStep.of(Batch([[1, 0]], [length - 1], [1]), cache, count, 0)
+    plan = torch.tensor(step.numbers(), dtype=torch.int32, device=DEVICE)
     labels, q = SCORES[kind](length).view(2, 1, -1, 1).to(DEVICE), torch.ones(1, 16, device=DEVICE)
     ours, theirs = (
         ops.select(step, plan, q, q, layer, channels, labels, count) for ops in (kernels, reference)
@@ -131,7 +131,7 @@ def test_the_kernels_give_the_same_bits_from_a_host_cache():
     ways = []
     for new in [{"a": 8}, {"a": 1}, {"a": 1}, {"a": 1}, {"b": 20}, {"a": 1, "b": 1}, {"a": 1, "b": 2}]:
         assert torch.equal(host.step(new, padding=1), plain.step(new, padding=1))
-        ways.append(host.backend._pool._way)
+        ways.append(host.backend._pool._mode)
     assert ways == ["resident", "resident", "hot", "hot", "staged", "hot", "direct"]
 
 
@@ -199,7 +199,7 @@ def test_wrong_channels_are_refused(channels, got):
 
 
 def test_what_is_not_supported_is_refused_by_name():
-    with pytest.raises(GraphcompError, match="sliding window"):
+    with pytest.raises(GraphcompError, match=r"DoubleSparsityBackend does not implement .* `window`"):
         DoubleSparsityBackend(KVCache([Attention(0, 1, 1, 16, window=8)], 4), {0: [[0]]})
     with pytest.raises(GraphcompError, match=r"device_share .* at most 1, got 20"):
         DoubleSparsityBackend(KVCache([Attention(0, 1, 1, 16)], 4), {0: [[0]]}, device_share=20)
@@ -286,4 +286,4 @@ def test_dense_decode_waits_for_its_staged_blocks():
     for save in (False, True):
         outputs = rig.step({"a": 1}, padding=0, save=save, check=False)
         assert outputs[::2].isnan().all() and outputs[1::2].isfinite().all()
-    assert rig.backend._pool._way == "staged"
+    assert rig.backend._pool._mode == "staged"

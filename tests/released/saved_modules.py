@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 import graphcomp
+from graphcomp import custom_ops
 
 
 @graphcomp.split_op("released::running_sum", fake=torch.empty_like)
@@ -27,3 +28,23 @@ class Plain(nn.Module):
 class Decorated(Plain):
     def forward(self, x):
         return super().forward(x)
+
+
+class WithOps(nn.Module):
+    """Holds our layers, and all that a runner of them might keep as attributes."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv = custom_ops.QuantizedLinear.from_linear(nn.Linear(32, 64), "w8a16")
+        self.attention = custom_ops.Attention(0, 2, 1, 16, scale=0.5, window=4, logit_cap=2.0)
+        self.experts = custom_ops.Experts(2, 32, 16)
+        for weight in self.experts.parameters():
+            nn.init.normal_(weight, std=0.2)
+        self.cache = custom_ops.KVCache(self, 2, block_size=4)
+        self.backend = custom_ops.TorchBackend(self.cache)
+        self.host_cache = custom_ops.HostKVCache(self, 1, block_size=4)
+        self.others = [getattr(custom_ops, name) for name in custom_ops.__all__]
+
+    def forward(self, x):
+        hidden = self.attention(*self.qkv(x).split([32, 16, 16], 1))
+        return self.experts(hidden, *custom_ops.route(hidden[:, :2], 1))

@@ -11,12 +11,14 @@ All in files/ was made on a CPU by the code of commit 0071f55.
   an input and eager's result. The modules are those of saved_modules.py, with `dynamic={"x": 0}`,
   `compiler="eager"`, `mode="piecewise"`, `capture_sizes=(8,)` and `strict=True`; the decorated one has the
   last two from a `compile` of the instance. `optimized.pt` is a one-layer Llama, optimised with
-  `compiler="eager"`, `mode="full"` and `strict=True`.
+  `compiler="eager"`, `mode="full"` and `strict=True`. `ops.pt` is a `WithOps`, compiled like the first,
+  whose cache holds five tokens; its input and result are those of the next two.
 """
 
 import json
 import runpy
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -24,6 +26,7 @@ import pytest
 import torch
 
 import graphcomp
+from graphcomp.custom_ops import Batch
 from graphcomp.models import Engine
 
 FILES = Path(__file__).parent / "files"
@@ -75,6 +78,25 @@ def test_a_saved_module_is_still_compiled_with_its_options(name):
     assert (stats.graphs, stats.fallbacks) == (1, 0) and stats.replays  # all in the one bucket
     with pytest.raises(graphcomp.GraphcompError, match="radient"):  # strict
         compiled(x)
+
+
+@torch.no_grad()
+def test_a_saved_module_of_our_ops_goes_on_from_its_cache():
+    saved = torch.load(FILES / "ops.pt", weights_only=False)
+    model, x, y = saved["compiled"], saved["x"], saved["y"]
+    for step in (0, 1, 1):  # the third call replays
+        with graphcomp.forward_context(batch=Batch([[0, 1]], [5 + step], [1]), attention=model.backend):
+            torch.testing.assert_close(model(x[step, None]), y[step, None])
+
+    assert graphcomp.stats(model).replays and not graphcomp.stats(model).fallbacks
+    assert (model.attention.scale, model.attention.window, model.attention.logit_cap) == (0.5, 4, 2.0)
+    assert model.cache.free_blocks == 0 and model.backend.cache is model.cache
+    assert all(each is getattr(graphcomp.custom_ops, each.__name__) for each in model.others)
+
+
+def test_an_old_module_is_found_by_a_process_that_has_imported_nothing():
+    load = "import pickle; pickle.loads(b'cgraphcomp.custom_ops._sparse.offload\\nHostKVCache\\n.')"
+    subprocess.run([sys.executable, "-c", load], cwd=FILES.parents[2], check=True)
 
 
 @torch.no_grad()

@@ -1,16 +1,19 @@
-"""Decode attention in one kernel: the cache write, split-KV attention, and the merge of the splits.
+"""Attention for one new token per request, in one kernel that also writes the cache.
 
-Its reference is `TorchBackend`. A program serves one item of the plan, and `PACK` query heads that share
-a KV head. The new token comes from `k` and `v`, so no program reads a slot that this batch writes.
+A long request is split among several programs (flash-decoding), and the last to finish merges their results.
+A program serves one item of the plan (see `plan.py`), and `PACK` query heads that share a KV head. The new
+token comes from `k` and `v`, so no program reads a slot that this batch writes. `TorchBackend` is the
+reference.
 
-Before the wait it reads the plan and old slots only. Both were final before the plan's copy to the device
-ended, and no kernel starts across a copy.
+Before `gdc_wait` it reads only the plan and earlier tokens. Both were final before the plan's copy to the
+device ended, and no kernel overlaps with a copy.
 """
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from graphcomp.custom_ops._attention.kernels.arguments import LayerCache, SplitScratch, Tokens
 from graphcomp.custom_ops._attention.kernels.int8_tiles import (
     attend_cached,
     fold,
@@ -24,53 +27,44 @@ from graphcomp.custom_ops._attention.kernels.tiles import (
     cap_scores,
     empty_state,
     load_rows,
+    merge_splits,
+    oldest_seen,
     read_entry,
     slots,
     store_rows,
     tile_slots,
 )
-from graphcomp.custom_ops._device import LOG2_E, LOWEST, padded
+from graphcomp.custom_ops._device import LOG2_E, padded
 
 
-@triton.jit(do_not_specialize=["window"])
+@triton.jit
 def decode_kernel(
-    q: tl.tensor,  # [rows, HEADS * QK]
-    k: tl.tensor,  # [rows, KV_HEADS * QK]
-    v: tl.tensor,  # [rows, KV_HEADS * V]
-    out: tl.tensor,  # [rows, HEADS * V]
-    keys: tl.tensor,  # [blocks, KV_HEADS, BLOCK, QK]
-    values: tl.tensor,  # [blocks, KV_HEADS, BLOCK, V]
     plan: tl.tensor,
-    q_stride: tl.tensor,
-    k_stride: tl.tensor,
-    v_stride: tl.tensor,
-    out_stride: tl.tensor,
-    window: tl.tensor,
-    key_scales: tl.tensor,  # [KV_HEADS, 2, QK], or None for a cache of floats
-    value_scales: tl.tensor,  # [KV_HEADS, 2, V]
-    partials: tl.tensor,  # [splits, HEADS, V], float32
-    log_totals: tl.tensor,  # [splits, HEADS], float32
-    arrivals: tl.tensor,  # [splits, HEADS], zero between launches
+    tokens: Tokens,
+    cache: LayerCache,
+    scratch: SplitScratch,  # each [splits, HEADS, ...]; the arrivals are zero between launches
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     PACK: tl.constexpr,
     QK: tl.constexpr,
     V: tl.constexpr,
     BLOCK: tl.constexpr,
-    SCALE: tl.constexpr,
-    CAP: tl.constexpr,
+    SETTINGS: tl.constexpr,
     SAVE: tl.constexpr,
     FIRST: tl.constexpr,  # tokens loaded before the wait, a multiple of TILE
     TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    q, k, v, out, q_stride, k_stride, v_stride, out_stride = tokens
+    keys, values, key_scales, value_scales = cache
+    partials, log_totals, arrivals = scratch
     item = tl.program_id(0) // (HEADS // PACK)
     first_head = tl.program_id(0) % (HEADS // PACK) * PACK
     kv_head = first_head // (HEADS // KV_HEADS)
     # The entry is read before it is known to exist, which saves a trip to memory.
     items, tables = tl.load(plan), tl.load(plan + 2)
     row, cached, table_start, split, splits = read_entry(plan, item)
-    oldest = tl.maximum(cached - window + 1, 0)
+    oldest = oldest_seen(cached, SETTINGS)
     start, end, active = _share(oldest // TILE * TILE, cached, split, splits, TILE)
     if (item >= items) | (split >= active):
         if PDL and item == 0:  # the other idle programs make room at once
@@ -98,10 +92,10 @@ def decode_kernel(
     new_value = load_rows(v + row * v_stride + own * V, None, V)
     query = load_rows(q + row * q_stride + head * QK, is_head, QK)
     if key_scales is None:
-        state, reader = empty_state(padded(PACK), V), query
+        state, folded = empty_state(padded(PACK), V), query
         stored_key, stored_value = new_key, new_value
     else:
-        state, reader = fold(query, of_keys, V)
+        state, folded = fold(query, of_keys, V)
         stored_key, new_key = quantise(new_key, of_keys, cached > 0)
         stored_value, new_value = quantise(new_value, of_values, cached > 0)
 
@@ -109,17 +103,17 @@ def decode_kernel(
         score = tl.sum(query * new_key, 1, keep_dims=True)
     else:  # tensor cores give the score once per output channel, which spares a sum across warps
         score = tl.dot(query, tl.broadcast_to(tl.trans(new_key), [padded(QK), padded(V)]))
-    score = cap_scores(score, SCALE, CAP) * (SCALE * LOG2_E)
+    score = cap_scores(score, SETTINGS) * (SETTINGS.scale * LOG2_E)
     score = tl.where(split == 0, score, float("-inf"))  # the first split counts the new token
 
-    state = attend_cached(state, reader, first_keys, first_values, live[None, :], SCALE, CAP)
+    state = attend_cached(state, folded, first_keys, first_values, live[None, :], SETTINGS)
     if start + FIRST < end:  # even an empty loop would pay for filling its pipeline
         for at in range(start + FIRST, end, TILE):
             inside = at + tl.arange(0, TILE) < end
             tile = tile_slots(table, at, end, kv_head, KV_HEADS, BLOCK, TILE)
             tile_keys = load_rows(keys + tile * QK, inside, QK)
             tile_values = load_values(values + tile * V, inside, V)
-            state = attend_cached(state, reader, tile_keys, tile_values, inside[None, :], SCALE, CAP)
+            state = attend_cached(state, folded, tile_keys, tile_values, inside[None, :], SETTINGS)
     if key_scales is not None:
         state = unfold(state, of_values)
     top, total, weighted = state
@@ -142,7 +136,7 @@ def decode_kernel(
         if tl.atomic_add(arrivals + first, 1, sem="acq_rel") == active - 1:
             tl.store(arrivals + first, 0)
             target = out + row * out_stride + first_head * V
-            _merge(target, partials + first * V, log_totals + first, active, HEADS, PACK, V)
+            merge_splits(target, partials + first * V, log_totals + first, active, HEADS, PACK, V)
 
 
 @triton.jit
@@ -154,32 +148,3 @@ def _share(
     length = tl.maximum(tl.cdiv(tl.cdiv(end - start, TILE), wanted), 1) * TILE
     active = tl.maximum(tl.cdiv(end - start, length), 1)
     return start + split * length, tl.minimum(start + (split + 1) * length, end), active
-
-
-@triton.jit
-def _merge(
-    out: tl.tensor,
-    partials: tl.tensor,
-    log_totals: tl.tensor,
-    active: tl.tensor,
-    HEADS: tl.constexpr,
-    PACK: tl.constexpr,
-    V: tl.constexpr,
-) -> None:
-    """Combine the splits in their own order, so the bits do not depend on which arrived last."""
-    WIDTH: tl.constexpr = padded(PACK * V)
-    STEP: tl.constexpr = max(1, min(8, 4096 // WIDTH))  # splits whose loads are in flight together
-    column = tl.arange(0, WIDTH)
-    top = tl.full([WIDTH], LOWEST, tl.float32)
-    total, weighted = tl.zeros_like(top), tl.zeros_like(top)
-    for at in range(0, active, STEP):
-        for step in tl.static_range(STEP):
-            live = column < tl.where(at + step < active, PACK * V, 0)
-            first = (at + step) * HEADS
-            # Other multiprocessors wrote these, so they are read past the L1 cache.
-            log = tl.load(log_totals + first + column // V, live, LOWEST, cache_modifier=".cg")
-            part = tl.load(partials + first * V + column, live, 0.0, cache_modifier=".cg")
-            new_top = tl.maximum(top, log)
-            decay, weight = tl.exp2(top - new_top), tl.exp2(log - new_top)
-            top, total, weighted = new_top, total * decay + weight, weighted * decay + weight * part
-    tl.store(out + column, weighted / total, column < PACK * V)

@@ -1,7 +1,8 @@
-"""Attention of several new tokens per request over a cached prefix, and their cache write, in one kernel.
+"""Attention for several new tokens per request (a prefill), in one kernel that also writes the cache.
 
-Its reference is `TorchBackend`. A tile is a run of one request's new tokens, times `PACK` query heads that
-share a KV head. New tokens come from `k` and `v`, so no program reads a slot that this batch writes.
+A program serves a run of one request's new tokens, times `PACK` query heads that share a KV head. It attends
+to the cached tokens, and then to the new ones. Those come from `k` and `v`, so no program reads a slot that
+this batch writes. `TorchBackend` is the reference.
 
 An int8 cache is written beforehand by `write_kernel`, which also rounds `k` and `v` as the cache does.
 """
@@ -12,6 +13,7 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from graphcomp.custom_ops._attention.kernels.arguments import LayerCache, Tokens
 from graphcomp.custom_ops._attention.kernels.int8_tiles import (
     attend_cached,
     fold,
@@ -23,6 +25,7 @@ from graphcomp.custom_ops._attention.kernels.tiles import (
     attend_tile,
     empty_state,
     load_rows,
+    oldest_seen,
     read_entry,
     slots,
     store_rows,
@@ -32,30 +35,19 @@ from graphcomp.custom_ops._device import padded
 
 
 def describe(k: Tensor, v: Tensor, heads: int, tile: tuple[int, int]) -> tuple[TensorDescriptor | None, ...]:
-    """The kernel's `k_tiles` and `v_tiles`. The copy engine takes only rows aligned to 16 bytes."""
+    """The kernel's `k_tiles` and `v_tiles`. Hopper's TMA takes only rows aligned to 16 bytes."""
     width = heads * tile[1]
     if any(x.data_ptr() % 16 or x.stride(0) * x.itemsize % 16 or x.stride(0) < width for x in (k, v)):
         return None, None
     return tuple(TensorDescriptor(x, [x.shape[0], width], [x.stride(0), 1], list(tile)) for x in (k, v))
 
 
-@triton.jit(do_not_specialize=["window"])
+@triton.jit
 def extend_kernel(
-    q: tl.tensor,  # [rows, HEADS * QK]
-    k: tl.tensor,  # [rows, KV_HEADS * QK]
-    v: tl.tensor,  # [rows, KV_HEADS * V]
-    out: tl.tensor,  # [rows, HEADS * V]
-    keys: tl.tensor,  # [blocks, KV_HEADS, BLOCK, QK]
-    values: tl.tensor,  # [blocks, KV_HEADS, BLOCK, V]
     plan: tl.tensor,
-    q_stride: tl.tensor,
-    k_stride: tl.tensor,
-    v_stride: tl.tensor,
-    out_stride: tl.tensor,
-    window: tl.tensor,
-    key_scales: tl.tensor,  # [KV_HEADS, 2, QK], or None for a cache of floats
-    value_scales: tl.tensor,  # [KV_HEADS, 2, V]
-    k_tiles: tl.tensor_descriptor,  # k and v for Hopper's copy engine, or None
+    tokens: Tokens,
+    cache: LayerCache,
+    k_tiles: tl.tensor_descriptor,  # k and v for TMA, or None
     v_tiles: tl.tensor_descriptor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -63,14 +55,15 @@ def extend_kernel(
     QK: tl.constexpr,
     V: tl.constexpr,
     BLOCK: tl.constexpr,
-    SCALE: tl.constexpr,
-    CAP: tl.constexpr,
+    SETTINGS: tl.constexpr,
     SAVE: tl.constexpr,
-    WINDOWED: tl.constexpr,
+    LOCAL: tl.constexpr,  # `AttentionSettings.is_local`
     ROWS: tl.constexpr,  # at least PACK times a tile's tokens
     TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    q, k, v, out, q_stride, k_stride, v_stride, out_stride = tokens
+    keys, values, key_scales, value_scales = cache
     if PDL:
         gdc_launch_dependents()
         gdc_wait()
@@ -90,25 +83,26 @@ def extend_kernel(
         query = load_rows(q + (row + token).to(tl.int64) * q_stride + head * QK, token < end, QK)
         own = kv_head + tl.arange(0, 1)
         if key_scales is None:
-            state, reader = empty_state(ROWS, V), query
+            state, folded = empty_state(ROWS, V), query
         else:
-            state, reader = fold(query, load_scales(key_scales, own, QK), V)
+            state, folded = fold(query, load_scales(key_scales, own, QK), V)
 
-        oldest = tl.maximum(cached + offset - window + 1, 0)  # the first position that any row sees
+        oldest = oldest_seen(cached + offset, SETTINGS)  # the first position that any row sees
+        rows_oldest = oldest_seen(cached + token, SETTINGS)[:, None]
         for at in range(oldest // TILE * TILE, cached, TILE):
             position = at + tl.arange(0, TILE)
             live = (position >= oldest) & (position < cached)
             visible = live[None, :]
-            if WINDOWED:
-                visible &= (cached + token)[:, None] - position[None, :] < window
+            if LOCAL:
+                visible &= position[None, :] >= rows_oldest
             slot = tile_slots(table, at, cached, kv_head, KV_HEADS, BLOCK, TILE)
             old_keys = load_rows(keys + slot * QK, live, QK)
             old_values = load_values(values + slot * V, live, V)
-            state = attend_cached(state, reader, old_keys, old_values, visible, SCALE, CAP)
+            state = attend_cached(state, folded, old_keys, old_values, visible, SETTINGS)
         if key_scales is not None:
             state = unfold(state, load_scales(value_scales, own, V))
 
-        if WINDOWED:
+        if LOCAL:
             masked_from = tl.maximum(oldest - cached, 0)
         else:
             masked_from = offset // TILE * TILE
@@ -120,15 +114,15 @@ def extend_kernel(
                 else:
                     new_keys = k_tiles.load([row + at, kv_head * QK])
                     new_values = v_tiles.load([row + at, kv_head * V])
-                state = attend_tile(state, query, new_keys, new_values, None, SCALE, CAP)
+                state = attend_tile(state, query, new_keys, new_values, None, SETTINGS)
         for at in range(masked_from, end, TILE):
             other = at + tl.arange(0, TILE)
             seen = other[None, :] <= token[:, None]
-            if WINDOWED:
-                seen &= token[:, None] - other[None, :] < window
+            if LOCAL:
+                seen &= other[None, :] >= rows_oldest - cached
             near_keys = load_rows(own_keys + other.to(tl.int64) * k_stride, other < end, QK)
             near_values = load_rows(own_values + other.to(tl.int64) * v_stride, other < end, V)
-            state = attend_tile(state, query, near_keys, near_values, seen, SCALE, CAP)
+            state = attend_tile(state, query, near_keys, near_values, seen, SETTINGS)
 
         _, total, weighted = state
         result = weighted * (1 / tl.where(token < end, total, 1.0))[:, None]

@@ -1,6 +1,6 @@
 """Device functions through which kernels read and write the cache, whether it holds floats or int8.
 
-Their reference is `_int8.py`. Tiles are never dequantised: attention runs on the stored integers, with the
+Their reference is `int8.py`. Tiles are never dequantised: attention runs on the stored integers, with the
 keys' scales folded into the query beforehand and the values' into the result afterwards.
 """
 
@@ -93,8 +93,7 @@ def attend_cached(
     k: tl.tensor,
     v: tl.tensor,  # from `load_values`
     visible: tl.tensor,
-    SCALE: tl.constexpr,
-    CAP: tl.constexpr,
+    SETTINGS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """`attend_tile` on a tile of the cache. Tiles of int8 come between `fold` and `unfold`."""
     if k.dtype == tl.int8:
@@ -107,13 +106,13 @@ def attend_cached(
             low = tl.inline_asm_elementwise(WIDEN_LOW_BYTES, "=r,r", [v], tl.float16, True, 2)
             high = tl.inline_asm_elementwise(WIDEN_HIGH_BYTES, "=r,r", [v], tl.float16, True, 2)
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * gain + bias
-        top, total, weights, decay = weigh(top, total, scores, visible, SCALE, CAP)
+        top, total, weights, decay = weigh(top, total, scores, visible, SETTINGS)
         weights = weights.to(query.dtype)
         even = tl.dot(weights, low, even * decay[:, None], input_precision="ieee")
         odd = tl.dot(weights, high, odd * decay[:, None], input_precision="ieee")
         state = top, total, even, odd
     else:
-        state = attend_tile(state, q, k, v, visible, SCALE, CAP)
+        state = attend_tile(state, q, k, v, visible, SETTINGS)
     return state
 
 

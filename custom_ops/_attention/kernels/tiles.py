@@ -1,7 +1,10 @@
-"""Device functions that the decode and extend kernels share.
+"""Device functions that all attention kernels share: paged loads, the settings, and the online softmax.
 
-Scores are kept in base 2. Whatever must not be seen is masked twice: at the load, because 0 * NaN is NaN,
-and in the scores.
+`SETTINGS` is a layer's `AttentionSettings`. Scores are kept in base 2, for `exp2`. A token that must not be
+seen is masked twice: in the scores, and at the load, because 0 * NaN is NaN.
+
+With programmatic dependent launch (`PDL`), a kernel starts while the one before it still runs, and
+`gdc_wait()` blocks until that has finished. Comments call this "the wait".
 """
 
 import triton
@@ -13,10 +16,12 @@ from graphcomp.custom_ops._device import LOG2_E, LOWEST, padded
 HEADER = tl.constexpr(plan.HEADER)
 FIELDS = tl.constexpr(plan.FIELDS)
 SPLIT_TOKENS = tl.constexpr(plan.SPLIT_TOKENS)
+MAX_POSITION = tl.constexpr(2**30)  # a larger constant would turn the arithmetic on positions into int64
 
 
 @triton.jit
 def read_entry(plan: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The fields of a decode item or an extend tile, as `plan.py` lists them."""
     entry = plan + HEADER + index * FIELDS
     return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4)
 
@@ -74,8 +79,19 @@ def tile_slots(
 
 
 @triton.jit
-def cap_scores(scores: tl.tensor, SCALE: tl.constexpr, CAP: tl.constexpr) -> tl.tensor:
-    """Cap scores that `SCALE` has yet to multiply, so that it can join the exponent's multiply-add."""
+def oldest_seen(position: tl.tensor, SETTINGS: tl.constexpr) -> tl.tensor:
+    """`AttentionSettings.oldest_seen`. The dense kernels load nothing from before it."""
+    oldest = tl.zeros_like(position)
+    if SETTINGS.window is not None:
+        oldest = tl.maximum(oldest, position - min(SETTINGS.window, MAX_POSITION) + 1)
+    return oldest
+
+
+@triton.jit
+def cap_scores(scores: tl.tensor, SETTINGS: tl.constexpr) -> tl.tensor:
+    """Cap scores that the scale has yet to multiply, so that it can join the exponent's multiply-add."""
+    SCALE: tl.constexpr = SETTINGS.scale
+    CAP: tl.constexpr = SETTINGS.logit_cap
     if CAP is not None:
         decay = tl.exp2(tl.abs(scores) * (-2 * LOG2_E * SCALE / CAP))
         scores = tl.where(scores < 0, decay - 1, 1 - decay) / (1 + decay) * (CAP / SCALE)
@@ -96,14 +112,13 @@ def attend_tile(
     k: tl.tensor,
     v: tl.tensor,
     visible: tl.tensor,
-    SCALE: tl.constexpr,
-    CAP: tl.constexpr,
+    SETTINGS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """One step of the online softmax."""
     # q: [m, qk], k: [n, qk], v: [n, v], visible: [m or 1, n] or None; state: [m], [m], [m, v]
     top, total, weighted = state
     scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-    top, total, weights, decay = weigh(top, total, scores, visible, SCALE, CAP)
+    top, total, weights, decay = weigh(top, total, scores, visible, SETTINGS)
     return top, total, tl.dot(weights.to(v.dtype), v, weighted * decay[:, None], input_precision="ieee")
 
 
@@ -113,14 +128,42 @@ def weigh(
     total: tl.tensor,
     scores: tl.tensor,
     visible: tl.tensor,
-    SCALE: tl.constexpr,
-    CAP: tl.constexpr,
+    SETTINGS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """The new top and total, the weights of this tile, and the factor by which all earlier ones shrink."""
-    scores = cap_scores(scores, SCALE, CAP)
+    scores = cap_scores(scores, SETTINGS)
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
-    new_top = tl.maximum(top, tl.max(scores, 1) * (SCALE * LOG2_E))
-    weights = tl.exp2(scores * (SCALE * LOG2_E) - new_top[:, None])
+    new_top = tl.maximum(top, tl.max(scores, 1) * (SETTINGS.scale * LOG2_E))
+    weights = tl.exp2(scores * (SETTINGS.scale * LOG2_E) - new_top[:, None])
     decay = tl.exp2(top - new_top)
     return new_top, total * decay + tl.sum(weights, 1), weights, decay
+
+
+@triton.jit
+def merge_splits(
+    out: tl.tensor,
+    partials: tl.tensor,
+    log_totals: tl.tensor,
+    active: tl.tensor,
+    HEADS: tl.constexpr,
+    PACK: tl.constexpr,
+    V: tl.constexpr,
+) -> None:
+    """Combine the splits in their own order, so the bits do not depend on which arrived last."""
+    WIDTH: tl.constexpr = padded(PACK * V)
+    STEP: tl.constexpr = max(1, min(8, 4096 // WIDTH))  # splits whose loads are in flight together
+    column = tl.arange(0, WIDTH)
+    top = tl.full([WIDTH], LOWEST, tl.float32)
+    total, weighted = tl.zeros_like(top), tl.zeros_like(top)
+    for at in range(0, active, STEP):
+        for step in tl.static_range(STEP):
+            live = column < tl.where(at + step < active, PACK * V, 0)
+            first = (at + step) * HEADS
+            # Other multiprocessors wrote these, so they are read past the L1 cache.
+            log = tl.load(log_totals + first + column // V, live, LOWEST, cache_modifier=".cg")
+            part = tl.load(partials + first * V + column, live, 0.0, cache_modifier=".cg")
+            new_top = tl.maximum(top, log)
+            decay, weight = tl.exp2(top - new_top), tl.exp2(log - new_top)
+            top, total, weighted = new_top, total * decay + weight, weighted * decay + weight * part
+    tl.store(out + column, weighted / total, column < PACK * V)

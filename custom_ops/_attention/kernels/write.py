@@ -1,13 +1,14 @@
-"""All that comes before attention, in one kernel: RoPE, the norms, rounding to int8, and the cache write.
+"""The work that comes before attention, in one kernel: RoPE, the norms, rounding to int8, the cache write.
 
-Its references are `Rope.apply` and `TorchBackend`. A program serves one new token and `HEAD_STEP` of its
-heads, and leaves them as the attention kernels are to see them. Those then run without a write of their own.
+A program serves `HEAD_STEP` heads of one new token. It also stores the new q, k and v for the attention
+kernels, which then skip their own cache write. The references are `RopeAndNorms.apply` and `TorchBackend`.
 """
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from graphcomp.custom_ops._attention.kernels.arguments import LayerCache
 from graphcomp.custom_ops._attention.kernels.int8_tiles import load_scales, product, quantise
 from graphcomp.custom_ops._attention.kernels.tiles import load_rows, read_entry, slots, store_rows
 from graphcomp.custom_ops._device import padded
@@ -21,14 +22,11 @@ def write_kernel(
     q_out: tl.tensor,  # like the three above, and dense; this one is left alone without RoPE
     k_out: tl.tensor,
     v_out: tl.tensor,
-    keys: tl.tensor,  # [blocks, KV_HEADS, BLOCK, QK]
-    values: tl.tensor,  # [blocks, KV_HEADS, BLOCK, V]
+    cache: LayerCache,
     plan: tl.tensor,
     q_stride: tl.tensor,
     k_stride: tl.tensor,
     v_stride: tl.tensor,
-    key_scales: tl.tensor,  # [KV_HEADS, 2, QK], or None for a cache of floats
-    value_scales: tl.tensor,  # [KV_HEADS, 2, V]
     positions: tl.tensor,  # [rows]
     rotary: tl.tensor,  # [2, length, COLUMNS], or None
     length: tl.tensor,
@@ -47,6 +45,7 @@ def write_kernel(
     NORM_FIRST: tl.constexpr = None,
     EPS: tl.constexpr = None,
 ) -> None:
+    keys, values, key_scales, value_scales = cache
     if PDL:
         gdc_launch_dependents()
     items, tiles, tables = tl.load(plan), tl.load(plan + 1), tl.load(plan + 2)

@@ -1,7 +1,8 @@
-"""Double Sparsity as an attention backend: a dense backend, labels beside its cache, and a switch.
+"""Double Sparsity as an attention backend, which wraps a dense one and takes over long decodes.
 
-The switch depends only on lengths, which the host knows. So it is part of the graph key, each side has graphs
-of its own, and neither waits for the device. Every write to the cache also writes the labels.
+Every write to the cache also stores a few channels of the key, its *label*, by which decode picks the tokens
+to attend to. Whether a batch is sparse depends only on lengths, which the host knows. So that is part of the
+graph key, and nothing waits for the device.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -10,17 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphcomp._codegen.binaries import compiling_ahead
-from graphcomp._codegen.launch import interpreted
 from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops._attention.backend import AttentionBackend
 from graphcomp.custom_ops._attention.batch import Batch
 from graphcomp.custom_ops._attention.cache import KVCache
 from graphcomp.custom_ops._attention.layer import Attention
+from graphcomp.custom_ops._attention.plan_buffer import PlanBuffer, refuse_capture
 from graphcomp.custom_ops._attention.sparse import reference, swap_ops
-from graphcomp.custom_ops._attention.sparse.offload import HostKVCache, Pool
-from graphcomp.custom_ops._attention.sparse.step import Step, Words
-from graphcomp.custom_ops._attention.triton_backend import TritonBackend, default_backend
+from graphcomp.custom_ops._attention.sparse.offload import DevicePool, HostKVCache
+from graphcomp.custom_ops._attention.sparse.step import SparseStep
+from graphcomp.custom_ops._attention.triton_backend import TritonBackend, compile_ahead, default_backend
 from graphcomp.custom_ops._checks import positive_number, whole_number
 
 Channels = Tensor | Sequence[Sequence[int]]
@@ -40,6 +40,8 @@ class DoubleSparsityBackend(AttentionBackend):
         device_share: How much of a `HostKVCache` the device has room for. It takes at least `heavy_tokens`.
         dense: Makes the backend of dense batches. With a `TritonBackend`, sparse ones run in Triton too.
     """
+
+    supported_settings = ("logit_cap",)
 
     def __init__(
         self,
@@ -66,10 +68,10 @@ class DoubleSparsityBackend(AttentionBackend):
                 )
                 for key, each in self._channels.items()
             }
-        self._pool = Pool(cache, device_share, heavy_tokens) if isinstance(cache, HostKVCache) else None
+        self._pool = DevicePool(cache, device_share, heavy_tokens) if isinstance(cache, HostKVCache) else None
         self._dense = dense(self._pool.dense_view if self._pool else cache)
-        self._words = Words(cache.device)
-        self._planned: tuple[Step, Batch] | None = None  # and the batch as the dense backend sees it
+        self._buffer = PlanBuffer(cache.device)
+        self._planned: tuple[SparseStep, Batch] | None = None  # and the batch as the dense backend sees it
         self._ops: Any = reference
         if isinstance(self._dense, TritonBackend):
             self._use_kernels()
@@ -96,7 +98,11 @@ class DoubleSparsityBackend(AttentionBackend):
             inner = self._dense.graph_key(dense_batch)
         else:  # the reference reads lengths on the host, so only a CPU can replay it
             inner = None if self._ops is reference and self.cache.device.type != "cpu" else step.room
-        return None if inner is None else (step.sparse, inner, self._words.key, self._pool and self._pool.key)
+        return (
+            None
+            if inner is None
+            else (step.sparse, inner, self._buffer.capacity, self._pool and self._pool.key)
+        )
 
     def prepare_graph(self, batch: Batch, padded_tokens: int) -> None:
         self._prepare(batch, padded_tokens, lambda each: self._dense.prepare_graph(each, padded_tokens))
@@ -112,7 +118,7 @@ class DoubleSparsityBackend(AttentionBackend):
         save_kv_cache: bool,
     ) -> None:
         (step, dense_batch), ops, pool, key = self._plan(batch), self._ops, self._pool, layer.layer_id
-        plan, pages = self._words.tensor, self.cache.tensors(key)
+        plan, pages = self._buffer.tensor, self.cache.tensors(key)
         channels, labels = self._channels[key], self._labels[key]
         if pool:
             pool.stage(key)
@@ -131,36 +137,25 @@ class DoubleSparsityBackend(AttentionBackend):
         self._ops, cache = kernels, self.cache
         if self._pool:
             self._pool.ops = swap_ops.KERNELS
-        if not interpreted():
-            layer, batch = next(iter(cache.layers.values())), Batch([[0]], [0], [1])
-            q, k, output, v = (
-                torch.empty((1, heads * size), dtype=cache.dtype, device=cache.device)
-                for size in (layer.head_size, layer.value_size)
-                for heads in (layer.heads, layer.kv_heads)
-            )
-            self._planned = Step.of(batch, cache, heavy_tokens=1, threshold=0), batch
-            with compiling_ahead():
-                self.forward(q, k, v, output, layer, batch, True)
+        batch = Batch([[0]], [0], [1])
+        self._planned = SparseStep.of(batch, cache, heavy_tokens=1, threshold=0), batch
+        compile_ahead(self, batch)
 
     def _prepare(self, batch: Batch, rows: int, prepare_dense: Callable[[Batch], None]) -> None:
-        if self.cache.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise GraphcompError(
-                "Attention cannot take a new batch while a CUDA graph is being captured. "
-                "Let graphcomp.compile do the capturing."
-            )
+        refuse_capture(self.cache.device)
         step, dense_batch = self._plan(batch)
         if self._pool:
             self._pool.upload()
-        self._words.upload()
+        self._buffer.upload()
         if not step.sparse:
             prepare_dense(dense_batch)
         self._prepared = (batch, rows)
 
-    def _plan(self, batch: Batch) -> tuple[Step, Batch]:
+    def _plan(self, batch: Batch) -> tuple[SparseStep, Batch]:
         if self._planned is None or self._planned[0].batch is not batch:
-            step = Step.of(batch, self.cache, self._heavy_tokens, self._threshold)
+            step = SparseStep.of(batch, self.cache, self._heavy_tokens, self._threshold)
             self._planned = self._prepared = None
-            self._words.set(step.words())
+            self._buffer.set(step.numbers())
             self._planned = step, self._pool.plan(step) if self._pool else batch
         return self._planned
 
@@ -173,12 +168,7 @@ def check_share(name: str, share: float) -> None:
 def _check_cache(cache: KVCache) -> None:
     if cache.kv_dtype != cache.dtype:
         raise GraphcompError("Double Sparsity does not take an int8 KV cache. Leave out kv_dtype.")
-    for layer_id, layer in cache.layers.items():
-        if layer.window is not None:
-            raise GraphcompError(
-                f"Double Sparsity does not take a sliding window, and layer {layer_id} has one of "
-                f"{layer.window} tokens. Use a dense backend."
-            )
+    for layer in cache.layers.values():
         if (rows := cache.blocks * layer.kv_heads * cache.block_size) >= 2**31:
             raise GraphcompError(
                 f"Double Sparsity takes under 2**31 tokens times KV heads, got {rows:,}. Use fewer blocks."

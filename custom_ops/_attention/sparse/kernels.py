@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from graphcomp._codegen.launch import dependent_launch, launch
+from graphcomp.custom_ops._attention.kernels.arguments import SplitScratch, Tokens, dense_rows
 from graphcomp.custom_ops._attention.layer import Attention
 from graphcomp.custom_ops._attention.sparse.attend_kernel import attend_kernel
 from graphcomp.custom_ops._attention.sparse.select_kernels import score_kernel, select_kernel, write_kernel
-from graphcomp.custom_ops._attention.sparse.step import Step
-from graphcomp.custom_ops._attention.triton_backend import _dense_rows
+from graphcomp.custom_ops._attention.sparse.step import SparseStep
 from graphcomp.custom_ops._attention.tuning import Chip
 from graphcomp.custom_ops._device import padded
 
@@ -26,7 +26,7 @@ _chip = functools.cache(Chip.of)
 
 
 def write(
-    step: Step,
+    step: SparseStep,
     plan: Tensor,
     k: Tensor,
     v: Tensor,
@@ -34,7 +34,7 @@ def write(
     labels: Tensor,
     pages: tuple[Tensor, ...],
 ) -> None:
-    k, v, (heads, width) = _dense_rows(k), _dense_rows(v), channels.shape
+    k, v, (heads, width) = dense_rows(k), dense_rows(v), channels.shape
     launch(
         write_kernel,
         (len(k),),
@@ -49,7 +49,7 @@ def write(
 
 
 def select(
-    step: Step,
+    step: SparseStep,
     plan: Tensor,
     q: Tensor,
     k: Tensor,
@@ -58,14 +58,14 @@ def select(
     labels: Tensor,
     count: int,
 ) -> Tensor:
-    q, k, lanes = _dense_rows(q), _dense_rows(k), len(q) * layer.kv_heads
+    q, k, pairs = dense_rows(q), dense_rows(k), len(q) * layer.kv_heads
     ranks = q.new_empty(step.room * layer.kv_heads * step.block_size + 16, dtype=torch.int32)
-    chosen = q.new_empty((lanes, count), dtype=torch.int32)
+    chosen = q.new_empty((pairs, count), dtype=torch.int32)
     shared = {"KV_HEADS": layer.kv_heads, "BLOCK": step.block_size, "PDL": dependent_launch(q.device)}
     tokens, tile = step.room * step.block_size, min(_SCORE_TILE, _rows_in(2**14, channels.shape[1], q))
     launch(
         score_kernel,
-        _grid(q, lanes, _SCORE_WAVES, -(-tokens // tile)),
+        _grid(q, pairs, _SCORE_WAVES, -(-tokens // tile)),
         *(q, k, plan, channels, labels, ranks, q.stride(0), k.stride(0)),
         GROUP=layer.heads // layer.kv_heads,
         QK=layer.head_size,
@@ -75,13 +75,13 @@ def select(
         num_stages=1,
         **shared,
     )
-    grid = _grid(q, lanes, _SELECT_WAVES, -(-tokens // _SELECT_TILE))
+    grid = _grid(q, pairs, _SELECT_WAVES, -(-tokens // _SELECT_TILE))
     launch(select_kernel, grid, ranks, plan, chosen, COUNT=count, TILE=_SELECT_TILE, num_warps=16, **shared)
     return chosen
 
 
 def attend(
-    step: Step,
+    step: SparseStep,
     plan: Tensor,
     q: Tensor,
     k: Tensor,
@@ -91,38 +91,36 @@ def attend(
     chosen: tuple[Tensor, ...],
     hot: tuple[Tensor, ...] | None,
 ) -> None:
-    q, k, v, result = map(_dense_rows, (q, k, v, out))
-    (lanes, count), group = chosen[0].shape, layer.heads // layer.kv_heads
+    tokens = Tokens.of(q, k, v, out)
+    (pairs, count), group = chosen[0].shape, layer.heads // layer.kv_heads
     width = max(layer.head_size, layer.value_size)
     tile = min(_ATTEND_TILE, _rows_in(2**14, width, q))  # which keeps shared memory under 48 KiB
     tiles = -(-count // tile)
-    _, wanted = _grid(q, lanes, _ATTEND_WAVES, 16)
+    _, wanted = _grid(q, pairs, _ATTEND_WAVES, 16)
     splits = -(-tiles // -(-tiles // wanted))  # none is empty
-    log_totals = q.new_empty((lanes, splits, group), dtype=torch.float32)
-    partials = log_totals.new_empty((lanes, splits, group, layer.value_size))
-    arrivals = q.new_empty(lanes, dtype=torch.int64)
+    log_totals = q.new_empty((pairs, splits, group), dtype=torch.float32)
+    partials = log_totals.new_empty((pairs, splits, group, layer.value_size))
+    arrivals = q.new_empty(pairs, dtype=torch.int64)
     launch(
         attend_kernel,
-        (lanes, splits),
-        *(q, k, v, result, plan, *chosen, *(hot or [None] * 4), partials, log_totals, arrivals),
-        *(q.stride(0), k.stride(0), v.stride(0), result.stride(0)),
+        (pairs, splits),
+        *(plan, tokens, *chosen, *(hot or [None] * 4), SplitScratch(partials, log_totals, arrivals)),
         KV_HEADS=layer.kv_heads,
         GROUP=group,
         QK=layer.head_size,
         V=layer.value_size,
-        SCALE=layer.scale,
-        CAP=layer.logit_cap,
+        SETTINGS=layer.settings,
         COUNT=count,
         PDL=dependent_launch(q.device),
         TILE=tile,
     )
-    if result is not out:
-        out.copy_(result)
+    if tokens.out is not out:
+        out.copy_(tokens.out)
 
 
-def _grid(like: Tensor, lanes: int, waves: int, most: int) -> tuple[int, int]:
-    """Up to `most` programs a lane, for `waves` of them a multiprocessor."""
-    return lanes, max(1, min(waves * _chip(like.device).multiprocessors // lanes, most))
+def _grid(like: Tensor, pairs: int, waves: int, most: int) -> tuple[int, int]:
+    """Up to `most` programs for each (request, KV head) pair, and `waves` for each multiprocessor."""
+    return pairs, max(1, min(waves * _chip(like.device).multiprocessors // pairs, most))
 
 
 def _rows_in(size: int, width: int, like: Tensor) -> int:

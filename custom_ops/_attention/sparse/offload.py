@@ -1,13 +1,13 @@
 """A KV cache in host memory, and the pool of device memory through which attention reads it.
 
-The host always has every token, so the pool can be forgotten at any time. A batch uses it in one of 4 ways:
+The host always has every token, so the pool can be forgotten at any time. A batch uses it in one of 4 modes:
 
     hot        sparse decode. A request keeps the rows that it selected last, in a hot buffer per KV head.
     resident   dense, and its blocks fit each layer's share. They stay there, and writes go to both places.
     staged     dense, and larger. Each layer in turn copies its blocks into the whole pool.
     direct     dense, and larger still. The kernels read the host.
 
-A change of way forgets everything. A hot buffer lives only while each batch continues its request from where
+A change of mode forgets everything. A hot buffer lives only while each batch continues its request from where
 the one before left it. Nobody else can have written that request's blocks, so no row is ever stale.
 """
 
@@ -21,13 +21,14 @@ from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops._attention.batch import Batch
 from graphcomp.custom_ops._attention.cache import KVCache
 from graphcomp.custom_ops._attention.layer import Attention
-from graphcomp.custom_ops._attention.sparse.step import Step, Words
+from graphcomp.custom_ops._attention.plan_buffer import PlanBuffer
+from graphcomp.custom_ops._attention.sparse.step import SparseStep
 from graphcomp.custom_ops._attention.sparse.swap_ops import REFERENCE, Buffers, Misses, ops_for
 
 _HOT_SELECTIONS = 3  # a hot buffer holds this many times the rows that a step selects
 
 
-class _Borrowed(KVCache):
+class _CacheView(KVCache):
     """A cache whose tensors are kept elsewhere."""
 
     _pages: Mapping[int, tuple[Tensor, ...]]
@@ -40,7 +41,7 @@ class _Borrowed(KVCache):
         return torch.empty(0)
 
 
-class HostKVCache(_Borrowed):
+class HostKVCache(_CacheView):
     """A `KVCache` for `DoubleSparsityBackend`, whose tensors are in pinned host memory.
 
     `device` is still the model's. All layers must have the same KV heads and sizes.
@@ -79,7 +80,7 @@ class HostKVCache(_Borrowed):
         self._pages = _by_layer(self, stacks)
 
 
-class Pool:
+class DevicePool:
     """Takes each batch once through `plan`, in the order in which they run."""
 
     def __init__(self, cache: HostKVCache, share: float, heavy_tokens: int) -> None:
@@ -88,62 +89,62 @@ class Pool:
         self._cache, self._blocks, self.ops = cache, blocks, REFERENCE
         hot = min(_HOT_SELECTIONS * heavy_tokens, blocks * size)
         self._slots = blocks * size // hot if hot >= heavy_tokens else 0
-        lanes = self._slots * self._heads
+        pairs = self._slots * self._heads
         with torch.inference_mode(False), torch.device(cache.device):
             stacks = [
                 torch.empty(layers, blocks, *each.shape[2:], dtype=cache.dtype) for each in cache._stacks
             ]
-            locs = torch.arange(lanes * hot, dtype=torch.int32).view(lanes, hot).repeat(layers, 1, 1)
+            locs = torch.arange(pairs * hot, dtype=torch.int32).view(pairs, hot).repeat(layers, 1, 1)
             self._held = torch.full_like(locs, -1)
             self._fence = torch.zeros(1)
             self._in_order = torch.arange(layers * blocks, dtype=torch.int32)
         self._whole = tuple(each.flatten(0, 1) for each in stacks)
         self._shares, self._buffers = _by_layer(cache, stacks), _by_layer(cache, [self._held, locs])
-        self._words = Words(cache.device)
-        self._way = "direct"
+        self._buffer = PlanBuffer(cache.device)
+        self._mode = "direct"
         self._resident: dict[int, int] = {}  # host block: pool block
         self._owners: dict[Hashable, int] = {}  # a request's length and blocks after the last batch: its slot
 
-        self.dense_view = _Borrowed(
+        self.dense_view = _CacheView(
             cache.layers.values(), cache.blocks, block_size=size, dtype=cache.dtype, device=cache.device
         )
         self.dense_view._pages = cache._pages
 
     @property
     def key(self) -> Hashable:
-        return self._way, self._words.key
+        return self._mode, self._buffer.capacity
 
     def forget(self) -> None:
         self._resident, self._owners = {}, {}
 
-    def plan(self, step: Step) -> Batch:
+    def plan(self, step: SparseStep) -> Batch:
         """The batch as the dense backend is to see it."""
         if step.sparse:
-            self._turn("hot")
+            self._enter("hot")
             self._assign(step)
             return step.batch
         blocks = list(dict.fromkeys(chain.from_iterable(step.tables)))
         if len(blocks) <= self._blocks:
-            self._turn("resident")
+            self._enter("resident")
             places = self._bring(blocks)
         elif len(blocks) <= len(self._in_order):
-            self._turn("staged")
-            self._words.set([len(blocks), *blocks])
+            self._enter("staged")
+            self._buffer.set([len(blocks), *blocks])
             places = {block: place for place, block in enumerate(blocks)}
         else:
-            self._turn("direct")
+            self._enter("direct")
             return step.batch
         return Batch([[places[block] for block in table] for table in step.tables], step.cached, step.new)
 
     def upload(self) -> None:
-        if self._way in ("hot", "staged"):
-            self._words.upload()
+        if self._mode in ("hot", "staged"):
+            self._buffer.upload()
 
     def stage(self, layer_id: int) -> None:
         """Make `dense_view` show this layer's cached tokens."""
-        if self._way == "staged":
-            words = self._words.tensor
-            misses = Misses(words[None, 1:], self._in_order[None], words[:1])
+        if self._mode == "staged":
+            numbers = self._buffer.tensor
+            misses = Misses(numbers[None, 1:], self._in_order[None], numbers[:1])
             for host, device in zip(self._cache.tensors(layer_id), self._whole, strict=True):
                 self.ops.copy(host, device, misses)
             # Dense decode reads cached tokens ahead of its wait. An ordinary kernel starts only after the
@@ -151,8 +152,8 @@ class Pool:
             self._fence.add_(1)
 
     def swap(self, layer_id: int, chosen: Tensor) -> tuple[Tensor, ...]:
-        """Bring each lane's host rows into its hot buffer. Returns what `attend` takes as `hot`."""
-        real, slots = self._words.tensor[:1], self._words.tensor[1:]
+        """Bring the chosen host rows into the hot buffers. Returns what `attend` takes as `hot`."""
+        real, slots = self._buffer.tensor[:1], self._buffer.tensor[1:]
         hosts = [each.flatten(0, 2) for each in self._cache.tensors(layer_id)]
         held, locs = self._buffers[layer_id]
         buffers = Buffers(held, locs, scratch=None, page=0, host_locs=None)
@@ -162,20 +163,20 @@ class Pool:
             self.ops.copy(host, device.flatten(0, 2), misses)
         return rows[:, 0], *self._shares[layer_id], slots
 
-    def _turn(self, way: str) -> None:
-        if way != self._way:
+    def _enter(self, mode: str) -> None:
+        if mode != self._mode:
             self.forget()
-            self._way = way
+            self._mode = mode
             pooled = {"resident": self._shares, "staged": dict.fromkeys(self._shares, self._whole)}
-            self.dense_view._pages = pooled.get(way, self._cache._pages)
+            self.dense_view._pages = pooled.get(mode, self._cache._pages)
 
-    def _assign(self, step: Step) -> None:
+    def _assign(self, step: SparseStep) -> None:
         """Hand out slots. A request that gets none, or shares blocks with an owner, reads the host."""
         requests = list(zip(step.cached, step.tables, strict=True))
         size, before = step.block_size, self._owners
         kept = [before.pop((cached, *table[: -(-cached // size)]), -1) for cached, table in requests]
         free = sorted(set(range(self._slots)).difference(kept), reverse=True)
-        self._owners, words = {}, [len(requests) * self._heads]
+        self._owners, numbers = {}, [len(requests) * self._heads]
         taken: set[int] = set()
         for slot, (cached, table) in zip(kept, requests, strict=True):
             if not taken.isdisjoint(table):
@@ -186,8 +187,8 @@ class Pool:
             if slot >= 0:
                 self._owners[(cached + 1, *table)] = slot
                 taken.update(table)
-            words += range(slot * self._heads, (slot + 1) * self._heads)
-        self._words.set(words)
+            numbers += range(slot * self._heads, (slot + 1) * self._heads)
+        self._buffer.set(numbers)
 
     def _bring(self, blocks: list[int]) -> dict[int, int]:
         """Copy in, for all layers at once, the blocks that are not resident yet."""
@@ -196,13 +197,13 @@ class Pool:
             self._resident, absent = {}, blocks
         if absent:
             layers, places = len(self._shares), range(len(self._resident), len(self._resident) + len(absent))
-            self._words.set([len(absent), *absent])
-            self._words.upload()
-            words, layer = self._words.tensor, self._in_order[:layers, None]
-            src = words[1 : 1 + len(absent)] + layer * self._cache.blocks
+            self._buffer.set([len(absent), *absent])
+            self._buffer.upload()
+            numbers, layer = self._buffer.tensor, self._in_order[:layers, None]
+            src = numbers[1 : 1 + len(absent)] + layer * self._cache.blocks
             dst = self._in_order.view(layers, -1)[:, places.start : places.stop].contiguous()
             for host, device in zip(self._cache._stacks, self._whole, strict=True):
-                self.ops.copy(host.flatten(0, 1), device, Misses(src, dst, words[:1].repeat(layers)))
+                self.ops.copy(host.flatten(0, 1), device, Misses(src, dst, numbers[:1].repeat(layers)))
             self._resident.update(zip(absent, places, strict=True))
         return self._resident
 

@@ -1,19 +1,19 @@
 """Double Sparsity in plain torch: what the CPU runs, and the reference for `kernels.py`.
 
 q, k, v and out are `[rows, heads * size]` or `[rows, heads, size]`. `plan` is the device's copy of `step`,
-which only the kernels read.
+which only the kernels read. `step.py` explains *row* and *pair*.
 """
 
 import torch
 from torch import Tensor
 
 from graphcomp.custom_ops._attention.layer import Attention
-from graphcomp.custom_ops._attention.sparse.step import NEWEST, Step
+from graphcomp.custom_ops._attention.sparse.step import NEWEST, SparseStep
 from graphcomp.custom_ops._attention.torch_backend import attention_reference
 
 
 def write(
-    step: Step,
+    step: SparseStep,
     plan: Tensor,
     k: Tensor,
     v: Tensor,
@@ -31,7 +31,7 @@ def write(
 
 
 def select(
-    step: Step,
+    step: SparseStep,
     plan: Tensor,
     q: Tensor,
     k: Tensor,
@@ -40,10 +40,10 @@ def select(
     labels: Tensor,
     count: int,
 ) -> Tensor:
-    """Each lane's `count` best rows, in the order of their positions: `[rows * kv_heads, count]`.
+    """The `count` best rows of each request's KV heads, in position order: `[rows * kv_heads, count]`.
 
-    A token's score is the highest that a query head of the lane gives its label. The scale and the cap keep
-    that order, so they are left out. NaN counts as the highest score, and earlier tokens win ties.
+    A token's score is the highest that one of the KV head's queries gives its label. The scale and the cap
+    keep that order, so they are left out. NaN counts as the highest score, and earlier tokens win ties.
     """
     chosen = torch.full((len(q), layer.kv_heads, count), NEWEST, dtype=torch.int32, device=q.device)
     for request, rows in enumerate(step.rows(layer.kv_heads, q.device)):
@@ -59,7 +59,7 @@ def select(
 
 
 def attend(
-    step: Step,
+    step: SparseStep,
     plan: Tensor,
     q: Tensor,
     k: Tensor,
@@ -69,17 +69,17 @@ def attend(
     chosen: tuple[Tensor, ...],
     hot: tuple[Tensor, ...] | None,
 ) -> None:
-    """Exact attention over each lane's rows.
+    """Exact attention over the chosen rows.
 
-    `chosen` is (rows, keys, values). `hot` is the same for the hot buffers, and then each lane's buffer. A
-    lane whose buffer is negative has none, and reads `chosen`.
+    `chosen` is (rows, keys, values). `hot` is the same for the hot buffers, and then each pair's buffer. A
+    pair whose buffer is negative has none, and reads `chosen`.
     """
     for request in range(len(step.places)):
-        lanes = slice(request * layer.kv_heads, (request + 1) * layer.kv_heads)
-        rows, *pages = hot[:3] if hot and hot[3][lanes.start] >= 0 else chosen
-        newest = (rows[lanes] == NEWEST)[:, :, None]
+        pairs = slice(request * layer.kv_heads, (request + 1) * layer.kv_heads)
+        rows, *pages = hot[:3] if hot and hot[3][pairs.start] >= 0 else chosen
+        newest = (rows[pairs] == NEWEST)[:, :, None]
         keys, values = (
-            torch.where(newest, fresh[request].reshape(layer.kv_heads, 1, -1), _rows_of(each, rows[lanes]))[
+            torch.where(newest, fresh[request].reshape(layer.kv_heads, 1, -1), _rows_of(each, rows[pairs]))[
                 None
             ]
             for each, fresh in zip(pages, (k, v), strict=True)

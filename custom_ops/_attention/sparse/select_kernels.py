@@ -1,7 +1,7 @@
-"""Store labels, score every token by its label, and pick each lane's best.
+"""Store labels, score every token by its label, and pick the best for each (request, KV head) pair.
 
-Their references are `write` and `select` in `reference.py`. The selection is exact, and uses no atomics. The
-plan was final before its copy to the device ended, so it is read ahead of the wait.
+The references are `write` and `select` in `reference.py`. The selection is exact, and uses no atomics. The
+plan was final before its copy to the device ended, so it is read before `gdc_wait`.
 """
 
 import triton
@@ -56,7 +56,7 @@ def write_kernel(
 
 
 @triton.jit
-def _read_lane(plan: tl.tensor, KV_HEADS: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
+def _read_pair(plan: tl.tensor, KV_HEADS: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
     """This program's request and head, its cached length (-1 for padding), table, and first score."""
     request, head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     tokens = tl.load(plan)
@@ -73,7 +73,7 @@ def score_kernel(
     plan: tl.tensor,
     channels: tl.tensor,
     labels: tl.tensor,
-    ranks: tl.tensor,  # every lane's scores, as integers in the same order
+    ranks: tl.tensor,  # every pair's scores, as integers in the same order
     q_stride: tl.tensor,
     k_stride: tl.tensor,
     KV_HEADS: tl.constexpr,
@@ -86,7 +86,7 @@ def score_kernel(
 ) -> None:
     if PDL:
         gdc_launch_dependents()
-    request, head, cached, table, first = _read_lane(plan, KV_HEADS, BLOCK)
+    request, head, cached, table, first = _read_pair(plan, KV_HEADS, BLOCK)
     column = tl.arange(0, padded(C))
     channel = tl.load(channels + head * C + column, column < C, 0)
     if PDL:
@@ -129,10 +129,10 @@ def select_kernel(
     TILE: tl.constexpr,  # below 2**15, so that two counts share an integer
     PDL: tl.constexpr,
 ) -> None:
-    """A lane's programs all find the same cut, which spares them a meeting. Each lists a share."""
+    """A pair's programs all find the same cutoff score, so they need no barrier. Each lists a share."""
     if PDL:
         gdc_launch_dependents()
-    _, head, cached, table, first = _read_lane(plan, KV_HEADS, BLOCK)
+    _, head, cached, table, first = _read_pair(plan, KV_HEADS, BLOCK)
     if PDL:
         gdc_wait()
     start, end = _share(cached + 1, TILE)
@@ -218,7 +218,7 @@ def _count(
 
 @triton.jit
 def _share(length: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """This program's positions of its lane. They start at a multiple of `TILE`, and may be none."""
+    """This program's positions of its pair. They start at a multiple of `TILE`, and may be none."""
     share = tl.cdiv(tl.cdiv(length, TILE), tl.num_programs(1)) * TILE
     return tl.program_id(1) * share, tl.minimum((tl.program_id(1) + 1) * share, length)
 

@@ -1,4 +1,4 @@
-"""One batch, as the sparse kernels and their references see it.
+"""The plan of one batch for Double Sparsity: whether it is sparse, and where its tokens are.
 
 The device's copy is one list of integers. A dense batch needs only the first two parts.
 
@@ -7,12 +7,10 @@ The device's copy is one list of integers. A dense batch needs only the first tw
     requests   for each token, its request's cached length and the start of its table
     tables     every request's blocks, end to end
 
-A *row* is one KV head of one token, in a cache seen as `[blocks * kv_heads * block_size, size]`. A *lane* is
-one KV head of one request.
+A *row* is one KV head of one token, in a cache seen as `[blocks * kv_heads * block_size, size]`. Each
+(request, KV head) *pair* selects rows of its own.
 """
 
-from array import array
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
 
@@ -21,13 +19,12 @@ from torch import Tensor
 
 from graphcomp.custom_ops._attention.batch import Batch, pack_tables
 from graphcomp.custom_ops._attention.cache import KVCache
-from graphcomp.custom_ops._attention.plan_buffer import PlanBuffer
 
 NEWEST = -1  # stands for the row of the token being decoded, which is read from `k` and `v`
 
 
 @dataclass(frozen=True)
-class Step:
+class SparseStep:
     """Idle requests are left out."""
 
     batch: Batch
@@ -41,7 +38,7 @@ class Step:
     _rows: dict[int, list[Tensor]] = field(default_factory=dict)
 
     @staticmethod
-    def of(batch: Batch, cache: KVCache, heavy_tokens: int, threshold: int) -> "Step":
+    def of(batch: Batch, cache: KVCache, heavy_tokens: int, threshold: int) -> "SparseStep":
         size = cache.block_size
         packed, starts, _ = pack_tables(batch, cache.blocks, size)
         tables = [packed[start:end] for start, end in pairwise([*starts, len(packed)]) if start < end]
@@ -55,16 +52,16 @@ class Step:
         decodes = set(new) == {1} and not batch.prefill
         sparse = decodes and min(cached) + 1 >= heavy_tokens and max(cached) + 1 >= threshold
         room = cache.blocks << (max(len(packed) - 1, 0) // cache.blocks).bit_length()  # blocks may be shared
-        return Step(batch, size, sparse, tables, cached, new, places, room)
+        return SparseStep(batch, size, sparse, tables, cached, new, places, room)
 
-    def words(self) -> list[int]:
-        words, start = [len(self.places), *self.places], 0
+    def numbers(self) -> list[int]:
+        numbers, start = [len(self.places), *self.places], 0
         if self.sparse:
             for cached, table in zip(self.cached, self.tables, strict=True):
-                words += (cached, start)
+                numbers += (cached, start)
                 start += len(table)
-            words += chain.from_iterable(self.tables)
-        return words
+            numbers += chain.from_iterable(self.tables)
+        return numbers
 
     def rows(self, kv_heads: int, device: torch.device) -> list[Tensor]:
         """For each request, the rows of its cached tokens: `[kv_heads, cached]`."""
@@ -79,27 +76,3 @@ class Step:
                 for first, cached in zip(firsts, self.cached, strict=True)
             ]
         return self._rows[kv_heads]
-
-
-class Words:
-    """Integers for the device, in a buffer that moves only when it has to grow."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._buffer = PlanBuffer(0, device)
-        self._pending = array("i")
-
-    @property
-    def tensor(self) -> Tensor:
-        return self._buffer.words
-
-    @property
-    def key(self) -> Hashable:
-        return self._buffer.capacity
-
-    def set(self, words: list[int]) -> None:
-        self._pending = array("i", words)
-        if len(words) > self._buffer.capacity:
-            self._buffer = PlanBuffer(2 * len(words), self.tensor.device)
-
-    def upload(self) -> None:
-        self._buffer.upload(self._pending)

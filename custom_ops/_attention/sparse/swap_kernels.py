@@ -1,7 +1,7 @@
 """Find each selected token's device row, and copy the missing rows from the host.
 
-Their references are in `swap.py`. One program serves a request, in phases that meet at barriers. Its index
-from tokens to entries is built anew by each call and needs no clearing, so the buffers are the only state.
+The references are in `swap_ops.py`. One program serves a request, in phases with barriers between them. Each
+call builds its index from tokens to entries anew, with no clearing, so the buffers are the only state.
 """
 
 import triton

@@ -1,8 +1,9 @@
-"""Attention within a tree of new tokens, over the paged cache, and the compaction that keeps one path.
+"""Attention for speculative decoding, where a request's new tokens form a tree: the torch reference.
 
-How much a round accepts is known only on the device. So the host's `Batch` gives nothing but the block
-tables, and each pass of a model is announced by `begin_pass`, inside the graph. A pass stores its nodes in
-the slots that follow the cached tokens and the round's earlier nodes, whatever their positions.
+A *round* drafts a tree, verifies it and keeps one path. A *pass* is one forward call of a model within it.
+How much a round accepts is known only on the device. So the host's `Batch` gives only the block tables, and
+`begin_pass` hands the backend the lengths and the tree's mask, inside the graph. A pass stores its nodes in
+the next free slots, whatever their positions, and `compact` then moves the accepted ones into place.
 """
 
 from collections.abc import Hashable, Sequence
@@ -21,7 +22,7 @@ from graphcomp.custom_ops._attention.layer import HOOKS, Attention
 from graphcomp.custom_ops._attention.torch_backend import attention_reference
 
 
-class Pass(NamedTuple):
+class TreePass(NamedTuple):
     lengths: Tensor  # [requests]: the cached tokens, which every node sees
     positions: Tensor  # [requests, nodes]
     visible: Tensor  # [requests, nodes, held + nodes]
@@ -31,7 +32,7 @@ class Pass(NamedTuple):
 def begin_pass(lengths: Tensor, positions: Tensor, visible: Tensor) -> None:
     """Tell the `TreeBackend` of the forward context what its next layers attend to."""
     context: Any = get_forward_context()
-    context.attention.begin(context.batch, Pass(lengths, positions, visible))
+    context.attention.begin(context.batch, TreePass(lengths, positions, visible))
 
 
 @split_op("graphcomp::compact_tree", capturable=HOOKS)
@@ -56,7 +57,7 @@ class TreeBackend(AttentionBackend):
             self._tables = torch.full((requests, pages), -1, dtype=torch.int32, device=cache.device)
         self._moved = [tensor for layer_id in verifying for tensor in cache.tensors(layer_id)]
         self._batch = Batch([], [], [])
-        self._pass: Pass | None = None
+        self._pass: TreePass | None = None
         self._seen: Tensor | None = None
 
     def prepare(self, batch: Batch) -> None:
@@ -77,7 +78,7 @@ class TreeBackend(AttentionBackend):
     def prepare_graph(self, batch: Batch, padded_tokens: int) -> None:
         self.prepare(batch)
 
-    def begin(self, batch: Batch, this: Pass) -> None:
+    def begin(self, batch: Batch, this: TreePass) -> None:
         self.prepare(batch)
         self._pass, self._seen, self._prepared = this, None, (batch, this.positions.numel())
 
@@ -98,9 +99,9 @@ class TreeBackend(AttentionBackend):
             cached = torch.arange(int(lengths.max()), device=q.device).minimum(lengths[:, None])
             self._seen = torch.cat((cached, lengths[:, None] + torch.arange(members, device=q.device)), 1)
         cached = self._seen[:, None, :-members]
-        sees = (cached < lengths[:, None, None]).expand(-1, nodes, -1)
-        if layer.window is not None:
-            sees = sees & (cached > positions[:, :, None] - layer.window)
+        sees = (cached < lengths[:, None, None]) & (
+            cached >= layer.settings.oldest_seen(positions)[:, :, None]
+        )
 
         blocks, offsets = self._slots(self._seen)
         keys, values = self.cache.tensors(layer.layer_id)

@@ -1,21 +1,23 @@
-"""The kernels of tree attention and of compaction. Their reference is `TreeBackend`.
+"""The Triton kernels of tree attention and of compaction. `TreeBackend` is the reference, and has the terms.
 
 A program of the attention kernel serves `ROWS` of one request's (node, query head) pairs that share a KV
 head, and one split of the cached tokens. New nodes come from `k` and `v`, so none reads what the pass writes.
 
-Before its wait it reads the lengths, the tables and the cached tokens. A round changes none of them until its
-last pass is over, and the next begins with ordinary launches, across which no kernel starts.
+Before `gdc_wait` it reads the lengths, the tables and the cached tokens. A round changes none of them until
+its last pass is over, and the next round begins with ordinary launches, with which no kernel overlaps.
 """
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from graphcomp.custom_ops._attention.kernels.arguments import SplitScratch, Tokens
 from graphcomp.custom_ops._attention.kernels.tiles import (
     SPLIT_TOKENS,
     attend_tile,
     empty_state,
     load_rows,
+    oldest_seen,
     slots,
     store_rows,
     tile_slots,
@@ -25,40 +27,33 @@ from graphcomp.custom_ops._device import LOWEST, padded
 
 @triton.jit(do_not_specialize=["lengths", "table_stride", "lengths_stride", "visible_stride", "held"])
 def tree_attention_kernel(
-    q: tl.tensor,  # [requests * NODES, KV_HEADS * GROUP * QK]
-    k: tl.tensor,  # [requests * NODES, KV_HEADS * QK]
-    v: tl.tensor,  # [requests * NODES, KV_HEADS * V]
-    out: tl.tensor,  # [requests * NODES, KV_HEADS * GROUP * V], contiguous
+    tables: tl.tensor,  # [requests, pages], -1 for a padding request
+    tokens: Tokens,  # of requests * NODES rows; the output is contiguous
     keys: tl.tensor,  # [blocks, KV_HEADS, BLOCK, QK]
     values: tl.tensor,  # [blocks, KV_HEADS, BLOCK, V]
-    tables: tl.tensor,  # [requests, pages], -1 for a padding request
+    scratch: SplitScratch,  # each [programs, splits, ROWS, ...], but the arrivals [programs], zero at first
     lengths: tl.tensor,  # [requests]
     positions: tl.tensor,  # [requests, NODES]
     visible: tl.tensor,  # [requests, NODES, held + NODES]
-    partials: tl.tensor,  # [programs, splits, ROWS, V], or None with one split
-    log_totals: tl.tensor,  # [programs, splits, ROWS]
-    arrivals: tl.tensor,  # [programs], zero between launches
-    q_stride: tl.tensor,
-    k_stride: tl.tensor,
-    v_stride: tl.tensor,
     table_stride: tl.tensor,
     lengths_stride: tl.tensor,
     visible_stride: tl.tensor,
-    held: tl.tensor,
+    held: tl.tensor,  # the nodes that earlier passes of this round have stored
     NODES: tl.constexpr,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     QK: tl.constexpr,
     V: tl.constexpr,
     BLOCK: tl.constexpr,
-    SCALE: tl.constexpr,
-    CAP: tl.constexpr,
-    WINDOW: tl.constexpr,  # longer than any path, or None
+    SETTINGS: tl.constexpr,
+    LOCAL: tl.constexpr,  # `AttentionSettings.is_local`. A node always sees its whole path.
     ROWS: tl.constexpr,
     FIRST: tl.constexpr,  # tokens loaded before the wait, a multiple of TILE
     TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    q, k, v, out, q_stride, k_stride, v_stride, _ = tokens
+    partials, log_totals, arrivals = scratch  # with one split, the first two are None
     if PDL:
         gdc_launch_dependents()
     PARTS: tl.constexpr = (NODES * GROUP + ROWS - 1) // ROWS
@@ -68,7 +63,7 @@ def tree_attention_kernel(
     table = tables + request * table_stride
     is_real = tl.load(table) >= 0
     length = tl.where(is_real, tl.load(lengths + request * lengths_stride).to(tl.int32), 0)
-    start = 0 if WINDOW is None else tl.maximum(length - WINDOW + 1, 0) // TILE * TILE
+    start = oldest_seen(length, SETTINGS) // TILE * TILE
     share = tl.maximum(tl.cdiv(tl.cdiv(length - start, TILE), tl.num_programs(1)) * TILE, SPLIT_TOKENS)
     active = tl.maximum(tl.cdiv(length - start, share), 1)
     if split >= active:
@@ -87,8 +82,8 @@ def tree_attention_kernel(
     row = program % PARTS * ROWS + tl.arange(0, ROWS)
     is_row, node, head = row < NODES * GROUP, row // GROUP, kv_head * GROUP + row % GROUP
     token = request * NODES + node
-    oldest = None if WINDOW is None else tl.load(positions + token, is_row, 0) - WINDOW + 1
-    sight = visible + request * visible_stride + node[:, None] * (held + NODES)
+    oldest = oldest_seen(tl.load(positions + token, is_row, 0), SETTINGS) if LOCAL else None
+    mask_row = visible + request * visible_stride + node[:, None] * (held + NODES)
     is_last = split == active - 1  # which has the fewest cached tokens, and so takes the tree
     state = empty_state(ROWS, V)
     for at in tl.static_range(0, NODES, NEW):
@@ -96,13 +91,13 @@ def tree_attention_kernel(
         is_new = new < tl.where(is_last, NODES, 0)
         new_keys = load_rows(k + (request * NODES + new) * k_stride + kv_head * QK, is_new, QK)
         new_values = load_rows(v + (request * NODES + new) * v_stride + kv_head * V, is_new, V)
-        sees = tl.load(sight + held + new, is_row[:, None] & is_new, 0) != 0
+        sees = tl.load(mask_row + held + new, is_row[:, None] & is_new, 0) != 0
         is_saved = new < tl.where(is_last & is_real & (program % PARTS == 0), NODES, 0)
         new_slot = slots(table, length + held + new, is_saved, kv_head, KV_HEADS, BLOCK)
         if at == 0:  # last, as it passes through shared memory, and later loads would wait for that
             query = load_rows(q + token * q_stride + head * QK, is_row, QK)
-            state = attend_tile(state, query, first_keys, first_values, _sees(early, end, oldest), SCALE, CAP)
-        state = attend_tile(state, query, new_keys, new_values, sees, SCALE, CAP)
+            state = attend_tile(state, query, first_keys, first_values, _sees(early, end, oldest), SETTINGS)
+        state = attend_tile(state, query, new_keys, new_values, sees, SETTINGS)
         store_rows(keys + new_slot * QK, new_keys, is_saved, QK)
         store_rows(values + new_slot * V, new_values, is_saved, V)
     for at in tl.range(0, tl.where(is_last & is_real, held, 0), NEW, num_stages=1):
@@ -110,17 +105,15 @@ def tree_attention_kernel(
         place = slots(table, length + member, member < held, kv_head, KV_HEADS, BLOCK)
         held_keys = load_rows(keys + place * QK, member < held, QK)
         held_values = load_rows(values + place * V, member < held, V)
-        is_ancestor = tl.load(sight + member, is_row[:, None] & (member < held), 0) != 0
-        state = attend_tile(state, query, held_keys, held_values, is_ancestor, SCALE, CAP)
+        is_ancestor = tl.load(mask_row + member, is_row[:, None] & (member < held), 0) != 0
+        state = attend_tile(state, query, held_keys, held_values, is_ancestor, SETTINGS)
     if start + FIRST < end:  # even an empty loop would pay for filling its pipeline
         for at in range(start + FIRST, end, TILE):
             position = at + tl.arange(0, TILE)
             tile = tile_slots(table, at, end, kv_head, KV_HEADS, BLOCK, TILE)
             tile_keys = load_rows(keys + tile * QK, position < end, QK)
             tile_values = load_rows(values + tile * V, position < end, V)
-            state = attend_tile(
-                state, query, tile_keys, tile_values, _sees(position, end, oldest), SCALE, CAP
-            )
+            state = attend_tile(state, query, tile_keys, tile_values, _sees(position, end, oldest), SETTINGS)
 
     top, total, weighted = state
     total = tl.maximum(total, 1e-30)  # a window can hide a whole split from a deep node

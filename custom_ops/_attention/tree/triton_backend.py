@@ -9,6 +9,7 @@ from torch import Tensor
 from graphcomp._codegen.launch import dependent_launch, launch
 from graphcomp.custom_ops._attention.batch import Batch
 from graphcomp.custom_ops._attention.cache import KVCache
+from graphcomp.custom_ops._attention.kernels.arguments import SplitScratch, Tokens
 from graphcomp.custom_ops._attention.layer import Attention
 from graphcomp.custom_ops._attention.tree.backend import TreeBackend
 from graphcomp.custom_ops._attention.tuning import Chip
@@ -36,7 +37,6 @@ class TritonTreeBackend(TreeBackend):
         lengths, _, visible = self._pass
         (requests, nodes, members), group = visible.shape, layer.heads // layer.kv_heads
         tiles = self._tiles(layer, requests, nodes * group)
-        q, k, v = (tensor.flatten(1) for tensor in (q, k, v))
         grid = (requests * layer.kv_heads * -(-nodes * group // tiles["ROWS"]),)
         splits = max(1, min(_MAX_SPLITS, self._room // grid[0]))
         partials = log_totals = None
@@ -46,8 +46,8 @@ class TritonTreeBackend(TreeBackend):
         launch(
             self._kernels.tree_attention_kernel,
             (*grid, splits),
-            *(q, k, v, output, *self.cache.tensors(layer.layer_id), self._tables, *self._pass),
-            *(partials, log_totals, self._arrivals, q.stride(0), k.stride(0), v.stride(0)),
+            *(self._tables, Tokens.of(q, k, v, output), *self.cache.tensors(layer.layer_id)),
+            *(SplitScratch(partials, log_totals, self._arrivals), *self._pass),
             *(self._tables.stride(0), lengths.stride(0), visible.stride(0), members - nodes),
             NODES=nodes,
             GROUP=group,
@@ -55,9 +55,8 @@ class TritonTreeBackend(TreeBackend):
             QK=layer.head_size,
             V=layer.value_size,
             BLOCK=self.cache.block_size,
-            SCALE=layer.scale,
-            CAP=layer.logit_cap,
-            WINDOW=layer.window,
+            SETTINGS=layer.settings,
+            LOCAL=layer.settings.is_local,
             PDL=dependent_launch(q.device),
             **tiles,
         )
