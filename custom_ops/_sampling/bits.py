@@ -14,7 +14,7 @@ LEAST_KEY = tl.constexpr(-(2**63))
 
 @triton.jit
 def sort_key(scores: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """The score above the inverted index, so that one maximum finds the best, and the first among equals."""
+    """Pack a score and its index into an int64, so that a maximum is an argmax that prefers low indices."""
     return (to_rank(scores).to(tl.int64) << 32) + (~index).to(tl.uint32).to(tl.int64)
 
 

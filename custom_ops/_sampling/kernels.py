@@ -1,5 +1,7 @@
-"""The sampler's kernels. Their references are in `_sample.py`.
+"""The sampler's kernels. Their references are in `sample.py`.
 
+`_cutoff_kernel` turns top-k and top-p into one threshold for each row. `_pick_kernel` adds noise to the
+scores that reach it, and takes the argmax, with each row split among several programs.
 Neither keeps state between launches, so any number of graphs and streams can sample at once.
 """
 
@@ -23,13 +25,13 @@ from graphcomp.custom_ops._sampling.bits import (
     to_rank,
 )
 
-SEAL = tl.constexpr(0x5A17C3E91B6D2F48)  # no candidate equals this: its low half would be a negative id
-UNSEALED = tl.constexpr(2**63 - 1)  # above every candidate, since no score is NaN
+CHECKSUM = tl.constexpr(0x5A17C3E91B6D2F48)  # no sort key equals this: its low half would be a negative id
+PENDING = tl.constexpr(2**63 - 1)  # above every sort key, since no score is NaN
 
 _PICK_TILE = 2048
 _PICK_WARPS = 4
 _PICK_PROGRAMS = 1024  # about what a large GPU runs at once
-_MAX_PARTS = 32 * _PICK_WARPS  # a thread per post: two warps that read the same one could disagree
+_MAX_PARTS = 32 * _PICK_WARPS  # a thread per partial result: two warps that read the same one could disagree
 _CUTOFF_TILE = 4096
 _CUTOFF_WARPS = 16
 
@@ -52,12 +54,13 @@ def sample_with_kernels(
     shared = (logits, logits.stride(0), *_column(temperature))
     cutoffs = find_cutoffs(logits, temperature, top_k, top_p)
     parts = max(1, min(_MAX_PARTS, _PICK_PROGRAMS // rows, triton.cdiv(vocabulary, _PICK_TILE)))
-    board = logits.new_empty((rows, 2, _MAX_PARTS), dtype=torch.int64)
-    args = (*shared, *_column(seed), *_column(position), *_column(out), *_column(checked), cutoffs, board)
+    workspace = logits.new_empty((rows, 2, _MAX_PARTS), dtype=torch.int64)
+    args = (*shared, *_column(seed), *_column(position), *_column(out), *_column(checked), cutoffs)
     launch(
         _pick_kernel,
         (rows, parts),
         *args,
+        workspace,
         None if noise is None else noise.float().contiguous(),
         **constants,
         TILE=_PICK_TILE,
@@ -92,14 +95,14 @@ def _column(tensor: Tensor | None) -> tuple[Tensor | None, int]:
 
 @triton.jit(
     do_not_specialize=[
-        *("temperature", "temperature_stride", "seed", "seed_stride"),
+        *("temperatures", "temperature_stride", "seed", "seed_stride"),
         *("position", "position_stride", "out", "out_stride", "checked", "checked_stride"),
     ]
 )
 def _pick_kernel(
     logits: tl.tensor,  # [rows, VOCABULARY]
     logits_stride: tl.tensor,
-    temperature: tl.tensor,
+    temperatures: tl.tensor,
     temperature_stride: int,
     seed: tl.tensor,
     seed_stride: int,
@@ -110,7 +113,7 @@ def _pick_kernel(
     checked: tl.tensor,  # or None
     checked_stride: int,
     cutoffs: tl.tensor,  # [rows], or None
-    board: tl.tensor,  # [rows, 2, PARTS], uninitialised
+    workspace: tl.tensor,  # [rows, 2, PARTS]: partial results and their checksums, uninitialised
     noise: tl.tensor,  # [rows, VOCABULARY], or None
     VOCABULARY: tl.constexpr,
     TILE: tl.constexpr,
@@ -121,51 +124,53 @@ def _pick_kernel(
         gdc_launch_dependents()
         gdc_wait()
     row, part, parts = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
-    heat = tl.load(temperature + row * temperature_stride).to(tl.float32)
+    temperature = tl.load(temperatures + row * temperature_stride).to(tl.float32)
     stream = random_stream(tl.load(seed + row * seed_stride), tl.load(position + row * position_stride))
 
     best = tl.full([TILE], LEAST_KEY, tl.int64)
     for at in range(part * TILE, VOCABULARY, parts * TILE):
         token = at + tl.arange(0, TILE)
         scores = _load_scores(logits + row * logits_stride + token, token < VOCABULARY)
-        if heat > 0:
+        if temperature > 0:
             if cutoffs is not None:
                 scores = tl.where(scores < tl.load(cutoffs + row), float("-inf"), scores)
             if noise is None:
-                scores += heat * gumbel(stream, token)
+                scores += temperature * gumbel(stream, token)
             else:
-                scores -= heat * tl.log(tl.load(noise + row * VOCABULARY + token, token < VOCABULARY, 1.0))
+                drawn = tl.load(noise + row * VOCABULARY + token, token < VOCABULARY, 1.0)
+                scores -= temperature * tl.log(drawn)
             scores = tl.where(scores != scores, float("-inf"), scores)  # from an infinite temperature
         best = tl.maximum(best, tl.where(token < VOCABULARY, sort_key(scores, token), best))
     winner = tl.max(best)
 
-    # Each part posts its winner with a seal, then reads the board. The last to post sees every seal, and
-    # wipes them. Seals stand in for a counter, which would need zeroing: stray memory forges one by a
-    # chance of 2**-64.
-    posts = board + row * 2 * PARTS
-    tl.store(posts + part, winner)
-    tl.store(posts + PARTS + part, winner ^ SEAL)
+    # Each program stores its partial result with a checksum, then reads them all. The last to store finds
+    # every checksum valid, so it writes the token and clears the workspace. An atomic counter would need
+    # zeroing first, whereas stale memory passes the checksum only by a chance of 2**-64.
+    partials = workspace + row * 2 * PARTS
+    tl.store(partials + part, winner)
+    tl.store(partials + PARTS + part, winner ^ CHECKSUM)
     if not INTERPRETED:
         tl.inline_asm_elementwise("fence.sc.gpu; mov.u32 $0, 0;", "=r", [], tl.int32, is_pure=False, pack=1)
     tl.debug_barrier()
     other = tl.minimum(tl.arange(0, PARTS), parts - 1)
-    winners, seals = tl.load(posts + other, volatile=True), tl.load(posts + PARTS + other, volatile=True)
-    winner = tl.max(tl.where((winners ^ seals) == SEAL, winners, UNSEALED))
-    if winner != UNSEALED:
+    winners = tl.load(partials + other, volatile=True)
+    checksums = tl.load(partials + PARTS + other, volatile=True)
+    winner = tl.max(tl.where((winners ^ checksums) == CHECKSUM, winners, PENDING))
+    if winner != PENDING:
         tl.store(out + row * out_stride, key_index(winner))
         if checked is not None:  # NaN was loaded as +inf, so it has won
             is_finite = tl.abs(key_score(winner)) < float("inf")
             tl.store(checked + row * checked_stride, tl.where(is_finite, key_index(winner), NO_TOKEN))
-        tl.store(posts + tl.arange(0, 2 * PARTS), 0)
+        tl.store(partials + tl.arange(0, 2 * PARTS), 0)
 
 
 @triton.jit(
-    do_not_specialize=["temperature", "temperature_stride", "top_k", "top_k_stride", "top_p", "top_p_stride"]
+    do_not_specialize=["temperatures", "temperature_stride", "top_k", "top_k_stride", "top_p", "top_p_stride"]
 )
 def _cutoff_kernel(
     logits: tl.tensor,  # [rows, VOCABULARY]
     logits_stride: tl.tensor,
-    temperature: tl.tensor,
+    temperatures: tl.tensor,
     temperature_stride: int,
     top_k: tl.tensor,  # or None
     top_k_stride: int,
@@ -177,13 +182,17 @@ def _cutoff_kernel(
     TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The smallest score that top-k and top-p keep: shortlist those above a cheap bound, then bisect."""
+    """The smallest score that top-k and top-p keep, found without a sort.
+
+    One pass gives a lower bound. A second copies the few scores above that to a shortlist, on which a binary
+    search finds the exact threshold.
+    """
     if PDL:
         gdc_launch_dependents()
         gdc_wait()
     row = tl.program_id(0).to(tl.int64)
     logits += row * logits_stride
-    heat = tl.load(temperature + row * temperature_stride).to(tl.float32)
+    temperature = tl.load(temperatures + row * temperature_stride).to(tl.float32)
     count, share = tl.full([], 0, tl.int64), tl.full([], 1.0, tl.float32)
     if top_k is not None:
         count = tl.load(top_k + row * top_k_stride).to(tl.int64)
@@ -192,25 +201,25 @@ def _cutoff_kernel(
     by_count = (count > 0) & (count < VOCABULARY)
     cutoff = tl.full([], float("-inf"), tl.float32)
 
-    if (heat > 0) & (by_count | (share < 1)):
+    if (temperature > 0) & (by_count | (share < 1)):
         lane = tl.arange(0, TILE)
-        peaks = tl.full([TILE], float("-inf"), tl.float32)
+        maxima = tl.full([TILE], float("-inf"), tl.float32)
         for at in tl.range(0, VOCABULARY, TILE, num_stages=4):
-            peaks = tl.maximum(peaks, _load_scores(logits + at + lane, at + lane < VOCABULARY))
-        top = tl.max(peaks)
+            maxima = tl.maximum(maxima, _load_scores(logits + at + lane, at + lane < VOCABULARY))
+        top = tl.max(maxima)
         # Each lane stacks its own shortlist, so that no thread waits for another.
         stacks, heights = shortlists + row * VOCABULARY + lane, tl.zeros([TILE], tl.int32)
         if by_count:  # the k-th largest of some scores is at most the k-th largest of all
-            cutoff = _bisect((peaks, stacks, heights, tl.max(heights)), cutoff, top, None, count)
+            cutoff = _bisect((maxima, stacks, heights, tl.max(heights)), cutoff, top, None, count)
         else:  # all scores below this hold less than 1 - p together
-            cutoff = top + heat * tl.log((1 - tl.maximum(share, 0.0)) / VOCABULARY)
+            cutoff = top + temperature * tl.log((1 - tl.maximum(share, 0.0)) / VOCABULARY)
 
-        sharpness = LOG2_E / heat
+        scale = LOG2_E / temperature  # for exp2
         dropped = tl.zeros([TILE], tl.float32)
         for at in tl.range(0, VOCABULARY, TILE, num_stages=4):
             scores = _load_scores(logits + at + lane, at + lane < VOCABULARY)
             keep = (scores >= cutoff) & (at + lane < VOCABULARY)
-            dropped += tl.where(keep, 0.0, tl.exp2((scores - top) * sharpness))
+            dropped += tl.where(keep, 0.0, tl.exp2((scores - top) * scale))
             tl.store(stacks + heights * TILE, scores, keep)
             heights += keep.to(tl.int32)
         tl.debug_barrier()  # the loads may be laid out over other threads than the stores were
@@ -219,34 +228,34 @@ def _cutoff_kernel(
         if by_count:
             cutoff = _bisect(shortlist, cutoff, top, None, count)
         if share < 1:
-            mass = tl.where(by_count, 0.0, tl.sum(dropped)) + _weigh(shortlist, cutoff, top, sharpness)
-            cutoff = _bisect(shortlist, cutoff, top, sharpness, share * mass)
+            mass = tl.where(by_count, 0.0, tl.sum(dropped)) + _mass(shortlist, cutoff, top, scale)
+            cutoff = _bisect(shortlist, cutoff, top, scale, share * mass)
     tl.store(cutoffs + row, cutoff)
 
 
 @triton.jit
 def _bisect(
-    shortlist: tl.tuple, floor: tl.tensor, top: tl.tensor, sharpness: tl.tensor, wanted: tl.tensor
+    shortlist: tl.tuple, floor: tl.tensor, top: tl.tensor, scale: tl.tensor, wanted: tl.tensor
 ) -> tl.tensor:
-    """The highest cutoff from `floor` to `top` whose weight reaches `wanted`; else `floor`."""
+    """The highest cutoff from `floor` to `top` whose `_mass` reaches `wanted`; else `floor`."""
     # Scores that came from 16 bits differ only in their high bits, which saves steps.
     SHIFT: tl.constexpr = 0 if shortlist[1].dtype.element_ty.primitive_bitwidth > 16 else 13
     low, high = to_rank(floor).to(tl.int64) >> SHIFT, to_rank(top).to(tl.int64) >> SHIFT
     while low < high:
         middle = (low + high + 1) >> 1
-        enough = _weigh(shortlist, from_rank((middle << SHIFT).to(tl.int32)), top, sharpness) >= wanted
+        enough = _mass(shortlist, from_rank((middle << SHIFT).to(tl.int32)), top, scale) >= wanted
         low, high = tl.where(enough, middle, low), tl.where(enough, high, middle - 1)
     return from_rank((low << SHIFT).to(tl.int32))
 
 
 @triton.jit
-def _weigh(shortlist: tl.tuple, cutoff: tl.tensor, top: tl.tensor, sharpness: tl.tensor) -> tl.tensor:
-    """The mass of the scores from `cutoff` up, or with no sharpness their count."""
+def _mass(shortlist: tl.tuple, cutoff: tl.tensor, top: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """The unnormalised probability of the scores from `cutoff` up or, with no `scale`, their count."""
     scores, stacks, heights, depth = shortlist  # the stacks' bottom level is held in `scores`
-    total = tl.where(scores >= cutoff, 1.0 if sharpness is None else tl.exp2((scores - top) * sharpness), 0.0)
+    total = tl.where(scores >= cutoff, 1.0 if scale is None else tl.exp2((scores - top) * scale), 0.0)
     for level in range(1, depth):
         scores = _load_scores(stacks + level * stacks.shape[0], level < heights)
-        weights = 1.0 if sharpness is None else tl.exp2((scores - top) * sharpness)
+        weights = 1.0 if scale is None else tl.exp2((scores - top) * scale)
         total += tl.where(scores >= cutoff, weights, 0.0)
     return tl.sum(total)
 

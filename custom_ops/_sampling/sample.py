@@ -107,13 +107,13 @@ def sample_reference(
 ) -> Tensor:
     # logits: [rows, vocabulary], the rest: [rows] -> [rows]
     scores = logits.float().nan_to_num(torch.inf, torch.inf, -torch.inf)
-    heat = temperature.float()[:, None]
+    temperature = temperature.float()[:, None]
     gumbel = gumbel_reference(seed, position, logits.shape[1]) if noise is None else -noise.float().log()
-    noisy = scores + heat * gumbel
+    noisy = scores + temperature * gumbel
     noisy = noisy.nan_to_num(-torch.inf, torch.inf, -torch.inf)
     if top_k is not None or top_p is not None:
-        noisy = noisy.masked_fill(scores < cutoff_reference(scores, heat, top_k, top_p), -torch.inf)
-    return checked_argmax(torch.where(heat > 0, noisy, scores))
+        noisy = noisy.masked_fill(scores < cutoff_reference(scores, temperature, top_k, top_p), -torch.inf)
+    return checked_argmax(torch.where(temperature > 0, noisy, scores))
 
 
 def checked_argmax(scores: Tensor) -> Tensor:
@@ -122,15 +122,17 @@ def checked_argmax(scores: Tensor) -> Tensor:
     return torch.where(best.isfinite(), ids, NO_TOKEN)
 
 
-def cutoff_reference(scores: Tensor, heat: Tensor, top_k: Tensor | None, top_p: Tensor | None) -> Tensor:
-    # scores: [rows, vocabulary], heat: [rows, 1] -> the smallest score that is kept: [rows, 1]
+def cutoff_reference(
+    scores: Tensor, temperature: Tensor, top_k: Tensor | None, top_p: Tensor | None
+) -> Tensor:
+    # scores: [rows, vocabulary], temperature: [rows, 1] -> the smallest score that is kept: [rows, 1]
     ranked = scores.sort(descending=True).values
     cutoff, vocabulary = ranked[:, -1:], scores.shape[1]
     if top_k is not None:
         count = torch.where(top_k > 0, top_k.clamp(max=vocabulary), vocabulary)
         cutoff = ranked.gather(1, count.long()[:, None] - 1)
     if top_p is not None:
-        mass = (((ranked - ranked[:, :1]) / heat).exp() * (ranked >= cutoff)).cumsum(-1)
+        mass = (((ranked - ranked[:, :1]) / temperature).exp() * (ranked >= cutoff)).cumsum(-1)
         last = (mass < top_p[:, None] * mass[:, -1:]).sum(-1, keepdim=True).clamp(max=vocabulary - 1)
         cutoff = torch.where(top_p[:, None] < 1, ranked.gather(1, last), cutoff)
     return cutoff

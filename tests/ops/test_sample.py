@@ -125,13 +125,13 @@ def test_settings_may_be_columns_of_a_table_and_torch_random_state_is_untouched(
 
 
 def test_wrong_arguments_are_named():
-    logits, heat, zeros = torch.zeros(2, 5), torch.zeros(2), torch.zeros(2, dtype=torch.int64)
+    logits, temperature, zeros = torch.zeros(2, 5), torch.zeros(2), torch.zeros(2, dtype=torch.int64)
     with pytest.raises(GraphcompError, match="logits must be"):
-        sample(logits[0], heat, None, None, zeros, zeros)
+        sample(logits[0], temperature, None, None, zeros, zeros)
     with pytest.raises(GraphcompError, match=r"temperature must be .* got float"):
         sample(logits, 0.5, None, None, zeros, zeros)
     with pytest.raises(GraphcompError, match=r"top_k must be a tensor of shape \[2\]"):
-        sample(logits, heat, zeros[:1], None, zeros, zeros)
+        sample(logits, temperature, zeros[:1], None, zeros, zeros)
 
 
 @pytest.mark.gpu
@@ -139,8 +139,8 @@ def test_wrong_arguments_are_named():
 def test_replays_follow_new_logits_and_seeds(rows, filtered):
     logits = torch.zeros(rows, 128_256, device=DEVICE, dtype=torch.bfloat16)
     seed = torch.arange(rows, device=DEVICE)
-    heat = (seed % 2 == 0) * 0.8
-    settings = (heat, *((seed * 20, heat + 0.1) if filtered else (None, None)), seed, seed)
+    temperature = (seed % 2 == 0) * 0.8
+    settings = (temperature, *((seed * 20, temperature + 0.1) if filtered else (None, None)), seed, seed)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         ids = [sample(logits, *settings) for _ in range(3)]  # each reuses the last one's scratch memory
