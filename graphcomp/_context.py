@@ -28,6 +28,15 @@ pinned = threading.local()
 
 
 @contextmanager
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[Any]:
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
+
+
+@contextmanager
 def pin() -> Iterator[None]:
     """Let traced code read the current context."""
     pinned.context = current.get()

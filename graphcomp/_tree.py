@@ -7,21 +7,36 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch import Tensor
+
 # None for a leaf; else (class, keys or None, attribute names, children: the items, then the attributes).
 Tree = tuple[Any, tuple[Any, ...] | None, tuple[str, ...], tuple[Any, ...]] | None
 
 _HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 
 
-def flatten(value: Any, leaves: list[Any], is_leaf: Callable[[Any], bool]) -> Tree:
-    """Append the leaves of `value` to `leaves`, and return its hashable structure."""
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor)
+
+
+def is_op_argument(value: Any) -> bool:
+    return not isinstance(value, tuple | list | dict)
+
+
+def flatten(value: Any, is_leaf: Callable[[Any], bool] = is_tensor) -> tuple[Tree, list[Any]]:
+    """The hashable structure of `value`, and its leaves. Whatever is no container is a leaf too."""
+    leaves: list[Any] = []
+    return _flatten(value, leaves, is_leaf), leaves
+
+
+def _flatten(value: Any, leaves: list[Any], is_leaf: Callable[[Any], bool]) -> Tree:
     if is_leaf(value) or not is_container(value):
         leaves.append(value)
         return None
     keys = tuple(value) if isinstance(value, dict) else None
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
     attributes = attributes_of(value)
-    children = tuple(flatten(child, leaves, is_leaf) for child in (*items, *attributes.values()))
+    children = tuple(_flatten(child, leaves, is_leaf) for child in (*items, *attributes.values()))
     return type(value), keys, tuple(attributes), children
 
 

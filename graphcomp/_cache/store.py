@@ -15,7 +15,7 @@ import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,8 @@ DEFAULT_LIMIT_MB = 2048
 MAX_CANDIDATES = 32  # entries tried for one set of facts, the most recently used first
 LOCK_SECONDS = 600  # a process that holds a lock for longer is taken to hang
 LITTER_SECONDS = 3600  # older locks and half-written files belong to processes that died
+
+_ENTRIES, _LITTER = "*-*-*.entry", ("tmp*.partial", f"{'[0-9a-f]' * 24}.lock")
 
 Facts = Mapping[str, str]
 
@@ -46,7 +48,7 @@ def store_at(folder: str | os.PathLike[str] | None = None) -> "Store":
     """The store in `folder`, or else in `GRAPHCOMP_CACHE_DIR`, or else under the user's cache folder."""
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     folder = folder or os.environ.get("GRAPHCOMP_CACHE_DIR") or os.path.join(home, "graphcomp")
-    return _store(os.path.abspath(os.path.expanduser(folder)))
+    return _store(Path(os.path.abspath(os.path.expanduser(folder))))
 
 
 class _InUse(threading.local):
@@ -56,28 +58,24 @@ class _InUse(threading.local):
 in_use = _InUse()
 
 
-@functools.cache
-def _store(folder: str) -> "Store":
-    return Store(Path(folder))
-
-
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._warned = False
 
-    def load(self, label: str, facts: Facts) -> Iterator[tuple[Path, Any]]:
-        """The sound entries for these facts. Call `touch` on the one that serves."""
+    def find(self, label: str, facts: Facts, fits: Callable[[Any], object] = bool) -> Any:
+        """The most recently used entry for these facts that `fits`, or None."""
         for path in self._newest(f"{_stem(label, facts)}-*.entry")[:MAX_CANDIDATES]:
             if (body := self._read(path)) is not None:
                 try:
-                    yield path, pickle.loads(body.partition(b"\n")[2])
+                    value = pickle.loads(body.partition(b"\n")[2])
                 except (ImportError, AttributeError, pickle.UnpicklingError):
                     continue  # it names a class that this program does not have
-
-    def touch(self, path: Path) -> None:
-        with contextlib.suppress(OSError):
-            os.utime(path)
+                if fits(value):
+                    with contextlib.suppress(OSError):
+                        os.utime(path)
+                    return value
+        return None
 
     def save(self, label: str, facts: Facts, variant: object, value: Any) -> bool:
         """File `value`. `variant` tells entries with equal facts apart. False if it cannot be pickled."""
@@ -86,7 +84,7 @@ class Store:
         except (pickle.PicklingError, AttributeError, TypeError):
             return False
         limit = _limit()
-        with self._writing():
+        try:
             if self._open():
                 descriptor, temporary = tempfile.mkstemp(".partial", dir=self.folder)
                 try:
@@ -96,6 +94,10 @@ class Store:
                 finally:
                     Path(temporary).unlink(missing_ok=True)
                 self._trim(limit)
+        except OSError as error:
+            self._warn(
+                f"{self.folder} cannot be written ({error.strerror}). Free it, or set GRAPHCOMP_CACHE_DIR"
+            )
         return True
 
     def may_have(self, label: str, some_facts: Facts) -> bool:
@@ -136,7 +138,7 @@ class Store:
 
     def clear(self) -> None:
         """Delete what the cache wrote, and nothing else that the folder holds."""
-        for pattern in ("*-*-*.entry", "tmp*.partial", f"{'[0-9a-f]' * 24}.lock"):
+        for pattern in (_ENTRIES, *_LITTER):
             for path, _ in self._files(pattern):
                 path.unlink(missing_ok=True)
 
@@ -181,28 +183,22 @@ class Store:
 
     def _trim(self, limit: int) -> None:
         total = 0
-        for path, status in self._files("*-*-*.entry"):
+        for path, status in self._files(_ENTRIES):
             total += status.st_size
             if total > limit:
                 path.unlink(missing_ok=True)
-        for pattern in ("tmp*.partial", f"{'[0-9a-f]' * 24}.lock"):
+        for pattern in _LITTER:
             for path, status in self._files(pattern):
                 if status.st_mtime < time.time() - LITTER_SECONDS:
                     path.unlink(missing_ok=True)
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            self._warn(
-                f"{self.folder} cannot be written ({error.strerror}). Free it, or set GRAPHCOMP_CACHE_DIR"
-            )
 
     def _warn(self, problem: str) -> None:
         if not self._warned:
             self._warned = True
             warnings.warn(f"Starting without the compile cache: {problem}.", GraphcompWarning, stacklevel=2)
+
+
+_store = functools.cache(Store)  # one for each folder, so that it warns once
 
 
 def _stem(label: str, facts: Facts) -> str:

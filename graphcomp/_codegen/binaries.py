@@ -142,16 +142,11 @@ def _load_or_compile(
 ) -> Binary:
     label, known = f"kernel {kernel.fn.__name__.lstrip('_')}", facts.software() | {"launch": repr(key)}
 
-    def load() -> Binary | None:
-        for path, binary in store.load(label, known):
-            store.touch(path)
-            return binary  # type: ignore[no-any-return]
-        return None
-
-    if binary := load():
+    binary: Binary
+    if binary := store.find(label, known):
         return binary
     with store.building(label, known):
-        if not (binary := load()):
+        if not (binary := store.find(label, known)):
             binary = compile_for(kernel, kinds, constants, capability=key[2])
             store.save(label, known, None, binary)
     return binary

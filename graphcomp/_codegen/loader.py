@@ -73,12 +73,10 @@ class PieceLoader:
         may_load = not any(observer.wants_kernels for observer in _observers.watching())
         for index, piece in enumerate(self._program.pieces):
             if may_load and piece.key and not self._find(index, sizes):
-                for path, variant in store.load("piece", self._facts_of(piece)):
-                    if evaluate(variant.condition, sizes):
-                        store.touch(path)
-                        self._add(index, variant)
-                        self._codegen.report(variant, True)
-                        break
+                known = self._facts_of(piece)
+                if variant := store.find("piece", known, lambda each: evaluate(each.condition, sizes)):
+                    self._add(index, variant)
+                    self._codegen.report(variant, True)
         return [index for index in range(len(self._known)) if not self._find(index, sizes)]
 
     @_clock.with_deep_stack

@@ -3,6 +3,7 @@
 It serves `torch.compile(backend="graphcomp")`, and code with graph breaks under `graphcomp.compile`.
 """
 
+import dataclasses
 import functools
 import threading
 import weakref
@@ -13,23 +14,22 @@ import torch
 from torch import Tensor, fx
 
 from graphcomp import _observers, _split_op
-from graphcomp._compile.shared_state import NEEDS_GRADIENTS, SharedState, cuts_nothing
+from graphcomp._compile.shared_state import NEEDS_GRADIENTS, SharedState, cuts_nothing, needs_gradients
 from graphcomp._errors import GraphcompError, TraceError
 from graphcomp._guards import describe
 from graphcomp._options import Options
 from graphcomp._reason import MOVE_IT, Kind, Reason
 from graphcomp._runtime.executable import Executable
-from graphcomp._runtime.replayer import CallPlan
+from graphcomp._runtime.plan import PlanCache, make_plan
 from graphcomp._runtime.run import active
 from graphcomp._splitting import effects
 from graphcomp._splitting.build import Built, build
 from graphcomp._splitting.split import Subgraph
 from graphcomp._torch import core, dynamo, floats, symbolic
 from graphcomp._tracing import tracer
-from graphcomp._tracing.shapes import Sizes, Spec, evaluate
+from graphcomp._tracing.shapes import Spec
+from graphcomp._tracing.template import Template
 from graphcomp._tracing.trace import Graph
-
-MAX_PLANS = 4096
 
 _calling = threading.local()
 
@@ -103,9 +103,7 @@ def _observed(module: fx.GraphModule, inputs: Sequence[Any], split_ops: Sequence
 class DynamoGraph:
     def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], split_ops: Sequence[str]) -> None:
         self._module = module
-        self._executables: weakref.WeakKeyDictionary[
-            SharedState, tuple[Executable, dict[Sizes, CallPlan]]
-        ] = weakref.WeakKeyDictionary()
+        self._executables = weakref.WeakKeyDictionary[SharedState, tuple[Executable, PlanCache]]()
         self._tensors = [index for index, value in enumerate(inputs) if isinstance(value, Tensor)]
         self._static = {at for at, index in enumerate(self._tensors) if _is_static(inputs[index])}
         self.built: Built | None = None
@@ -149,16 +147,16 @@ class DynamoGraph:
 
         given = {id(example): index for index, example in enumerate(examples) if isinstance(example, Tensor)}
         outputs: list[fx.Node] = []
-        self._results: list[tuple[str, Any]] = []
+        self._result = Template(None, [])  # Dynamo takes a flat tuple, and builds the rest itself
         for node in module.graph.output_node().args[0]:  # type: ignore[union-attr]
             example = node.meta["example_value"]  # type: ignore[union-attr]
             if id(example) in given:
-                self._results.append(("input", given[id(example)]))
+                self._result.leaves.append(("input", given[id(example)]))
             elif isinstance(example, Tensor):
-                self._results.append(("output", len(outputs)))
+                self._result.leaves.append(("output", len(outputs)))
                 outputs.append(node)  # type: ignore[arg-type]
             else:
-                self._results.append(("size", symbols.expr(example)))
+                self._result.leaves.append(("size", symbols.expr(example)))
         inputs = {nodes[index]: at for at, index in enumerate(self._tensors)}
         return Graph(
             module, inputs, [Spec.of(tensor, symbols.expr) for tensor in tensors], outputs, symbols, fake_mode
@@ -166,8 +164,7 @@ class DynamoGraph:
 
     def call(self, shared: SharedState, *args: Any) -> Any:
         tensors = [args[index] for index in self._tensors]
-        needs_gradients = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        if problem := NEEDS_GRADIENTS if needs_gradients else self.problem:
+        if problem := NEEDS_GRADIENTS if needs_gradients(tensors) else self.problem:
             shared.counters.fall_back(problem)
             return self._module(*args)
         sizes = tuple(
@@ -179,22 +176,16 @@ class DynamoGraph:
             return self._module(*args)
 
         if shared not in self._executables:
-            self._executables[shared] = shared.executable(self._program, len(tensors)), {}
+            self._executables[shared] = shared.executable(self._program, len(tensors)), PlanCache()
             self._executables[shared][0].bind([], has_moved=False)
         executable, plans = self._executables[shared]
         if executable.writes and not executable.expects_sharing(tensors):
             return self._module(*args)
-        if sizes not in plans:
-            if len(plans) >= MAX_PLANS:
-                plans.clear()
-            plans[sizes] = shared.replayer.plan(executable, sizes, self._static)
+        if (plan := plans.get(sizes)) is None:
             # One call of the user's may run this part many times, and keep each result.
-            plans[sizes].copies_outputs = True
-        outputs = shared.execute(plans[sizes], tensors, bool(ambient[0]))
-        return tuple(
-            args[value] if kind == "input" else outputs[value] if kind == "output" else evaluate(value, sizes)
-            for kind, value in self._results
-        )
+            options = dataclasses.replace(shared.options, copy_outputs=True)
+            plan = plans.add(sizes, make_plan(options, executable, sizes, self._static))
+        return tuple(self._result.values(shared.execute(plan, tensors, ambient[0]), args, sizes))
 
 
 def _is_static(tensor: Tensor) -> bool:

@@ -7,20 +7,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from graphcomp import _tree
 from graphcomp._compile.shared_state import SharedState
 from graphcomp._guards import describe, guards, paths
 from graphcomp._guards.guards import Guard
 from graphcomp._guards.quick_check import QuickCheck
 from graphcomp._reason import Kind, Reason
-from graphcomp._runtime.replayer import CallPlan
+from graphcomp._runtime.plan import CallPlan, PlanCache, make_plan, parameters_among
 from graphcomp._runtime.run import on_meta
 from graphcomp._splitting.program import Program
 from graphcomp._torch import core
 from graphcomp._tracing.shapes import Sizes, evaluate
 from graphcomp._tracing.trace import Trace
 
-MAX_PLANS = 4096
 UNCHECKED = ", which is missing or has no fake that runs on the meta device"
 
 _REGISTERED: paths.Path = (("root", "modules"), ("item", "graphcomp._split_op"), ("attr", "registered"))
@@ -82,11 +80,8 @@ class BoundTrace:
         trace = entry.trace
         self.executable = shared.executable(entry.program, len(trace.call_tensors))
         self.executable.names = [paths.words(path, function) for path in trace.call_tensors]
-        passed = [leaf.value for leaf in trace.leaves if leaf.kind == "path"]
-        self._plans: dict[
-            Any, tuple[CallPlan, Callable[..., bool]]
-        ] = {}  # each with a quick test of its tensors
-        self._last: tuple[CallPlan, Callable[..., bool]] | None = None
+        self._plans = PlanCache()
+        self._last: Any = None  # the latest plan
         on_tensors = {
             (*path, step): at for at, path in enumerate(trace.call_tensors) for step in guards.TENSOR
         }
@@ -98,13 +93,13 @@ class BoundTrace:
             for path, expected in trace.call_guards
             if path in on_tensors
         ]
-        self._read = paths.reader([guard.path for guard in others], trace.call_tensors, passed)
+        self._read = paths.reader([guard.path for guard in others], trace.call_tensors, trace.passed)
         self._expected = tuple(guard.expected for guard in others)
         self._quick_check: QuickCheck | None = None
         self._epoch = shared.epoch
         self._addresses: list[int] = []
         self.executable.expose({at for at, path in enumerate(trace.call_tensors) if path[0][1] == "context"})
-        self._is_one_output = trace.result is None and trace.leaves[0].kind == "output"
+        self._is_one_output = trace.result.tree is None and trace.result.leaves[0][0] == "output"
 
     def match(self, args: tuple[Any, ...], kwargs: dict[str, Any], context: Any) -> Match | None:
         try:
@@ -117,31 +112,29 @@ class BoundTrace:
             if not distinct.holds(args, kwargs, context):
                 return None
         # Most calls have the shapes of the one before.
-        found = self._last if self._last and self._last[1](*tensors) else self._plan_for(tensors)
-        if found is None or (found[0].writes and not self.executable.expects_sharing(tensors)):
+        plan = last if (last := self._last) and last.fits(*tensors) else self._plan_for(tensors)
+        if plan is None or (plan.writes and not self.executable.expects_sharing(tensors)):
             return None
-        return Match(self, found[0], tensors, passed)
+        return Match(self, plan, tensors, passed)
 
-    def _plan_for(self, tensors: Sequence[Any]) -> tuple[CallPlan, Callable[..., bool]] | None:
+    def _plan_for(self, tensors: Sequence[Any]) -> CallPlan | None:
         if not all(
             type(tensor) in describe.PLAIN_TENSORS and tensor.layout is torch.strided for tensor in tensors
         ):
             return None
         form = tuple([(t.shape, t.stride(), t.dtype, t.device, t.is_conj(), t.is_neg()) for t in tensors])
-        if (found := self._plans.get(form)) is None:
+        if (plan := self._plans.get(form)) is None:
             sizes = sizes_of(self.entry, tensors)
             tests = (
                 paths.stepper(*step)(tensors[at]) == expected for at, step, expected in self._tensor_guards
             )
             if sizes is None or not all(tests):
                 return None
-            if len(self._plans) >= MAX_PLANS:
-                self._plans = {}
-            static = [at for at, tensor in enumerate(tensors) if isinstance(tensor, torch.nn.Parameter)]
-            plan = self._shared.replayer.plan(self.executable, sizes, static)
-            found = self._plans[form] = plan, core.layout_test(tensors)
-        self._last = found
-        return found
+            plan = make_plan(self._shared.options, self.executable, sizes, parameters_among(tensors))
+            plan.fits = core.layout_test(tensors)
+            self._plans.add(form, plan)
+        self._last = plan
+        return plan
 
     def holds(self) -> bool:
         """Whether the module and the globals are still as the trace saw them."""
@@ -156,22 +149,10 @@ class BoundTrace:
         addresses, ops = self._addresses, self.executable.ops
         return lambda: self.holds() and (self._addresses is addresses and self.executable.ops == ops)
 
-    def needs_gradients(self, tensors: Sequence[Tensor]) -> bool:
-        return any(tensor.requires_grad for tensor in (*tensors, *self.executable.state))
-
     def result(self, match: Match, outputs: list[Tensor]) -> Any:
         if self._is_one_output:
             return outputs[0]
-        passed = iter(match.passed)
-        choices: dict[str, Callable[[Any], Any]] = {
-            "output": outputs.__getitem__,
-            "size": lambda size: evaluate(size, match.plan.sizes),
-            "path": lambda path: next(passed),
-            "constant": lambda value: value,
-        }
-        return _tree.unflatten(
-            self._trace.result, (choices[kind](value) for kind, value in self._trace.leaves)
-        )
+        return self._trace.result.build(outputs, match.passed, match.plan.sizes)
 
     def let_go(self) -> None:
         """Drop the module's tensors until the next call, so that those that were replaced can be freed."""
@@ -194,7 +175,7 @@ class BoundTrace:
             other.let_go()
         self._shared.bound.add(self)
         self.executable.bind(state, has_moved)
-        self._addresses, self._plans = (addresses if has_moved else self._addresses), {}
+        self._addresses, self._plans = (addresses if has_moved else self._addresses), PlanCache()
         self._last = None
         if self.executable.writes and not self.executable.expects_sharing(None):
             return False
@@ -212,12 +193,8 @@ def sizes_of(entry: Entry, tensors: Sequence[Tensor]) -> Sizes | None:
     sizes = tuple(1 if at is None else _size_at(layouts, at) for at in entry.trace.origins)
     if min(sizes) < 1 or not evaluate(entry.program.condition, sizes):
         return None
-    specs = entry.program.specs
-    return (
-        sizes
-        if all(spec.at(sizes).matches(*layout) for spec, layout in zip(specs, layouts, strict=False))
-        else None
-    )
+    pairs = zip(entry.program.specs, layouts, strict=False)
+    return sizes if all(spec.at(sizes).matches(*layout) for spec, layout in pairs) else None
 
 
 def _size_at(layouts: list[Any], at: Any) -> int:

@@ -14,7 +14,7 @@ from graphcomp import _clock, _observers
 from graphcomp._cache.store import in_use
 from graphcomp._compile import warmup
 from graphcomp._compile.bound_trace import Match
-from graphcomp._compile.shared_state import NEEDS_GRADIENTS, SharedState
+from graphcomp._compile.shared_state import NEEDS_GRADIENTS, SharedState, needs_gradients
 from graphcomp._compile.trace_cache import TraceCache
 from graphcomp._compile.untraced import Untraced
 from graphcomp._errors import FirstUseError, GraphcompError, TraceError
@@ -22,6 +22,7 @@ from graphcomp._guards import describe
 from graphcomp._options import Options
 from graphcomp._reason import Kind, Reason
 from graphcomp._runtime.captured_reads import CapturedReads
+from graphcomp._runtime.plan import make_plan
 from graphcomp._runtime.run import Run, active
 from graphcomp._torch import core, patching
 from graphcomp._tracing import dims
@@ -96,9 +97,9 @@ class Compiled:
         match = known or self._new_match(args, kwargs, ambient)
         if type(match) is not Match:
             return self._fall_back(match, args, kwargs)  # type: ignore[arg-type]
-        if torch.is_grad_enabled() and match.traced.needs_gradients(match.tensors):
+        if needs_gradients(match.tensors, match.traced.executable.state):
             return self._fall_back(NEEDS_GRADIENTS, args, kwargs)
-        outputs = self.shared.execute(match.plan, match.tensors, bool(ambient[0]))
+        outputs = self.shared.execute(match.plan, match.tensors, ambient[0])
         if known is None and (change := self._traces.changed_by_ops(match, args, kwargs)):
             raise GraphcompError(
                 f"A split op changed a value that the compiled code reads: {change.cause}. "
@@ -128,8 +129,8 @@ class Compiled:
         if isinstance(match, Match) and match.traced.executable.allows(
             sizes := (tokens, *match.plan.sizes[1:])
         ):
-            plan = self.shared.replayer.plan(match.traced.executable, sizes, ())
-            plan.target.compile(plan.padded or sizes)
+            plan = make_plan(self.options, match.traced.executable, sizes, ())
+            plan.target.compile(plan.padded)
 
     def _match_or_warn(self, args: tuple[Any, ...], kwargs: dict[str, Any], ambient: Any) -> Match | None:
         match = self._traces.find(args, kwargs, ambient) or self._new_match(args, kwargs, ambient)
@@ -165,7 +166,7 @@ class Compiled:
                     is_unchanged = traced.is_unchanged()
                     outer.checks[id(self), traced] = lambda: self.generation is generation and is_unchanged()
                 return traced.result(
-                    match, self.shared.execute(match.plan, match.tensors, bool(traced.ambient[0]), outer)
+                    match, self.shared.execute(match.plan, match.tensors, traced.ambient[0], outer)
                 )
         if match:
             cause = f"it calls {self.shared.counters.name}, which a replay cannot check: {match.cause}"
@@ -178,11 +179,8 @@ class Compiled:
         """A match, or why there is none, or None for a call that loses nothing by running eagerly."""
         if _is_disabled():
             return None
-        tensors = [
-            *dims.tensors_in((args, kwargs)).values(),
-            *(self.module.parameters() if self.module is not None else ()),
-        ]
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        weights = self.module.parameters() if self.module is not None else ()
+        if needs_gradients(dims.tensors_in((args, kwargs)).values(), weights):
             return NEEDS_GRADIENTS
         if self._unsupported:
             return self._unsupported

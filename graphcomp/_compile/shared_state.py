@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,10 +16,11 @@ from graphcomp._options import Options
 from graphcomp._reason import Kind, Reason
 from graphcomp._runtime.counters import Counters
 from graphcomp._runtime.executable import Executable
+from graphcomp._runtime.plan import CallPlan
 from graphcomp._runtime.recordable import Recordable
-from graphcomp._runtime.replayer import CallPlan, Replayer
+from graphcomp._runtime.replayer import Replayer
 from graphcomp._runtime.run import Run
-from graphcomp._splitting.program import PieceStep, Program
+from graphcomp._splitting.program import Autocasts, PieceStep, Program
 from graphcomp._torch import core
 from graphcomp.custom_ops._fusion.fusion_pass import Fusion
 
@@ -28,6 +29,10 @@ NEEDS_GRADIENTS = Reason(
     "gradients are needed",
     "For inference, call it under torch.inference_mode() or torch.no_grad().",
 )
+
+
+def needs_gradients(*groups: Iterable[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for group in groups for tensor in group)
 
 
 def cuts_nothing(name: str) -> Reason:
@@ -81,16 +86,16 @@ class SharedState:
         return Executable(program, given, self.codegen)
 
     def execute(
-        self, plan: CallPlan, tensors: Sequence[Tensor], has_autocast: bool, outer: Run | None = None
+        self, plan: CallPlan, tensors: Sequence[Tensor], autocasts: Autocasts, outer: Run | None = None
     ) -> list[Tensor]:
         """Run a compiled program, by itself or as part of an `outer` callable's run."""
         executable: Any = plan.target
         if executable.writes:
             executable.note_writes(tensors)
-        if not (has_autocast or outer or torch.is_grad_enabled()):
+        if not (autocasts or outer or torch.is_grad_enabled()):
             return self.replayer.call(plan, tensors)
         # The casts are part of the pieces already.
-        with torch.no_grad(), core.only_autocast(()) if has_autocast else contextlib.nullcontext():
+        with torch.no_grad(), core.only_autocast(()) if autocasts else contextlib.nullcontext():
             if outer is None:
                 return self.replayer.call(plan, tensors)
             if executable.uncapturable:

@@ -160,13 +160,13 @@ class TraceCache:
 
     def _load(self, label: str, facts: dict[str, str], values: dict[str, Any]) -> Entry | Reason | None:
         """A stored trace that stands for the call, or else why the latest does not."""
-        store, known, reasons = self._shared.codegen.store, paths.Values(held=[], **values), []
-        for path, entry in store.load(label, facts):
+        known, reasons = paths.Values(held=[], **values), []
+
+        def fits(entry: Entry) -> bool:
             reasons.append(why_not(entry, known, self._shared.split_ops))
-            if reasons[-1] is None:
-                store.touch(path)
-                return entry  # type: ignore[no-any-return]
-        return next(iter(reasons), None)
+            return reasons[-1] is None
+
+        return self._shared.codegen.store.find(label, facts, fits) or next(iter(reasons), None)
 
     @_clock.with_deep_stack
     def _trace(

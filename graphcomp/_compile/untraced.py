@@ -1,7 +1,7 @@
 """Graphs without tracing (`compiler=None`): record whatever the Python code launches.
 
-With no graph to read, a call is told apart by its arguments, and by a observe of the module's attributes.
-The first call of each kind runs as it is, to see which split ops it meets and what it writes.
+With no trace to say what the code depends on, calls are told apart by their arguments, and any change to the
+module drops the graphs. The first call of each kind runs eagerly, to show its split ops and its writes.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,40 +11,31 @@ import torch
 from torch import Tensor, nn
 
 from graphcomp import _tree
-from graphcomp._compile.shared_state import NEEDS_GRADIENTS, SharedState
+from graphcomp._compile.shared_state import NEEDS_GRADIENTS, SharedState, needs_gradients
 from graphcomp._guards import describe
 from graphcomp._guards.snapshot import StateGuards
+from graphcomp._options import Options
 from graphcomp._reason import MOVE_IT, Kind, Reason
+from graphcomp._runtime.plan import PlanCache, make_plan, parameters_among
 from graphcomp._runtime.recordable import Input, Recordable
-from graphcomp._runtime.replayer import CallPlan
 from graphcomp._runtime.run import Run
 from graphcomp._torch import core
 from graphcomp._tracing import dims
 from graphcomp._tracing.shapes import Layout, Sizes
+from graphcomp._tracing.template import Template
 
 MAX_KINDS = 256  # of call
-MAX_PLANS = 4096
-
-
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, Tensor)
 
 
 class _UntracedCall(Recordable):
     """Calls that differ only in their tensors' values and token count."""
 
     def __init__(
-        self,
-        function: Callable[..., Any],
-        arguments: _tree.Tree,
-        leaves: list[Any],
-        token_dims: list[int | None],
-        shared: SharedState,
+        self, function: Callable[..., Any], call: Any, token_dims: list[int | None], options: Options
     ) -> None:
-        tensors = list(filter(_is_tensor, leaves))
-        super().__init__(torch.device("cpu"), [])
-        self._function, self._arguments, self._shared = function, arguments, shared
-        self._leaves = [Tensor if _is_tensor(leaf) else leaf for leaf in leaves]
+        super().__init__(torch.device("cpu"))
+        self._function, self._options = function, options
+        self._arguments, tensors = Template.of(call)
         self._layouts, self._dims = list(map(Layout.of, tensors)), token_dims
         self._is_contiguous = all(
             t.is_contiguous() for t, dim in zip(tensors, token_dims, strict=True) if dim is not None
@@ -54,16 +45,12 @@ class _UntracedCall(Recordable):
         self.is_observed = False
 
     def observe(self, tensors: Sequence[Tensor], call: Callable[[], Any], tokens: int, dry: bool) -> Any:
-        with (
-            Run(self.device, tokens, tokens, self.reads, dry=dry) as run,
-            run.untraced(self._shared.options.split_ops, 0),
-        ):
+        run = Run(self.device, tokens, tokens, self.reads, dry=dry)
+        with run, run.untraced(self._options.split_ops, 0):
             result = call()
-        outputs: list[Any] = []
-        self._result = _tree.flatten(result, outputs, _is_tensor)
+        self._result, _ = Template.of(result)
         memory = list(map(core.storage_id, tensors))
         self._written = {index for index, storage in enumerate(memory) if storage in run.written}
-        self._outputs = [Tensor if _is_tensor(leaf) else leaf for leaf in outputs]
         self.set_ops(list(run.ops))
         self.checks, self.uncapturable, self.writes = run.checks, run.obstacle, bool(self._written)
         self.checks |= {op: op.is_current for op in self.ops if op.library}
@@ -71,36 +58,24 @@ class _UntracedCall(Recordable):
         return result
 
     def run(self, tensors: Sequence[Tensor], sizes: Sizes, run: Run | None = None) -> list[Tensor]:
-        given = iter(tensors)
-        args, kwargs = _tree.unflatten(
-            self._arguments, (next(given) if leaf is Tensor else leaf for leaf in self._leaves)
-        )
         if run is None:
             raise _RunAsGiven
-        with run.untraced(
-            self._shared.options.split_ops, next((dim for dim in self._dims if dim is not None), 0)
-        ):
+        args, kwargs = self._arguments.build(tensors)
+        with run.untraced(self._options.split_ops, next((dim for dim in self._dims if dim is not None), 0)):
             result = self._function(*args, **kwargs)
-        outputs: list[Any] = []
-        form = _tree.flatten(result, outputs, _is_tensor)
-        self._latest = form, [Tensor if _is_tensor(leaf) else leaf for leaf in outputs]
-        if form != self._result or any(
-            ours is not theirs and ours != theirs
-            for ours, theirs in zip(self._latest[1], self._outputs, strict=True)
-        ):
+        self._latest, outputs = Template.of(result)
+        if self._latest != self._result:
             run.refuse("it returns Python values that differ from call to call", "Return tensors.")
         if not set(run.ops) <= set(self.ops):
             run.refuse("it meets other split ops from call to call", "Call the same ones each time.")
         self.checks = run.checks | self.checks
-        return list(filter(_is_tensor, outputs))
+        return outputs
 
     def result(self, outputs: list[Tensor]) -> Any:
-        form, leaves = self._latest if self.uncapturable else (self._result, self._outputs)
-        given = iter(outputs)
-        return _tree.unflatten(form, (next(given) if leaf is Tensor else leaf for leaf in leaves))
+        return (self._latest if self.uncapturable else self._result).build(outputs)
 
     def allows(self, sizes: Sizes) -> bool:
-        return self._shared.options.padding == "assume" and self._is_contiguous
+        return self._options.padding == "assume" and self._is_contiguous
 
     def inputs(self, sizes: Sizes) -> list[Input]:
         inputs = []
@@ -132,28 +107,28 @@ class Untraced:
     ) -> None:
         self._function, self._shared, self._is_traced = function, shared, is_traced
         self._kinds: dict[Any, _UntracedCall] = {}
-        self._plans: dict[Any, CallPlan] = {}
+        self._plans = PlanCache()
         self._epoch = shared.epoch
         self._state: StateGuards | None = None
         self._changes = 0  # first calls in a row that changed Python objects
         self._side_effect: Reason | None = None
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], ambient: Any, warm_up: bool = False) -> Any:
-        shared, leaves = self._shared, list[Any]()
+        shared = self._shared
         if self._side_effect:
             shared.counters.fall_back(self._side_effect)
             return None if warm_up else self._function(*args, **kwargs)
-        arguments = _tree.flatten((args, kwargs), leaves, _is_tensor)
+        arguments, leaves = _tree.flatten((args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         if self._state is None or not (
             (shared.options.frozen and self._epoch == shared.epoch) or self._state.holds()
         ):
             # Something has changed, and with no trace there is no telling whether it matters.
             self._state = StateGuards(self._function, self._is_traced)
-            self._kinds, self._plans = {}, {}
+            self._kinds, self._plans = {}, PlanCache()
         self._epoch = shared.epoch
         if torch.is_grad_enabled():
-            if any(tensor.requires_grad for tensor in (*tensors, *self._state.tensors)):
+            if needs_gradients(tensors, self._state.tensors):
                 if shared.options.uses_graphs(self._device(tensors)):
                     shared.counters.fall_back(NEEDS_GRADIENTS)
                 return self._function(*args, **kwargs)
@@ -163,9 +138,9 @@ class Untraced:
         signature = (arguments, ambient, *map(_signature, leaves))
         plan = self._plans.get(signature)
         if plan is not None and not all(check() for check in plan.target.checks.values()):  # type: ignore[attr-defined]
-            self._kinds, self._plans, plan = {}, {}, None
+            self._kinds, self._plans, plan = {}, PlanCache(), None
         if plan is None:
-            kind, tokens = self._kind(args, kwargs, arguments, leaves, ambient)
+            kind, tokens = self._kind(args, kwargs, ambient)
             if kind is None:
                 return None if warm_up else self._function(*args, **kwargs)
             if not kind.is_observed:
@@ -173,10 +148,8 @@ class Untraced:
                 if not warm_up:
                     return result
             shared.check_cuts(kind)
-            if len(self._plans) >= MAX_PLANS:
-                self._plans = {}
-            static = [index for index, tensor in enumerate(tensors) if isinstance(tensor, nn.Parameter)]
-            plan = self._plans[signature] = shared.replayer.plan(kind, (tokens,), static)
+            plan = make_plan(shared.options, kind, (tokens,), parameters_among(tensors))
+            self._plans.add(signature, plan)
         if warm_up:
             return shared.replayer.warm_up(plan, tensors)
         try:
@@ -189,14 +162,10 @@ class Untraced:
         return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
     def _kind(
-        self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        arguments: _tree.Tree,
-        leaves: list[Any],
-        ambient: Any,
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], ambient: Any
     ) -> tuple[_UntracedCall | None, int]:
-        shared, tensors = self._shared, list(filter(_is_tensor, leaves))
+        arguments, leaves = _tree.flatten((args, kwargs))
+        shared, tensors = self._shared, list(filter(_tree.is_tensor, leaves))
         device = self._device(tensors)
         if not shared.options.uses_graphs(device):
             return None, 0
@@ -205,16 +174,14 @@ class Untraced:
             shared.counters.fall_back(Reason(Kind.NO_GRAPHS, cause, "Pass plain tensors."))
             return None, 0
         chosen, _ = dims.choose(self._function, args, kwargs, None, shared.options, {})
-        found = {
-            id(tensor): dim
-            for tensor, dim in (*(d for d in chosen.guessed if d[1] == 0), *next(iter(chosen.named), []))
-        }
+        rows = [*(each for each in chosen.guessed if each[1] == 0), *chosen.token_dims]
+        found = {id(tensor): dim for tensor, dim in rows}
         token_dims = [found.get(id(tensor)) for tensor in tensors]
         if not 0 < chosen.tokens <= shared.options.capture_sizes[-1]:
             return None, 0
 
         def but_for_tokens(leaf: Any) -> Any:
-            if not _is_tensor(leaf) or (dim := found.get(id(leaf))) is None or not leaf.is_contiguous():
+            if (dim := found.get(id(leaf))) is None or not leaf.is_contiguous():
                 return _signature(leaf)
             return dim, leaf.shape[:dim], leaf.shape[dim + 1 :], leaf.dtype, leaf.device
 
@@ -224,7 +191,7 @@ class Untraced:
                 cause = f"this kind of call is new, and it has seen {MAX_KINDS} others"
                 shared.counters.fall_back(Reason(Kind.NO_GRAPHS, cause, "Pass what changes as a tensor."))
                 return None, 0
-            self._kinds[key] = _UntracedCall(self._function, arguments, leaves, token_dims, shared)
+            self._kinds[key] = _UntracedCall(self._function, (args, kwargs), token_dims, shared.options)
             self._kinds[key].device = device
             self._kinds[key].state = self._state.tensors if self._state else []
         return self._kinds[key], chosen.tokens
@@ -232,16 +199,11 @@ class Untraced:
     def _observe(
         self, kind: _UntracedCall, args: tuple[Any, ...], kwargs: dict[str, Any], tokens: int, dry: bool
     ) -> Any:
-        def contents() -> tuple[Any, ...]:
-            leaves: list[Any] = []
-            return _tree.flatten((args, kwargs), leaves, _is_tensor), leaves
-
-        form, leaves = contents()
+        form, leaves = _tree.flatten((args, kwargs))
+        tensors = list(filter(_tree.is_tensor, leaves))
         with torch.random.fork_rng([kind.device] if kind.device.type == "cuda" else [], enabled=dry):
-            result = kind.observe(
-                list(filter(_is_tensor, leaves)), lambda: self._function(*args, **kwargs), tokens, dry
-            )
-        after, changed = contents(), None
+            result = kind.observe(tensors, lambda: self._function(*args, **kwargs), tokens, dry)
+        after, changed = _tree.flatten((args, kwargs)), None
         if self._state and not self._state.holds():
             changed = self._state.change()
         if after[0] != form or any(ours is not theirs for ours, theirs in zip(leaves, after[1], strict=True)):
@@ -249,7 +211,7 @@ class Untraced:
         if changed:
             # Once may be a lazy start, such as a table that is built on first use.
             self._changes += 1
-            self._kinds, self._plans = {}, {}
+            self._kinds, self._plans = {}, PlanCache()
             if self._changes > 1:
                 self._side_effect = Reason(
                     Kind.NO_GRAPHS, f"a replay would not repeat this: {changed}", MOVE_IT

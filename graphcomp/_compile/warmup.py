@@ -89,11 +89,7 @@ def _resized(example: Example, rows: Sequence[dims.Dim], tokens: int) -> Iterato
         inside = () if isinstance(value, torch.Tensor) else dims.tensors_in(value).values()
         return resized.keys().isdisjoint(map(id, inside))
 
-    leaves: list[Any] = []
-    form = _tree.flatten((example.args, example.kwargs, _context.current.get()), leaves, is_leaf)
+    form, leaves = _tree.flatten((example.args, example.kwargs, _context.current.get()), is_leaf)
     args, kwargs, context = _tree.unflatten(form, (resized.get(id(leaf), leaf) for leaf in leaves))
-    token = _context.current.set(context)
-    try:
+    with _context.setting(_context.current, context):
         yield args, kwargs
-    finally:
-        _context.current.reset(token)

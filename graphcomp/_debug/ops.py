@@ -63,13 +63,8 @@ def read_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tupl
     return [(name, t) for name, value in named for t in _tensors(value) if core.storage_id(t) not in written]
 
 
-def _leaves(value: Any) -> tuple[_tree.Tree, list[Any]]:
-    leaves: list[Any] = []
-    return _tree.flatten(value, leaves, lambda item: not isinstance(item, tuple | list | dict)), leaves
-
-
 def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in _leaves(value)[1] if isinstance(leaf, Tensor)]
+    return [leaf for leaf in _tree.flatten(value, _tree.is_op_argument)[1] if isinstance(leaf, Tensor)]
 
 
 def _bytes(tensor: Tensor) -> Tensor:
@@ -82,6 +77,6 @@ def _layouts(value: Any) -> str:
 
 def _promised(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
     try:
-        return _layouts(on_meta(op, *_leaves((args, kwargs))))
+        return _layouts(on_meta(op, *_tree.flatten((args, kwargs), _tree.is_op_argument)))
     except Exception:  # the fake needs more than the meta device; the split stage then checks it
         return None

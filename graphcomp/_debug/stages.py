@@ -251,9 +251,7 @@ class _AgainstPlain(Stepper):
 
 
 def _named(name: str, value: Any) -> Outcome:
-    leaves: list[Any] = []
-    _tree.flatten(value, leaves, lambda item: isinstance(item, Tensor))
-    kept = [leaf for leaf in leaves if isinstance(leaf, Tensor | int | str | None)]
+    kept = [leaf for leaf in _tree.flatten(value)[1] if isinstance(leaf, Tensor | int | str | None)]
     return {f"{name} {index}": leaf for index, leaf in enumerate(kept)}
 
 

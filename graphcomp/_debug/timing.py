@@ -36,7 +36,7 @@ class Stepper(Run):
     def result(self) -> Any:
         match = self._match
         with self._shared.counters.without_warnings(), self:
-            outputs = self._shared.execute(match.plan, match.tensors, bool(match.traced.ambient[0]), self)
+            outputs = self._shared.execute(match.plan, match.tensors, match.traced.ambient[0], self)
         return match.traced.result(match, outputs)
 
 

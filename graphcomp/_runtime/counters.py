@@ -4,12 +4,11 @@ import contextlib
 import logging
 import warnings
 from collections import Counter
-from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from graphcomp import _lines, _observers
+from graphcomp import _context, _lines, _observers
 from graphcomp._codegen.variant import Variant
 from graphcomp._errors import GraphcompError, GraphcompWarning
 from graphcomp._reason import Kind, Reason
@@ -75,13 +74,8 @@ class Counters:
             self._warned.add(reason)
             warnings.warn(f"{self.name}: {reason}", GraphcompWarning, stacklevel=_lines.depth_of_caller())
 
-    @contextlib.contextmanager
-    def without_warnings(self) -> Iterator[None]:
-        token = _quiet.set(True)
-        try:
-            yield
-        finally:
-            _quiet.reset(token)
+    def without_warnings(self) -> contextlib.AbstractContextManager[Any]:
+        return _context.setting(_quiet, True)
 
     def count_variant(self, variant: Variant, was_stored: bool) -> None:
         if variant.failure:

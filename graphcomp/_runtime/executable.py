@@ -27,7 +27,7 @@ class Executable(Recordable):
     """The program's first `given` inputs come with each call. The rest are `state`, which stays put."""
 
     def __init__(self, program: Program, given: int, codegen: CodegenConfig) -> None:
-        super().__init__(program.device, [])
+        super().__init__(program.device)
         self.program, self._given = program, given
         self.names: Sequence[str] = ()  # of the given inputs, if they are known
         self._loader = PieceLoader(program, codegen)

@@ -1,4 +1,4 @@
-"""What the replayer needs to know of a callable, traced or not."""
+"""The interface through which the runtime runs and records a callable, whether or not it was traced."""
 
 import abc
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -15,6 +15,8 @@ from graphcomp._runtime.copy_nodes import CopyNodes
 from graphcomp._runtime.run import Run
 from graphcomp._split_op import Capturable, SplitOp
 from graphcomp._tracing.shapes import Layout, Sizes
+
+Hooks = list[tuple[Capturable, int]]  # to prepare before a graph runs, each with its token count
 
 
 class Input(NamedTuple):
@@ -33,7 +35,7 @@ class Recording:
         list[OutputAlias] | None
     )  # how to make the call's results from the outputs, unless they are the same
     staging: list[Tensor]
-    hooks: list[tuple[Capturable, int]]  # to prepare, each with its token count
+    hooks: Hooks
     nodes: CopyNodes | None  # what they do not copy, the host does
     inward: list[int]  # the call's tensors that they stage: all, or none
     outward: bool  # whether they copy the outputs
@@ -46,7 +48,7 @@ class Recording:
 class Recordable(abc.ABC):
     """A function from tensors to tensors, and the graphs that have been recorded of it."""
 
-    def __init__(self, device: torch.device, ops: Sequence[SplitOp]) -> None:
+    def __init__(self, device: torch.device) -> None:
         self.device = device
         self.unpaddable: Reason | None = None
         self.uncapturable: Reason | None = None
@@ -56,19 +58,16 @@ class Recordable(abc.ABC):
         self.reads = CapturedReads()
         self.graphs: dict[Sizes, dict[Hashable, Recording]] = {}
         self.shapes: set[Sizes] = set()  # that have been given graphs although they are no bucket
-        self.rehearsed: dict[Hashable, list[tuple[Capturable, int]]] = {}
+        self.rehearsed: dict[Hashable, Hooks] = {}
         self.failed: dict[Sizes, Reason] = {}
         self.wasted = 0  # graphs that were dropped before they paid for their capture
-        self.set_ops(ops)
+        self.set_ops(())
 
     def set_ops(self, ops: Sequence[SplitOp]) -> None:
         self.ops = list(dict.fromkeys(ops))
         self.eager_op = next((op for op in self.ops if op.capturable is False), None)
-        self.hooks = list(
-            {
-                id(op.capturable): op.capturable for op in self.ops if not isinstance(op.capturable, bool)
-            }.values()
-        )
+        hooks = (op.capturable for op in self.ops if not isinstance(op.capturable, bool))
+        self.hooks = list({id(each): each for each in hooks}.values())
 
     def drop_graphs(self) -> None:
         self.graphs, self.shapes = {}, set()
@@ -88,13 +87,13 @@ class Recordable(abc.ABC):
     @abc.abstractmethod
     def output_dims(self, outputs: Sequence[Tensor], run: Run) -> Sequence[int | None]: ...
 
+    @abc.abstractmethod
     def shared_writes(self, tensors: Sequence[Tensor]) -> list[list[int]]:
         """Groups of inputs that share memory, where one of the group is written."""
-        return []
 
+    @abc.abstractmethod
     def allows(self, sizes: Sizes) -> bool:
-        """Whether it may run at these sizes, which no caller gave."""
-        return True
+        """Whether it may be padded to these sizes."""
 
     def why_untied(self, sizes: Sizes, bucket: int) -> Reason | None:
         """The reason, if `bucket` is refused only because another size would have to grow with the tokens."""

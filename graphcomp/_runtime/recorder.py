@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,33 +22,6 @@ from graphcomp._runtime import copy_nodes
 from graphcomp._runtime.copy_nodes import CopyNodes
 from graphcomp._runtime.eager_call import EagerCall, OpSite
 from graphcomp._torch import core
-
-
-class Recorder(Protocol):
-    executes: bool  # whether recording a call also runs it
-    nodes: CopyNodes | None
-
-    @property
-    def pool(self) -> "GraphPool | None": ...
-
-    def recording(self) -> contextlib.AbstractContextManager[None]: ...
-
-    def launch(
-        self, function: Callable[[list[Any]], Any], args: list[Any], run: Callable[[list[Any]], Any]
-    ) -> Any:
-        """Record `function(args)`. `run` stands for it in this run."""
-
-    def eager(self, site: OpSite, leaves: list[Any], run: Callable[[], list[Tensor]]) -> list[Tensor]:
-        """Note a split op that is to run between graphs."""
-
-    def copy_in_graph(
-        self, tensors: Sequence[Tensor], dims: Sequence[int | None], padded: int, *, is_inward: bool
-    ) -> bool:
-        """Record a copy node into, or out of, each tensor. False if the caller must copy them itself."""
-
-    def finish(self, outputs: Sequence[Tensor]) -> tuple[list[Callable[[int], Any]], list[Tensor]]:
-        """The steps of a replay, which take its real token count, and where they leave the outputs."""
-
 
 _idle_streams: dict[torch.device, list[torch.cuda.Stream]] = {}
 _capturing = threading.Lock()  # torch's random state follows one capture at a time
@@ -113,7 +86,7 @@ class GraphPool:
 
 
 class CudaRecorder:
-    executes = False
+    executes = False  # whether recording a call also runs it
 
     def __init__(self, pool: GraphPool, staging: Sequence[Tensor]) -> None:
         self.nodes = None if pool.table is None else CopyNodes(pool.table)
@@ -138,10 +111,12 @@ class CudaRecorder:
     def launch(
         self, function: Callable[[list[Any]], Any], args: list[Any], run: Callable[[list[Any]], Any]
     ) -> Any:
+        """Record `function(args)`. `run` stands for it in this run."""
         self._is_idle = False
         return run(args)
 
     def eager(self, site: OpSite, leaves: list[Any], run: Callable[[], list[Tensor]]) -> list[Tensor]:
+        """End the graph before a split op that is not captured, and begin the next after it."""
         outputs = [layout.empty() for layout in site.results]
         self._end()
         self._steps.append(_EagerStep(EagerCall(site), self._unowned(leaves), self._unowned(outputs)).replay)
@@ -149,8 +124,9 @@ class CudaRecorder:
         return outputs
 
     def copy_in_graph(
-        self, tensors: Sequence[Tensor], dims: Sequence[int | None], padded: int, *, is_inward: bool
+        self, tensors: Sequence[Tensor], dims: Sequence[int | None], padded: int, is_inward: bool
     ) -> bool:
+        """Record a copy into, or out of, each tensor. False if the caller must copy them itself."""
         pairs, graph = list(zip(tensors, dims, strict=True)), self._graph
         if not (graph and self.nodes and self.nodes.add(pairs, padded, graph.executable, is_inward)):
             return False
@@ -158,6 +134,7 @@ class CudaRecorder:
         return True
 
     def finish(self, outputs: Sequence[Tensor]) -> tuple[list[Callable[[int], Any]], list[Tensor]]:
+        """The steps of a replay, which take its real token count, and where they leave the outputs."""
         return self._steps, self._unowned(outputs)
 
     def _begin(self) -> None:

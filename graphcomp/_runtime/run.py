@@ -21,10 +21,13 @@ from graphcomp._errors import CaptureError
 from graphcomp._reason import Kind, Place, Reason
 from graphcomp._runtime.captured_reads import CapturedReads, TrackedContext
 from graphcomp._runtime.eager_call import EagerCall, OpSite, checked_results
-from graphcomp._runtime.recorder import Recorder
+from graphcomp._runtime.recorder import CudaRecorder
+from graphcomp._runtime.tape import TapeRecorder
 from graphcomp._split_op import SplitOp
 from graphcomp._torch import core
 from graphcomp._tracing.shapes import Layout
+
+Recorder = CudaRecorder | TapeRecorder
 
 
 class _Active(threading.local):
@@ -43,7 +46,6 @@ class Run:
         tokens: int,
         padded: int,
         reads: CapturedReads,
-        *,
         captures_ops: bool = False,
         recorder: Recorder | None = None,
         dry: bool = False,
@@ -175,23 +177,20 @@ class Run:
     @contextlib.contextmanager
     def _inside_op(self, context: Any) -> Iterator[None]:
         """Inside a split op, whose own calls of compiled code are none of this run's business."""
-        token, active.run = _context.current.set(context), None
+        active.run = None
         try:
-            yield
+            with _context.setting(_context.current, context):
+                yield
         finally:
             active.run = self
-            _context.current.reset(token)
 
     @contextlib.contextmanager
     def untraced(self, split_ops: Collection[str], token_dim: int) -> Iterator[None]:
         """Follow code that was never traced, op by op."""
         self._untraced = (split_ops, token_dim)
-        token = _context.current.set(self._track(()))
-        try:
-            with _HostReads(self), core.DispatchMode(self._untraced_op):
-                yield
-        finally:
-            _context.current.reset(token)
+        tracking = _context.setting(_context.current, self._track(()))
+        with tracking, _HostReads(self), core.DispatchMode(self._untraced_op):
+            yield
 
     @contextlib.contextmanager
     def traced(self) -> Iterator[None]:
@@ -199,21 +198,13 @@ class Run:
         with core.without_dispatch_modes(), core.without_function_mode(_HostReads):
             yield
 
-    @contextlib.contextmanager
-    def unobserved(self) -> Iterator[None]:
+    def unobserved(self) -> contextlib.AbstractContextManager[Any]:
         """Making a trace looks through the whole context, of which a graph bakes in only what is used."""
         context = _context.current.get()
-        token = _context.current.set(self._context if context in self._tracked else context)
-        try:
-            yield
-        finally:
-            _context.current.reset(token)
+        return _context.setting(_context.current, self._context if context in self._tracked else context)
 
     def _untraced_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        leaves: list[Any] = []
-        arguments = _tree.flatten(
-            (args, kwargs), leaves, lambda value: not isinstance(value, tuple | list | dict)
-        )
+        arguments, leaves = _tree.flatten((args, kwargs), _tree.is_op_argument)
         if core.op_name(op) in _split_op.registered or core.op_name(op) in self._untraced[0]:
             return self._untraced_split(op, arguments, leaves)
         for tensor in core.written_arguments(op, args, kwargs):
@@ -235,10 +226,7 @@ class Run:
         args, kwargs = _tree.unflatten(arguments, iter(leaves))
         self._touch(leaves)
         written = list(map(id, core.written_arguments(op, args, kwargs)))
-        promised: list[Any] = []
-        form = _tree.flatten(
-            on_meta(op, arguments, leaves), promised, lambda value: isinstance(value, Tensor)
-        )
+        form, promised = _tree.flatten(on_meta(op, arguments, leaves))
         results = [Layout.of(item)._replace(device=self.device) for item in promised if item is not None]
         dims = {i: self.token_dim(leaf.shape) for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
         split_op = _split_op.find(op)

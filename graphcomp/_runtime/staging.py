@@ -1,21 +1,14 @@
-"""Fixed buffers for a call's tensors. A graph reads these, wherever the caller's tensors happen to be."""
+"""Copy a call's inputs into fixed buffers, and pad them, since a graph always reads the same addresses."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from graphcomp._runtime.eager_call import real_rows
+from graphcomp._runtime.plan import CallPlan
 from graphcomp._torch import core
 from graphcomp._tracing.shapes import Layout
-
-
-class Staged(NamedTuple):
-    index: int  # type: ignore[assignment]  # among the call's tensors
-    layout: Layout  # at the padded size
-    dim: int | None
-    is_written: bool
 
 
 class Staging:
@@ -25,18 +18,16 @@ class Staging:
         self._memory: dict[tuple[int, torch.device], Tensor] = {}
         self._rows: dict[tuple[int, int, torch.device], Tensor] = {}
 
-    def buffers(self, staged: Sequence[Staged]) -> list[Tensor]:
-        return [self._buffer(position, item.layout) for position, item in enumerate(staged)]
+    def stage(self, plan: CallPlan, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """The filled buffers, and the call's tensors with the buffers in their places."""
+        buffers = [self._buffer(position, item.layout) for position, item in enumerate(plan.staged)]
+        self.fill(buffers, plan, tensors)
+        replaced = {item.index: buffer for item, buffer in zip(plan.staged, buffers, strict=True)}
+        return buffers, [replaced.get(index, tensor) for index, tensor in enumerate(tensors)]
 
-    def fill(
-        self,
-        buffers: list[Tensor],
-        staged: Sequence[Staged],
-        tensors: Sequence[Tensor],
-        tokens: int,
-        padded: int,
-    ) -> None:
+    def fill(self, buffers: list[Tensor], plan: CallPlan, tensors: Sequence[Tensor]) -> None:
         """Pad with copies of the last row. Unlike zeros or old rows, those are valid wherever it is."""
+        staged, tokens, padded = plan.staged, plan.sizes[0], plan.padded[0]
         if tokens == padded and len(buffers) > 1:
             core.copy_all(buffers, [tensors[item.index] for item in staged])
             return
@@ -46,18 +37,6 @@ class Staging:
                 buffer.copy_(tensor)
             else:
                 torch.index_select(tensor, dim, self._source_rows(tokens, padded, tensor), out=buffer)
-
-    def write_back(
-        self,
-        buffers: Sequence[Tensor],
-        staged: Sequence[Staged],
-        tensors: Sequence[Tensor],
-        tokens: int,
-        padded: int,
-    ) -> None:
-        for buffer, (index, _, dim, is_written) in zip(buffers, staged, strict=True):
-            if is_written:
-                tensors[index].copy_(real_rows(buffer, dim, tokens, padded))
 
     def _buffer(self, position: int, layout: Layout) -> Tensor:
         size, key = layout.span * layout.dtype.itemsize, (position, layout.device)
@@ -72,7 +51,13 @@ class Staging:
     def _source_rows(self, tokens: int, padded: int, like: Tensor) -> Tensor:
         key = (tokens, padded, like.device)
         if (rows := self._rows.get(key)) is None:
-            rows = self._rows[key] = torch.arange(padded, dtype=torch.int32, device=like.device).clamp(
-                max=tokens - 1
-            )
+            rows = torch.arange(padded, dtype=torch.int32, device=like.device).clamp(max=tokens - 1)
+            self._rows[key] = rows
         return rows
+
+
+def write_back(buffers: Sequence[Tensor], plan: CallPlan, tensors: Sequence[Tensor]) -> None:
+    """Give the caller's tensors what the call wrote to their copies."""
+    for buffer, (index, _, dim, is_written) in zip(buffers, plan.staged, strict=True):
+        if is_written:
+            tensors[index].copy_(real_rows(buffer, dim, plan.sizes[0], plan.padded[0]))

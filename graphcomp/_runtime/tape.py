@@ -48,9 +48,7 @@ class TapeRecorder:
 
         return self._note(replay, leaves, run)
 
-    def copy_in_graph(
-        self, tensors: Sequence[Tensor], dims: Sequence[int | None], padded: int, *, is_inward: bool
-    ) -> bool:
+    def copy_in_graph(self, *_: Any) -> bool:
         return False
 
     def finish(self, outputs: Sequence[Tensor]) -> tuple[list[Callable[[int], Any]], list[Tensor]]:
@@ -96,8 +94,5 @@ class TapeRecorder:
 
 
 def _tensors(results: Any) -> list[Tensor]:
-    return [
-        item
-        for item in (results if isinstance(results, tuple | list) else [results])
-        if isinstance(item, Tensor)
-    ]
+    items = results if isinstance(results, tuple | list) else [results]
+    return [item for item in items if isinstance(item, Tensor)]

@@ -201,10 +201,7 @@ class _Builder:
 
 
 def _op_call(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpCall:
-    leaves: list[Any] = []
-    arguments = _tree.flatten(
-        (args, kwargs), leaves, lambda value: not isinstance(value, tuple | list | dict)
-    )
+    arguments, leaves = _tree.flatten((args, kwargs), _tree.is_op_argument)
     return OpCall(str(op), arguments, tuple(leaves))
 
 

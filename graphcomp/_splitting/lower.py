@@ -88,7 +88,7 @@ def make_piece(lowered: Lowered, graph: Graph, settled: tuple[int, ...], is_firs
     results, views = outputs, None
     if compilable and launches:
         try:
-            results, views = take_out(module.graph, outputs, effects.value_of, expr)
+            results, views = take_out(module.graph, outputs, expr)
         except OddView:
             compilable = False
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
-from graphcomp._splitting.effects import tensors_of
+from graphcomp._splitting.effects import tensors_of, value_of
 from graphcomp._torch import core
 from graphcomp._tracing.shapes import Size, Spec, evaluate
 
@@ -25,12 +25,12 @@ class OddView(Exception):
 
 
 def take_out(
-    graph: fx.Graph, outputs: list[fx.Node], value_of: Callable[[fx.Node], Any], expr: Callable[[Any], Size]
+    graph: fx.Graph, outputs: list[fx.Node], expr: Callable[[Any], Size]
 ) -> tuple[list[fx.Node], tuple[OutputView, ...] | None]:
     """Results that share no memory, and how to get the outputs from them, unless they are the outputs."""
     tensors = [node for node in graph.nodes if isinstance(value_of(node), Tensor)]
     owners = {_memory(value_of(node)): node for node in reversed(tensors)}
-    bases = [_viewed_input(node, value_of) or owners[_memory(value_of(node))] for node in outputs]
+    bases = [_viewed_input(node) or owners[_memory(value_of(node))] for node in outputs]
     bases = [
         base if base.op == "placeholder" or bases.count(base) > 1 else node
         for node, base in zip(outputs, bases, strict=True)
@@ -74,7 +74,7 @@ def put_back(
     return outputs
 
 
-def _viewed_input(view: fx.Node, value_of: Callable[[fx.Node], Any]) -> fx.Node | None:
+def _viewed_input(view: fx.Node) -> fx.Node | None:
     """Inputs that share memory now may lie elsewhere in the next call, so only the ops can tell."""
     memory, found, pending = _memory(value_of(view)), set(), [view]
     while pending:

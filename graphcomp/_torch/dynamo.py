@@ -8,7 +8,6 @@ import functools
 import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +17,7 @@ from torch import Tensor, fx
 from torch._dynamo import convert_frame, exc, symbolic_convert, utils, variables
 from torch._dynamo.comptime import comptime
 
-from graphcomp import _observers
+from graphcomp import _context, _observers
 from graphcomp._torch import fstrings, patches, reads, stores
 from graphcomp._torch.patch_helpers import break_graph
 from graphcomp._torch.patches import When
@@ -83,22 +82,13 @@ def _inspect(context: Any) -> None:
 
 def capture(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Captured:
     """Trace one call, running none of it."""
-    with _set(fstrings.deferred_sizes, []) as deferred:
+    with _context.setting(fstrings.deferred_sizes, []) as deferred:
         try:
             return _capture(function, args, kwargs, When.WHOLE | When.DEFERRING_SIZES)
         except Unsupported:
             if not deferred:
                 raise
     return _capture(function, args, kwargs, When.WHOLE)  # the code may need the string of a size
-
-
-@contextlib.contextmanager
-def _set(variable: ContextVar[Any], value: Any) -> Iterator[Any]:
-    token = variable.set(value)
-    try:
-        yield value
-    finally:
-        variable.reset(token)
 
 
 def _capture(
@@ -115,7 +105,7 @@ def _capture(
             torch._dynamo.config.patch(patches.WHOLE_SETTINGS),
             utils.get_metrics_context(),
             utils.dynamo_timed("graphcomp"),
-            _set(stores.current, stored),
+            _context.setting(stores.current, stored),
             patches.checked(when).applied(),
         ):
             result = convert_frame.fullgraph_capture(entry, (function, args, kwargs))

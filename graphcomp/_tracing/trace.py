@@ -11,7 +11,7 @@ from torch import fx
 from graphcomp._guards.guards import Guard
 from graphcomp._guards.paths import Path
 from graphcomp._tracing.shapes import Spec
-from graphcomp._tree import Tree
+from graphcomp._tracing.template import Template
 
 
 @dataclass(frozen=True)
@@ -35,13 +35,6 @@ class Origin(NamedTuple):
     dim: int
 
 
-class Leaf(NamedTuple):
-    """One value in the result."""
-
-    kind: str  # "output" of the graph, "size" expression, "path" to an older object, or "constant"
-    value: Any
-
-
 @dataclass(frozen=True)
 class Trace:
     call_guards: list[Guard]  # on the arguments and the forward context
@@ -49,6 +42,6 @@ class Trace:
     call_tensors: list[Path]  # the graph's inputs are these, then the next
     state_tensors: list[Path]
     origins: list[Origin | None]  # by size; None for the token count of a call that has none
-    result: Tree
-    leaves: list[Leaf]
+    result: Template
+    passed: list[Path]  # to the template's inputs: objects that the result holds, and the call did not make
     held: list[Any]  # objects that only this process knows

@@ -14,7 +14,8 @@ from graphcomp._guards import blind_spots, describe, guards, paths
 from graphcomp._torch import core, dynamo, patches, reads, symbolic
 from graphcomp._tracing.dims import Dims
 from graphcomp._tracing.shapes import Spec, evaluate
-from graphcomp._tracing.trace import Graph, Leaf, Origin, Trace
+from graphcomp._tracing.template import Leaf, Template
+from graphcomp._tracing.trace import Graph, Origin, Trace
 
 _RETURNABLE = "Return tensors, numbers and containers."
 _SIZE_MARKER = 0x5A17_0000_0000_0000  # a `torch.Size` takes only integers, and does not keep their identity
@@ -99,7 +100,7 @@ def _trace(
         ]
         places = {path: index for index, path in enumerate(inputs)}
         given = {node: places[path] for node, path in placeholders.items()}
-        outputs, result, leaves = _result(captured, module, given, tensors, symbols, values)
+        outputs, result, passed = _result(captured, module, given, tensors, symbols, values)
         conditions = tuple(_squeezed_sizes(module, symbols))
     except LookupError as error:
         raise TraceError(f"a size cannot be followed: {error}") from None
@@ -111,7 +112,7 @@ def _trace(
         state_tensors=inputs[per_call:],
         origins=origins,
         result=result,
-        leaves=leaves,
+        passed=passed,
         held=sources.held,
     )
     return trace, Graph(module, given, specs, outputs, symbols, captured.fake_mode, conditions)
@@ -189,7 +190,7 @@ def _result(
     tensors: list[Tensor],
     symbols: Any,
     values: paths.Values,
-) -> tuple[list[fx.Node], _tree.Tree, list[Leaf]]:
+) -> tuple[list[fx.Node], Template, list[paths.Path]]:
     """Let Dynamo's bytecode build the result around markers, and see where they end up."""
     older = {id(value): path for path, value in reversed(values.known.items()) if len(path) > 1}
     inputs = {id(node.meta["example_value"]): tensors[index] for node, index in given.items()}
@@ -203,9 +204,9 @@ def _result(
         )
         markers.append(inputs.get(id(example), marker))
         if not isinstance(example, Tensor):
-            meanings[id(markers[-1])] = Leaf("size", symbols.expr(example))
+            meanings[id(markers[-1])] = ("size", symbols.expr(example))
         elif id(example) not in inputs:
-            meanings[id(markers[-1])] = Leaf("output", len(outputs))
+            meanings[id(markers[-1])] = ("output", len(outputs))
             outputs.append(node)  # type: ignore[arg-type]
 
     result, found = _rebuilt(captured, markers, older)
@@ -214,31 +215,31 @@ def _result(
     if moved != result:
         raise TraceError("a size is a key in its result", "Return it as a value.")
 
-    leaves = []
+    leaves: list[Leaf] = []
+    passed: list[paths.Path] = []
     for value, other in zip(found, again, strict=True):
         if type(value) is int and 0 <= value - _SIZE_MARKER < len(markers):
             value = markers[value - _SIZE_MARKER]
         if id(value) in meanings:
             leaves.append(meanings[id(value)])
         elif describe.is_constant(value) and repr(value) == repr(other):
-            leaves.append(Leaf("constant", value))
+            leaves.append(("constant", value))
         elif id(value) in older:
-            leaves.append(Leaf("path", older[id(value)]))
+            leaves.append(("input", len(passed)))
+            passed.append(older[id(value)])
         else:
             raise TraceError(f"it returns a {describe.kind(value)}", _RETURNABLE)
-    return outputs, result, leaves
+    return outputs, Template(result, leaves), passed
 
 
 def _rebuilt(
     captured: dynamo.Captured, markers: list[Any], older: dict[int, paths.Path]
 ) -> tuple[_tree.Tree, list[Any]]:
-    found: list[Any] = []
     try:
         built = captured.rerun(lambda *_: markers)
     except (TypeError, RuntimeError) as error:  # such as a float or a bool made of a size
         raise TraceError(f"its result cannot be rebuilt ({error})", _RETURNABLE) from None
-    form = _tree.flatten(built, found, lambda value: id(value) in older and not isinstance(value, tuple))
-    return form, found
+    return _tree.flatten(built, lambda value: id(value) in older and not isinstance(value, tuple))
 
 
 def _squeezed_sizes(module: fx.GraphModule, symbols: Any) -> Iterator[str]:
