@@ -1,4 +1,4 @@
-"""The slow phases of starting up, and where this process's time has gone."""
+"""Time the phases of a cold start, and keep Python's collector and frame stack from slowing them down."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""Batch state that travels beside the graph, so that it is no argument of any compiled piece."""
+"""The forward context: per-batch state that split ops read, so that it is no argument of compiled code."""
 
 import threading
 from collections.abc import Iterator

@@ -1,6 +1,6 @@
-"""How the debugger follows the compiler, which lies below it and cannot import it.
+"""Callbacks through which the debugger follows the compiler, which cannot import it.
 
-Only slow paths tell observers anything, so a call that replays pays nothing for them.
+Only slow paths call them, so a replay pays nothing.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""Ops that the compiler does not look into. The graph is cut at each."""
+"""Split ops: custom ops, such as attention, that the compiler cuts the graph at and never looks into."""
 
 import functools
 import re
@@ -50,7 +50,7 @@ class SplitOp:
 
 
 registered: dict[str, SplitOp] = {}
-replacements = 0  # which even a frozen callable looks at
+replacements = 0  # how often an op was registered again; even a frozen callable checks this
 
 
 def find(op: Any) -> SplitOp:

@@ -1,4 +1,4 @@
-"""Take nested containers apart into leaves, and put them together again."""
+"""Flatten nested containers into leaves and rebuild them, like torch's pytree, but for plain objects too."""
 
 import dataclasses
 import functools

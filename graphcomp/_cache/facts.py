@@ -1,4 +1,7 @@
-"""What, outside a model, decides the code that is made for it. None of it is a path or a weight."""
+"""The parts of a cache key that lie outside the model: versions, hardware and the user's passes.
+
+None is a file's path or a weight's value, so a moved or fine-tuned model still hits.
+"""
 
 import functools
 import hashlib

@@ -1,7 +1,7 @@
 """A folder of checksummed entries that many processes can share.
 
-An entry is filed under a label and a set of facts, which hold all that decides its content. Nothing that
-goes wrong here fails a call: a damaged entry is a miss, and an unusable folder costs one warning.
+An entry's key is a label and its facts: named strings that decide its content. Nothing that goes wrong here
+fails a call: a damaged entry is a miss, and an unusable folder costs one warning.
 """
 
 import contextlib
@@ -107,9 +107,9 @@ class Store:
         """How these facts differ from those of the nearest entry with this label."""
         differences = [
             [
-                f"{name} was {old.get(name)}, and is now {new}"
-                for name, new in facts.items()
-                if old.get(name) != new
+                f"{key} was {old.get(key)}, and is now {new}"
+                for key, new in facts.items()
+                if old.get(key) != new
             ]
             for old in self._facts_under(label)
         ]

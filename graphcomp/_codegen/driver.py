@@ -25,15 +25,14 @@ _CAPTURE_MODE_RELAXED = 2
 _INVALID_CONTEXT = 201
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
-_CONFIG = struct.Struct(
-    "7IPPI0P"
-)  # CUlaunchConfig: grid, block, shared bytes, stream, attributes, their count
+# CUlaunchConfig: grid, block, shared bytes, stream, attributes, their count
+_CONFIG = struct.Struct("7IPPI0P")
 _NODE_SIZE, _NODE_ARGUMENTS = 72, 40  # CUDA_KERNEL_NODE_PARAMS_v2, and where `kernelParams` lies in it
 _DEPENDENT = ctypes.create_string_buffer(struct.pack("i4xi60x", _PROGRAMMATIC_STREAM_SERIALIZATION, 1))
 
 _FORMATS = {"i1": "?", "u1": "?", "i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f", "fp64": "d"}
 _SCRATCH = ("P", "P")  # Triton gives every kernel two more pointers
-_TILES = ("128s", "i", "i", "q", "q")  # a matrix for the copy engine: its CUtensorMap, shape and strides
+_TILES = ("128s", "i", "i", "q", "q")  # a matrix for the TMA unit: its CUtensorMap, shape and strides
 _L2_PROMOTION_128B = 2
 _TENSOR_MAP_TYPES = {8: 10, 9: 8, 10: 9}  # where Triton's numbers for element types differ from the driver's
 
@@ -47,7 +46,7 @@ class Binary:
     formats: tuple[str, ...]  # of its arguments, for `struct`
     warps: int
     shared: int
-    tilings: tuple[dict[str, Any], ...]  # how the copy engine is to read each matrix described to it
+    tilings: tuple[dict[str, Any], ...]  # how the TMA unit is to read each matrix described to it
 
     @classmethod
     def compile(
@@ -82,7 +81,7 @@ def _formats(kind: str | tuple[Any, ...]) -> tuple[str, ...]:
 
 
 def tiles_of(address: int, shape: list[int], strides: list[int], tiling: dict[str, Any]) -> list[Any]:
-    """The values that stand for a matrix which the copy engine reads in tiles."""
+    """The values that stand for a matrix which the TMA unit reads in tiles."""
     space = ctypes.create_string_buffer(128 + 64)
     tensor_map = (ctypes.addressof(space) + 63) // 64 * 64
     result = _cuda().cuTensorMapEncodeTiled(
@@ -99,7 +98,7 @@ def tiles_of(address: int, shape: list[int], strides: list[int], tiling: dict[st
         _L2_PROMOTION_128B,
         0,
     )
-    _check(result, "Describing a tensor to the copy engine")
+    _check(result, "Describing a tensor to the TMA unit")
     return [ctypes.string_at(tensor_map, 128), *shape, *strides]
 
 

@@ -1,4 +1,4 @@
-"""The one door through which Triton kernels are launched.
+"""Launch a Triton kernel. Every kernel of ours goes through `launch`.
 
 A kernel that takes the constant `PDL=True` is a dependent launch: it may start while earlier kernels
 still run. Before `gdc_wait` it writes nothing, and reads only what no kernel in flight can write.

@@ -23,6 +23,8 @@ ALIGNMENT = 16  # bytes; GPU kernels from Inductor assume it of their inputs
 
 @dataclass(frozen=True)
 class CodegenConfig:
+    """How one callable's pieces are compiled, and where they are stored."""
+
     options: Options
     fusion: FusionPass
     store: Store
@@ -31,21 +33,16 @@ class CodegenConfig:
     @functools.cached_property
     def facts(self) -> dict[str, str]:
         passes = digest(*map(facts.fingerprint, self.options.passes)) if self.options.passes else "none"
-        settings = {
-            "compiler": str(self.options.compiler),
-            "fusion": str(self.options.fusion),
-            "passes": passes,
-        }
-        return facts.software() | settings
+        settings = {"compiler": str(self.options.compiler), "fusion": str(self.options.fusion)}
+        return facts.software() | settings | {"passes": passes}
 
 
 class PieceLoader:
     def __init__(self, program: Program, codegen: CodegenConfig) -> None:
         self._program, self._codegen = program, codegen
         self._known: list[list[tuple[str, Function]]] = [[] for _ in program.pieces]
-        self._fusion = (
-            codegen.fusion if codegen.options.fusion and codegen.fusion.applies(program.device) else None
-        )
+        fuses = codegen.options.fusion and codegen.fusion.applies(program.device)
+        self._fusion = codegen.fusion if fuses else None
         self._facts = codegen.facts | facts.hardware(program.device) | {"fused": str(bool(self._fusion))}
         for index, piece in enumerate(program.pieces):
             if not piece.launches:
@@ -127,9 +124,8 @@ def _aligning(function: Function, piece: Piece) -> Function:
 
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:
     """A copy in new memory, with the same strides even if they leave gaps or repeat."""
-    return (
-        tensor.as_strided((Layout.of(tensor).span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
-    )
+    memory = tensor.as_strided((Layout.of(tensor).span,), (1,))
+    return memory.clone().as_strided(tensor.shape, tensor.stride())
 
 
 def _with_views(function: Function, piece: Piece) -> Function:

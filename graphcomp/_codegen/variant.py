@@ -18,7 +18,7 @@ from graphcomp._tracing.shapes import Sizes
 
 
 class FusionPass(Protocol):
-    """Our own graph passes. They live above the compiler, beside their kernels."""
+    """What the compiler needs of the fusion pass, which lives in `custom_ops` and cannot be imported here."""
 
     def applies(self, device: torch.device) -> bool: ...
 
@@ -26,7 +26,7 @@ class FusionPass(Protocol):
         """A condition, true at `sizes`, under which nothing would fuse. It spares lowering the piece."""
 
     def rewrite(self, module: fx.GraphModule, piece: Piece, symbols: Any, sizes: Sizes) -> Counter[str]:
-        """Change `module` in place, and count the fusions by name. `symbols.decide` draws the regimes."""
+        """Fuse `module` in place, and count the fusions by name. Choose by size with `symbols.decide`."""
 
 
 @dataclass(frozen=True)

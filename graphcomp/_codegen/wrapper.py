@@ -1,7 +1,7 @@
-"""Turn the source that Inductor writes into code that stands alone.
+"""Rewrite the source that Inductor generates so that it runs without importing Inductor.
 
-Its kernels are built side by side and take the place of their sources. Then whatever the code no longer
-names is dropped, which as a rule is every import of Inductor. What cannot be replaced stays, and still works.
+Its kernels are built in parallel, and the binaries replace their sources. Then unused statements are
+dropped, as a rule every import of Inductor among them. What cannot be replaced stays, and still works.
 """
 
 import ast

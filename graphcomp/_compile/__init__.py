@@ -1,1 +1,1 @@
-"""`compile`: ties tracing, the compiler and the runtime together, and chooses a path for each call."""
+"""The entry points, `compile` and the `torch.compile` backend, which pick a path for each call."""

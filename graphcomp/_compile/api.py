@@ -69,10 +69,14 @@ def warmup(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = 
 
     Split ops do not run, and buffers, arguments and the random state are left as they were.
     """
-    if isinstance(args, torch.Tensor) or not isinstance(args, Sequence):
-        raise GraphcompError(f"args must be a tuple of arguments, such as (x,), got a {type(args).__name__}.")
+    check_arguments(args)
     compiled = _compiled(target)
     compiled(tuple(args), dict(kwargs or {}), compiled.warm_up)
+
+
+def check_arguments(args: object) -> None:
+    if isinstance(args, torch.Tensor | str) or not isinstance(args, Sequence):
+        raise GraphcompError(f"args must be a tuple of arguments, such as (x,), got a {type(args).__name__}.")
 
 
 def compile_for(target: Any, args: Sequence[Any], tokens: int) -> None:
@@ -101,11 +105,9 @@ def stats(target: Any) -> Stats:
 
 
 def _total(values: list[Any]) -> Any:
-    return (
-        dict(sum(map(Counter, values), Counter()))
-        if isinstance(values[0], dict)
-        else sum(values[1:], values[0])
-    )
+    if isinstance(values[0], dict):
+        return dict(sum(map(Counter, values), Counter()))
+    return sum(values[1:], values[0])
 
 
 def check_again(target: Any) -> None:
@@ -148,7 +150,7 @@ class _State:
         return _State, (dict(self.options),)
 
     def __call__(self) -> None:
-        """Being callable keeps the walkers of containers out."""
+        """Never called. Code that walks containers skips callables, so it stays out of compiled state."""
 
 
 def _state(module: nn.Module) -> _State:
@@ -160,7 +162,7 @@ def _state(module: nn.Module) -> _State:
 
 
 def _ready(module: nn.Module, key: str) -> Compiled | None:
-    """The short way, for every call but the first."""
+    """The module's `Compiled`, if it has one yet. This is the fast path of every call but the first."""
     state = module.__dict__.get(STATE)
     return state.compiled.get(key) if state is not None and state.owner == id(module) else None
 

@@ -1,6 +1,6 @@
-"""The path on which Dynamo owns tracing and guards, and hands us one graph at a time.
+"""The `torch.compile` backend: Dynamo traces and guards, and hands us one graph at a time.
 
-It serves `torch.compile(backend="graphcomp")`, and code with graph breaks under `graphcomp.compile`.
+`graphcomp.compile` takes this path too, for code that has graph breaks.
 """
 
 import dataclasses
@@ -101,6 +101,8 @@ def _observed(module: fx.GraphModule, inputs: Sequence[Any], split_ops: Sequence
 
 
 class DynamoGraph:
+    """One graph from Dynamo, built into a program. Each model that runs it gets its own CUDA graphs."""
+
     def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], split_ops: Sequence[str]) -> None:
         self._module = module
         self._executables = weakref.WeakKeyDictionary[SharedState, tuple[Executable, PlanCache]]()

@@ -1,4 +1,4 @@
-"""One trace in use: tell whether it stands for a call, and build that call's result."""
+"""A trace bound to a module's tensors: check its guards against a call, and build that call's result."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -41,15 +41,14 @@ class Match:
 
 
 def describe_ops(program: Program, split_ops: set[str]) -> list[str]:
-    """The schema of each foreign op, and what its fake gives. Compiled code was made to fit both."""
+    """The schema of each custom op, and what its fake returns. Compiled code is valid only for these."""
     descriptions = []
     for call, examples in program.foreign:
         try:
             op = core.find_op(call.op)
             result = describe.describe(on_meta(op, call.arguments, examples))
-            descriptions.append(
-                f"{core.schema(op)}, giving {result}{', split' * (core.op_name(op) in split_ops)}"
-            )
+            is_split = core.op_name(op) in split_ops
+            descriptions.append(f"{core.schema(op)}, giving {result}{', split' * is_split}")
         except Exception:  # it is not registered, or its fake needs more than the meta device
             descriptions.append(f"{call.op}{UNCHECKED}")
     return descriptions
@@ -154,7 +153,7 @@ class BoundTrace:
             return outputs[0]
         return self._trace.result.build(outputs, match.passed, match.plan.sizes)
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         """Drop the module's tensors until the next call, so that those that were replaced can be freed."""
         self._quick_check, self.executable.state = None, []
 
@@ -162,17 +161,15 @@ class BoundTrace:
         """Check the guards in full, and take the tensors that they lead to."""
         values = paths.Values(function=self._function, held=self._trace.held)
         program, state_guards = self.entry.program, self._trace.state_guards
-        if (
-            guards.first_failure(state_guards, values)
-            or describe_ops(program, self._shared.split_ops) != self.entry.ops
-        ):
-            self.let_go()
+        failure = guards.first_failure(state_guards, values)
+        if failure or describe_ops(program, self._shared.split_ops) != self.entry.ops:
+            self.release()
             return False
         state = [values[path] for path in self._trace.state_tensors]
         addresses = [tensor.data_ptr() for tensor in state]
         has_moved = addresses != self._addresses
         for other in list(self._shared.bound) if has_moved and self._addresses else ():
-            other.let_go()
+            other.release()
         self._shared.bound.add(self)
         self.executable.bind(state, has_moved)
         self._addresses, self._plans = (addresses if has_moved else self._addresses), PlanCache()
@@ -203,7 +200,7 @@ def _size_at(layouts: list[Any], at: Any) -> int:
 
 
 def why_not(entry: Entry, values: paths.Values, split_ops: set[str]) -> Reason | None:
-    """Why a trace does not stand for the call that `values` leads into, if it does not."""
+    """Why a trace cannot be used for the call whose arguments are in `values`. None if it can."""
     trace, program = entry.trace, entry.program
     if failure := guards.first_failure([*trace.state_guards, *trace.call_guards], values):
         return changed(failure)

@@ -1,4 +1,7 @@
-"""A compiled callable: for each call, the fastest path that gives eager's result."""
+"""Pick a path for each call: a trace, graphs without tracing, `torch.compile` between breaks, or eager.
+
+The fastest path that gives eager's result wins, and a slower one comes with a `Reason`.
+"""
 
 import contextlib
 import functools
@@ -15,7 +18,7 @@ from graphcomp._cache.store import in_use
 from graphcomp._compile import warmup
 from graphcomp._compile.bound_trace import Match
 from graphcomp._compile.shared_state import NEEDS_GRADIENTS, SharedState, needs_gradients
-from graphcomp._compile.trace_cache import TraceCache
+from graphcomp._compile.trace_cache import TraceCache, module_of
 from graphcomp._compile.untraced import Untraced
 from graphcomp._errors import FirstUseError, GraphcompError, TraceError
 from graphcomp._guards import describe
@@ -47,24 +50,21 @@ class Compiled:
         self, function: Callable[..., Any], options: Options, is_traced: Callable[[nn.Module], bool]
     ) -> None:
         self.function, self.options, self._is_traced = function, options, is_traced
-        owner = getattr(function, "__self__", None)
-        self.module = owner if isinstance(owner, nn.Module) else None
+        self.module = module_of(function)
         parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
         self._positional = [p.name if p.kind is p.POSITIONAL_OR_KEYWORD else "" for p in parameters]
         self.reset()
 
     def reset(self) -> None:
-        name = (
-            type(self.module).__qualname__
-            if self.module is not None
-            else getattr(self.function, "__qualname__", "callable")
+        name = getattr(
+            self.function if self.module is None else type(self.module), "__qualname__", "callable"
         )
         self.generation = object()
         self.shared = SharedState(name, self.options)
-        self._traces = TraceCache(self.function, self.module, self.shared)
-        self._untraced = (
-            None if self.options.compiler else Untraced(self.function, self.shared, self._is_traced)
-        )
+        self._traces = TraceCache(self.function, self.shared)
+        self._untraced: Untraced | None = None
+        if not self.options.compiler:
+            self._untraced = Untraced(self.function, self.shared, self._is_traced)
         self._is_disabled = _is_disabled() or (not self.options.compiler and self.options.mode == "none")
         self._broken: dict[Any, Reason] = {}  # why, for each form of call that has a graph break
         self._first_uses: set[Reason] = set()  # refusals that may not come again
@@ -114,10 +114,9 @@ class Compiled:
         chosen, _ = dims.choose(self.function, args, kwargs, None, self.options, {})
         example = warmup.Example(args, kwargs, chosen)
         with torch.no_grad(), _clock.without_collection():
-            if untraced := self._untraced:
-                warmup.untraced(
-                    example, self.shared, functools.partial(untraced.call, ambient=ambient, warm_up=True)
-                )
+            if self._untraced:
+                record = functools.partial(self._untraced.call, ambient=ambient, warm_up=True)
+                warmup.untraced(example, self.shared, record)
             else:
                 warmup.traced(example, self.shared, functools.partial(self._match_or_warn, ambient=ambient))
 
@@ -236,6 +235,6 @@ def _is_disabled() -> bool:
 
 
 def _form(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    """Enough of a call to tell which branches it is likely to take, and few enough to remember."""
+    """A call's keywords, flags and argument types: a small key under which to remember a graph break."""
     values = [*args, *kwargs.values()]
     return *kwargs, *(value if isinstance(value, bool) else describe.kind(value) for value in values)

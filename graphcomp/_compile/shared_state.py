@@ -1,4 +1,4 @@
-"""What all the traces and graphs of one compiled callable share."""
+"""The state that all of one compiled callable's traces share: options, counters, codegen and the replayer."""
 
 import contextlib
 import weakref
@@ -46,7 +46,7 @@ def cuts_nothing(name: str) -> Reason:
 class SharedState:
     def __init__(self, name: str, options: Options) -> None:
         self.options = options
-        self.rechecks = 0  # that a caller has asked for
+        self.rechecks = 0  # how often `check_again` was called
         self.bound: weakref.WeakSet[Any] = weakref.WeakSet()  # the traces that hold the module's tensors
         self._idle = set(options.split_ops)  # names that have cut nothing so far
         self.counters = Counters(name, options.strict)

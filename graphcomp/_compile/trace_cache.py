@@ -1,4 +1,4 @@
-"""The main path of a call: find a trace that stands for it, in memory, on disk, or by tracing."""
+"""Find a trace whose guards pass for a call: in memory, on disk, or else by tracing."""
 
 import contextlib
 import threading
@@ -26,6 +26,11 @@ def label_of(name: str) -> str:
     return f"trace of {name}"
 
 
+def module_of(function: Any) -> torch.nn.Module | None:
+    owner = getattr(function, "__self__", function)
+    return owner if isinstance(owner, torch.nn.Module) else None
+
+
 def _unstorable(cause: str) -> Reason:
     return Reason(Kind.UNSTORABLE, cause, "Define its code at the top level of a module.")
 
@@ -42,10 +47,9 @@ def _as_trace_error() -> Iterator[None]:
 
 
 class TraceCache:
-    def __init__(
-        self, function: Callable[..., Any], module: torch.nn.Module | None, shared: SharedState
-    ) -> None:
-        self._function, self._module, self._shared = function, module, shared
+    def __init__(self, function: Callable[..., Any], shared: SharedState) -> None:
+        self._function, self._shared, self._store = function, shared, shared.codegen.store
+        self._label = label_of(shared.counters.name)
         self._traces: list[BoundTrace] = []  # the most recently used first
         self._attempts = 0
         self._limit: Reason | None = None
@@ -144,38 +148,32 @@ class TraceCache:
         return self._why_not(latest.entry, values)
 
     def _load_or_trace(self, values: dict[str, Any], chosen: dims.Dims, ambient: Any) -> Entry:
-        shared, store = self._shared, self._shared.codegen.store
-        label, facts = label_of(shared.counters.name), self._facts(ambient)
-        found = self._load(label, facts, values)
+        store, label, facts = self._store, self._label, self._facts(ambient)
+        found = self._load(facts, values)
         if not isinstance(found, Entry):
             with store.building(label, facts):
-                found = self._load(label, facts, values)  # another process may have made it meanwhile
+                found = self._load(facts, values)  # another process may have made it meanwhile
                 if not isinstance(found, Entry):
                     miss = Reason(Kind.MISS, found.cause if found else store.why_absent(label, facts))
-                    return self._trace(label, facts, values, chosen, miss)
+                    return self._trace(facts, values, chosen, miss)
         if _observers.watching():
-            return self._trace(label, facts, values, chosen, miss=None)
-        shared.counters.cache_hits += 1
+            return self._trace(facts, values, chosen, miss=None)
+        self._shared.counters.cache_hits += 1
         return found
 
-    def _load(self, label: str, facts: dict[str, str], values: dict[str, Any]) -> Entry | Reason | None:
-        """A stored trace that stands for the call, or else why the latest does not."""
+    def _load(self, facts: dict[str, str], values: dict[str, Any]) -> Entry | Reason | None:
+        """A stored trace whose guards pass, or else why those of the latest fail."""
         known, reasons = paths.Values(held=[], **values), []
 
         def fits(entry: Entry) -> bool:
             reasons.append(why_not(entry, known, self._shared.split_ops))
             return reasons[-1] is None
 
-        return self._shared.codegen.store.find(label, facts, fits) or next(iter(reasons), None)
+        return self._store.find(self._label, facts, fits) or next(iter(reasons), None)
 
     @_clock.with_deep_stack
     def _trace(
-        self,
-        label: str,
-        facts: dict[str, str],
-        values: dict[str, Any],
-        chosen: dims.Dims,
-        miss: Reason | None,
+        self, facts: dict[str, str], values: dict[str, Any], chosen: dims.Dims, miss: Reason | None
     ) -> Entry:
         shared = self._shared
         shared.check_registered()
@@ -192,7 +190,7 @@ class TraceCache:
         shared.counters.traces += 1
         entry = Entry(trace, program, describe_ops(program, shared.split_ops))
 
-        if miss := self._store(label, facts, entry) or miss:
+        if miss := self._save(facts, entry) or miss:
             shared.counters.misses.append(miss)
             logger.info("%s: %s", shared.counters.name, miss.summary)
         call = _observers.ObservedCall(shared, self._function, values["args"], values["kwargs"])
@@ -200,7 +198,7 @@ class TraceCache:
             observer.traced(call, built, entry, miss)
         return entry
 
-    def _store(self, label: str, facts: dict[str, str], entry: Entry) -> Reason | None:
+    def _save(self, facts: dict[str, str], entry: Entry) -> Reason | None:
         """Save a trace, or give the reason that no other process could check it."""
         trace, program = entry.trace, entry.program
         guards = [*trace.state_guards, *trace.call_guards]
@@ -214,22 +212,17 @@ class TraceCache:
         if trace.held:
             return _unstorable("it runs code that is in no module, or is under `assume_constant_result`")
         variant = (guards, program.specs[: program.input_count], program.condition, program.groups, entry.ops)
-        is_saved = self._shared.codegen.store.save(label, facts, variant, entry)
+        is_saved = self._store.save(self._label, facts, variant, entry)
         return None if is_saved else _unstorable("it returns a class that cannot be imported by name")
 
     def _facts(self, ambient: Any) -> dict[str, str]:
-        """Enough to find a few candidates. Their guards have the last word."""
-        options = self._shared.options
-        module = torch.nn.Module() if self._module is None else self._module
-        return (
-            self._shared.codegen.facts
-            | weights(module)
-            | {
-                "dynamic": repr(options.dynamic),
-                "split_ops": repr(sorted(options.split_ops)),
-                "settings": repr(ambient),
-                "dtypes": ", ".join(
-                    sorted({f"{each.dtype} on {each.device}" for each in module.parameters()})
-                ),
-            }
-        )
+        """The key on disk. It only narrows the search: the guards decide."""
+        options, module = self._shared.options, module_of(self._function)
+        module = torch.nn.Module() if module is None else module
+        own = {
+            "dynamic": repr(options.dynamic),
+            "split_ops": repr(sorted(options.split_ops)),
+            "settings": repr(ambient),
+            "dtypes": ", ".join(sorted({f"{each.dtype} on {each.device}" for each in module.parameters()})),
+        }
+        return self._shared.codegen.facts | weights(module) | own

@@ -213,9 +213,8 @@ class Untraced:
             self._changes += 1
             self._kinds, self._plans = {}, PlanCache()
             if self._changes > 1:
-                self._side_effect = Reason(
-                    Kind.NO_GRAPHS, f"a replay would not repeat this: {changed}", MOVE_IT
-                )
+                cause = f"a replay would not repeat this: {changed}"
+                self._side_effect = Reason(Kind.NO_GRAPHS, cause, MOVE_IT)
         else:
             self._changes = 0
         return result

@@ -1,4 +1,4 @@
-"""Compile and capture every bucket, from one example call that is cut short or padded to each."""
+"""`warmup`: compile and capture every bucket, by resizing one example call to each."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""What is wrong with a graph that did trace: what no CUDA graph can hold, and what padding would change."""
+"""Findings in a graph that did trace: ops that a CUDA graph cannot capture, or that padding would change."""
 
 import re
 from collections.abc import Iterator
@@ -57,7 +57,7 @@ def _unpaddable(built: Built) -> Iterator[tuple[Reason, Stack]]:
     for module in built.modules:
         for node, problem in padding.problems(module, expr):
             # An odd shape is the fault of the op that made it, and not of all that go on to use it.
-            if all(Spec.of(tensor, expr).is_rows for tensor in effects.tensors_of((node.args, node.kwargs))):
+            if all(Spec.of(tensor, expr).is_rows for tensor in effects.read_by(node)):
                 yield unpaddable(f"`{effects.name_of(node)}` {problem}"), _lines.stack_of(node)
 
 

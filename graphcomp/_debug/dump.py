@@ -1,7 +1,7 @@
-"""Write down each form that the code takes on its way through the compiler.
+"""Write each graph, piece and kernel to a folder as the compiler makes it (`GRAPHCOMP_DUMP`, `--dump`).
 
-Files are numbered in the order in which they were made, and none is ever overwritten. Whatever goes wrong
-here is noted in the index or logged: a dump never fails a run.
+Files are numbered in order, and never overwritten. An error here is noted in the index or logged, and never
+fails the run.
 """
 
 import dis

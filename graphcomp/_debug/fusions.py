@@ -1,4 +1,4 @@
-"""Run the fusion pass on a piece for its verdict alone: what fuses on a GPU, and what nearly does."""
+"""Dry-run the fusion pass on a piece, to report what would fuse on a GPU and what nearly would."""
 
 import math
 from collections import Counter

@@ -1,6 +1,6 @@
-"""Run a call that is not one graph through Dynamo, to meet every break and every graph between them.
+"""Find every graph break in a call, by running it under `torch.compile` and going on after each.
 
-The call really runs, since what follows a break needs real values. Then all that it changed is put back.
+The call really runs, since the code after a break needs real values. Its side effects are then undone.
 """
 
 import contextlib

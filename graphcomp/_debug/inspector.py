@@ -16,6 +16,7 @@ from graphcomp import _clock, _observers
 from graphcomp._compile import api
 from graphcomp._compile.bound_trace import Entry, changed
 from graphcomp._compile.compiled import uncompiled
+from graphcomp._compile.trace_cache import module_of
 from graphcomp._debug import advice, checks, outline, sites, subject, timing
 from graphcomp._debug.findings import BREAK, EAGER, HAZARD, PINNED, Outline
 from graphcomp._debug.graph_breaks import BreakSearch
@@ -31,7 +32,7 @@ from graphcomp._torch import debugging
 
 class Inspector(_observers.Observer, debugging.Listener):
     def __init__(self, times: str | None, only: Any = None) -> None:
-        """`times` is the compiler whose pieces to time, if any. `only` is the one host to follow."""
+        """`times` is the compiler whose pieces to time, if any. `only` is the one callable to follow."""
         self.findings = Findings()
         self._times, self._only = times, only
         self._outlines: dict[Any, Outline] = {}  # a callable that is traced again keeps its first
@@ -48,7 +49,7 @@ class Inspector(_observers.Observer, debugging.Listener):
         return Report(list(self.findings), title, list(self._outlines.values()), list(dict.fromkeys(notes)))
 
     def search(self, call: ObservedCall, *, pads: bool, owns_python: bool) -> BreakSearch:
-        self.findings.root, name = subject.module_of(call.function), call.shared.counters.name
+        self.findings.root, name = module_of(call.function), call.shared.counters.name
         search = BreakSearch(call, self.findings, pads=pads, owns_python=owns_python)
         try:
             search.run()
@@ -64,7 +65,7 @@ class Inspector(_observers.Observer, debugging.Listener):
     def traced(self, call: ObservedCall, built: Built, entry: Entry, miss: Reason | None) -> None:
         if self._only not in (None, call.shared):
             return
-        self.findings.root, pins, self._pins = subject.module_of(call.function), self._pins, []
+        self.findings.root, pins, self._pins = module_of(call.function), self._pins, []
         symbols = built.graph.symbols
         if isinstance(tokens := symbols.expr(symbols.values[0]), int) and entry.trace.origins[0]:
             for stack in [stack for stack, size in pins if size == tokens][:1]:
@@ -84,7 +85,7 @@ class Inspector(_observers.Observer, debugging.Listener):
         if self._only in (None, call.shared):
             is_explained = any(finding.kind == PINNED for finding in self.findings)
             if not (is_explained and reason.kind is Kind.NEW_SHAPE):
-                self.findings.root = subject.module_of(call.function)
+                self.findings.root = module_of(call.function)
                 self.findings.add_reason(reason, sites.of_function(call.function))
 
     def refused(self, call: ObservedCall, reason: Reason) -> None:

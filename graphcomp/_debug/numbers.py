@@ -1,7 +1,7 @@
-"""Tell rounding from error.
+"""Compare tensors, allowing only for the difference that rounding explains.
 
-Two right computations differ, so a fixed tolerance either cries wolf or sleeps. Instead the reference runs
-again in a wider type. How far that moves each row is what rounding explains there.
+A fixed tolerance gives false alarms or misses real errors. So the reference runs again in float64, and how
+far that moves each row sets the tolerance there.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Watch the split ops of one run, and hold each to what it declared."""
+"""Check, during an eager run, that each split op writes and returns only what it declared."""
 
 from collections.abc import Collection
 from typing import Any

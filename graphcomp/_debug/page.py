@@ -108,11 +108,8 @@ class _Page:
 
     def _findings(self) -> Iterator[_Markup]:
         for number, finding in enumerate(self._report.findings, 1):
-            site, name, label = (
-                Place(finding.file, finding.line),
-                f"finding-{number}",
-                f"{number}. {finding.kind}",
-            )
+            site, name = Place(finding.file, finding.line), f"finding-{number}"
+            label = f"{number}. {finding.kind}"
             self._remarks[site].append(_tag("a", label, href=f"#{name}", class_="remark"))
             module = _tag("span", f" in {finding.module}" if finding.module else "", class_="dim")
             yield _tag(
@@ -169,13 +166,11 @@ class _Page:
             self._pieces = dict.fromkeys(piece.sites, index) | self._pieces
             fusion = _tag(
                 "div",
-                *(_tag("p", name + f" (x{times})" * (times > 1)) for name, times in piece.fused.items()),
+                *(_tag("p", name) for name in terminal.fusions_of(piece)),
                 *(_tag("p", f"Not fused: {why}", class_="dim") for why in piece.unfused),
             )
-            name, runs = (
-                _tag("span", str(index), class_="piece"),
-                sum(s.piece == index for s in outline.steps),
-            )
+            name = _tag("span", str(index), class_="piece")
+            runs = sum(step.piece == index for step in outline.steps)
             seconds = terminal.seconds_of(outline, index)
             yield row(
                 name, runs, str(piece.ops), seconds, self._link(piece.sites), fusion, style=_colour(index)

@@ -1,4 +1,4 @@
-"""Place findings at the user's innermost line, and keep one for each line."""
+"""Collect findings, each at the user's innermost source line, and keep one for each line."""
 
 import inspect
 import linecache
@@ -85,9 +85,8 @@ class Findings:
         """Add one of the compiler's reasons. `stack` leads to its line, or stands in if it has none."""
         if reason.place and reason.place != _lines.innermost(stack):
             stack = [reason.place]
-        self.add(
-            LABELS.get(reason.kind, findings.EAGER), stack, prefix + reason.summary, reason.fix or MOVE_IT
-        )
+        label = LABELS.get(reason.kind, findings.EAGER)
+        self.add(label, stack, prefix + reason.summary, reason.fix or MOVE_IT)
 
     def extend(self, others: "Findings") -> None:
         self._found = others._found | self._found

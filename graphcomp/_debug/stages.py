@@ -1,6 +1,6 @@
-"""`verify`: run a call stage by stage, and stop at the first that leaves eager's numbers.
+"""`verify`: run a call stage by stage, and stop at the first whose numbers differ from eager's.
 
-A compiled piece is compared with its plain form on the very same inputs, so an error shows in the piece that
+A compiled piece is compared with its plain ATen ops on the same inputs, so an error shows in the piece that
 makes it, and rounding from earlier pieces does not count against it.
 """
 
@@ -18,6 +18,7 @@ from graphcomp._compile import api
 from graphcomp._compile.bound_trace import Entry, Match
 from graphcomp._compile.compiled import uncompiled
 from graphcomp._compile.shared_state import SharedState
+from graphcomp._compile.trace_cache import module_of
 from graphcomp._debug import numbers, ops, outline, sites, subject
 from graphcomp._debug.findings import FAKE, NUMBERS, Outline, Place
 from graphcomp._debug.report import Report
@@ -29,6 +30,7 @@ from graphcomp._reason import Reason
 from graphcomp._runtime import eager_call
 from graphcomp._splitting import effects
 from graphcomp._splitting.build import Built
+from graphcomp._splitting.code import Function
 from graphcomp._splitting.program import PieceStep, SplitStep
 from graphcomp._torch import core
 
@@ -56,15 +58,20 @@ class _Verifier(_observers.Observer):
     def __init__(self, call: ObservedCall) -> None:
         self._call, self._options, self._saved = call, call.shared.options, SavedState(call)
         self._findings = sites.Findings()
-        self._findings.root = subject.module_of(call.function)
+        self._findings.root = module_of(call.function)
         self._checker = ops.OpChecker(call.shared.split_ops, self._findings)
         self._shown = Outline(call.shared.counters.name)
         self._built: Built | None = None
+        self._failures: list[str] = []  # to compile a piece, in this stage
         self._latest: Outcome = {}  # of the last stage that passed
 
     def traced(self, call: ObservedCall, built: Built, entry: Entry, miss: Reason | None) -> None:
         if call.shared is self._call.shared:
             self._built, self._entry = built, entry
+
+    def compiled(self, piece: Any, variant: Any) -> None:
+        if variant.failure:
+            self._failures.append(f"a piece ran op by op, because {variant.failure.cause}")
 
     def run(self) -> Report:
         stages = {"eager": self._eager, "split": self._split, "compiled": self._compiled}
@@ -119,22 +126,21 @@ class _Verifier(_observers.Observer):
         options, fusion = self._options, self._call.shared.codegen.fusion
         if not self._built:
             return "not run"
-        fuses = (
-            options.fusion and options.compiler == "inductor" and fusion.applies(self._built.program.device)
-        )
+        fuses = options.fusion and options.compiler == "inductor"
+        fuses = fuses and fusion.applies(self._built.program.device)
         return self._by_piece() if fuses or options.passes else "not run, because nothing fuses here"
 
     def _by_piece(self, **options: Any) -> str:
         shared, match = subject.ready(self._call, self._entry, **options)
-        failures = _Failures()
+        self._failures.clear()
         run = _AgainstPlain(shared, match, self._built, self._plain)  # type: ignore[arg-type]
-        with _observers.attached(failures):
+        with _observers.attached(self):
             self._latest = self._outcome(run.result)
         unchecked = [
             f"piece {piece} draws random numbers, and is not compared" for piece in sorted(run.random)
         ]
         fused = [f"fused kernels: {shared.counters.fusions.total()}"] if shared.options.fusion else []
-        return "; ".join(["matches", *fused, *unchecked, *dict.fromkeys(failures.reasons)])
+        return "; ".join(["matches", *fused, *unchecked, *dict.fromkeys(self._failures)])
 
     def _replayed(self) -> str:
         call, options = self._call, dict(vars(self._options))
@@ -184,15 +190,6 @@ class _Verifier(_observers.Observer):
         self._findings.add(NUMBERS, stack, cause, _FIXES[stage])
 
 
-class _Failures(_observers.Observer):
-    def __init__(self) -> None:
-        self.reasons: list[str] = []
-
-    def compiled(self, piece: Any, variant: Any) -> None:
-        if variant.failure:
-            self.reasons.append(f"a piece ran op by op, because {variant.failure.cause}")
-
-
 class _AgainstEager(Stepper):
     """Compares what reaches each cut with what reached it in the eager run."""
 
@@ -202,7 +199,7 @@ class _AgainstEager(Stepper):
         self.site: Place | None = None
         self._steps, self._calls = iter(match.traced.entry.program.steps), iter(calls)
 
-    def launch(self, function: Callable[[list[Any]], Any], args: list[Any], launches: bool = True) -> Any:
+    def launch(self, function: Function, args: list[Any], launches: bool = True) -> Any:
         self.piece = next(self._steps).piece  # type: ignore[union-attr]
         return function(args)
 
@@ -230,7 +227,7 @@ class _AgainstPlain(Stepper):
         self._pieces, self._plain, self._uses = built.program.pieces, plain, itertools.count(1)
         self._order = (step.piece for step in built.program.steps if isinstance(step, PieceStep))
 
-    def launch(self, function: Callable[[list[Any]], Any], args: list[Any], launches: bool = True) -> Any:
+    def launch(self, function: Function, args: list[Any], launches: bool = True) -> Any:
         index, use = next(self._order), next(self._uses)
         if not launches or index in self.random:
             return function(args)

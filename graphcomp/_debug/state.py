@@ -1,4 +1,4 @@
-"""Save all that a call can reach, so that it can run again as if it never had.
+"""Save all the state that a call can reach, so that its side effects can be undone.
 
 The walk starts at the function, its arguments, the forward context and the split ops. It follows attributes,
 containers, closures, and the globals that the user's functions name.

@@ -1,4 +1,4 @@
-"""The call that `explain` or `verify` looks at, set apart from whatever its target has compiled."""
+"""Set up the call that `explain` or `verify` examines, with its own state, so the target is untouched."""
 
 import contextlib
 import dataclasses
@@ -13,7 +13,7 @@ from graphcomp import _observers
 from graphcomp._compile import api
 from graphcomp._compile.bound_trace import BoundTrace, Entry, Match
 from graphcomp._compile.shared_state import SharedState
-from graphcomp._compile.trace_cache import TraceCache
+from graphcomp._compile.trace_cache import TraceCache, module_of
 from graphcomp._context import current
 from graphcomp._errors import GraphcompError
 from graphcomp._observers import ObservedCall
@@ -28,8 +28,7 @@ def of(
 ) -> Iterator[ObservedCall]:
     if not callable(target) or isinstance(target, type):
         raise GraphcompError(f"Pass a module or a function, got {target!r}.")
-    if isinstance(args, torch.Tensor | str) or not isinstance(args, Sequence):
-        raise GraphcompError(f"args must be a tuple of arguments, such as (x,), got a {type(args).__name__}.")
+    api.check_arguments(args)
     if core.ambient_state() is None:
         raise GraphcompError(
             "A torch mode, a transform or a global module hook is active, so nothing would be compiled. "
@@ -49,11 +48,6 @@ def of(
         yield ObservedCall(shared, function, tuple(args), dict(kwargs or {}))
 
 
-def module_of(function: Any) -> nn.Module | None:
-    owner = getattr(function, "__self__", function)
-    return owner if isinstance(owner, nn.Module) else None
-
-
 def name_of(function: Any) -> str:
     module = module_of(function)
     return getattr(function, "__name__", "callable") if module is None else type(module).__name__
@@ -62,9 +56,7 @@ def name_of(function: Any) -> str:
 def trace(call: ObservedCall, observer: _observers.Observer) -> None:
     """Trace the call as the compiler does, running none of it. Raises a TraceError if it is not one graph."""
     with _observers.attached(observer):
-        match = TraceCache(call.function, module_of(call.function), call.shared).add(
-            call.args, call.kwargs, core.ambient_state()
-        )
+        match = TraceCache(call.function, call.shared).add(call.args, call.kwargs, core.ambient_state())
     if match is None:
         raise GraphcompError("The call has no tokens, so nothing would be compiled. Pass at least one.")
 

@@ -69,8 +69,8 @@ def duration(seconds: float | None) -> str:
     return "" if seconds is None else f"{seconds * 1e3:.{2 if seconds < 0.01 else 1}f} ms"
 
 
-def fusions_of(piece: PieceInfo) -> str:
-    return "; ".join(name + f" (x{times})" * (times > 1) for name, times in piece.fused.items())
+def fusions_of(piece: PieceInfo) -> list[str]:
+    return [name + f" (x{times})" * (times > 1) for name, times in piece.fused.items()]
 
 
 def _rows(outline: Outline) -> Iterator[str]:
@@ -86,7 +86,7 @@ def _rows(outline: Outline) -> Iterator[str]:
         )
         yield f"piece {index} x{uses}: {', '.join(filter(None, facts))}"
         if piece.fused:
-            yield f"  fused: {fusions_of(piece)}"
+            yield f"  fused: {'; '.join(fusions_of(piece))}"
         if piece.unfused:
             yield f"  not fused: {'; '.join(piece.unfused)}"
     cuts = Counter((step.cut, step.site) for step in outline.steps if step.piece is None)

@@ -12,6 +12,7 @@ from graphcomp._compile.shared_state import SharedState
 from graphcomp._debug.state import SavedState
 from graphcomp._runtime.eager_call import OpSite
 from graphcomp._runtime.run import Run
+from graphcomp._splitting.code import Function
 
 T = TypeVar("T")
 
@@ -45,7 +46,7 @@ class _Stopwatch(Stepper):
         super().__init__(shared, match)
         self.seconds: list[float] = []
 
-    def launch(self, function: Callable[[list[Any]], Any], args: list[Any], launches: bool = True) -> Any:
+    def launch(self, function: Function, args: list[Any], launches: bool = True) -> Any:
         return self._time(lambda: function(args))
 
     def split(self, site: OpSite, leaves: list[Any]) -> list[Tensor]:

@@ -1,1 +1,1 @@
-"""What a trace depends on, and the checks that tell whether it stands for a later call."""
+"""Guards: what a trace depends on, and the checks that tell whether a later call may reuse it."""

@@ -1,7 +1,7 @@
-"""Tests for what a trace depends on, but Dynamo does not report.
+"""Add guards for what a trace depends on but Dynamo does not report.
 
-It takes classes for fixed, and says nothing of what it looked for and did not find. Some of that is told
-from the traced code itself: code that never names `requires_grad` cannot depend on it.
+Dynamo assumes that classes never change, and leaves failed lookups unguarded. The names in the traced
+bytecode limit what must be added: code that never names `requires_grad` cannot depend on it.
 """
 
 import types

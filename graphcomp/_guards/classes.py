@@ -1,7 +1,7 @@
-"""Tests on the classes that a trace met, which Dynamo takes for fixed.
+"""Guards on the classes that a trace used, which Dynamo assumes never change.
 
-A class's description covers which methods it has. What the trace used of them, and the data that its code
-names, is tested here. Other data is left alone: Python and libraries keep caches and counters on classes.
+They cover which methods a class has, the code of those that were traced, and the data that the code names.
+Other data is left alone, because Python and libraries keep caches and counters on classes.
 """
 
 import dataclasses
@@ -51,7 +51,7 @@ class Classes:
 
     def _of(self, cls: type, route: Path, is_in_hand: bool) -> Iterator[Path]:
         if is_per_call(route) and describe.own_bases(cls) and describe.is_importable(cls):
-            # By this route it is watched with the globals, and is not described anew in every call.
+            # By this route it is checked with the globals, and is not described anew in every call.
             steps = (("attr", name) for name in cls.__qualname__.split("."))
             by_name: Path = (("root", "modules"), ("item", cls.__module__), *steps)
             yield *route, ("is", by_name)

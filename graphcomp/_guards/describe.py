@@ -1,4 +1,4 @@
-"""Words for Python values, equal whenever a trace would treat the values alike.
+"""Describe Python values as strings that guards compare: equal if a trace would treat the values alike.
 
 A description reads well in a message, and means the same in another process. The exception is an object
 that matters by identity, whose description holds its address.

@@ -1,7 +1,7 @@
-"""Tests on values that Dynamo folds into a trace without saying where they came from.
+"""Guards on values that Dynamo constant-folds without reporting where they came from.
 
-It does so with some members of classes, and with the defaults and cells of a function that it did not reach
-by name. There is no telling what it read of such a value, so all of it is tested.
+It does so with some class members, and with the defaults and closure of a function that it did not reach by
+name. There is no telling which part of such a value it read, so all of it is guarded.
 """
 
 import types

@@ -1,7 +1,7 @@
-"""What must still be true for a trace to stand for a call.
+"""Turn what Dynamo read during a trace into guards of our own.
 
-Dynamo reports what it read. Here each read becomes a path that ends in a test, with the answer that the
-test gave. Checking these needs no Dynamo, so the same guards serve the next call and the next process.
+A guard is a path to a value, ending in a test such as `len(...)`, with the answer that the test gave.
+Checking one needs no Dynamo, so the same guards serve the next call and the next process.
 """
 
 import ast
@@ -83,7 +83,7 @@ def first_failure(guards: Iterable[Guard], values: Values) -> str | None:
 
 
 class Sources:
-    """Turns the text of Dynamo's sources into paths from `roots`. `scope` holds their globals."""
+    """Parses Dynamo's sources, such as `L['args'][0]`, into paths. `scope` holds their globals."""
 
     def __init__(self, scope: dict[str, Any], counts_as_inserted: bool, **roots: Any) -> None:
         self.held: list[Any] = []  # what has no name that another process would know

@@ -1,4 +1,4 @@
-"""Tests on which of the objects that a trace read are one and the same.
+"""Guards on object identity: which of the objects that a trace read are the same, and which are not.
 
 Dynamo decides `is`, `in` and `==` between objects while it traces, and then guards only their types.
 `parameters()` and `children()` rest on that too, since they skip what they have seen.
@@ -20,7 +20,7 @@ def tests(subjects: dict[Path, Any], code: set[types.CodeType], values: Values) 
     """Those that were the same must stay so, and the rest must stay apart."""
     objects = {path: value for path, value in subjects.items() if len(path) > 1 and _has_identity(value)}
     persistent = {path: value for path, value in objects.items() if _persists(path, values)}
-    # Persistent objects are watched anyway. A call's own cost time in every call, so they need a reason.
+    # Persistent objects are checked anyway. A call's own cost time in every call, so they need a reason.
     is_compared = any(map(_compares_identity, code))
     kinds = {type(value) for value in persistent.values()}.difference(describe.PLAIN_TENSORS)
     given = {

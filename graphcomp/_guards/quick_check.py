@@ -1,10 +1,11 @@
-"""Notice, in microseconds, that anything behind a set of guards may have changed.
+"""A check, in microseconds, that nothing behind a set of guards has changed.
 
-Following thousands of paths on every call is too slow. But if each link of each path still leads to the
-very same object, the guards still hold, and links can be checked in a few tight loops. A change in any link
-sends the caller back to the guards themselves.
+Following thousands of paths in every call is too slow. But the guards still pass if each attribute or item
+on each path is the same object as before, and a few generated loops can check that. If one is not, the
+caller checks the guards in full.
 """
 
+import re
 import sys
 import types
 from collections.abc import Callable, Iterable
@@ -28,7 +29,7 @@ Claim = tuple[str, tuple[Any, ...]]  # a Python expression, and the objects that
 
 class QuickCheck:
     def __init__(self, guards: Iterable[Guard], values: Values) -> None:
-        self._solid: dict[Path, bool] = {}
+        self._is_stable: dict[Path, bool] = {}
         # By the object that they look at, which keeps it in the processor's cache between its claims.
         self._claims: dict[int, dict[Any, Claim]] = {}
         self._tensors: dict[int, Tensor] = {}
@@ -38,10 +39,9 @@ class QuickCheck:
             addresses = [tensor.data_ptr() for tensor in tensors]
             self._claim(self, None, "list(map({}, {})) == {}", Tensor.data_ptr, tensors, addresses)
             self._claim(self, None, "{}()", core.layout_check(tensors))
-        self._all: Callable[[], bool] | None = (
-            None  # made on first use, which a frozen callable may not reach
-        )
-        del self._solid, self._tensors
+        # Made on first use, which a frozen callable may not reach.
+        self._all: Callable[[], bool] | None = None
+        del self._is_stable, self._tensors
 
     def holds(self) -> bool:
         if self._all is None:
@@ -68,22 +68,22 @@ class QuickCheck:
         elif self._follow(path, values):
             self._test(values[path], test, guard.expected)
             return
-        # Some step makes a new object every time, so there is no link to watch.
+        # Some step makes a new object every time, so there is no link to check.
         roots = {route[0][1]: value for route, value in values.known.items() if len(route) == 1}
         persistent = {name: roots.get(name) for name in ("function", "held")}
         self._claim(self, guard.path, "{}()", lambda: Values(**persistent)[guard.path] == guard.expected)
 
     def _follow(self, path: Path, values: Values) -> bool:
-        """QuickCheck each link of `path`. False if one of them does not lead to a persistent object."""
-        if len(path) > 1 and path not in self._solid:
-            self._solid[path] = self._follow(path[:-1], values) and self._link(
+        """Check each link of `path`. False if one of them does not lead to a persistent object."""
+        if len(path) > 1 and path not in self._is_stable:
+            self._is_stable[path] = self._follow(path[:-1], values) and self._link(
                 values[path[:-1]], path[-1], values[path]
             )
-        return self._solid.get(path, True)
+        return self._is_stable.get(path, True)
 
     def _link(self, owner: Any, step: Step, value: Any) -> bool:
         if step[0] == "attr":
-            self._watch_namespace(owner)
+            self._check_namespace(owner)
         if step[1] in _FIXED_ATTRIBUTES or (type(owner) in _IMMUTABLE and step[0] != "call"):
             return True
         if step == TYPE:
@@ -121,12 +121,12 @@ class QuickCheck:
             and (name := _absent_name(test))
             and type(getattr(value, "__dict__", None)) is dict
         ):
-            self._watch_namespace(value)
+            self._check_namespace(value)
             self._claim(value.__dict__, test, "{} not in {}", sys.intern(name), value.__dict__)
         else:
             self._claim(value, test, "{}({}) == {}", stepper(*test), value, expected)
 
-    def _watch_namespace(self, owner: Any) -> None:
+    def _check_namespace(self, owner: Any) -> None:
         """An object can be given another `__dict__`, and a `threading.local` has one for each thread."""
         if not isinstance(owner, _KEEP_THEIR_NAMESPACE) and type(getattr(owner, "__dict__", None)) is dict:
             self._claim(vars(owner), None, "{}.__dict__ is {}", owner, vars(owner))
@@ -165,12 +165,8 @@ def _slot(owner: Any, step: Step, value: Any) -> tuple[Any, Any] | None:
 
 
 def _absent_name(test: Step) -> str | None:
-    prefix, suffix = "('", "' in {}.__dict__)"
-    return (
-        test[1][len(prefix) : -len(suffix)]
-        if test[1].startswith(prefix) and test[1].endswith(suffix)
-        else None
-    )
+    found = re.fullmatch(r"\('(.*)' in \{\}\.__dict__\)", test[1])
+    return found[1] if found else None
 
 
 def _is_frozen(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Guards for code that is not traced: on all that its module, or its globals and closure, can reach."""
+"""Guards for untraced code, on everything that its module, or its globals and closure, can reach."""
 
 import types
 from collections.abc import Callable, Iterator

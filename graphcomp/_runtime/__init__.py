@@ -1,1 +1,1 @@
-"""Run a callable at bucketed sizes: record it once for each, then replay."""
+"""Pad a call to a bucket, record it as CUDA graphs once for that bucket, and replay it after that."""

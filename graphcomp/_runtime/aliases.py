@@ -1,7 +1,7 @@
-"""Keep the results of a replay sharing memory as eager's do: with arguments, buffers and each other.
+"""Make a replay's results share memory as eager's do: with arguments, buffers and each other.
 
 A graph works on padded copies of the arguments, and its results are copied out. So a result that is a view
-is left out of the graph's results, and made again afterwards from the caller's own tensor.
+is not copied, but made again afterwards from the tensor that the caller has.
 """
 
 from collections.abc import Collection, Mapping, Sequence

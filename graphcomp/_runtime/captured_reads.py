@@ -1,7 +1,7 @@
-"""Find what a graph bakes in from beyond its arguments, so that a change in it picks another graph.
+"""Track what captured code reads besides its arguments, so that a change there selects another graph.
 
-Code that runs under capture reads the forward context once, when it is captured. A tracked notes which fields
-it reads. The numbers and tensor addresses in those fields then join the graph's key.
+Code under capture reads the forward context and its globals only once, and the graph bakes in what it saw.
+So the numbers and tensor addresses that it read become part of the graph's key.
 """
 
 import types
@@ -49,7 +49,7 @@ class CapturedReads:
     """The paths that one callable's graphs depend on. They are learned as it runs, and only grow."""
 
     def __init__(self) -> None:
-        self.vouched: set[str] = set()  # fields that an op's `key` or `prepare` looks at, and so answers for
+        self.keyed: set[str] = set()  # fields that an op's own `key` or `prepare` takes care of
         self._paths: dict[Path, None] = {}
         self._held: list[Any] = []
         self._ignored: set[Path] = set()
@@ -69,11 +69,11 @@ class CapturedReads:
         return self._read and tuple(map(state_of, self.values(context)))
 
     def notice_field(
-        self, context: ForwardContext | None, name: str | None, *, is_vouched: bool = False
+        self, context: ForwardContext | None, name: str | None, *, is_keyed: bool = False
     ) -> None:
         path: Path = (("root", "context"), ("attr", name)) if name else (("root", "context"),)
         value = paths.Values(context=context)[path]
-        if path not in self._pending and (not is_vouched or isinstance(value, Tensor)):
+        if path not in self._pending and (not is_keyed or isinstance(value, Tensor)):
             self._notice(reachable(value, path) if name else {path: value})
 
     def notice_globals(self, op: SplitOp) -> None:

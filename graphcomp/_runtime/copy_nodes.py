@@ -1,8 +1,8 @@
-"""Copy a call's tensors into and out of a CUDA graph, from inside the graph.
+"""Copy a call's tensors into and out of a CUDA graph, with kernel nodes inside that graph.
 
-Each launch costs the host about as much as the whole replay does, and changing a node's arguments about half
-of that. So one node, which is changed only if it must be, writes all of a call's addresses on a table in
-device memory. The nodes that copy look them up there.
+Each launch costs the CPU about as much as the whole replay does, and changing a node's arguments about half
+of that. So a single node, changed only if it must be, writes all of a call's addresses to a table in device
+memory, where the copy nodes look them up.
 """
 
 import ctypes
@@ -50,7 +50,7 @@ def new_address_table(device: torch.device) -> Tensor:
 
 
 class CopyNodes:
-    """The copies of one recording. They must be aimed before each replay."""
+    """The copy nodes of one recording. Call `set_addresses` before each replay."""
 
     def __init__(self, table: Tensor) -> None:
         self._table, self._address, self._gpu = table, table.data_ptr(), table.device.index
@@ -62,7 +62,7 @@ class CopyNodes:
     def add(
         self, pairs: Sequence[tuple[Tensor, int | None]], padded: int, graph: ctypes.c_void_p, is_inward: bool
     ) -> bool:
-        """Capture a copy for each of the graph's tensors, given with its token dimension, or else for none.
+        """Capture a copy of every tensor in `pairs`, each given with its token dimension, or of none.
 
         `graph` is to hold the executable graph, once that is built.
         """

@@ -1,4 +1,4 @@
-"""What a compiled callable has done so far, and its one warning for each slower path."""
+"""Count what a compiled callable does, for `stats`, and warn once for each reason to take a slower path."""
 
 import contextlib
 import logging
@@ -27,7 +27,7 @@ class Stats:
     traces: int = 0
     """Times that Dynamo traced it."""
     pieces: int = 0
-    """Subgraphs of computation between split ops, equal ones included."""
+    """Subgraphs between split ops, equal ones included."""
     compiled: int = 0
     """Pieces that were really compiled: each distinct one, once for each kernel regime in use."""
     fused: int = 0

@@ -42,11 +42,9 @@ class OpSite:
 
 
 def real_rows(tensor: Tensor, dim: int | None, tokens: int, padded: int) -> Tensor:
-    return (
-        tensor
-        if dim is None or tokens == padded
-        else tensor.narrow(dim, 0, tensor.shape[dim] // padded * tokens)
-    )
+    if dim is None or tokens == padded:
+        return tensor
+    return tensor.narrow(dim, 0, tensor.shape[dim] // padded * tokens)
 
 
 def checked_results(op: SplitOp, returned: Any, expected: Sequence[Layout]) -> list[Tensor]:

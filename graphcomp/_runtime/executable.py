@@ -1,4 +1,4 @@
-"""A program, bound to its module's tensors and ready to run."""
+"""Run a `Program` step by step, on a call's tensors and the module's weights."""
 
 import functools
 import itertools
@@ -58,10 +58,8 @@ class Executable(Recordable):
         self.set_ops(list(ops.values()))
         self.unpaddable = self.program.unpaddable
         for step in splits:
-            op, specs = (
-                ops[step.call.op],
-                [self.program.specs[slot] for slot in (*step.inputs, *step.outputs)],
-            )
+            op = ops[step.call.op]
+            specs = [self.program.specs[slot] for slot in (*step.inputs, *step.outputs)]
             if not all(spec.is_rows for spec in specs):
                 cause = f"{op.name} has a shape that is no plain multiple of the token count"
                 self.unpaddable = unpaddable(cause, step.place)
@@ -84,11 +82,8 @@ class Executable(Recordable):
 
     def expects_sharing(self, tensors: Sequence[Tensor] | None) -> bool:
         """Whether inputs share written memory only as they did when traced. None checks the state."""
-        groups = (
-            self._written_among(self._state_by_memory.values())
-            if tensors is None
-            else self.shared_writes(tensors)
-        )
+        in_state = self._state_by_memory.values()
+        groups = self._written_among(in_state) if tensors is None else self.shared_writes(tensors)
         return all(len({self.program.groups[slot] for slot in group}) == 1 for group in groups)
 
     def _written_among(self, groups: Iterable[list[int]]) -> list[list[int]]:
@@ -137,9 +132,8 @@ class Executable(Recordable):
     def compile(self, sizes: Sizes) -> None:
         if sizes not in self._functions:
             functions = self._loader.at(sizes)
-            self._functions = (self._functions if len(self._functions) < MAX_SIZES else {}) | {
-                sizes: functions
-            }
+            known = self._functions if len(self._functions) < MAX_SIZES else {}
+            self._functions = known | {sizes: functions}
 
     def run(self, tensors: Sequence[Tensor], sizes: Sizes, run: Run | None = None) -> list[Tensor]:
         if (functions := self._functions.get(sizes)) is None:

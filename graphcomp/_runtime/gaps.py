@@ -1,7 +1,7 @@
-"""Lay out the real rows of padded tensors as an eager run would have them.
+"""Give a split op the strides that it would see in eager, when its tensor is padded on an inner dimension.
 
-Where the tokens are not the outermost dimension, memory is a series of blocks that each end in padding.
-An op may walk it by strides, so it gets a copy of that memory with each block cut short.
+Such memory is a series of blocks that each end in padding. An op may walk it by strides, so it gets a copy
+with the padding left out.
 """
 
 from typing import Any

@@ -28,6 +28,8 @@ class Input(NamedTuple):
 
 @dataclass
 class Recording:
+    """One call at one padded size, ready to replay: CUDA graphs, with any eager split ops between them."""
+
     steps: list[Callable[[int], Any]]
     outputs: list[Tensor]
     dims: Sequence[int | None]  # of the outputs
@@ -36,7 +38,7 @@ class Recording:
     )  # how to make the call's results from the outputs, unless they are the same
     staging: list[Tensor]
     hooks: Hooks
-    nodes: CopyNodes | None  # what they do not copy, the host does
+    nodes: CopyNodes | None  # what they do not copy, torch does, around the graph
     inward: list[int]  # the call's tensors that they stage: all, or none
     outward: bool  # whether they copy the outputs
     pool: object  # which lasts as long as any of its recordings

@@ -21,6 +21,7 @@ from graphcomp._codegen.driver import beside_any_capture
 from graphcomp._runtime import copy_nodes
 from graphcomp._runtime.copy_nodes import CopyNodes
 from graphcomp._runtime.eager_call import EagerCall, OpSite
+from graphcomp._splitting.code import Function
 from graphcomp._torch import core
 
 _idle_streams: dict[torch.device, list[torch.cuda.Stream]] = {}
@@ -108,9 +109,7 @@ class CudaRecorder:
                 self._abandon()
                 raise
 
-    def launch(
-        self, function: Callable[[list[Any]], Any], args: list[Any], run: Callable[[list[Any]], Any]
-    ) -> Any:
+    def launch(self, function: Function, args: list[Any], run: Function) -> Any:
         """Record `function(args)`. `run` stands for it in this run."""
         self._is_idle = False
         return run(args)

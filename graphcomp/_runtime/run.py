@@ -1,8 +1,8 @@
-"""One run of a callable at a padded size: a rehearsal, or a recording.
+"""Follow one execution at a padded size, either to rehearse it or to record it.
 
-Compiled programs hand their pieces and split ops to the run. Code that was never traced reaches it op by
-op, through a dispatch mode. So full graphs, piecewise graphs, graphs without tracing, and one graph around
-several compiled callables are all the same thing.
+A traced program hands its pieces and split ops to the `Run`. Untraced code reaches it op by op, through a
+dispatch mode. So one mechanism makes full graphs, piecewise graphs, graphs without tracing, and one graph
+around several compiled callables.
 """
 
 import contextlib
@@ -24,6 +24,7 @@ from graphcomp._runtime.eager_call import EagerCall, OpSite, checked_results
 from graphcomp._runtime.recorder import CudaRecorder
 from graphcomp._runtime.tape import TapeRecorder
 from graphcomp._split_op import SplitOp
+from graphcomp._splitting.code import Function
 from graphcomp._torch import core
 from graphcomp._tracing.shapes import Layout
 
@@ -75,13 +76,13 @@ class Run:
             tensor.copy_(value)
         self._reads.learn(self._context)
 
-    def launch(self, function: Callable[[list[Any]], Any], args: list[Any], launches: bool = True) -> Any:
+    def launch(self, function: Function, args: list[Any], launches: bool = True) -> Any:
         """Run, or record, code that needs no Python at replay."""
         if self._recorder is None or not (launches or self._executes):
             return function(args)
         return self._recorder.launch(function, args, function)
 
-    def tracking_context(self, function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    def tracking_context(self, function: Function) -> Function:
         """For a piece with other libraries' ops: a graph bakes in what they read of the context."""
 
         def call(args: list[Any]) -> Any:
@@ -138,7 +139,7 @@ class Run:
         # A recording is prepared for ahead, since a capture cannot hold the copies that this makes.
         if not isinstance(hooks, bool) and self._recorder is None and id(hooks) not in self._prepared:
             self._prepared.add(id(hooks))
-            tracked = self._context and TrackedContext(self._context, self._reads.vouched.add)
+            tracked = self._context and TrackedContext(self._context, self._reads.keyed.add)
             hooks.key(tracked)
             hooks.prepare(tracked, self.ops[site.op])
         self._reads.notice_globals(site.op)
@@ -150,7 +151,7 @@ class Run:
             if self._dry and self._executes:
                 return self._blank(site, values)
             checking = contextlib.nullcontext() if self._executes else core.DispatchMode(self._checked_op)
-            with self._inside_op(self._track(self._reads.vouched)), checking:
+            with self._inside_op(self._track(self._reads.keyed)), checking:
                 return call(values)
 
         return self._recorder.launch(call, leaves, run) if self._recorder else run(leaves)
@@ -163,20 +164,20 @@ class Run:
             leaves[index].zero_()
         return [layout.empty().zero_() for layout in site.results]
 
-    def _track(self, vouched: Collection[str]) -> Any:
+    def _track(self, keyed: Collection[str]) -> Any:
         if self._context is None:
             self._reads.notice_field(None, None)
             return None
         context = self._context
         tracked = TrackedContext(
-            context, lambda name: self._reads.notice_field(context, name, is_vouched=name in vouched)
+            context, lambda name: self._reads.notice_field(context, name, is_keyed=name in keyed)
         )
         self._tracked.append(tracked)
         return tracked
 
     @contextlib.contextmanager
     def _inside_op(self, context: Any) -> Iterator[None]:
-        """Inside a split op, whose own calls of compiled code are none of this run's business."""
+        """Inside a split op, where any call of compiled code is a run of its own."""
         active.run = None
         try:
             with _context.setting(_context.current, context):
@@ -199,7 +200,7 @@ class Run:
             yield
 
     def unobserved(self) -> contextlib.AbstractContextManager[Any]:
-        """Making a trace looks through the whole context, of which a graph bakes in only what is used."""
+        """Stop tracking reads of the context, since tracing looks at more of it than a graph bakes in."""
         context = _context.current.get()
         return _context.setting(_context.current, self._context if context in self._tracked else context)
 

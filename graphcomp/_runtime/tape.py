@@ -1,4 +1,4 @@
-"""Record a run as a list of calls: what stands in for a CUDA graph on other devices.
+"""Record a run as a tape, a list of calls that stands in for a CUDA graph on other devices.
 
 Like a graph, a tape is bound to the memory that it saw, runs no Python of the caller's, and overwrites its
 outputs on each replay. So the rest of the runtime is the same, and can be tested, without a GPU.
@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from graphcomp._runtime.copy_nodes import CopyNodes
 from graphcomp._runtime.eager_call import EagerCall, OpSite
 from graphcomp._runtime.recorder import unowned
+from graphcomp._splitting.code import Function
 from graphcomp._splitting.program import Slot
 
 
@@ -33,9 +34,7 @@ class TapeRecorder:
     def recording(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def launch(
-        self, function: Callable[[list[Any]], Any], args: list[Any], run: Callable[[list[Any]], Any]
-    ) -> Any:
+    def launch(self, function: Function, args: list[Any], run: Function) -> Any:
         return self._note(lambda values, tokens: function(values), args, lambda: run(args))
 
     def eager(self, site: OpSite, leaves: list[Any], run: Callable[[], list[Tensor]]) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """Assemble a program from a traced graph. Each distinct subgraph is lowered once."""
 
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -44,12 +44,8 @@ class _Builder:
     def __init__(self, graph: Graph, parts: Split) -> None:
         self._graph, self._split = graph, parts
         self._memory = {slot: core.storage_id(example) for slot, example in parts.examples.items()}
-        made = [
-            Spec.of(parts.examples[slot], graph.symbols.expr)
-            for slot in parts.examples
-            if slot >= len(graph.specs)
-        ]
-        specs = [*graph.specs, *made]
+        made = [example for slot, example in parts.examples.items() if slot >= len(graph.specs)]
+        specs = [*graph.specs, *(Spec.of(example, graph.symbols.expr) for example in made)]
         devices = [specs[slot].device for slot in parts.examples]
         device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
         self.program = program = Program(specs, len(graph.specs), device, outputs=tuple(parts.outputs))
@@ -116,12 +112,8 @@ class _Builder:
     def _prove_padding(self) -> None:
         specs, held = self.program.specs, dict.fromkeys(self._memory.values(), padded_values.COPIES)
         for slot in self._split.examples:
-            spec = specs[slot]
-            if (
-                slot < self.program.input_count
-                and spec.token_dim is not None
-                and spec.shape[spec.token_dim] != TOKENS
-            ):
+            spec, dim = specs[slot], specs[slot].token_dim
+            if slot < self.program.input_count and dim is not None and spec.shape[dim] != TOKENS:
                 raise Unpaddable(f"an input of shape {list(spec.shape)} has more than one row for each token")
         proofs: dict[Any, Proved] = {}
         for part in self._split.parts:
@@ -135,10 +127,8 @@ class _Builder:
                 after = dict.fromkeys([*self._written(part), *part.outputs], padded_values.ANYTHING)
                 after = {slot: values for slot, values in after.items() if specs[slot].token_dim is not None}
             else:
-                module, before = (
-                    self._lowered[part].module,
-                    tuple(held[self._memory[s]] for s in part.inputs),
-                )
+                module = self._lowered[part].module
+                before = tuple(held[self._memory[slot]] for slot in part.inputs)
                 if (module, before) not in proofs:
                     proofs[module, before] = padding.prove(module, before, self._graph.symbols.expr)
                 inputs, outputs, _ = proofs[module, before]
@@ -178,17 +168,14 @@ class _Builder:
         program.foreign = list(calls.values())
 
         opaque = {core.op_name(node.target) for node in nodes}
-        for node in self._subgraph_nodes():
-            if not _is_torch_or_python(node.target, opaque):
+        for node in (node for part in self._lowered for node in part.copies):
+            if node.op == "call_function" and not _is_torch_or_python(node.target, opaque):
                 cause = f"the body of `{node.target}` is compiled in unseen"
                 program.unstorable = Reason(Kind.UNSTORABLE, cause, _WRAP_IT, _lines.of_node(node))
         if any(piece.key is None for piece in program.pieces):
             program.unstorable = Reason(
                 Kind.UNSTORABLE, "it calls a Triton kernel or a control-flow op", _WRAP_IT
             )
-
-    def _subgraph_nodes(self) -> Iterator[fx.Node]:
-        return (node for part in self._lowered for node in part.copies if node.op == "call_function")
 
     def _example_of(self, leaf: Any, hints: tuple[int, ...]) -> Any:
         expr = self._graph.symbols.expr

@@ -1,16 +1,16 @@
-"""Python source with the objects that it names: the one form in which pieces are stored and run."""
+"""Generated Python source, with the objects that it refers to. Pieces are stored and run in this form."""
 
 import hashlib
 import linecache
 import re
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import fx
 
-Function = Callable[[list[Any]], Sequence[Any]]
+Function = Callable[[list[Any]], Any]
 
 
 @dataclass(frozen=True)

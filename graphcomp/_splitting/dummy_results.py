@@ -1,4 +1,4 @@
-"""Find whether a program could fail on made-up results of its split ops, which is what a warm-up runs on."""
+"""Find whether a program could fail on dummy results of its split ops, which `warmup` does not run."""
 
 from collections.abc import Collection, Mapping
 
@@ -22,7 +22,7 @@ def could_fail(split: Split, modules: Mapping[Subgraph, fx.GraphModule], slots: 
         for node in effects.ops_in(module) if reached else ():
             if any(core.storage_id(tensor) in reached for tensor, _ in padded_values.checked_operands(node)):
                 return True
-            if not reached.isdisjoint(map(core.storage_id, effects.tensors_of((node.args, node.kwargs)))):
+            if not reached.isdisjoint(map(core.storage_id, effects.read_by(node))):
                 reached.update(map(core.storage_id, (*effects.tensors_of(node), *effects.written_by(node))))
         made_up.update(outer for outer, inside in pairs if inside in reached)
     return False

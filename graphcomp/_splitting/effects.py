@@ -43,9 +43,13 @@ def ops_in(module: fx.GraphModule) -> Iterator[fx.Node]:
     return (node for node in module.graph.nodes if isinstance(node.target, core.Op | core.HigherOrderOp))
 
 
+def read_by(node: fx.Node) -> list[Tensor]:
+    return tensors_of((node.args, node.kwargs))
+
+
 def written_by(node: fx.Node) -> list[Tensor]:
     if isinstance(node.target, core.HigherOrderOp):  # a Triton kernel does not declare what it writes
-        return tensors_of((node.args, node.kwargs)) if "mutation" in name_of(node) else []
+        return read_by(node) if "mutation" in name_of(node) else []
     return tensors_of(core.written_arguments(node.target, node.args, node.kwargs))
 
 
@@ -53,10 +57,7 @@ def launches(node: fx.Node) -> bool:
     """Whether an op does more than allocate, view or measure."""
     if isinstance(node.target, core.HigherOrderOp):
         return True
-    is_size = name_of(node).startswith("sym_") or name_of(node) in (
-        "_assert_scalar",
-        "_assert_tensor_metadata",
-    )
+    is_size = name_of(node).startswith(("sym_", "_assert_scalar", "_assert_tensor_metadata"))
     return not (node.target.is_view or is_size or name_of(node) in _ALLOCATIONS)  # type: ignore[union-attr]
 
 
@@ -96,9 +97,7 @@ def _is_literal(node: fx.Node, device: torch.device) -> bool:
     stays = all(tensor.device != device for tensor in tensors_of(node))
     if node.op == "placeholder" or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
         return False
-    if (
-        name_of(node) in ("_to_copy", "copy_")
-        and len({tensor.device for tensor in tensors_of((node.args, node))}) > 1
-    ):
+    devices = {tensor.device for tensor in tensors_of((node.args, node))}
+    if name_of(node) in ("_to_copy", "copy_") and len(devices) > 1:
         return False
     return (stays or bool(on_host)) and all(_is_literal(source, device) for source in on_host)

@@ -1,4 +1,4 @@
-"""What the padded rows of a buffer hold, and which ops could fail on that.
+"""Track what the padded rows of each tensor hold, so as to tell whether an op could fail on them.
 
 Inputs are padded with copies of their last row, so a padded index is as valid as a real one until something
 makes the padding differ. After that it is valid only if its range is known, and fits what it indexes.
@@ -41,7 +41,7 @@ _INTEGER_DIVISIONS = ("floor_divide", "div", "remainder", "fmod")
 
 
 def after(node: fx.Node, given: PaddedValues, result: Tensor, expr: Callable[[Any], Size]) -> PaddedValues:
-    """The values of one of an op's results, from those of all the rows that it reads."""
+    """What the padded rows of an op's result hold, if those of its inputs hold `given`."""
     name = effects.name_of(node).removesuffix("_")
     if "empty" in name or torch.Tag.nondeterministic_seeded in node.target.tags:  # type: ignore[union-attr]
         return ANYTHING

@@ -107,10 +107,10 @@ class _Proof:
         return Spec.of(effects.value_of(tensor), self._expr).token_dim
 
     def step(self, node: fx.Node) -> str | None:
-        """Check one op, and note the values of what it makes. Gives what is wrong, if anything is."""
+        """Check one op, and note what its padded rows hold. Returns what is wrong, if anything is."""
         name = effects.name_of(node)
         name = name[:-1] if name.endswith("_") and not name.endswith("__") else name
-        read, made = effects.tensors_of((node.args, node.kwargs)), effects.tensors_of(node)
+        read, made = effects.read_by(node), effects.tensors_of(node)
         rows = [tensor for tensor in read if self.dim(tensor) is not None]
         if name.startswith("sym_") or name == "_assert_scalar":
             return None  # a size is judged where it is used
@@ -145,7 +145,7 @@ class _Proof:
         return any(isinstance(item, symbolic.SCALARS) and varies(self._expr(item)) for item in found)
 
     def _mixing(self, node: fx.Node, name: str, named: dict[str, Any]) -> str | None:
-        read, made = effects.tensors_of((node.args, node.kwargs)), effects.tensors_of(node)
+        read, made = effects.read_by(node), effects.tensors_of(node)
         first: Any = read[0] if read else None
         if torch.Tag.pointwise in node.target.tags or name in _ELEMENTWISE:  # type: ignore[union-attr]
             safe = True

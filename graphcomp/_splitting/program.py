@@ -1,6 +1,7 @@
-"""A traced call as a flat list of steps over numbered slots. Its inputs values the first slots.
+"""A `Program` is a traced call as a flat list of steps: compiled pieces, and the split ops between them.
 
-It is plain data: the same for every size, and fit to be stored.
+Steps pass tensors through numbered slots, of which the inputs are the first. It is plain data, the same for
+every size, so it can be stored.
 """
 
 from dataclasses import dataclass, field

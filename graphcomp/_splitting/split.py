@@ -1,13 +1,13 @@
 """Cut a graph at its split ops, in the order of its nodes. Only tensors cross a cut.
 
-Order is all that holds an op without results in its place. Sizes do not cross: each subgraph works them out
+Only that order keeps an op with no results in its place. Sizes do not cross: each subgraph works them out
 again from the sizes of the call, which also makes equal layers give equal subgraphs.
 """
 
 import operator
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -209,12 +209,9 @@ def _as_declared(value: Any, declared: str) -> Any:
 def _picked(node: fx.Node) -> tuple[fx.Node, int] | None:
     """The tuple and the index, if `node` only takes one item of a tuple."""
     if node.target is operator.getitem:
-        source, index = node.args
-        if (
-            isinstance(source, fx.Node)
-            and isinstance(index, int)
-            and isinstance(_example(source), tuple | list)
-        ):
+        source, index = cast(Any, node.args)
+        is_tuple = isinstance(source, fx.Node) and isinstance(_example(source), tuple | list)
+        if is_tuple and isinstance(index, int):
             return source, index % len(_example(source))
     return None
 

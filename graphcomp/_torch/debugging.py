@@ -1,4 +1,4 @@
-"""Listen to Dynamo while it works. Every patch made here is undone when its context ends."""
+"""Patches that report Dynamo's graph breaks and recompiles to the debugger. Each lasts one `with` block."""
 
 import contextlib
 import functools
@@ -130,10 +130,8 @@ def _flattened(value: Any, translator: Any) -> Any:
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
     """Tell `listener` what Dynamo does, and change none of it."""
-    compile_frame, find_reasons = (
-        convert_frame._compile,
-        convert_frame.get_and_maybe_log_recompilation_reasons,
-    )
+    compile_frame = convert_frame._compile
+    find_reasons = convert_frame.get_and_maybe_log_recompilation_reasons
 
     def watched_compile(code: CodeType, *args: Any, **kwargs: Any) -> Any:
         _compiling.append(code)

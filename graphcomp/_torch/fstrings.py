@@ -94,7 +94,7 @@ def _after_formatting(translator: Any, result: Any, formatted: Any) -> None:
     if _is_misformatted(formatted):
         break_graph(
             "It formats a namespace, or a mapping that is no plain dict",
-            "Such a formatted string is followed only in an f-string.",
+            "Such a string is followed only in an f-string.",
         )
     if _reads_a_member(formatted):
         break_graph("Its format string reads a member of a class or a module", "Use an f-string.")
@@ -177,7 +177,6 @@ def on_reconstruct(reconstruct: Callable[..., None], string: Any, codegen: Any) 
     )
     if is_early or _shown[string] != _state(string):
         break_graph(
-            "It keeps a formatted string",
-            "It changes what a formatted string shows, so Dynamo would format it wrongly.",
+            "It keeps a string", "It changes what the string shows, so Dynamo would format it wrongly."
         )
     reconstruct(string, codegen)

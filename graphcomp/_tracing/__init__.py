@@ -1,1 +1,1 @@
-"""From a Python call to one graph with symbolic sizes."""
+"""Trace a Python call into one FX graph with symbolic sizes."""

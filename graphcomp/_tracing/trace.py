@@ -1,4 +1,4 @@
-"""What is kept of a trace: when it holds, where its inputs are, and how to build its result.
+"""What is kept of a trace: its guards, where its inputs are, and how to build its result.
 
 All of it is plain data, so a later process can use it without importing Dynamo.
 """
