@@ -97,7 +97,8 @@ class Compiled:
         match = known or self._new_match(args, kwargs, ambient)
         if type(match) is not Match:
             return self._fall_back(match, args, kwargs)  # type: ignore[arg-type]
-        if needs_gradients(match.tensors, match.traced.executable.state):
+        # Asking torch first spares every inference call a Python frame.
+        if torch.is_grad_enabled() and needs_gradients(match.tensors, match.traced.executable.state):
             return self._fall_back(NEEDS_GRADIENTS, args, kwargs)
         outputs = self.shared.execute(match.plan, match.tensors, ambient[0])
         if known is None and (change := self._traces.changed_by_ops(match, args, kwargs)):
