@@ -57,13 +57,7 @@ class KVCache:
                 for layer_id, layer in self._layers.items()
             }
         except RuntimeError as error:
-            size = blocks * self.block_bytes(
-                self._layers.values(), block_size=block_size, dtype=self._kv_dtype
-            )
-            raise GraphcompError(
-                f"A KV cache of {blocks} blocks takes {size / 2**30:.1f} GiB, which {self._device} "
-                "cannot give. Ask for fewer blocks."
-            ) from error
+            raise self._too_large(str(self._device)) from error
         self._unscaled = set(self._layers if kv_dtype == torch.int8 else ())
         self._scales = {layer_id: self._unit_scales(self._layers[layer_id]) for layer_id in self._unscaled}
         self._free = list(range(blocks - 1, -1, -1))
@@ -166,10 +160,15 @@ class KVCache:
 
     def _unit_scales(self, layer: Attention) -> tuple[Tensor, Tensor]:
         with torch.inference_mode(False):
-            unit = torch.tensor([[1], [0]], dtype=torch.float32, device=self._device)
-            return unit.repeat(layer.kv_heads, 1, layer.head_size), unit.repeat(
-                layer.kv_heads, 1, layer.value_size
-            )
+            unit = torch.tensor([[[1.0], [0.0]]] * layer.kv_heads, dtype=torch.float32, device=self._device)
+            return unit.repeat(1, 1, layer.head_size), unit.repeat(1, 1, layer.value_size)
+
+    def _too_large(self, memory: str) -> GraphcompError:
+        each = self.block_bytes(self._layers.values(), block_size=self._block_size, dtype=self._kv_dtype)
+        return GraphcompError(
+            f"A KV cache of {self._blocks} blocks takes {self._blocks * each / 2**30:.1f} GiB, which "
+            f"{memory} cannot give. Ask for fewer blocks."
+        )
 
 
 def _by_id(layers: nn.Module | Iterable[Attention]) -> dict[int, Attention]:

@@ -20,7 +20,8 @@ from graphcomp.custom_ops import (
     TorchBackend,
     TritonBackend,
 )
-from graphcomp.custom_ops._attention.sparse.step import SparseStep
+from graphcomp.custom_ops._attention.kernels.arguments import Tokens
+from graphcomp.custom_ops._attention.sparse.step import Labels, SparseStep
 
 both = pytest.mark.parametrize("dense", [TorchBackend, TritonBackend])
 # On a GPU only the kernels can read host memory.
@@ -105,7 +106,8 @@ def test_the_selection_is_exact_whatever_the_scores(kind):
     plan = torch.tensor(step.numbers(), dtype=torch.int32, device=DEVICE)
     labels, q = SCORES[kind](length).view(2, 1, -1, 1).to(DEVICE), torch.ones(1, 16, device=DEVICE)
     ours, theirs = (
-        ops.select(step, plan, q, q, layer, channels, labels, count) for ops in (kernels, reference)
+        ops.select(step, plan, Tokens.of(q, q, q, q), layer, Labels(channels, labels), count)
+        for ops in (kernels, reference)
     )
     assert torch.equal(ours, theirs)
 

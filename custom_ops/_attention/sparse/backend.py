@@ -15,11 +15,12 @@ from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops._attention.backend import AttentionBackend
 from graphcomp.custom_ops._attention.batch import Batch
 from graphcomp.custom_ops._attention.cache import KVCache
+from graphcomp.custom_ops._attention.kernels.arguments import Tokens
 from graphcomp.custom_ops._attention.layer import Attention
 from graphcomp.custom_ops._attention.plan_buffer import PlanBuffer, refuse_capture
 from graphcomp.custom_ops._attention.sparse import reference, swap_ops
 from graphcomp.custom_ops._attention.sparse.offload import DevicePool, HostKVCache
-from graphcomp.custom_ops._attention.sparse.step import SparseStep
+from graphcomp.custom_ops._attention.sparse.step import Labels, SparseStep
 from graphcomp.custom_ops._attention.triton_backend import TritonBackend, compile_ahead, default_backend
 from graphcomp.custom_ops._checks import positive_number, whole_number
 
@@ -58,16 +59,7 @@ class DoubleSparsityBackend(AttentionBackend):
         self._threshold = whole_number("threshold", threshold, least=0)
         check_share("device_share", device_share)
         _check_cache(cache)
-        with torch.inference_mode(False):  # an inference tensor could not be written outside that mode
-            self._channels = {
-                key: _checked(channels, each).to(cache.device) for key, each in cache.layers.items()
-            }
-            self._labels = {
-                key: each.new_empty(
-                    (cache.blocks, len(each), cache.block_size, each.shape[1]), dtype=cache.dtype
-                )
-                for key, each in self._channels.items()
-            }
+        self._labels = {key: _empty_labels(cache, channels, layer) for key, layer in cache.layers.items()}
         self._pool = DevicePool(cache, device_share, heavy_tokens) if isinstance(cache, HostKVCache) else None
         self._dense = dense(self._pool.dense_view if self._pool else cache)
         self._buffer = PlanBuffer(cache.device)
@@ -82,9 +74,9 @@ class DoubleSparsityBackend(AttentionBackend):
 
     def refresh(self) -> None:
         """Call this after writing to the cache's tensors yourself. It rebuilds the labels."""
-        for layer_id, labels in self._labels.items():
+        for layer_id, (channels, labels) in self._labels.items():
             keys = self.cache.tensors(layer_id)[0].to(labels.device)
-            labels.copy_(torch.take_along_dim(keys, self._channels[layer_id][None, :, None], 3))
+            labels.copy_(torch.take_along_dim(keys, channels[None, :, None], 3))
         self._planned = self._prepared = None
         if self._pool:
             self._pool.forget()
@@ -98,11 +90,8 @@ class DoubleSparsityBackend(AttentionBackend):
             inner = self._dense.graph_key(dense_batch)
         else:  # the reference reads lengths on the host, so only a CPU can replay it
             inner = None if self._ops is reference and self.cache.device.type != "cpu" else step.room
-        return (
-            None
-            if inner is None
-            else (step.sparse, inner, self._buffer.capacity, self._pool and self._pool.key)
-        )
+        buffers = self._buffer.capacity, self._pool and self._pool.key
+        return None if inner is None else (step.sparse, inner, buffers)
 
     def prepare_graph(self, batch: Batch, padded_tokens: int) -> None:
         self._prepare(batch, padded_tokens, lambda each: self._dense.prepare_graph(each, padded_tokens))
@@ -119,14 +108,16 @@ class DoubleSparsityBackend(AttentionBackend):
     ) -> None:
         (step, dense_batch), ops, pool, key = self._plan(batch), self._ops, self._pool, layer.layer_id
         plan, pages = self._buffer.tensor, self.cache.tensors(key)
-        channels, labels = self._channels[key], self._labels[key]
+        tokens, labels = Tokens.of(q, k, v, output), self._labels[key]
         if pool:
             pool.stage(key)
         if save_kv_cache:  # the dense backend writes the pages that it sees
-            ops.write(step, plan, k, v, channels, labels, pages if step.sparse or pool else ())
+            ops.write(step, plan, tokens, labels, pages if step.sparse or pool else ())
         if step.sparse:
-            chosen = ops.select(step, plan, q, k, layer, channels, labels, self._heavy_tokens)
-            ops.attend(step, plan, q, k, v, output, layer, (chosen, *pages), pool and pool.swap(key, chosen))
+            chosen = ops.select(step, plan, tokens, layer, labels, self._heavy_tokens)
+            ops.attend(step, plan, tokens, layer, (chosen, *pages), pool and pool.swap(key, chosen))
+            if tokens.out is not output:
+                output.copy_(tokens.out)
         else:
             self._dense.forward(q, k, v, output, layer, dense_batch, save_kv_cache)
 
@@ -173,6 +164,13 @@ def _check_cache(cache: KVCache) -> None:
             raise GraphcompError(
                 f"Double Sparsity takes under 2**31 tokens times KV heads, got {rows:,}. Use fewer blocks."
             )
+
+
+@torch.inference_mode(False)  # an inference tensor could not be written outside that mode
+def _empty_labels(cache: KVCache, channels: Mapping[int, Channels], layer: Attention) -> Labels:
+    chosen = _checked(channels, layer).to(cache.device)
+    shape = (cache.blocks, layer.kv_heads, cache.block_size, chosen.shape[1])
+    return Labels(chosen, chosen.new_empty(shape, dtype=cache.dtype))
 
 
 def _checked(channels: Mapping[int, Channels], layer: Attention) -> Tensor:

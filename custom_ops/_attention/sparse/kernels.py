@@ -4,16 +4,17 @@ Grids and scratch sizes follow from the padded row count and `step.room`, so a g
 """
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from graphcomp._codegen.launch import dependent_launch, launch
-from graphcomp.custom_ops._attention.kernels.arguments import SplitScratch, Tokens, dense_rows
+from graphcomp.custom_ops._attention.kernels.arguments import SplitScratch, Tokens
 from graphcomp.custom_ops._attention.layer import Attention
 from graphcomp.custom_ops._attention.sparse.attend_kernel import attend_kernel
 from graphcomp.custom_ops._attention.sparse.select_kernels import score_kernel, select_kernel, write_kernel
-from graphcomp.custom_ops._attention.sparse.step import SparseStep
+from graphcomp.custom_ops._attention.sparse.step import Labels, SparseStep
 from graphcomp.custom_ops._attention.tuning import Chip
 from graphcomp.custom_ops._device import padded
 
@@ -25,20 +26,12 @@ _ATTEND_TILE, _ATTEND_WAVES = 64, 3
 _chip = functools.cache(Chip.of)
 
 
-def write(
-    step: SparseStep,
-    plan: Tensor,
-    k: Tensor,
-    v: Tensor,
-    channels: Tensor,
-    labels: Tensor,
-    pages: tuple[Tensor, ...],
-) -> None:
-    k, v, (heads, width) = dense_rows(k), dense_rows(v), channels.shape
+def write(step: SparseStep, plan: Tensor, tokens: Tokens, labels: Labels, pages: tuple[Tensor, ...]) -> None:
+    k, v, (heads, width) = tokens.k, tokens.v, labels.channels.shape
     launch(
         write_kernel,
         (len(k),),
-        *(k, v, plan, channels, labels, *(pages or (None, None)), k.stride(0), v.stride(0)),
+        *(k, v, plan, *labels, *(pages or (None, None)), k.stride(0), v.stride(0)),
         KV_HEADS=heads,
         QK=k.shape[1:].numel() // heads,
         V=v.shape[1:].numel() // heads,
@@ -49,50 +42,34 @@ def write(
 
 
 def select(
-    step: SparseStep,
-    plan: Tensor,
-    q: Tensor,
-    k: Tensor,
-    layer: Attention,
-    channels: Tensor,
-    labels: Tensor,
-    count: int,
+    step: SparseStep, plan: Tensor, tokens: Tokens, layer: Attention, labels: Labels, count: int
 ) -> Tensor:
-    q, k, pairs = dense_rows(q), dense_rows(k), len(q) * layer.kv_heads
+    q, k, pairs, width = tokens.q, tokens.k, len(tokens.q) * layer.kv_heads, labels.channels.shape[1]
     ranks = q.new_empty(step.room * layer.kv_heads * step.block_size + 16, dtype=torch.int32)
     chosen = q.new_empty((pairs, count), dtype=torch.int32)
     shared = {"KV_HEADS": layer.kv_heads, "BLOCK": step.block_size, "PDL": dependent_launch(q.device)}
-    tokens, tile = step.room * step.block_size, min(_SCORE_TILE, _rows_in(2**14, channels.shape[1], q))
+    longest, tile = step.room * step.block_size, min(_SCORE_TILE, _rows_in(2**14, width, q))
     launch(
         score_kernel,
-        _grid(q, pairs, _SCORE_WAVES, -(-tokens // tile)),
-        *(q, k, plan, channels, labels, ranks, q.stride(0), k.stride(0)),
+        _grid(q, pairs, _SCORE_WAVES, -(-longest // tile)),
+        *(q, k, plan, *labels, ranks, q.stride(0), k.stride(0)),
         GROUP=layer.heads // layer.kv_heads,
         QK=layer.head_size,
-        C=channels.shape[1],
+        C=width,
         TILE=tile,
         num_warps=2,
         num_stages=1,
         **shared,
     )
-    grid = _grid(q, pairs, _SELECT_WAVES, -(-tokens // _SELECT_TILE))
+    grid = _grid(q, pairs, _SELECT_WAVES, -(-longest // _SELECT_TILE))
     launch(select_kernel, grid, ranks, plan, chosen, COUNT=count, TILE=_SELECT_TILE, num_warps=16, **shared)
     return chosen
 
 
 def attend(
-    step: SparseStep,
-    plan: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    layer: Attention,
-    chosen: tuple[Tensor, ...],
-    hot: tuple[Tensor, ...] | None,
+    step: SparseStep, plan: Tensor, tokens: Tokens, layer: Attention, chosen: tuple[Tensor, ...], hot: Any
 ) -> None:
-    tokens = Tokens.of(q, k, v, out)
-    (pairs, count), group = chosen[0].shape, layer.heads // layer.kv_heads
+    q, (pairs, count), group = tokens.q, chosen[0].shape, layer.heads // layer.kv_heads
     width = max(layer.head_size, layer.value_size)
     tile = min(_ATTEND_TILE, _rows_in(2**14, width, q))  # which keeps shared memory under 48 KiB
     tiles = -(-count // tile)
@@ -114,8 +91,6 @@ def attend(
         PDL=dependent_launch(q.device),
         TILE=tile,
     )
-    if tokens.out is not out:
-        out.copy_(tokens.out)
 
 
 def _grid(like: Tensor, pairs: int, waves: int, most: int) -> tuple[int, int]:

@@ -71,11 +71,7 @@ class HostKVCache(_CacheView):
                     torch.empty(*shape, size, dtype=dtype, device="cpu", pin_memory=pinned) for size in sizes
                 ]
         except RuntimeError as error:
-            size = blocks * self.block_bytes(self.layers.values(), block_size=block_size, dtype=dtype)
-            raise GraphcompError(
-                f"A KV cache of {blocks} blocks takes {size / 2**30:.1f} GiB, which the host cannot give. "
-                "Ask for fewer blocks."
-            ) from error
+            raise self._too_large("the host") from error
         self._stacks = stacks
         self._pages = _by_layer(self, stacks)
 

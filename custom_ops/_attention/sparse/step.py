@@ -13,6 +13,7 @@ A *row* is one KV head of one token, in a cache seen as `[blocks * kv_heads * bl
 
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +22,13 @@ from graphcomp.custom_ops._attention.batch import Batch, pack_tables
 from graphcomp.custom_ops._attention.cache import KVCache
 
 NEWEST = -1  # stands for the row of the token being decoded, which is read from `k` and `v`
+
+
+class Labels(NamedTuple):
+    """A copy of a few channels of every key of one layer, on which tokens are scored."""
+
+    channels: Tensor  # [kv_heads, C]: which ones
+    pages: Tensor  # [blocks, kv_heads, block_size, C]
 
 
 @dataclass(frozen=True)
