@@ -7,10 +7,13 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 PYTEST_ARGS ?= --numprocesses auto --maxprocesses 4 --dist loadfile --durations 10
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo check test lint
 
 demo: $(VENV)/.hf
 	$(BIN)/graphcomp generate "$(MODEL)" "$(PROMPT)"
+
+check: lint
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PYTEST_ARGS) -m quick
 
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PYTEST_ARGS)

@@ -1,13 +1,20 @@
 """With no GPU, Triton kernels run in the interpreter and tests marked `gpu` are skipped."""
 
+import gc
 import importlib.util
 import os
+import warnings
+import weakref
+from collections import defaultdict
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.interpreter import use_interpreter
+
 HAS_GPU = torch.cuda.is_available()
+QUICK = 3  # so many tests at the top of each file are marked `quick`, each in its first case
 
 settings.register_profile(
     "quick",
@@ -20,35 +27,18 @@ settings.register_profile(
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=500, derandomize=False)
 settings.load_profile("quick")
 
-
-def mend_interpreter():
-    import triton.language as tl
-    from triton.runtime import interpreter
-
-    patch_tensor, splat = interpreter._patch_lang_tensor, interpreter.InterpreterBuilder.create_splat
-
-    def create_splat(self, result_type, scalar):
-        """A comparison keeps its operands' type, so it spreads as integers. Triton 3.9 refuses that mask."""
-        if scalar.data.dtype == bool:
-            scalar = interpreter.TensorHandle(scalar.data, tl.int1)
-        return splat(self, result_type, scalar)
-
-    def patch(tensor, scope):
-        """Triton 3.6 calls int() on a one-element array in `range(bound)`, which NumPy 2.4 refuses."""
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-    interpreter._patch_lang_tensor, interpreter.InterpreterBuilder.create_splat = patch, create_splat
-
-
 if not HAS_GPU and importlib.util.find_spec("triton"):
-    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
-    mend_interpreter()
+    use_interpreter()
+
+
+# With these, every test would run uncompiled, or trace afresh.
+for name in ("GRAPHCOMP_DISABLE", "GRAPHCOMP_DUMP"):
+    os.environ.pop(name, None)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Tests neither use nor fill the user's compile cache."""
+    """Tests neither use nor fill the user's compile cache. They share one of their own."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GRAPHCOMP_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
@@ -61,12 +51,54 @@ def empty_cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "sanitize: a few kernel tests, quick enough for compute-sanitizer")
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Spare the garbage collector the millions of objects that libraries and earlier files have left."""
+    gc.collect()
+    gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def no_unseen_fallback(monkeypatch):
+    """A fallback warns, and warnings are errors. This fails a test in which that error would not arrive."""
+    from graphcomp import GraphcompWarning  # not above, where Triton must not be imported yet
+    from graphcomp._runtime.counters import Counters
+
+    warn, count_variant, seen, raised = Counters.warn, Counters.count_variant, weakref.WeakSet(), []
+
+    def warn_in_each_test(counters, reason):
+        if counters not in seen:  # a shared model may have given its one warning in an earlier test
+            seen.add(counters)
+            counters._warned.clear()
+        try:
+            warn(counters, reason)
+        except GraphcompWarning as error:  # which a thread, a server or an `except` may swallow
+            raised.append(str(error))
+            raise
+
+    def count_aloud(counters, variant, was_stored):
+        """After a graph break, a call says nothing more, even if a piece does not compile."""
+        before = counters.fallbacks
+        count_variant(counters, variant, was_stored)
+        if variant.failure and counters.fallbacks == before:
+            raised.append(str(variant.failure))
+
+    monkeypatch.setattr(Counters, "warn", warn_in_each_test)
+    monkeypatch.setattr(Counters, "count_variant", count_aloud)
+    warnings.filterwarnings(
+        "error", ".*compiling a piece failed", GraphcompWarning
+    )  # whatever else is ignored
+    yield
+    assert not raised, "The test took a slower path that it does not expect."
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
-    if not HAS_GPU:
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    chosen = defaultdict(set)
+    for item in items:
+        marks, names = {mark.name for mark in item.iter_markers()}, chosen[item.path]
+        if "gpu" in marks and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if marks.isdisjoint(("gpu", "hub", "slow")) and item.originalname not in names and len(names) < QUICK:
+            names.add(item.originalname)
+            item.add_marker(pytest.mark.quick)

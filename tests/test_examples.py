@@ -8,10 +8,7 @@ import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
-
-@pytest.fixture(autouse=True)
-def empty_compile_cache(monkeypatch, tmp_path):
-    monkeypatch.setenv("GRAPHCOMP_CACHE_DIR", str(tmp_path))
+pytestmark = pytest.mark.usefixtures("empty_cache")
 
 
 def run(name, capsys):

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from graphcomp._cli import main
-from tests.models.conftest import compile_cache, copy, private_compile_cache, tiny  # noqa: F401
+from tests.models.conftest import copy, tiny  # noqa: F401
 
 
 @pytest.fixture

@@ -6,8 +6,11 @@ from graphcomp._cli import main
 from tests.models import checkpoints
 
 
-def test_a_warm_start_traces_and_compiles_nothing(tmp_path, capsys):
-    folder, results = checkpoints.write(tmp_path / "model"), tmp_path / "result.jsonl"
+@pytest.mark.slow
+def test_a_warm_start_traces_and_compiles_nothing(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")  # from empty caches, scalar C++ builds much sooner
+    monkeypatch.setenv("PYTHONWARNINGS", "error::UserWarning")  # a fallback ends the process
+    folder, results = checkpoints.write(tmp_path / "model", num_hidden_layers=1), tmp_path / "result.jsonl"
     with pytest.raises(SystemExit, match="0"):
         main(["bench", "startup", str(folder), "--input-len", "4", "--result-filename", str(results)])
 

@@ -51,6 +51,7 @@ def test_bad_input_gets_a_message_and_a_failing_status(arguments, message, run, 
     assert not result.out
 
 
+@pytest.mark.slow
 def test_python_dash_m_shows_no_traceback(copy):
     checkpoints.edit_config(copy, model_type="mamba")
     command = [sys.executable, "-m", "graphcomp", "generate", copy, "hi"]

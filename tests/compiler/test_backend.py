@@ -30,6 +30,7 @@ def compiled(target, dynamic=None, **options):
     return torch.compile(target, backend=backend, dynamic=dynamic, options=GRAPHS | options)
 
 
+@pytest.mark.slow
 def test_the_name_is_found_with_no_import_of_ours():
     if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="graphcomp"):
         pytest.skip("graphcomp is not installed")

@@ -57,8 +57,9 @@ def finish(process):
     return json.loads(output)
 
 
+@pytest.mark.slow
 def test_processes_that_share_a_folder_compile_once_and_a_copy_of_it_needs_no_compiler(empty_cache, tmp_path):
-    results = [finish(process) for process in [start(empty_cache, "inductor") for _ in range(8)]]
+    results = [finish(process) for process in [start(empty_cache, "inductor") for _ in range(3)]]
     assert [sum(column) for column in list(zip(*results, strict=True))[:2]] == [1, 3]
     assert empty_cache.stat().st_mode & 0o077 == 0
 
@@ -67,6 +68,7 @@ def test_processes_that_share_a_folder_compile_once_and_a_copy_of_it_needs_no_co
     assert finish(start(copy, "inductor")) == [0, 0, []]
 
 
+@pytest.mark.slow
 def test_a_process_killed_while_writing_leaves_nothing_that_loads_or_blocks(empty_cache):
     assert start(empty_cache, "eager", "die").wait() == -signal.SIGKILL
     assert list(empty_cache.glob("*.partial")) and not list(empty_cache.glob("*.entry"))

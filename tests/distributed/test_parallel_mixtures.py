@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from graphcomp.models import Engine
 from tests.distributed.ranks import run_two
 from tests.models import checkpoints, quantised
@@ -9,6 +11,7 @@ from tests.models import checkpoints, quantised
 SPARSE = {"ds_heavy_channel_num": 8, "ds_heavy_token_num": 3, "ds_sparse_decode_threshold": 0}
 
 
+@pytest.mark.slow
 def test_two_ranks_give_one_process_s_scores(tmp_path):
     qwen, mixtral = (
         checkpoints.write(tmp_path / family, family, **quantised.FAMILIES[family])

@@ -23,6 +23,7 @@ def folder(tmp_path_factory):
     return checkpoints.write_tokenizer(checkpoints.write(tmp_path_factory.mktemp("model"), **settings))
 
 
+@pytest.mark.slow
 def test_two_ranks_give_one_process_s_tokens_and_notice_when_one_dies(folder, tmp_path, empty_cache):
     (first, second), exit_codes = run_two("rank.py", folder, tmp_path / "store")
 
@@ -41,6 +42,7 @@ def test_two_ranks_give_one_process_s_tokens_and_notice_when_one_dies(folder, tm
     assert exit_codes == [1, 9]
 
 
+@pytest.mark.slow
 def test_torchrun_prints_one_answer(folder):
     launcher = ["torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
     flags = ["hi", "--raw", "--device", "cpu", "--compiler", "none", "--max-new-tokens", "12"]

@@ -34,6 +34,7 @@ def test_a_family_gives_the_stock_tokens_from_one_trace_of_each_half(family, emp
     assert stats.replays > 0
 
 
+@pytest.mark.slow
 def test_llama_gets_four_fused_kernels_a_layer():
     stock = build(hidden_size=128, head_dim=32, num_hidden_layers=3)
     ours, _ = twins(stock.half(), compiler="inductor", mode="none", strict=True)

@@ -7,17 +7,6 @@ from tests.models import checkpoints
 
 
 @pytest.fixture(scope="session")
-def compile_cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("compile-cache")
-
-
-@pytest.fixture(autouse=True)
-def private_compile_cache(compile_cache, monkeypatch):
-    """Tests share their compiled code. One that counts traces passes its own `cache_dir`."""
-    monkeypatch.setenv("GRAPHCOMP_CACHE_DIR", str(compile_cache))
-
-
-@pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A Llama checkpoint with a tokenizer. Tests that change files take `copy`."""
     return checkpoints.write_tokenizer(checkpoints.write(tmp_path_factory.mktemp("tiny")))

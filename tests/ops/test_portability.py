@@ -21,6 +21,7 @@ def python(*arguments):
 
 
 @pytest.mark.parametrize(("capability", "shared_kib"), [(80, 99), (90, 227)])
+@pytest.mark.slow
 def test_kernels_compile_with_no_gpu(capability, shared_kib):
     pytest.importorskip("triton")
     lines = python(ROOT / "tests/ops/compile_kernels.py", str(capability)).splitlines()

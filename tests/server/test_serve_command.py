@@ -66,6 +66,7 @@ def test_openai_clients_get_their_solo_results_and_ctrl_c_drains():
         assert has_ended(child)
 
 
+@pytest.mark.slow
 def test_when_the_engine_dies_clients_are_told_and_the_server_exits(tiny):
     with servers.command(tiny, *EAGER) as (process, server):
         child = engine_process(process)
@@ -78,6 +79,7 @@ def test_when_the_engine_dies_clients_are_told_and_the_server_exits(tiny):
         assert process.stderr.read().endswith("The Engine's process has ended, so the server stops too.\n")
 
 
+@pytest.mark.slow
 def test_when_the_front_end_dies_the_engine_ends(tiny):
     with servers.command(tiny, *EAGER) as (process, server):
         child = engine_process(process)
@@ -88,6 +90,7 @@ def test_when_the_front_end_dies_the_engine_ends(tiny):
         servers.until(lambda: has_ended(child))
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_load_gets_the_engines_message(run, tiny):
     result = run("serve", tiny, "--port", 0, *EAGER, "--cache-tokens", 2**39)
 
