@@ -4,9 +4,10 @@
 """
 
 import os
-import warnings
+from collections import Counter
 from copy import deepcopy
 
+import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -14,7 +15,14 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from torch import Tensor, nn
 
 import graphcomp
-from tests.compiler.kit import DEVICE, WIDTH, positions, running_sum, shift, through
+from tests.compiler.kit import DEVICE, positions, running_sum, shift, through
+
+WIDTH = 64  # the least that fuses
+
+# Models that mix tokens do fall back. A failure to trace or compile them would be a finding.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(padding could change|is not capturable|has been traced 16)"
+)
 
 
 @graphcomp.split_op("histories::one", fake=lambda x: torch.empty_like(x))
@@ -73,6 +81,10 @@ def tokens_inside(self, x):
 LAYERS = {
     "linear": lambda self, x: self.linear(x) * self.scale,
     "norm": lambda self, x: nn.functional.layer_norm(x, (WIDTH,)) + self.scale,
+    "norm and linear": lambda self, x: (
+        self.linear(nn.functional.rms_norm(x, (WIDTH,), eps=1e-5)) * self.scale
+    ),
+    "linear and residual": lambda self, x: x + self.linear(x),
     "dropout": lambda self, x: x + nn.functional.dropout(x, 1.0, self.training),
     "branch on size": lambda self, x: x.sin() if x.shape[0] > 5 else x.cos(),
     "context": lambda self, x: x * graphcomp.get_forward_context().table,
@@ -91,6 +103,7 @@ LAYERS = {
     "captured op": lambda self, x: through(shift, x, self.scale),
     "captured op with context": lambda self, x: inside(x),
 }
+FUSING = ["norm and linear", "linear and residual"]
 
 
 class Layer(nn.Module):
@@ -118,12 +131,12 @@ PLACES = st.integers(0, 4)
 SEEDS = st.integers(0, 1000)
 
 
-def random(seed, *shape):
-    return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
-
-
 class History(RuleBasedStateMachine):
-    steps = 0
+    dtype, capture_sizes = torch.float64, (2, 4, 8)
+
+    def __init__(self, totals):
+        super().__init__()
+        self.totals = totals
 
     @initialize(
         names=st.lists(st.sampled_from(list(LAYERS)), min_size=1, max_size=5),
@@ -131,14 +144,21 @@ class History(RuleBasedStateMachine):
         compiler=st.sampled_from(["eager"] * 11 + ["inductor"]),
         seed=SEEDS,
     )
+    def start(self, names, mode, compiler, seed):
+        self.build(names, mode, compiler, seed)
+
     def build(self, names, mode, compiler, seed):
         torch.manual_seed(seed)
-        self.eager = Model(names).to(DEVICE, torch.float64).eval()
+        self.eager = Model(names).to(DEVICE, self.dtype).eval()
         self.model = graphcomp.compile(
-            deepcopy(self.eager), mode=mode, compiler=compiler, capture_sizes=(2, 4, 8)
+            deepcopy(self.eager), mode=mode, compiler=compiler, capture_sizes=self.capture_sizes
         )
-        self.fields = {"offset": 0, "table": random(seed, WIDTH)}
+        self.fields = {"offset": 0, "table": self.random(seed, WIDTH)}
         self.hooks, self.results = [], []
+        self.has_graphs = mode != "auto" or DEVICE == "cuda"
+
+    def random(self, seed, *shape):
+        return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(DEVICE, self.dtype)
 
     def twins(self, place):
         return [model.layers[place % len(model.layers)] for model in (self.model, self.eager)]
@@ -151,19 +171,25 @@ class History(RuleBasedStateMachine):
         times=st.integers(1, 3),
     )
     def call(self, tokens, seed, with_extra, inference, times):
+        before = graphcomp.stats(self.model).replays
         for time in range(times):
             with torch.inference_mode(inference), torch.no_grad(), graphcomp.forward_context(**self.fields):
                 ours, extra = (
-                    random(seed + time, tokens, WIDTH),
-                    random(seed, tokens, WIDTH) if with_extra else None,
+                    self.random(seed + time, tokens, WIDTH),
+                    self.random(seed, tokens, WIDTH) if with_extra else None,
                 )
                 theirs = ours.clone()
                 self.results.append((self.model(ours, extra), self.eager(theirs, extra)))
             torch.testing.assert_close(ours, theirs)
+        self.totals["replays"] += graphcomp.stats(self.model).replays - before
 
     @rule(tokens=st.integers(1, 8), seed=SEEDS)
     def call_until_replayed(self, tokens, seed):
+        before = graphcomp.stats(self.model)
         self.call(tokens, seed, with_extra=False, inference=True, times=3)
+        after = graphcomp.stats(self.model)
+        if self.has_graphs and after.fallbacks == before.fallbacks:
+            assert after.replays > before.replays
 
     @rule(place=PLACES, scale=st.integers(1, 2))
     def change_an_attribute(self, place, scale):
@@ -173,7 +199,7 @@ class History(RuleBasedStateMachine):
     @rule(place=PLACES, seed=SEEDS, how=st.sampled_from(["in place", "data", "parameter", "buffer"]))
     def change_a_weight(self, place, seed, how):
         for layer in self.twins(place):
-            weight = random(seed, WIDTH, WIDTH) / 3
+            weight = self.random(seed, WIDTH, WIDTH) / WIDTH**0.5
             if how == "in place":
                 layer.linear.weight.data.copy_(weight)
             elif how == "data":
@@ -197,9 +223,9 @@ class History(RuleBasedStateMachine):
     @rule(seed=SEEDS, how=st.sampled_from(["offset", "table", "in place"]))
     def change_the_context(self, seed, how):
         if how == "in place":
-            self.fields["table"].copy_(random(seed, WIDTH))
+            self.fields["table"].copy_(self.random(seed, WIDTH))
         else:
-            self.fields[how] = seed % 2 if how == "offset" else random(seed, WIDTH)
+            self.fields[how] = seed % 2 if how == "offset" else self.random(seed, WIDTH)
 
     @rule(choice=st.integers(0, 5), seed=SEEDS)
     def reset_or_warm_up(self, choice, seed):
@@ -207,27 +233,58 @@ class History(RuleBasedStateMachine):
             graphcomp.reset(self.model)
         elif choice == 1:
             with graphcomp.forward_context(**self.fields):
-                graphcomp.warmup(self.model, (random(seed, 3, WIDTH), None))
+                graphcomp.warmup(self.model, (self.random(seed, 3, WIDTH), None))
 
     @invariant()
     def every_result_and_buffer_is_eagers(self):
-        History.steps += 1
+        self.totals["steps"] += 1
         for ours, theirs in self.results[-6:]:  # the earlier ones too, which a replay could have overwritten
             torch.testing.assert_close(ours, theirs, equal_nan=True)
         torch.testing.assert_close(list(self.model.buffers()), list(self.eager.buffers()))
+
+
+class FusedHistory(History):
+    """Short models, which round little in float32. A call of one token is fused, and a longer one is not."""
+
+    dtype, capture_sizes = torch.float32, (1, 8)
+
+    @initialize(
+        names=st.lists(st.sampled_from(FUSING), min_size=2, max_size=2),
+        op=st.sampled_from(["op with one result", "captured op with context"]),
+        mode=st.sampled_from(["piecewise", "full"]),
+        seed=SEEDS,
+    )
+    def start(self, names, op, mode, seed):
+        self.build([names[0], op, names[1]], mode, "inductor", seed)
+        self.decode(seed)
+
+    @rule(seed=SEEDS)
+    def decode(self, seed):
+        before = graphcomp.stats(self.model)
+        self.call_until_replayed(1, seed)
+        after = graphcomp.stats(self.model)
+        assert after.fused or after.fallbacks > before.fallbacks
+        self.totals["fused replays"] += after.replays - before.replays
 
 
 def halve(module, args, output):
     return output * 0.5
 
 
+def run_histories(machine, count, length):
+    totals, wanted = Counter(), int(os.environ.get("HISTORY_STEPS", 0))
+    chosen = settings(max_examples=count, stateful_step_count=length, derandomize=not wanted)
+    while totals["steps"] <= wanted:
+        run_state_machine_as_test(lambda: machine(totals), settings=chosen)
+    print(dict(totals))
+    return totals
+
+
+@pytest.mark.slow
 def test_random_histories_match_an_eager_twin():
-    wanted = int(os.environ.get("HISTORY_STEPS", 0))
-    chosen = settings(max_examples=10, stateful_step_count=40, derandomize=not wanted)
-    with warnings.catch_warnings():
-        # Models that mix tokens do fall back. A failure to trace or compile them would be a finding.
-        warnings.filterwarnings("ignore", ".*(padding could change|is not capturable|has been traced 16)")
-        run_state_machine_as_test(History, settings=chosen)
-        while History.steps < wanted:
-            run_state_machine_as_test(History, settings=chosen)
-    print(f"{History.steps} steps")
+    assert run_histories(History, 10, 40)["replays"] >= 50
+
+
+@pytest.mark.slow
+def test_random_histories_of_fused_models_match_an_eager_twin():
+    assert run_histories(FusedHistory, 3, 40)["fused replays"] >= 10
