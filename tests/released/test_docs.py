@@ -33,7 +33,6 @@ model = AutoModelForCausalLM.from_pretrained(name)
 
 # What a page's fragments take for granted. Every page also has `MODEL`.
 PREAMBLES = {
-    "README.md": TRANSFORMERS,
     "drop-in.md": TRANSFORMERS,
     "quantization.md": "from graphcomp.models import Engine",
     "experts.md": """
