@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from graphcomp.custom_ops._sampling import sample
+from graphcomp.custom_ops._sampling import constants
 
-STEP = tl.constexpr(sample.STEP)
-FIRST_MULTIPLIER = tl.constexpr(sample.FIRST_MULTIPLIER)
-SECOND_MULTIPLIER = tl.constexpr(sample.SECOND_MULTIPLIER)
-NO_TOKEN = tl.constexpr(sample.NO_TOKEN)
+STEP = tl.constexpr(constants.STEP)
+FIRST_MULTIPLIER = tl.constexpr(constants.FIRST_MULTIPLIER)
+SECOND_MULTIPLIER = tl.constexpr(constants.SECOND_MULTIPLIER)
+NO_TOKEN = tl.constexpr(constants.NO_TOKEN)
 LEAST_KEY = tl.constexpr(-(2**63))
 
 

@@ -11,13 +11,7 @@ from torch import Tensor
 
 from graphcomp._codegen.launch import has_kernels
 from graphcomp._errors import GraphcompError
-
-# SplitMix64's increment and multipliers, as signed integers.
-STEP = 0x9E3779B97F4A7C15 - 2**64
-FIRST_MULTIPLIER = 0xBF58476D1CE4E5B9 - 2**64
-SECOND_MULTIPLIER = 0x94D049BB133111EB - 2**64
-
-NO_TOKEN = -1  # for a row of logits that is no distribution
+from graphcomp.custom_ops._sampling.constants import FIRST_MULTIPLIER, NO_TOKEN, SECOND_MULTIPLIER, STEP
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _INTEGERS = (torch.int64, torch.int32)
