@@ -275,7 +275,7 @@ def test_compiling_changes_no_global_setting_and_marks_no_tensor():
     assert not vars(x)
 
 
-@pytest.mark.filterwarnings("ignore::graphcomp.GraphcompWarning")
+@pytest.mark.filterwarnings("ignore:.*compiled in parts")
 def test_overlapping_calls_with_graph_breaks_change_no_global_setting():
     gates = {}
 

@@ -166,7 +166,7 @@ def test_a_replaced_weight_is_recaptured_but_not_retraced_and_is_freed():
     assert (graphcomp.stats(model).traces, graphcomp.stats(model).graphs, old()) == (1, 2, None)
 
 
-@pytest.mark.filterwarnings("ignore::graphcomp.GraphcompWarning")
+@pytest.mark.filterwarnings("ignore:.*compiled in parts")
 @pytest.mark.parametrize("path", ["traced", "frozen", "untraced", "graph break", "backend"])
 def test_an_op_that_is_registered_again_is_the_one_that_runs(path):
     def register(factor):

@@ -231,7 +231,7 @@ def test_a_class_that_a_closures_object_holds_may_be_swapped():
         assert_same(compiled, model, rows(3))
 
 
-@pytest.mark.filterwarnings("ignore::graphcomp.GraphcompWarning")
+@pytest.mark.filterwarnings("ignore:.*compiled in parts")
 @pytest.mark.parametrize(
     ("read", "values"),
     [
@@ -255,7 +255,7 @@ def test_a_classes_data_is_followed_after_a_graph_break(read, values):
         assert_same(compiled, function, rows(3))
 
 
-@pytest.mark.filterwarnings("ignore::graphcomp.GraphcompWarning")
+@pytest.mark.filterwarnings("ignore:.*compiled in parts")
 @pytest.mark.parametrize("has_break", [False, True])
 def test_a_member_may_come_to_hide_that_of_a_base_or_a_metaclass(has_break):
     class Meta(type):
@@ -368,7 +368,7 @@ def test_counters_and_caches_on_a_class_cost_no_trace():
     assert [graphcomp.stats(model).traces for model in (first, second)] == [1, 0]
 
 
-@pytest.mark.filterwarnings("ignore::graphcomp.GraphcompWarning")  # torch 2.11 does not trace some of these
+@pytest.mark.filterwarnings("ignore:.*compiled in parts")  # torch 2.11 does not trace some of these
 @pytest.mark.parametrize("place", range(4))
 def test_an_alias_of_a_tensor_method_may_change(place):
     holder, table, row, cell = nn.Module(), {"f": Tensor.sin}, [Tensor.sin], Tensor.sin

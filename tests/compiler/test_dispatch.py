@@ -90,7 +90,7 @@ def test_a_shape_in_the_result_is_that_of_each_call(of):
         assert compiled(x, y)[1:] == (of(x), of(y))
 
 
-@pytest.mark.filterwarnings("ignore::graphcomp.GraphcompWarning")
+@pytest.mark.filterwarnings("ignore:.*(compiled in parts|needs its own)")
 @pytest.mark.parametrize("of", [slice, range, lambda n: {n: 1}, lambda n: f"{n:,} tokens", lambda n: {n}])
 def test_what_the_result_makes_of_a_size_is_made_for_each_call(of):
     compiled = graphed(lambda x: (x * 2, of(x.shape[0])))

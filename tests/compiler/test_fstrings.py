@@ -12,7 +12,7 @@ from torch import nn
 import graphcomp
 from tests.compiler.kit import assert_same, graphed, rows
 
-quietly = pytest.mark.filterwarnings("ignore::graphcomp.GraphcompWarning")
+quietly = pytest.mark.filterwarnings("ignore:.*(compiled in parts|Each size needs)")
 
 
 @pytest.fixture(params=["whole", "after a break"])

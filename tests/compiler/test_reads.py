@@ -383,7 +383,7 @@ def test_a_namespace_can_gain_a_field():
         assert_same(compiled, forward, rows(3), options)
 
 
-@pytest.mark.filterwarnings("ignore::graphcomp.GraphcompWarning")  # torch 2.11 cannot trace it
+@pytest.mark.filterwarnings("ignore:.*compiled in parts")  # torch 2.11 cannot trace it
 def test_fields_passed_as_keywords_can_grow():
     def forward(x, settings):
         return (lambda scale=1, shift=0: x * scale + shift)(**vars(settings))
