@@ -103,8 +103,10 @@ def mock_clock(mock, monkeypatch):
 
     mock.in_step = True
     monkeypatch.setattr(clients.Exchange, "take", counted)
-    for module in ("clients", "bench_serving", "bench_server_latency"):
-        monkeypatch.setattr(f"graphcomp._cli.{module}.time", SimpleNamespace(perf_counter=lambda: mock.clock))
+    for module in ("clients", "serving", "server_latency"):
+        monkeypatch.setattr(
+            f"graphcomp._cli.bench.{module}.time", SimpleNamespace(perf_counter=lambda: mock.clock)
+        )
 
 
 @pytest.fixture
