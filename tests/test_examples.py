@@ -20,6 +20,7 @@ def test_a_model_with_a_split_op_traces_once_and_replays(capsys):
     assert re.search(r"traces: 1, .* replays: [1-9]", run("split_op.py", capsys))
 
 
+@pytest.mark.slow
 def test_a_runner_from_public_names_replays_one_graph_a_step(capsys):
     batched, alone, stats = run("own_decoder.py", capsys).splitlines()
 

@@ -55,6 +55,7 @@ def test_every_spelling_gets_four_kernels_a_layer_and_loses_no_precision(layer):
     assert graphcomp.stats(model).traces == 1
 
 
+@pytest.mark.slow
 def test_many_rows_take_the_unfused_path_of_the_same_trace():
     eager = Decoder(Merged, layers=2).to(DEVICE)
     model = graphcomp.compile(deepcopy(eager))

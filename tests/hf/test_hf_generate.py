@@ -21,8 +21,16 @@ import graphcomp
 
 
 @pytest.fixture(scope="module")
-def models():
+def shared():
     return twins(strict=True)
+
+
+@pytest.fixture
+def models(shared):
+    """For tests that must stay in our loop. Leaving it gives no warning, and is only counted."""
+    before = graphcomp.stats(shared[0]).stock_loops
+    yield shared
+    assert graphcomp.stats(shared[0]).stock_loops == before
 
 
 class Collect(list):
@@ -57,12 +65,12 @@ class StopAtTen(transformers.StoppingCriteria):
     ],
     ids=lambda settings: "-".join(settings),
 )
-def test_settings_give_the_stock_tokens(models, settings):
-    before = sum(graphcomp.stats(models[0]).stock_loops.values())
+def test_settings_give_the_stock_tokens(shared, settings):
+    before = sum(graphcomp.stats(shared[0]).stock_loops.values())
 
-    assert_same_tokens(*models, **prompts(7, 2), **settings)
+    assert_same_tokens(*shared, **prompts(7, 2), **settings)
     has_own_loop = "num_beams" in settings or "use_cache" in settings
-    assert sum(graphcomp.stats(models[0]).stock_loops.values()) - before == has_own_loop
+    assert sum(graphcomp.stats(shared[0]).stock_loops.values()) - before == has_own_loop
 
 
 def test_scores_and_logits_are_stocks(models):
@@ -254,8 +262,8 @@ def test_a_later_call_replays_every_step(models):
     assert (after.graphs - before.graphs, after.replays - before.replays) == (0, 6)
 
 
-def test_beams_cross_a_page_boundary(models):
-    assert_same_tokens(*models, **prompts(62, 60), num_beams=3)
+def test_beams_cross_a_page_boundary(shared):
+    assert_same_tokens(*shared, **prompts(62, 60), num_beams=3)
 
 
 def test_embeddings_can_be_the_prompt(models):
@@ -265,11 +273,11 @@ def test_embeddings_can_be_the_prompt(models):
     assert_same_tokens(*models, inputs_embeds=embeds, attention_mask=batch["attention_mask"])
 
 
-def test_drafted_tokens_can_be_taken_back(models):
+def test_drafted_tokens_can_be_taken_back(shared):
     ids = prompts(4)["input_ids"].repeat(1, 3)
 
-    assert_same_tokens(*models, input_ids=ids, prompt_lookup_num_tokens=3)
-    assert_same_tokens(*models, input_ids=ids, assistant_model=build(num_hidden_layers=1))
+    assert_same_tokens(*shared, input_ids=ids, prompt_lookup_num_tokens=3)
+    assert_same_tokens(*shared, input_ids=ids, assistant_model=build(num_hidden_layers=1))
 
 
 def test_a_cache_continues_after_an_end_of_sequence(models):
