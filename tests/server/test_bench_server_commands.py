@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
-from graphcomp._cli.bench import clients, measure, serving, workloads
+from graphcomp._cli.bench import clients, measure, server_latency, serving, workloads
 from tests.server import servers
 
 FIRST, GAP = 0.2, 0.05
@@ -103,10 +103,8 @@ def mock_clock(mock, monkeypatch):
 
     mock.in_step = True
     monkeypatch.setattr(clients.Exchange, "take", counted)
-    for module in ("clients", "serving", "server_latency"):
-        monkeypatch.setattr(
-            f"graphcomp._cli.bench.{module}.time", SimpleNamespace(perf_counter=lambda: mock.clock)
-        )
+    for module in (clients, serving, server_latency):
+        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: mock.clock))
 
 
 @pytest.fixture
