@@ -27,20 +27,21 @@ def expected():
 
 
 @pytest.mark.parametrize(
-    ("compiler", "mode"),
-    [*(("inductor", mode) for mode in ("auto", "full", "piecewise", "none")), (None, "none"), (None, "full")],
+    ("compiler", "modes"), [("inductor", ("auto", "full", "piecewise", "none")), (None, ("none", "full"))]
 )
-def test_greedy_tokens_equal_transformers(compiler, mode, expected, tmp_path):
-    engine = Engine.from_pretrained(
-        SMOLLM2, device="cpu", compiler=compiler, mode=mode, prefill_chunk=32, strict=True, cache_dir=tmp_path
-    )
+def test_greedy_tokens_equal_transformers(compiler, modes, expected, empty_cache):
+    traces = compiled = 0
+    for mode in modes:
+        options = {"compiler": compiler, "mode": mode, "prefill_chunk": 32, "strict": True}
+        engine = Engine.from_pretrained(SMOLLM2, device="cpu", **options)
 
-    completions = engine.generate(PROMPTS, max_new_tokens=NEW_TOKENS)
+        completions = engine.generate(PROMPTS, max_new_tokens=NEW_TOKENS)
 
-    assert engine.dtype == torch.float32
-    assert [(completion.token_ids, completion.text) for completion in completions] == expected
-    stats = engine.stats()
-    if compiler:
-        assert stats["body"].traces == 1
-        assert 1 <= stats["body"].compiled <= 3
-    assert (stats["decode"].replays > 0) == (mode in ("full", "piecewise"))
+        assert engine.dtype == torch.float32
+        assert [(completion.token_ids, completion.text) for completion in completions] == expected
+        stats = engine.stats()
+        assert (stats["decode"].replays > 0) == (mode in ("full", "piecewise"))
+        traces, compiled = traces + stats["body"].traces, compiled + stats["body"].compiled
+    if compiler:  # the modes share their code
+        assert traces == 1
+        assert 1 <= compiled <= 3
