@@ -1,5 +1,8 @@
 """Our errors and warnings. Each message names the cause and the fix."""
 
+import contextlib
+from collections.abc import Iterator
+
 from graphcomp._reason import MOVE_IT, Kind, Place, Reason
 
 
@@ -33,6 +36,15 @@ class CaptureError(GraphcompError):
 
 class WrongFakeError(GraphcompError):
     """A split op returned other tensors than its fake promised."""
+
+
+@contextlib.contextmanager
+def file_errors(action: str) -> Iterator[None]:
+    """Report an `OSError` as "Cannot `action`", with the system's reason."""
+    try:
+        yield
+    except OSError as error:
+        raise GraphcompError(f"Cannot {action}: {error.strerror}.") from None
 
 
 def brief(error: Exception) -> str:

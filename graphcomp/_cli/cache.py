@@ -5,13 +5,11 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich import box
 from rich.filesize import decimal
-from rich.table import Table
 
 from graphcomp._cache.store import store_at
 from graphcomp._cli import common
-from graphcomp._errors import GraphcompError
+from graphcomp._errors import file_errors
 
 app = typer.Typer(help="Look at the compile cache, or empty it.", no_args_is_help=True)
 
@@ -25,7 +23,7 @@ def list_entries(folder: Folder = None) -> None:
     """Show what the cache holds, the most recently used first."""
     store = store_at(folder)
     entries = store.listing()
-    table = Table("What", "Entries", "Size", "Last used", box=box.SIMPLE_HEAD)
+    table = common.table(["What", "Entries", "Size", "Last used"], [])
     for label in dict.fromkeys(entry.label for entry in entries):
         alike = [entry for entry in entries if entry.label == label]
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(alike[0].used))
@@ -41,8 +39,6 @@ def clear(folder: Folder = None) -> None:
     """Delete every entry. Other files in the folder stay."""
     store = store_at(folder)
     count = len(store.listing())
-    try:
+    with file_errors(f"clear {store.folder}"):
         store.clear()
-    except OSError as error:
-        raise GraphcompError(f"Cannot clear {store.folder}: {error.strerror}.") from None
     common.results.print(f"Deleted {count} entries from {store.folder}", soft_wrap=True)

@@ -3,11 +3,14 @@
 import functools
 import inspect
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 import typer
+from rich import box
 from rich.console import Console
 from rich.status import Status
+from rich.table import Column, Table
 from rich.text import Text
 from typer.core import TyperCommand
 
@@ -21,27 +24,25 @@ results = Console(markup=False, emoji=False, highlight=False)
 messages = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 
-def model_option(*names: str, help: str) -> Any:
-    return typer.Option(*names, help=help, rich_help_panel="Model")
+def option(panel: str, help: str, *names: str, **limits: Any) -> Any:
+    """A flag that `--help` lists under the heading `panel`."""
+    return typer.Option(*names, help=help, rich_help_panel=panel, **limits)
+
+
+_model, _compiler = functools.partial(option, "Model"), functools.partial(option, "Compiler")
 
 
 Model = Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.")]
-Device = Annotated[str | None, model_option(help="cpu, cuda or cuda:N. Default: the GPU if there is one.")]
+Device = Annotated[str | None, _model("cpu, cuda or cuda:N. Default: the GPU if there is one.")]
 Dtype = Annotated[
     Literal["float32", "float16", "bfloat16"] | None,
-    model_option(help="Default: the checkpoint's on a GPU, float32 on a CPU."),
+    _model("Default: the checkpoint's on a GPU, float32 on a CPU."),
 ]
-DummyWeights = Annotated[bool, model_option("--dummy-weights", help="Random weights; config.json is enough.")]
-MaxLength = Annotated[int | None, model_option(help="The most tokens in one request, its prompt included.")]
-CacheTokens = Annotated[int | None, model_option(help="The size of the KV cache, in tokens.")]
+DummyWeights = Annotated[bool, _model("Random weights; config.json is enough.", "--dummy-weights")]
+CacheTokens = Annotated[int | None, _model("The size of the KV cache, in tokens.")]
 Attention = Annotated[
-    AttentionName | None,
-    model_option(help="The attention backend. Default: triton on a GPU, torch on a CPU."),
+    AttentionName | None, _model("The attention backend. Default: triton on a GPU, torch on a CPU.")
 ]
-
-
-def _compiler_option(help: str) -> Any:
-    return typer.Option(help=help, rich_help_panel="Compiler")
 
 
 def _flags(
@@ -49,19 +50,19 @@ def _flags(
     device: Device = None,
     dtype: Dtype = None,
     dummy_weights: DummyWeights = False,
-    max_length: MaxLength = None,
+    max_length: Annotated[int | None, _model("The most tokens in one request, its prompt included.")] = None,
     cache_tokens: CacheTokens = None,
-    max_batch: Annotated[int | None, model_option(help="The most requests that run at once.")] = None,
-    prefill_chunk: Annotated[int | None, model_option(help="The most tokens that one step reads.")] = None,
+    max_batch: Annotated[int | None, _model("The most requests that run at once.")] = None,
+    prefill_chunk: Annotated[int | None, _model("The most tokens that one step reads.")] = None,
     attention: Attention = None,
     compiler: Annotated[
         Literal["inductor", "eager", "none"],
-        _compiler_option("eager only traces and splits; none skips both."),
+        _compiler("eager only traces and splits; none skips both."),
     ] = "inductor",
     mode: Annotated[
-        Literal["auto", "full", "piecewise", "none"], _compiler_option("Which CUDA graphs to record.")
+        Literal["auto", "full", "piecewise", "none"], _compiler("Which CUDA graphs to record.")
     ] = "auto",
-    fusion: Annotated[bool, _compiler_option("Use graphcomp's fused kernels.")] = True,
+    fusion: Annotated[bool, _compiler("Use graphcomp's fused kernels.")] = True,
 ) -> None:
     """The Engine's own keywords, as flags."""
 
@@ -71,7 +72,7 @@ def engine_flags(*, without: Collection[str] = ()) -> Callable[[Callable[..., No
     `**options`, for `load` or `Engine.from_pretrained`."""
     flags = dict(inspect.signature(_flags).parameters)
     for field, kind in Features.keywords():
-        flag = typer.Option(help=field.metadata["help"], rich_help_panel="Features")
+        flag = option("Features", field.metadata["help"])
         flags[field.name] = inspect.Parameter(
             field.name,
             inspect.Parameter.KEYWORD_ONLY,
@@ -122,12 +123,22 @@ def check_gpu(device: str | None) -> None:
         messages.print(Text.assemble(("Warning: ", "bold yellow"), warning), soft_wrap=True)
 
 
-def load(model: str, activity: str, **options: Any) -> Engine:
-    """The options are `Engine.from_pretrained`'s."""
+def fetch(model: str, **options: Any) -> Path:
+    """The folder of a model that is about to be loaded with these options of `Engine.from_pretrained`."""
     check_gpu(options.get("device"))
-    folder = locate(model, weights=not options.get("dummy_weights"))  # a download draws its own progress bars
+    return locate(model, weights=not options.get("dummy_weights"))
+
+
+def load(model: str, activity: str, **options: Any) -> Engine:
+    folder = fetch(model, **options)  # a download draws its own progress bars
     with progress(activity):
         return Engine.from_pretrained(folder, **options)
+
+
+def table(labels: Collection[str], figures: Collection[str], **settings: Any) -> Table:
+    """An empty table with these headings: columns of text, then columns of numbers."""
+    columns = (Column(heading, justify="right") for heading in figures)
+    return Table(*labels, *columns, box=box.SIMPLE_HEAD, **settings)
 
 
 class ListCommand(TyperCommand):

@@ -14,7 +14,7 @@ import typer
 from graphcomp import _observers
 from graphcomp._cli import common
 from graphcomp._errors import GraphcompWarning
-from graphcomp.models._loading.files import locate
+from graphcomp.models._loading.hf import auto_class
 
 if TYPE_CHECKING:
     from graphcomp._debug.inspector import Inspector
@@ -80,16 +80,10 @@ def explain(
 def _run_model(name: str, inspector: "Inspector", compiler: str) -> None:
     from graphcomp import hf  # which says so if transformers is missing
 
-    common.check_gpu(None)
-    folder = locate(name, weights=True)
+    folder = common.fetch(name)
+    device, dtype = ("cuda", "auto") if torch.cuda.is_available() else ("cpu", "float32")
     with common.progress(f"Loading {name}"):
-        import transformers
-
-        is_gpu = torch.cuda.is_available()
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype="auto" if is_gpu else "float32"
-        )
-        model = model.to("cuda" if is_gpu else "cpu").eval()  # type: ignore[arg-type]
+        model = auto_class(folder).from_pretrained(folder, dtype=dtype).to(device).eval()
     with common.progress("Tracing"), inspector.watching(), torch.no_grad():
         hf.optimize(model, compiler=compiler)(torch.arange(1, 8, device=model.device)[None])
 

@@ -14,7 +14,6 @@ import typer
 from graphcomp._cli import common
 from graphcomp._errors import GraphcompError
 from graphcomp.models._extras import require
-from graphcomp.models._loading.files import locate
 
 if TYPE_CHECKING:
     from graphcomp.models._server.run import Running
@@ -49,10 +48,9 @@ def serve(
 
 def fetch(model: str, options: dict[str, Any]) -> Path:
     """Call it outside an event loop, where Ctrl-C could not interrupt a download."""
-    common.check_gpu(options.get("device"))
     for module in ("fastapi", "uvicorn"):
         require(module, "serve")
-    return locate(model, weights=not options.get("dummy_weights"))
+    return common.fetch(model, **options)
 
 
 @contextlib.asynccontextmanager

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from graphcomp._errors import GraphcompError
+from graphcomp._errors import GraphcompError, file_errors
 
 _MAX_SIZE = 2**24
 
@@ -26,9 +26,8 @@ class Fields:
     @classmethod
     def read(cls, path: Path) -> "Fields":
         try:
-            return cls(json.loads(path.read_bytes()), str(path))
-        except OSError as error:
-            raise GraphcompError(f"Cannot read {path}: {error.strerror}.") from None
+            with file_errors(f"read {path}"):
+                return cls(json.loads(path.read_bytes()), str(path))
         except (ValueError, RecursionError) as error:
             raise GraphcompError(f"{path} is not valid JSON: {error}. Mend it or fetch it again.") from None
 

@@ -8,11 +8,11 @@ from typing import Annotated, Any
 
 import torch
 import typer
-from rich import box
 from rich.table import Table
 
 from graphcomp._cli import common
 from graphcomp._cli.bench import measure, plot, sweep
+from graphcomp._cli.bench.sweep import Case
 from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops import DoubleSparsityBackend
 from graphcomp.models import Engine
@@ -62,7 +62,7 @@ def latency(
             raise GraphcompError(
                 "--plot draws the floor, which holds for neither --draft nor sparse attention."
             )
-        if correctness_test or all(case[2] == 1 for case in cases):
+        if correctness_test or all(case.output_len == 1 for case in cases):
             raise GraphcompError(
                 "--plot draws decode steps, so it needs a timed run with --output-len above 1."
             )
@@ -72,18 +72,18 @@ def latency(
     rows: list[dict[str, Any]] = []
     bandwidth = 0.0
     for name in dict.fromkeys(map(str, mode or _DEFAULT_MODES)):
-        largest = max(2, *(case[0] for case in cases))
+        largest = max(2, *(case.batch_size for case in cases))
         engine = common.load(model, f"{name}: loading {model}", max_batch=largest, **options, **MODES[name])
         if plot_file and not isinstance(engine.model, Decoder):
             raise GraphcompError("--plot draws the floor, which is known only for graphcomp's own decoder.")
         if correctness_test:
-            _show_outputs(name, engine, cut_len, cases[0][2])
+            _show_outputs(name, engine, cut_len, cases[0].output_len)
         else:
             bandwidth = bandwidth or measure.read_bandwidth(engine.device)
             for case in _fitting(engine, cases):
-                with common.progress(f"{name}: compiling and timing {sweep.describe(*case)}"):
+                with common.progress(f"{name}: compiling and timing {case}"):
                     row = {"run_name": run_name, "model": model, "mode": name}
-                    rows.append(row | _measure(engine, *case, runs, bandwidth))
+                    rows.append(row | _measure(engine, case, runs, bandwidth))
                 measure.append(result_filename, rows[-1])
         del engine
         gc.collect()  # the next mode needs the memory
@@ -95,15 +95,15 @@ def latency(
             plot.draw(plot_file, f"Decode step in ms\n{title}", panels, highlight=["auto", "full"])
 
 
-def _fitting(engine: Engine, cases: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
+def _fitting(engine: Engine, cases: list[Case]) -> list[Case]:
     cache, fitting = engine._scheduler.runner.cache, []
     for case in cases:
-        batch_size, length = case[0], case[1] + case[2]
+        length = case.input_len + case.output_len
         if length > engine.max_length:
-            common.messages.print(f"Skipping {sweep.describe(*case)}: --max-length is {engine.max_length}.")
-        elif batch_size * -(-length // cache.block_size) > cache.blocks:
+            common.messages.print(f"Skipping {case}: --max-length is {engine.max_length}.")
+        elif case.batch_size * -(-length // cache.block_size) > cache.blocks:
             size = cache.blocks * cache.block_size
-            common.messages.print(f"Skipping {sweep.describe(*case)}: --cache-tokens is {size}.")
+            common.messages.print(f"Skipping {case}: --cache-tokens is {size}.")
         else:
             fitting.append(case)
     if not fitting:
@@ -111,22 +111,19 @@ def _fitting(engine: Engine, cases: list[tuple[int, int, int]]) -> list[tuple[in
     return fitting
 
 
-def _measure(
-    engine: Engine, batch_size: int, input_len: int, output_len: int, runs: int, bandwidth: float
-) -> dict[str, Any]:
+def _measure(engine: Engine, case: Case, runs: int, bandwidth: float) -> dict[str, Any]:
+    batch_size, input_len, output_len = case
     generate = measure.generator(engine, batch_size, input_len)
     measure.warm(generate, output_len)
     row: dict[str, Any] = {
         **measure.machine(engine.device),
         "dtype": str(engine.dtype).removeprefix("torch."),
-        "batch_size": batch_size,
-        "input_len": input_len,
-        "output_len": output_len,
+        **case._asdict(),
         **measure.time_generate(generate, output_len, runs),
     }
     if engine.tokens_per_round:  # with a drafter, a step is no fixed number of tokens
         return row
-    prefill, decodes = _time_steps(engine, batch_size, input_len, output_len)
+    prefill, decodes = _time_steps(engine, case)
     row["prefill_latency"], row["total_latency"] = prefill, prefill + sum(decodes)
     row["prefill_throughput"] = batch_size * input_len / prefill
     row["overall_throughput"] = batch_size * (input_len + output_len) / row["total_latency"]
@@ -143,10 +140,9 @@ def _measure(
     return row
 
 
-def _time_steps(
-    engine: Engine, batch_size: int, input_len: int, output_len: int
-) -> tuple[float, list[float]]:
+def _time_steps(engine: Engine, case: Case) -> tuple[float, list[float]]:
     """The prefill and each decode step, with the device idle before and after."""
+    batch_size, input_len, output_len = case
     prompts = measure.random_prompts(engine._model.vocab_size, batch_size, input_len)
     requests = engine._requests(prompts, Settings(max_new_tokens=output_len, ignore_eos=True))
     scheduler = engine._scheduler
@@ -172,10 +168,8 @@ def _show_outputs(name: str, engine: Engine, cut_len: int, output_len: int) -> N
     )
     with common.progress(f"{name}: compiling"):
         completions = engine.generate(prompts, max_new_tokens=output_len)
-    requests, pages = (
-        engine._requests(prompts, Settings(max_new_tokens=1)),
-        Pages(engine._scheduler.runner.pool),
-    )
+    requests = engine._requests(prompts, Settings(max_new_tokens=1))
+    pages = Pages(engine._scheduler.runner.pool)
     for request, prompt, completion in zip(requests, prompts, completions, strict=True):
         if cut_len >= len(request.prompt):
             raise GraphcompError(f"--cut-len must be below the prompt's {len(request.prompt)} tokens.")
@@ -196,10 +190,10 @@ def _largest(logits: torch.Tensor) -> str:
     )
 
 
-def _by_case(rows: list[dict[str, Any]]) -> dict[tuple[int, int, int], list[dict[str, Any]]]:
-    cases: dict[tuple[int, int, int], list[dict[str, Any]]] = {}
+def _by_case(rows: list[dict[str, Any]]) -> dict[Case, list[dict[str, Any]]]:
+    cases: dict[Case, list[dict[str, Any]]] = {}
     for row in rows:
-        cases.setdefault((row["batch_size"], row["input_len"], row["output_len"]), []).append(row)
+        cases.setdefault(Case(*(row[size] for size in Case._fields)), []).append(row)
     return cases
 
 
@@ -211,11 +205,8 @@ def _table(title: str, rows: list[dict[str, Any]], bandwidth: float) -> Table:
         "decode\nstep": "generate_step_latency",
     }
     caption = f"Times in ms. The floor reads the weights and KV cache at {bandwidth / 1e9:,.0f} GB/s."
-    table = Table(title=title, caption=caption, box=box.SIMPLE_HEAD, collapse_padding=True)
-    table.add_column("batch, in, out")
-    table.add_column("mode")
-    for heading in (*times, "share of\nfloor"):
-        table.add_column(heading, justify="right")
+    labels, figures = ["batch, in, out", "mode"], [*times, "share of\nfloor"]
+    table = common.table(labels, figures, title=title, caption=caption, collapse_padding=True)
     for case, results in _by_case(rows).items():
         for row in results:
             table.add_row(
@@ -228,11 +219,8 @@ def _table(title: str, rows: list[dict[str, Any]], bandwidth: float) -> Table:
 
 
 def _panels(rows: list[dict[str, Any]]) -> list[plot.Panel]:
-    return [
-        plot.Panel(
-            sweep.describe(*case),
-            {row["mode"]: row["generate_step_latency"] for row in results},
-            results[0]["floor_latency"],
-        )
-        for case, results in _by_case([row for row in rows if "floor_latency" in row]).items()
-    ]
+    panels = []
+    for case, results in _by_case([row for row in rows if "floor_latency" in row]).items():
+        seconds = {row["mode"]: row["generate_step_latency"] for row in results}
+        panels.append(plot.Panel(str(case), seconds, results[0]["floor_latency"]))
+    return panels

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from graphcomp._errors import GraphcompError
+from graphcomp._errors import file_errors
 from graphcomp.custom_ops._moe.experts import Experts
 from graphcomp.models import Engine
 from graphcomp.models._architectures.config import ModelConfig
@@ -98,13 +98,10 @@ def machine(device: torch.device) -> dict[str, str]:
 
 def append(path: Path, *rows: Mapping[str, object]) -> None:
     """Add result lines to a file. With none, this checks that it can be written."""
-    try:
-        with path.open("a", encoding="utf-8") as file:
-            if rows and _ends_inside_a_line(path):
-                file.write("\n")
-            file.writelines(json.dumps({"version": FORMAT_VERSION, **row}) + "\n" for row in rows)
-    except OSError as error:
-        raise GraphcompError(f"Cannot write results to {path}: {error.strerror}.") from None
+    with file_errors(f"write results to {path}"), path.open("a", encoding="utf-8") as file:
+        if rows and _ends_inside_a_line(path):
+            file.write("\n")
+        file.writelines(json.dumps({"version": FORMAT_VERSION, **row}) + "\n" for row in rows)
 
 
 def _ends_inside_a_line(path: Path) -> bool:

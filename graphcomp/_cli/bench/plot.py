@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from graphcomp._errors import GraphcompError
+from graphcomp._errors import GraphcompError, file_errors
 from graphcomp.models._extras import require
 
 _COLUMNS = 3
@@ -50,7 +50,5 @@ def draw(path: Path, title: str, panels: list[Panel], highlight: Collection[str]
         axes.set_title(panel.title, loc="left", fontsize=10, fontweight="bold", parse_math=False)
         axes.tick_params(length=0)
         axes.spines[:].set_visible(False)
-    try:
+    with file_errors(f"write the plot to {path}"):
         figure.savefig(path, dpi=160)
-    except OSError as error:
-        raise GraphcompError(f"Cannot write the plot to {path}: {error.strerror}.") from None

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich import box
 from rich.table import Table
 
 from graphcomp._cli import common, serve
 from graphcomp._cli.bench import clients, measure, sweep
 from graphcomp._errors import GraphcompError
 
-_WARM_UP = (16, 1024, 16)
+_WARM_UP = sweep.Case(16, 1024, 16)
 _TOKEN_IDS = range(256)  # every model has these
 
 
@@ -50,8 +49,8 @@ def server_latency(
                 await _time(client, "Warming up with", _WARM_UP)
             rows = []
             for case in sweep.cases(batch_size, input_len, output_len):
-                if latency := await _time(client, "Timing", case):
-                    rows.append({"run_name": run_name, **_result(*case, latency)})
+                if result := await _time(client, "Timing", case):
+                    rows.append({"run_name": run_name, **case._asdict(), **result})
                     measure.append(result_filename, rows[-1])
             return rows
 
@@ -60,8 +59,8 @@ def server_latency(
     common.results.print(_table(rows))
 
 
-async def _time(client: clients.Client, activity: str, case: sweep.Case) -> float | None:
-    """The seconds that one batch takes, or `None` if the server refuses it."""
+async def _time(client: clients.Client, activity: str, case: sweep.Case) -> dict[str, float] | None:
+    """The latency and throughputs of one batch, or `None` if the server refuses it."""
     batch_size, input_len, output_len = case
     body = {
         # Unseeded, so that a server's prefix cache holds nothing from an earlier run.
@@ -70,20 +69,14 @@ async def _time(client: clients.Client, activity: str, case: sweep.Case) -> floa
         "stream": False,
     }
     try:
-        with common.progress(f"{activity} {sweep.describe(*case)}"):
+        with common.progress(f"{activity} {case}"):
             start = time.perf_counter()
             await client.fetch("/generate", body)
-            return time.perf_counter() - start
+            latency = time.perf_counter() - start
     except clients.Refused as error:
-        common.messages.print(f"Skipping {sweep.describe(*case)}: {error}", soft_wrap=True)
+        common.messages.print(f"Skipping {case}: {error}", soft_wrap=True)
         return None
-
-
-def _result(batch_size: int, input_len: int, output_len: int, latency: float) -> dict[str, float]:
     return {
-        "batch_size": batch_size,
-        "input_len": input_len,
-        "output_len": output_len,
         "latency": latency,
         "output_throughput": batch_size * output_len / latency,
         "overall_throughput": batch_size * (input_len + output_len) / latency,
@@ -91,12 +84,10 @@ def _result(batch_size: int, input_len: int, output_len: int, latency: float) ->
 
 
 def _table(rows: list[dict[str, Any]]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD)
-    for heading in ("batch", "in", "out", "latency, ms", "output tokens/s", "all tokens/s"):
-        table.add_column(heading, justify="right")
+    table = common.table([], ["batch", "in", "out", "latency, ms", "output tokens/s", "all tokens/s"])
     for row in rows:
         table.add_row(
-            *(str(row[size]) for size in ("batch_size", "input_len", "output_len")),
+            *(str(row[size]) for size in sweep.Case._fields),
             f"{1e3 * row['latency']:,.2f}",
             *(f"{row[rate]:,.1f}" for rate in ("output_throughput", "overall_throughput")),
         )

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import math
 import random
@@ -13,7 +14,6 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import typer
-from rich import box
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
@@ -41,14 +41,7 @@ _DELAYS = {
     "tpot": "for each later token",
     "itl": "between events",
 }
-
-
-def _server(help: str) -> Any:
-    return typer.Option(help=help, rich_help_panel="Server")
-
-
-def _prompts(help: str, **limits: Any) -> Any:
-    return typer.Option(help=help, rich_help_panel="Prompts", **limits)
+_server, _prompts = functools.partial(common.option, "Server"), functools.partial(common.option, "Prompts")
 
 
 def serving(
@@ -151,9 +144,7 @@ async def send_all(
         tasks = []
         start = due = time.perf_counter()
         for body, pause in zip(bodies, pauses, strict=True):
-            await asyncio.sleep(
-                due - time.perf_counter()
-            )  # by the schedule, so that lateness does not add up
+            await asyncio.sleep(due - time.perf_counter())  # by the schedule, so lateness does not add up
             tasks.append(asyncio.create_task(send(body)))
             due += pause
         return await asyncio.gather(*tasks), time.perf_counter() - start
@@ -239,19 +230,13 @@ def _merged(body: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
 
 
 def _tables(row: dict[str, Any]) -> tuple[Table, Table]:
-    totals = Table(
-        title=f"{row['duration']:,.2f} s, {row['concurrency']:,.1f} at once, {row['failed']:,} failed",
-        box=box.SIMPLE_HEAD,
-    )
-    delays = Table(box=box.SIMPLE_HEAD)
-    for table, headings in ((totals, ("", "in all", "a second")), (delays, ("ms", *_STATISTICS))):
-        for place, heading in enumerate(headings):
-            table.add_column(heading, justify="right" if place else "left")
+    title = f"{row['duration']:,.2f} s, {row['concurrency']:,.1f} at once, {row['failed']:,} failed"
+    totals = common.table([""], ["in all", "a second"], title=title)
+    delays = common.table(["ms"], _STATISTICS)
     totals.add_row("completed requests", f"{row['completed']:,}", f"{row['request_throughput']:,.2f}")
     for side in ("input", "output"):
-        totals.add_row(
-            f"{side} tokens", f"{row[f'total_{side}_tokens']:,}", f"{row[f'{side}_throughput']:,.1f}"
-        )
+        count, rate = row[f"total_{side}_tokens"], row[f"{side}_throughput"]
+        totals.add_row(f"{side} tokens", f"{count:,}", f"{rate:,.1f}")
     totals.add_row("output, retokenised", f"{row['total_output_tokens_retokenized']:,}")
     for name, meaning in _DELAYS.items():
         values = (row[f"{statistic}_{name}_ms"] for statistic in _STATISTICS)

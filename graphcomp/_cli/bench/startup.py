@@ -10,13 +10,10 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich import box
-from rich.table import Table
 
 from graphcomp._cli import common
 from graphcomp._cli.bench import measure, sweep
 from graphcomp._errors import GraphcompError
-from graphcomp.models._loading.files import locate
 
 _WAYS: dict[str, dict[str, Any]] = {"eager": {"compiler": None, "mode": "none"}, "compiled": {}}
 
@@ -50,15 +47,9 @@ def startup(
 ) -> None:
     """Show what compiling adds to a process's start: with every cache empty, and with only ours kept."""
     measure.append(result_filename)
-    common.check_gpu(device)
-    settings = {
-        "model": str(locate(model, weights=not dummy_weights)),  # so that no process is timed downloading
-        "input_len": input_len,
-        "device": device,
-        "dtype": dtype,
-        "dummy_weights": dummy_weights,
-        "cache_tokens": cache_tokens,
-    }
+    settings: dict[str, Any] = {"device": device, "dtype": dtype, "dummy_weights": dummy_weights}
+    folder = common.fetch(model, **settings)  # so that no process is timed downloading
+    settings |= {"model": str(folder), "input_len": input_len, "cache_tokens": cache_tokens}
     runs = {}
     for way, options in _WAYS.items():
         with tempfile.TemporaryDirectory() as cache:
@@ -68,10 +59,8 @@ def startup(
                 row = {"benchmark": "startup", "run_name": run_name, "model": model, "input_len": input_len}
                 measure.append(result_filename, row | {"mode": way, "cache": state} | run)
 
-    table = Table("seconds", *(f"{way}, {state}" for way, state in runs), box=box.SIMPLE_HEAD)
+    table = common.table(["seconds"], [f"{way}, {state}" for way, state in runs])
     table.columns[0].no_wrap = True
-    for column in table.columns[1:]:
-        column.justify = "right"
     for name in dict.fromkeys(name for run in runs.values() for name in run["phases"]):
         table.add_row(
             name, *(f"{run['phases'][name]:.2f}" if name in run["phases"] else "" for run in runs.values())

@@ -2,11 +2,20 @@
 
 import itertools
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
-Case = tuple[int, int, int]  # requests at once, and the tokens that each reads and writes
+
+class Case(NamedTuple):
+    """The fields are named as in a result line."""
+
+    batch_size: int
+    input_len: int
+    output_len: int
+
+    def __str__(self) -> str:
+        return f"batch {self.batch_size}, {self.input_len} in, {self.output_len} out"
 
 
 def _sizes(help: str, default: int) -> Any:
@@ -21,8 +30,5 @@ ResultFile = Annotated[Path, typer.Option(help="JSON lines are added to it.")]
 
 
 def cases(batch_size: BatchSizes, input_len: InputLens, output_len: OutputLens) -> list[Case]:
-    return list(itertools.product(batch_size or [1], input_len or [1024], output_len or [16]))
-
-
-def describe(batch_size: int, input_len: int, output_len: int) -> str:
-    return f"batch {batch_size}, {input_len} in, {output_len} out"
+    sizes = itertools.product(batch_size or [1], input_len or [1024], output_len or [16])
+    return [Case(*each) for each in sizes]

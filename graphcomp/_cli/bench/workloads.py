@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from graphcomp._errors import GraphcompError
+from graphcomp._errors import GraphcompError, file_errors
 from graphcomp.models._text import Tokenizer
 
 # The customary cut of ShareGPT, in tokens, which keeps results comparable with published ones.
@@ -68,14 +68,14 @@ def sharegpt_samples(
 
 
 def _first_turns(path: Path) -> list[tuple[str, str]]:
+    with file_errors(f"read {path}"):
+        data = path.read_bytes()
     try:
         turns = [
             [turn for turn in entry["conversations"] if str(turn.get("from")).strip().lower() != "system"]
-            for entry in _entries(path.read_bytes())
+            for entry in _entries(data)
         ]
         pairs = [(each[0]["value"], each[1]["value"]) for each in turns if len(each) >= 2]
-    except OSError as error:
-        raise GraphcompError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise GraphcompError(
             f"{path} is not in ShareGPT's format ({type(error).__name__}: {error}). It should hold "
