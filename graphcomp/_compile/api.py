@@ -167,21 +167,18 @@ def _ready(module: nn.Module, key: str) -> Compiled | None:
     return state.compiled.get(key) if state is not None and state.owner == id(module) else None
 
 
-def _of_module(module: nn.Module, key: str, forward: Any, options: dict[str, Any]) -> Compiled:
+def _of_module(module: nn.Module, key: str, function: Any, options: dict[str, Any]) -> Compiled:
     state = _state(module)
+    if (earlier := state.compiled.get(key)) and earlier.function != function:
+        state.compiled.pop(key, earlier).reset()  # the class has been patched or swapped
     if key not in state.compiled:
-        function = forward() if key == _INSTANCE else types.MethodType(forward, module)
-        state.compiled.setdefault(
-            key, Compiled(function, Options(**options | state.options.get(key, {})), _is_traced)
-        )
+        merged = Options(**options | state.options.get(key, {}))
+        state.compiled.setdefault(key, Compiled(function, merged, _is_traced))
     return state.compiled[key]
 
 
 def _of_class(module: nn.Module, mark: _Wrapped) -> Compiled:
-    forward, compiled = mark.forward_for(module), _ready(module, mark.key)
-    if compiled and compiled.function.__func__ is not forward:  # type: ignore[attr-defined]
-        _state(module).compiled.pop(mark.key, compiled).reset()
-    return _of_module(module, mark.key, forward, mark.options)
+    return _of_module(module, mark.key, types.MethodType(mark.forward_for(module), module), mark.options)
 
 
 def _compile_class(cls: type[nn.Module], given: dict[str, Any]) -> None:
@@ -250,17 +247,14 @@ def _instance_forward(module: nn.Module, replaced: Any, /, *args: Any, **kwargs:
     """`replaced` is what the instance had as its own `forward`, if anything."""
     if torch.compiler.is_dynamo_compiling():
         return replaced(*args, **kwargs) if replaced else type(module).forward(module, *args, **kwargs)
-    compiled = _ready(module, _INSTANCE) or _of_instance(module, replaced)
-    if replaced is None and compiled.function.__func__ is not type(module).forward:  # type: ignore[attr-defined]
-        _state(module).compiled.pop(_INSTANCE, compiled).reset()  # the class has been patched or swapped
+    compiled: Any = _ready(module, _INSTANCE)
+    if compiled is None or (replaced is None and compiled.function.__func__ is not type(module).forward):
         compiled = _of_instance(module, replaced)
     return compiled(args, kwargs)
 
 
 def _of_instance(module: nn.Module, replaced: Any) -> Compiled:
-    return _of_module(
-        module, _INSTANCE, lambda: replaced or types.MethodType(type(module).forward, module), {}
-    )
+    return _of_module(module, _INSTANCE, replaced or types.MethodType(type(module).forward, module), {})
 
 
 def _is_instance_forward(forward: Any) -> bool:

@@ -5,15 +5,15 @@
 
 import dataclasses
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from graphcomp import _observers, _split_op
+from graphcomp import _context, _observers, _split_op
 from graphcomp._compile.shared_state import NEEDS_GRADIENTS, SharedState, cuts_nothing, needs_gradients
 from graphcomp._errors import GraphcompError, TraceError
 from graphcomp._guards import describe
@@ -31,7 +31,7 @@ from graphcomp._tracing.shapes import Spec
 from graphcomp._tracing.template import Template
 from graphcomp._tracing.trace import Graph
 
-_calling = threading.local()
+_calling = ContextVar[SharedState]("graphcomp.calling")
 
 
 def backend(
@@ -56,7 +56,7 @@ def backend(
     floats.make_constant(module)
     shared = SharedState("torch.compile(backend='graphcomp')", parsed)
     shared.check_registered()
-    part = _observed(module, inputs, parsed.split_ops)
+    part = DynamoGraph(module, inputs, parsed.split_ops)
     # Another of Dynamo's graphs may be cut at an op that this one lacks, so only a missed call is a fault.
     if part.built and parsed.split_ops:
         graphs = [each.graph for each in part.built.split.parts if isinstance(each, Subgraph)]
@@ -73,11 +73,8 @@ def with_graph_breaks(function: Callable[..., Any], shared: SharedState) -> Call
     compiled = dynamo.with_graph_breaks(function, _shared_backend(shared.options.split_ops))
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        outer, _calling.shared = getattr(_calling, "shared", None), shared
-        try:
+        with _context.setting(_calling, shared):
             return compiled(*args, **kwargs)
-        finally:
-            _calling.shared = outer
 
     return call
 
@@ -87,17 +84,10 @@ def _shared_backend(split_ops: tuple[str, ...]) -> Callable[..., Any]:
     # Dynamo keeps what a backend returns for as long as the code lives, and allows few backends for one
     # function. So one serves every model, and holds nothing of any.
     def graphcomp(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        part = _observed(module, inputs, split_ops)
-        return lambda *args: part.call(_calling.shared, *args)
+        part = DynamoGraph(module, inputs, split_ops)
+        return lambda *args: part.call(_calling.get(), *args)
 
     return graphcomp
-
-
-def _observed(module: fx.GraphModule, inputs: Sequence[Any], split_ops: Sequence[str]) -> "DynamoGraph":
-    part = DynamoGraph(module, inputs, split_ops)
-    for observer in _observers.watching() if part.built else ():
-        observer.built_part(part.built)
-    return part
 
 
 class DynamoGraph:
@@ -121,6 +111,9 @@ class DynamoGraph:
             self.problem = error.reason._replace(kind=Kind.PARTLY_EAGER)
         except LookupError as error:
             self.problem = Reason(Kind.PARTLY_EAGER, str(error), MOVE_IT)
+        else:
+            for observer in _observers.watching():
+                observer.built_part(self.built)
 
     def _graph(self, module: fx.GraphModule) -> Graph:
         nodes = module.graph.find_nodes(op="placeholder")

@@ -3,11 +3,10 @@
 The fastest path that gives eager's result wins, and a slower one comes with a `Reason`.
 """
 
-import contextlib
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,17 +31,12 @@ from graphcomp._tracing import dims
 
 _OBSERVED = Reason(Kind.EAGER, "a torch mode, a transform or a global module hook must see every op")
 
-_NO_RUN = Run(torch.device("cpu"), 0, 0, CapturedReads())
 
+class Uncompiled(Run):
+    """Inside this `with` block, compiled callables run their own Python, and count nothing."""
 
-@contextlib.contextmanager
-def uncompiled() -> Iterator[None]:
-    """In this thread, compiled callables run their own Python, and count nothing."""
-    outer, active.run = active.run, _NO_RUN
-    try:
-        yield
-    finally:
-        active.run = outer
+    def __init__(self) -> None:
+        super().__init__(torch.device("cpu"), 0, 0, CapturedReads())
 
 
 class Compiled:
@@ -56,11 +50,9 @@ class Compiled:
         self.reset()
 
     def reset(self) -> None:
-        name = getattr(
-            self.function if self.module is None else type(self.module), "__qualname__", "callable"
-        )
+        named = self.function if self.module is None else type(self.module)
         self.generation = object()
-        self.shared = SharedState(name, self.options)
+        self.shared = SharedState(getattr(named, "__qualname__", "callable"), self.options)
         self._traces = TraceCache(self.function, self.shared)
         self._untraced: Untraced | None = None
         if not self.options.compiler:
@@ -126,11 +118,10 @@ class Compiled:
         if ambient is None or self._is_disabled or self._untraced:
             return
         match = self._traces.find(args, kwargs, ambient) or self._new_match(args, kwargs, ambient)
-        if isinstance(match, Match) and match.traced.executable.allows(
-            sizes := (tokens, *match.plan.sizes[1:])
-        ):
-            plan = make_plan(self.options, match.traced.executable, sizes, ())
-            plan.target.compile(plan.padded)
+        if isinstance(match, Match):
+            executable, sizes = match.traced.executable, (tokens, *match.plan.sizes[1:])
+            if executable.allows(sizes):
+                executable.compile(make_plan(self.options, executable, sizes, ()).padded)
 
     def _match_or_warn(self, args: tuple[Any, ...], kwargs: dict[str, Any], ambient: Any) -> Match | None:
         match = self._traces.find(args, kwargs, ambient) or self._new_match(args, kwargs, ambient)
@@ -151,7 +142,7 @@ class Compiled:
 
     def _call_within(self, outer: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Another callable is being recorded, and our steps become part of its graph."""
-        if self._untraced or self._is_disabled or outer is _NO_RUN:
+        if self._untraced or self._is_disabled or isinstance(outer, Uncompiled):
             return self.function(*args, **kwargs)
         with outer.traced():
             ambient, generation = core.ambient_state(), self.generation
@@ -165,9 +156,8 @@ class Compiled:
                 if (id(self), traced) not in outer.checks:
                     is_unchanged = traced.is_unchanged()
                     outer.checks[id(self), traced] = lambda: self.generation is generation and is_unchanged()
-                return traced.result(
-                    match, self.shared.execute(match.plan, match.tensors, traced.ambient[0], outer)
-                )
+                outputs = self.shared.execute(match.plan, match.tensors, traced.ambient[0], outer)
+                return traced.result(match, outputs)
         if match:
             cause = f"it calls {self.shared.counters.name}, which a replay cannot check: {match.cause}"
             outer.refuse(cause, match.fix, match.place)
@@ -196,10 +186,9 @@ class Compiled:
                 return why
             if not isinstance(error, TraceError):
                 raise
+            call = _observers.ObservedCall(self.shared, self.function, args, kwargs)
             for observer in _observers.watching():
-                observer.refused(
-                    _observers.ObservedCall(self.shared, self.function, args, kwargs), error.reason
-                )
+                observer.refused(call, error.reason)
             if isinstance(error, FirstUseError):
                 self._first_uses.add(error.reason)
             return error.reason

@@ -85,10 +85,9 @@ class TraceCache:
             if reason:
                 logger.info("%s: %s", self._shared.counters.name, reason.summary)
                 self._shared.counters.retraces.append(reason)
+                call = _observers.ObservedCall(self._shared, self._function, args, kwargs)
                 for observer in _observers.watching():
-                    observer.retraced(
-                        _observers.ObservedCall(self._shared, self._function, args, kwargs), reason
-                    )
+                    observer.retraced(call, reason)
             traced = BoundTrace(entry, self._function, ambient, self._shared)
             if not (match := traced.match(args, kwargs, context)):
                 problem = self._why_not(entry, values)

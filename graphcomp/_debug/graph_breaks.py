@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, fx
 from torch.utils.weak import WeakIdKeyDictionary
 
-from graphcomp import _context, _lines, _observers
+from graphcomp import _context, _lines
 from graphcomp._compile.backend import DynamoGraph
-from graphcomp._compile.compiled import uncompiled
+from graphcomp._compile.compiled import Uncompiled
 from graphcomp._debug import advice, checks, timing
 from graphcomp._debug.findings import BREAK, EAGER
 from graphcomp._debug.sites import Findings, Stack
@@ -39,8 +39,7 @@ class BreakSearch(debugging.Listener):
         self._mutations: list[tuple[Stack, Any, str | None]] = []
         self._is_pinned = False
         self._known = WeakIdKeyDictionary()  # tensors whose symbolic sizes need no guess
-        self._later = Findings()  # a break explains its line better than the graphs beside it do
-        self._later.root = findings.root
+        self._later = Findings(findings.root)  # a break explains its line better than the graphs beside it do
         self._dims = dims.Dims([], [])
         if pads:
             context, options = _context.current.get(), call.shared.options
@@ -49,19 +48,18 @@ class BreakSearch(debugging.Listener):
     def run(self) -> None:
         call, saved = self._call, SavedState(self._call)
         self._known.update((tensor, True) for tensor in saved.tensors)
-        with saved.undone(), contextlib.ExitStack() as stack:
-            for context in (
-                torch.no_grad(),
-                uncompiled(),
-                contextlib.redirect_stdout(io.StringIO()),
-                warnings.catch_warnings(action="ignore"),
-                debugging.listening(self),
-                debugging.resuming_in_loops(self._guess_token_dims),
-                dynamo.marked(self._dims.all),
-                symbolic.size_one_stays_symbolic(),
-                _context.pin() if self._owns_python else contextlib.nullcontext(),
-            ):
-                stack.enter_context(context)  # type: ignore[arg-type]
+        with (
+            saved.undone(),
+            torch.no_grad(),
+            Uncompiled(),
+            contextlib.redirect_stdout(io.StringIO()),
+            warnings.catch_warnings(action="ignore"),
+            debugging.listening(self),
+            debugging.resuming_in_loops(self._guess_token_dims),
+            dynamo.marked(self._dims.all),
+            symbolic.size_one_stays_symbolic(),
+            _context.pin() if self._owns_python else contextlib.nullcontext(),
+        ):
             try:
                 # A store is one finding, at its own line, and not one more at each op after it.
                 searched = dynamo.with_graph_breaks(call.function, self._backend, for_explain=True)
@@ -112,8 +110,6 @@ class BreakSearch(debugging.Listener):
         is_symbolic = not was_pinned and any(isinstance(value, torch.SymInt) for value in inputs)
         if built := part.built:
             checks.check(built, shared, self._later)
-            for observer in _observers.watching():
-                observer.built_part(built)
         elif self._dims.named and part.problem:
             self.has_obstacle = self.has_obstacle or bool(part.problem.place)
             self._later.add_reason(part.problem, checks.start_of(module))

@@ -15,7 +15,7 @@ from torch import nn
 from graphcomp import _clock, _observers
 from graphcomp._compile import api
 from graphcomp._compile.bound_trace import Entry, changed
-from graphcomp._compile.compiled import uncompiled
+from graphcomp._compile.compiled import Uncompiled
 from graphcomp._compile.trace_cache import module_of
 from graphcomp._debug import advice, checks, outline, sites, subject, timing
 from graphcomp._debug.findings import BREAK, EAGER, HAZARD, PINNED, Outline
@@ -152,7 +152,7 @@ def explain(call: ObservedCall, runs_inductor: bool) -> Report:
             subject.trace(call, inspector)
     except TraceError as error:
         if inspector.find_obstacles(call, error.reason).error:
-            with SavedState(call).undone(), uncompiled():
+            with SavedState(call).undone(), Uncompiled():
                 call.function(*call.args, **call.kwargs)  # if the fault is the call's own, this raises it
     return inspector.report(call.shared.counters.name)
 

@@ -11,6 +11,7 @@ from graphcomp._debug.findings import FAKE, MUTATION
 from graphcomp._debug.sites import Findings
 from graphcomp._debug.state import same_bytes
 from graphcomp._runtime.run import on_meta
+from graphcomp._splitting.effects import tensors_of
 from graphcomp._torch import core, debugging
 
 MAX_KEPT_BYTES = 1 << 24  # of one argument; a larger one is a cache, and not what a piece computed
@@ -36,8 +37,8 @@ class OpChecker:
         if changed := [key for (key, tensor), old in pairs if not same_bytes(_bytes(tensor), _bytes(old))]:
             cause = f"{name} writes to `{changed[0]}`, and does not declare that."
             self._add(MUTATION, name, cause, f"Add {changed[0]!r} to its `mutates`, or work on a copy.")
-        memory = {core.storage_id(tensor) for tensor in _tensors((args, kwargs))}
-        if any(core.storage_id(tensor) in memory for tensor in _tensors(result)):
+        memory = {core.storage_id(tensor) for tensor in tensors_of((args, kwargs))}
+        if any(core.storage_id(tensor) in memory for tensor in tensors_of(result)):
             cause = f"{name} returns memory of an argument, where its schema promises a new tensor."
             self._add(MUTATION, name, cause, "Return a clone, or write to the argument and return nothing.")
         if (promised := _promised(op, args, kwargs)) not in (None, found := _layouts(result)):
@@ -60,11 +61,9 @@ def read_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tupl
     """The tensors that an op promises to leave alone, each with its argument's name."""
     written = set(map(core.storage_id, core.written_arguments(op, args, kwargs)))
     named = core.named_arguments(op, args, kwargs).items()
-    return [(name, t) for name, value in named for t in _tensors(value) if core.storage_id(t) not in written]
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in _tree.flatten(value, _tree.is_op_argument)[1] if isinstance(leaf, Tensor)]
+    return [
+        (name, t) for name, value in named for t in tensors_of(value) if core.storage_id(t) not in written
+    ]
 
 
 def _bytes(tensor: Tensor) -> Tensor:
@@ -72,7 +71,7 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 def _layouts(value: Any) -> str:
-    return ", ".join(f"{tensor.dtype} {list(tensor.shape)}" for tensor in _tensors(value)) or "no tensor"
+    return ", ".join(f"{tensor.dtype} {list(tensor.shape)}" for tensor in tensors_of(value)) or "no tensor"
 
 
 def _promised(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:

@@ -58,9 +58,8 @@ def _searching_torch_compile(inspector: Inspector) -> Iterator[None]:
         if settings.get("disable") or isinstance(model, type) or _is_internal(caller):
             return compiled
         is_ours = settings.get("backend") == "graphcomp"
-        options = Options.parse(settings.get("options") or {}) if is_ours else Options()
         # Only our backend pads, so only there does it matter whether that is sound.
-        options = options if is_ours else Options(padding="never")
+        options = Options.parse(settings.get("options") or {}) if is_ours else Options(padding="never")
         shared = SharedState(subject.name_of(model), options)
 
         def search(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -65,8 +65,8 @@ def ranges(sites: Sequence[Place]) -> str:
 class Findings:
     """The first finding at a line stands. What follows there is, as a rule, the same fault seen again."""
 
-    def __init__(self) -> None:
-        self.root: nn.Module | None = None  # whose modules give findings their paths
+    def __init__(self, root: nn.Module | None = None) -> None:
+        self.root = root  # whose modules give findings their paths
         self._found: dict[tuple[Any, ...], Finding] = {}
 
     def __iter__(self) -> Iterator[Finding]:

@@ -16,7 +16,7 @@ from graphcomp import _observers, _tree
 from graphcomp._codegen.loader import PieceLoader
 from graphcomp._compile import api
 from graphcomp._compile.bound_trace import Entry, Match
-from graphcomp._compile.compiled import uncompiled
+from graphcomp._compile.compiled import Uncompiled
 from graphcomp._compile.shared_state import SharedState
 from graphcomp._compile.trace_cache import module_of
 from graphcomp._debug import numbers, ops, outline, sites, subject
@@ -57,8 +57,7 @@ def verify(call: ObservedCall) -> Report:
 class _Verifier(_observers.Observer):
     def __init__(self, call: ObservedCall) -> None:
         self._call, self._options, self._saved = call, call.shared.options, SavedState(call)
-        self._findings = sites.Findings()
-        self._findings.root = module_of(call.function)
+        self._findings = sites.Findings(module_of(call.function))
         self._checker = ops.OpChecker(call.shared.split_ops, self._findings)
         self._shown = Outline(call.shared.counters.name)
         self._built: Built | None = None
@@ -88,7 +87,7 @@ class _Verifier(_observers.Observer):
         call = self._call
 
         def run() -> Any:
-            with uncompiled(), core.DispatchMode(self._checker.handle):
+            with Uncompiled(), core.DispatchMode(self._checker.handle):
                 return call.function(*call.args, **call.kwargs)
 
         try:
@@ -177,9 +176,8 @@ class _Verifier(_observers.Observer):
         call, module = self._call, self._findings.root
         with self._saved.undone():
             outcome = _named("result", run()) | _named("argument", (call.args, call.kwargs))
-            outcome |= {
-                f"buffer {name}": buffer for name, buffer in (module.named_buffers() if module else ())
-            }
+            if module:
+                outcome |= {f"buffer {name}": buffer for name, buffer in module.named_buffers()}
             return {name: v.clone() if isinstance(v, Tensor) else v for name, v in outcome.items()}
 
     def _blame(self, stage: str, wrong: _Wrong) -> None:

@@ -65,10 +65,8 @@ def ready(call: ObservedCall, entry: Entry, **options: Any) -> tuple[SharedState
     """The traced call under other options, with no graphs."""
     changed = dataclasses.replace(call.shared.options, mode="none", strict=False, **options)
     shared = SharedState(call.shared.counters.name, changed)
-    match = BoundTrace(entry, call.function, core.ambient_state(), shared).match(
-        call.args, call.kwargs, current.get()
-    )
-    if match is None:
+    trace = BoundTrace(entry, call.function, core.ambient_state(), shared)
+    if (match := trace.match(call.args, call.kwargs, current.get())) is None:
         raise GraphcompError(
             f"Running {shared.counters.name} changed what its trace depends on, irreversibly. "
             "Keep such state in the module, the arguments or the forward context."

@@ -67,12 +67,8 @@ class EagerCall:
         self._site = site
         self._keeps: bool | None = None  # whether the op holds on to its arguments; None until it has run
 
-    def __call__(self, leaves: Sequence[Any], outputs: Sequence[Tensor], tokens: int) -> None:
-        """Run on the real rows of padded `leaves`, and fill those of padded `outputs`."""
-        self.bind(leaves, outputs, tokens)()
-
     def bind(self, leaves: Sequence[Any], outputs: Sequence[Tensor], tokens: int) -> Callable[[], Any]:
-        """The call with its arguments narrowed, to be repeated for as long as `tokens` stays the same."""
+        """A call that reads the real rows of padded `leaves`, and fills those of padded `outputs`."""
         site, fitted = self._site, list(leaves)
         for index, dim in site.dims.items():
             fitted[index] = real_rows(leaves[index], dim, tokens, site.tokens).detach()

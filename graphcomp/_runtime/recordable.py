@@ -33,9 +33,7 @@ class Recording:
     steps: list[Callable[[int], Any]]
     outputs: list[Tensor]
     dims: Sequence[int | None]  # of the outputs
-    aliases: (
-        list[OutputAlias] | None
-    )  # how to make the call's results from the outputs, unless they are the same
+    aliases: list[OutputAlias] | None  # the call's results, unless they are just the outputs
     staging: list[Tensor]
     hooks: Hooks
     nodes: CopyNodes | None  # what they do not copy, torch does, around the graph

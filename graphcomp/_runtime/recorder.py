@@ -7,10 +7,10 @@ model uses the same bytes in turn.
 
 import contextlib
 import ctypes
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -118,7 +118,9 @@ class CudaRecorder:
         """End the graph before a split op that is not captured, and begin the next after it."""
         outputs = [layout.empty() for layout in site.results]
         self._end()
-        self._steps.append(_EagerStep(EagerCall(site), self._unowned(leaves), self._unowned(outputs)).replay)
+        bind = functools.partial(EagerCall(site).bind, self._unowned(leaves), self._unowned(outputs))
+        bound_for = functools.lru_cache(1)(bind)  # most replays have the token count of the one before
+        self._steps.append(lambda tokens: bound_for(tokens)())
         self._begin()
         return outputs
 
@@ -192,17 +194,3 @@ def unowned(values: Sequence[Any], device_type: str, keeps: object) -> list[Any]
 
     with torch.inference_mode(False):
         return list(map(weakly, values))
-
-
-@dataclass
-class _EagerStep:
-    call: EagerCall
-    leaves: list[Any]
-    outputs: list[Tensor]
-    tokens: int = -1
-    bound: Callable[[], Any] = list
-
-    def replay(self, tokens: int) -> None:
-        if tokens != self.tokens:
-            self.bound, self.tokens = self.call.bind(self.leaves, self.outputs, tokens), tokens
-        self.bound()

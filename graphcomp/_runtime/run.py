@@ -25,6 +25,7 @@ from graphcomp._runtime.recorder import CudaRecorder
 from graphcomp._runtime.tape import TapeRecorder
 from graphcomp._split_op import SplitOp
 from graphcomp._splitting.code import Function
+from graphcomp._splitting.effects import tensors_of
 from graphcomp._torch import core
 from graphcomp._tracing.shapes import Layout
 
@@ -112,10 +113,9 @@ class Run:
         def run() -> list[Tensor]:
             outputs = self._blank(site, leaves)
             if not self._dry:
+                tokens = self.tokens if site.tokens == self.padded else site.tokens
                 with self._inside_op(self._context):
-                    EagerCall(site)(
-                        leaves, outputs, self.tokens if site.tokens == self.padded else site.tokens
-                    )
+                    EagerCall(site).bind(leaves, outputs, tokens)()
             return outputs
 
         if site.tokens != self.padded and (site.dims or site.counts):
@@ -253,13 +253,10 @@ class Run:
 
     def _checked_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run one op, unless it would break the capture. Refusing first lets CUDA end it cleanly."""
-        values = [*args, *kwargs.values()]
-        tensors = self._touch([item for v in values for item in (v if isinstance(v, list | tuple) else [v])])
+        tensors = self._touch((args, kwargs))
         devices = {tensor.device for tensor in tensors if tensor.dim() or "copy" in core.op_name(op)}
         devices |= {kwargs["device"]} if kwargs.get("device") and "copy" in core.op_name(op) else set()
-        if _waits(op, tensors, kwargs) and all(
-            tensor.device.type == self.device.type for tensor in tensors[:1]
-        ):
+        if _waits(op, tensors, kwargs) and (not tensors or tensors[0].device.type == self.device.type):
             self.refuse_here(f"`{op}` needs a tensor's values on the host")
         elif any(device.type != self.device.type for device in devices) and not op.is_view:
             self.refuse_here(f"`{op}` uses a tensor that is not on {self.device}")
@@ -269,8 +266,9 @@ class Run:
         place = _lines.of_stack(traceback.extract_stack())
         self.refuse(problem, "Move it into a split op that runs eagerly.", place)
 
-    def _touch(self, values: list[Any]) -> list[Tensor]:
-        tensors = [value for value in values if isinstance(value, Tensor)]
+    def _touch(self, values: Any) -> list[Tensor]:
+        """The tensors among an op's arguments. A graph will need their memory."""
+        tensors = tensors_of(values)
         self.touched += [weakref.ref(t.untyped_storage()) for t in tensors if t.layout == torch.strided]
         return tensors
 
@@ -304,10 +302,10 @@ def conformed(op: SplitOp, returned: Any, expected: Any) -> list[Tensor]:
 
 def on_meta(op: Any, arguments: _tree.Tree, leaves: Any) -> Any:
     """What `op` returns according to its fake. A leaf may be a tensor or just a layout."""
-    layouts = (Layout.of(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
-    meta = (
-        leaf._replace(device=torch.device("meta")).empty() if isinstance(leaf, Layout) else leaf
-        for leaf in layouts
-    )
-    args, kwargs = _tree.unflatten(arguments, meta)
+
+    def meta(leaf: Any) -> Any:
+        leaf = Layout.of(leaf) if isinstance(leaf, Tensor) else leaf
+        return leaf._replace(device=torch.device("meta")).empty() if isinstance(leaf, Layout) else leaf
+
+    args, kwargs = _tree.unflatten(arguments, map(meta, leaves))
     return op(*args, **kwargs) if core.schema(op).returns else None

@@ -5,6 +5,7 @@ outputs on each replay. So the rest of the runtime is the same, and can be teste
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,7 +30,7 @@ class TapeRecorder:
         self._bound = dict(zip(map(id, bound), unowned(bound, "cpu", keeps=None), strict=True))
         self._calls: list[tuple[Callable[[list[Any], int], Any], list[Any], list[int]]] = []
         self._slots = WeakIdKeyDictionary()
-        self._count = 0
+        self._numbers = itertools.count()
 
     def recording(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -42,7 +43,7 @@ class TapeRecorder:
 
         def replay(values: list[Any], tokens: int) -> list[Tensor]:
             outputs = [layout.empty() for layout in site.results]
-            call(values, outputs, tokens)
+            call.bind(values, outputs, tokens)()
             return outputs
 
         return self._note(replay, leaves, run)
@@ -78,9 +79,8 @@ class TapeRecorder:
         bound = list(map(self._bind, args))
         results, slots = run(), []
         for result in _tensors(results):
-            self._slots[result] = self._count
-            slots.append(self._count)
-            self._count += 1
+            self._slots[result] = slot = next(self._numbers)
+            slots.append(slot)
         self._calls.append((function, bound, slots))
         return results
 

@@ -23,7 +23,7 @@ def value_of(node: Any) -> Any:
 
 
 def tensors_of(value: Any) -> list[Tensor]:
-    """The fake tensors in a node's value, or in the values of a structure of nodes."""
+    """The tensors in nested lists, tuples and dicts. A node stands for its fake value."""
     value = value_of(value)
     if isinstance(value, dict):
         value = list(value.values())
