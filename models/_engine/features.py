@@ -28,6 +28,12 @@ _CONFLICTS = (
 )
 
 
+def _given(*groups: Any) -> list[str]:
+    """The keywords that are not at their defaults."""
+    fields = ((group, field) for group in groups for field in dataclasses.fields(group))
+    return [field.name for group, field in fields if getattr(group, field.name) != field.default]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Features:
     attention: Backend
@@ -43,9 +49,12 @@ class Features:
                 f"attention must be 'triton' or 'torch', or 'double-sparsity', or a subclass of "
                 f"AttentionBackend, got {self.attention!r:.60}."
             )
-        given = {**vars(self.kv), **vars(self.speculation), self._backend_name: True}
+        if not self.is_sparse and (unused := _given(self.sparse)):
+            raise GraphcompError(f"{unused[0]} needs sparse attention. Add attention='double-sparsity'.")
+        backend = _OWN_BACKEND if callable(self.attention) else self.attention
+        given = [backend, *_given(self.kv, self.speculation)]
         for first, second in _CONFLICTS:
-            if given.get(first) and given.get(second):
+            if first in given and second in given:
                 raise GraphcompError(f"{first} cannot be combined with {second}. Leave out one of them.")
 
     @property
@@ -55,15 +64,12 @@ class Features:
 
     def need_our_decoder(self) -> list[str]:
         """Those in use that reach into the layers or the loader of our own decoder."""
-        groups: list[Any] = [self.kv, self.sparse, self.weights, self.speculation]
-        names = [
-            f.name for each in groups for f in dataclasses.fields(each) if getattr(each, f.name) != f.default
-        ]
-        return ["double-sparsity"] * (self.attention == "double-sparsity") + names
+        names = _given(self.kv, self.sparse, self.weights, self.speculation)
+        return ["double-sparsity"] * self.is_sparse + names
 
     @property
-    def _backend_name(self) -> str:
-        return _OWN_BACKEND if callable(self.attention) else str(self.attention)
+    def is_sparse(self) -> bool:
+        return self.attention == "double-sparsity"
 
     @classmethod
     def take(cls, attention: Backend, keywords: dict[str, Any]) -> Self:

@@ -16,10 +16,9 @@ from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops import KVCache
 from graphcomp.models._architectures.config import ModelConfig
 from graphcomp.models._architectures.decoder import Decoder, Layer, rotary_table
-from graphcomp.models._loading.calibration import measure_bundled
+from graphcomp.models._loading.calibration import Calibrate
 from graphcomp.models._loading.calibration_files import digest, read_scales
 from graphcomp.models._options import flag, option
-from graphcomp.models._text import Tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,12 +70,7 @@ class KVOptions:
         return read_scales(self._path, config, digest(config, folder, dummy_weights))
 
     def apply(
-        self,
-        model: Decoder,
-        cache: KVCache,
-        scales: dict[str, Tensor] | None,
-        folder: Path,
-        dummy_weights: bool,
+        self, model: Decoder, cache: KVCache, scales: dict[str, Tensor] | None, calibrate: Calibrate
     ) -> None:
         """Call this with what `read` gave, once the weights are in place and before the model first runs."""
         if self.block_attention:
@@ -84,7 +78,7 @@ class KVOptions:
         if not self.kv_dtype:
             return
         if scales is None:
-            scales = measure_bundled(model, Tokenizer(folder), dummy_weights).scales(self.kv_zero_points)
+            scales = calibrate().scales(self.kv_zero_points)
         for layer in range(model.config.layers):
             cache.set_scales(layer, **{name: rows[layer] for name, rows in scales.items()})
 

@@ -4,6 +4,7 @@ For our own decoder the options are checked against the model, and the device's 
 weight is read. Any other model is loaded by transformers first, since only a run shows what its layers need.
 """
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +25,9 @@ from graphcomp.models._engine.runner import Runner
 from graphcomp.models._engine.speculation.files import build_drafter
 from graphcomp.models._engine.speculation.runner import SpeculativeRunner
 from graphcomp.models._loading import checkpoint, hf
+from graphcomp.models._loading.calibration import measure_bundled
 from graphcomp.models._loading.config import lacks, read_config
+from graphcomp.models._text import Tokenizer
 
 _BACKENDS = {None: default_backend, "triton": TritonBackend, "torch": TorchBackend}
 
@@ -71,7 +74,7 @@ class Loader:
             config = config.sharded(shard.Shard.of_this_process())
         dtype: Any = self._dtype(config.dtype)
         config = features.weights.applied(config, None if is_dummy else folder, device)
-        sparsity = features.sparse.applied(features.attention, config, folder, is_dummy)
+        sparsity = features.sparse.applied(config, folder, is_dummy) if features.is_sparse else None
         scales, kv_dtype = features.kv.read(config, folder, is_dummy), features.kv.stored(dtype)
         model = checkpoint.build(config)
         drafter = build_drafter(features.speculation, config, folder, device, weights=not is_dummy)
@@ -102,8 +105,9 @@ class Loader:
             cache = KVCache(
                 layers, pages, block_size=PAGE_TOKENS, dtype=dtype, kv_dtype=kv_dtype, device=device
             )
-        features.kv.apply(model, cache, scales, folder, is_dummy)
-        pool = PagePool(model, sparsity.backend(model, cache) if sparsity else self._backend(cache))
+        calibrate = functools.partial(measure_bundled, model, Tokenizer(folder), is_dummy)
+        features.kv.apply(model, cache, scales, calibrate)
+        pool = PagePool(model, sparsity.backend(cache, calibrate) if sparsity else self._backend(cache))
         shared: dict[str, Any] = {"max_batch": self.max_batch, "options": self.options}
         if drafter:
             return SpeculativeRunner(model, drafter, pool, features.speculation, **shared), max_length

@@ -4,7 +4,6 @@ A file is checked in full before the weights are loaded. It has SGLang's format,
 names their model.
 """
 
-import dataclasses
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,11 +20,10 @@ from graphcomp.models._architectures.decoder import Decoder
 from graphcomp.models._architectures.shard import WHOLE
 from graphcomp.models._engine.memory import available
 from graphcomp.models._engine.pool import PAGE_TOKENS
-from graphcomp.models._loading.calibration import Ranking, measure_bundled
+from graphcomp.models._loading.calibration import Calibrate, Ranking
 from graphcomp.models._loading.calibration_files import digest
 from graphcomp.models._loading.fields import Fields
 from graphcomp.models._options import flag, option, whole
-from graphcomp.models._text import Tokenizer
 
 NAME = "double-sparsity"
 _VERSION = 1
@@ -64,15 +62,8 @@ class SparseOptions:
                 f"ds_channel_config_path must be a file, but there is none at {path!r:.200}."
             )
 
-    def applied(
-        self, attention: object, config: ModelConfig, folder: Path, dummy_weights: bool
-    ) -> "Sparsity | None":
+    def applied(self, config: ModelConfig, folder: Path, dummy_weights: bool) -> "Sparsity":
         """Check the options against the model, before its weights are loaded."""
-        if attention != NAME:
-            for field in dataclasses.fields(self):
-                if getattr(self, field.name) != field.default:
-                    raise GraphcompError(f"{field.name} needs sparse attention. Add attention={NAME!r}.")
-            return None
         if window := max(each or 0 for each in config.windows):
             raise GraphcompError(
                 f"attention={NAME!r} does not take a model with a sliding window, and this one has one of "
@@ -84,7 +75,7 @@ class SparseOptions:
         if self.ds_channel_config_path is not None:
             path = Path(self.ds_channel_config_path).expanduser()
             rankings = read_rankings(path, self.ds_heavy_channel_type, config, folder, dummy_weights)
-        return Sparsity(self, config, width, rankings, folder, dummy_weights)
+        return Sparsity(self, config, width, rankings)
 
 
 @dataclass(frozen=True)
@@ -95,8 +86,6 @@ class Sparsity:
     config: ModelConfig
     width: int  # of a label
     rankings: Tensor | None  # from the file: [layers, heads, head_size]
-    folder: Path
-    dummy_weights: bool
 
     @property
     def kv_share(self) -> float:
@@ -112,12 +101,11 @@ class Sparsity:
         kind = HostKVCache if self.options.kv_offload else KVCache
         return kind(model, blocks, block_size=PAGE_TOKENS, dtype=dtype, device=device)
 
-    def backend(self, model: Decoder, cache: KVCache) -> DoubleSparsityBackend:
+    def backend(self, cache: KVCache, calibrate: Calibrate) -> DoubleSparsityBackend:
         """Call this once the weights are in place."""
         options, rankings = self.options, self.rankings
         if rankings is None:
-            statistics = measure_bundled(model, Tokenizer(self.folder), self.dummy_weights)
-            rankings = statistics.rankings(options.ds_heavy_channel_type)
+            rankings = calibrate().rankings(options.ds_heavy_channel_type)
         channels = merged(rankings, self.config.held(self.config.kv_heads))[..., : self.width]
         return DoubleSparsityBackend(
             cache,

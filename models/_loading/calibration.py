@@ -58,6 +58,9 @@ class Statistics:
         }
 
 
+Calibrate = Callable[[], Statistics]  # measures a model, for a feature that was given no file
+
+
 def measure_bundled(model: Decoder, tokenizer: Tokenizer, dummy_weights: bool) -> Statistics:
     """Measure on the text that comes with graphcomp or, with no tokenizer, on seeded random tokens."""
     if not tokenizer.exists:

@@ -17,7 +17,7 @@ from graphcomp.custom_ops._quantized.linear import QuantizedLinear
 from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 from graphcomp.models._architectures.config import ModelConfig
 from graphcomp.models._architectures.decoder import Decoder, rotary_table
-from graphcomp.models._loading.places import Place, places
+from graphcomp.models._loading.places import Placement, places
 from graphcomp.models._loading.quantization import encoding_of
 from graphcomp.models._loading.tensors import Tensors
 from graphcomp.models._loading.unpacking import input_scale, unpack
@@ -132,7 +132,7 @@ def _weights(model: Decoder) -> Iterator[tuple[str, Weight]]:
                 yield f"{path}.{name}", weight
 
 
-def _fill(weight: Weight, place: Place, floats: Tensor) -> None:
+def _fill(weight: Weight, place: Placement, floats: Tensor) -> None:
     """Put this rank's part of a floating tensor in its place."""
     part = floats[place.cut]
     if not place.is_held:

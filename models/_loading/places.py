@@ -8,7 +8,7 @@ from graphcomp.models._architectures.shard import WHOLE
 _Dim = tuple[int, slice]  # a dimension of the whole model, with this rank's share of it
 
 
-class Place(NamedTuple):
+class Placement(NamedTuple):
     """Where one tensor of a checkpoint goes in one of our weights."""
 
     name: str
@@ -23,7 +23,7 @@ class Place(NamedTuple):
         return self.name.rpartition(".")[0]
 
 
-def places(config: ModelConfig, weight: str) -> list[Place]:
+def places(config: ModelConfig, weight: str) -> list[Placement]:
     """Those of a weight such as `body.layers.0.qkv.bias`: expert by expert, in the order of the rows."""
     owner, _, kind = weight.rpartition(".")
     layer, _, module = owner.removeprefix("body.layers.").partition(".")
@@ -68,11 +68,11 @@ def _parts(config: ModelConfig) -> dict[str, dict[str, list[_Dim]]]:
     }
 
 
-def _stacked(prefix: str, parts: list[tuple[str, list[_Dim]]], kind: str = "weight") -> list[Place]:
+def _stacked(prefix: str, parts: list[tuple[str, list[_Dim]]], kind: str = "weight") -> list[Placement]:
     found, start = [], 0
     for part, dims in parts:
         shape, cut = zip(*dims, strict=True)
-        found.append(Place(f"{prefix}{part}.{kind}", shape, cut, start))
+        found.append(Placement(f"{prefix}{part}.{kind}", shape, cut, start))
         start += cut[0].stop - cut[0].start
     return found
 

@@ -16,7 +16,7 @@ from graphcomp.custom_ops._quantized.formats import FORMATS, check_device, schem
 from graphcomp.models._architectures.config import ModelConfig
 from graphcomp.models._architectures.quantized import Encoding, Storage
 from graphcomp.models._architectures.shard import Shard
-from graphcomp.models._loading.places import Place, places
+from graphcomp.models._loading.places import Placement, places
 from graphcomp.models._loading.tensors import Tensors
 from graphcomp.models._options import option
 
@@ -74,7 +74,7 @@ class WeightOptions:
             )
 
 
-def encoding_of(config: ModelConfig, tensors: Tensors | None, place: Place) -> Encoding | None:
+def encoding_of(config: ModelConfig, tensors: Tensors | None, place: Placement) -> Encoding | None:
     """How the files hold a tensor, or `None` if it is floating.
 
     The files have the last word, as a target such as `Linear` also covers modules that the library skipped.
@@ -93,7 +93,7 @@ def _modules(config: ModelConfig) -> list[str]:
     ]
 
 
-def _places_of(config: ModelConfig, module: str) -> list[Place]:
+def _places_of(config: ModelConfig, module: str) -> list[Placement]:
     weights = ("w13", "w2") if module.endswith("experts") else ("weight",)
     return [place for weight in weights for place in places(config, f"{module}.{weight}")]
 
@@ -118,7 +118,7 @@ def _as_declared(config: ModelConfig, tensors: Tensors | None) -> dict[str, Stor
     return storage
 
 
-def _is_static(config: ModelConfig, tensors: Tensors | None, parts: list[Place]) -> bool:
+def _is_static(config: ModelConfig, tensors: Tensors | None, parts: list[Placement]) -> bool:
     """Whether these are experts whose input scales the files hold. Loading then requires all of them."""
     if not (tensors and config.declaration and config.declaration.static_experts):
         return False
@@ -142,7 +142,7 @@ def _fitted(config: ModelConfig, module: str, storage: Storage) -> Storage:
     return storage._replace(group_size=size)
 
 
-def _misfit(config: ModelConfig, storage: Storage, part: Place, share: int) -> GraphcompError:
+def _misfit(config: ModelConfig, storage: Storage, part: Placement, share: int) -> GraphcompError:
     width, is_divided = part.shape[1], part.shape[1] % (storage.group_size or 1) == 0
     if not config.declaration and share % _LEAST_GROUP == 0:
         fix = f"Pass group_size={_LEAST_GROUP} (--group-size {_LEAST_GROUP})"

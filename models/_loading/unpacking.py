@@ -9,7 +9,7 @@ from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops._quantized.formats import DTYPES, FORMATS
 from graphcomp.models._architectures.quantized import Encoding
 from graphcomp.models._loading.formats import FP8_BLOCK
-from graphcomp.models._loading.places import Place
+from graphcomp.models._loading.places import Placement
 from graphcomp.models._loading.tensors import Tensors
 
 
@@ -37,7 +37,7 @@ class Unpacked(NamedTuple):
         return self.numbers[rows, columns], self.scales[rows, groups], offsets
 
 
-def unpack(tensors: Tensors, place: Place, encoding: Encoding, device: torch.device) -> Unpacked:
+def unpack(tensors: Tensors, place: Placement, encoding: Encoding, device: torch.device) -> Unpacked:
     """The packed bytes go to the device first, where unpacking is quick."""
     (rows, columns), format, layout = place.shape, FORMATS[encoding.scheme], encoding.layout
     values, scale_name = (f"{place.module}.{name}" for name in encoding.tensors[:2])
@@ -68,7 +68,7 @@ def unpack(tensors: Tensors, place: Place, encoding: Encoding, device: torch.dev
     return Unpacked(numbers, scales, offsets, group_size)
 
 
-def input_scale(tensors: Tensors, experts: list[Place]) -> float:
+def input_scale(tensors: Tensors, experts: list[Placement]) -> float:
     """One for a whole product: the largest that any of its experts stores, on whichever rank."""
     names = [f"{place.module}.input_scale" for place in experts]
     if (scale := max(_finite(tensors, name, ()).item() for name in names)) <= 0:

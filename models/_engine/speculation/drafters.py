@@ -16,7 +16,6 @@ from graphcomp.custom_ops import Attention
 from graphcomp.models._architectures.config import ModelConfig
 from graphcomp.models._architectures.decoder import Decoder
 from graphcomp.models._loading import checkpoint
-from graphcomp.models._loading.files import shards
 
 
 class Drafter(nn.Module):
@@ -31,10 +30,6 @@ class Drafter(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
-
-    def check(self) -> None:
-        """Refuse files that `load` could not use, before the target's weights are read."""
-        raise NotImplementedError
 
     def load(self, target: Decoder) -> None:
         """Read the weights, or with no files make random ones."""
@@ -67,10 +62,6 @@ class SmallModel(Drafter):
         self.body = self.model.body
         self.target_vocab_size = target.vocab_size
         renumber(self.body.layers, target)
-
-    def check(self) -> None:
-        if self.folder:
-            shards(self.folder)
 
     def load(self, target: Decoder) -> None:
         like = target.body.rotary

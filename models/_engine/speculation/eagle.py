@@ -16,6 +16,7 @@ from graphcomp.models._architectures.config import ModelConfig
 from graphcomp.models._architectures.decoder import Decoder, Head, Layer
 from graphcomp.models._engine.speculation.drafters import Drafter, renumber
 from graphcomp.models._loading import checkpoint
+from graphcomp.models._loading.places import places
 from graphcomp.models._loading.tensors import Tensors
 
 
@@ -70,30 +71,37 @@ class EagleHead(Drafter):
         super().__init__(config)
         self._tensors = tensors
 
-    def places(self) -> Iterator[tuple[str, Tensor]]:
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Each tensor of the checkpoint, and where it goes."""
         raise NotImplementedError
 
+    def _layer_weights(self, prefix: str, layer: nn.Module) -> Iterator[tuple[str, Tensor]]:
+        """A head's layer is stored like a model's, under another prefix."""
+        for name, weight in layer.named_parameters("body.layers.0"):
+            for part in places(self.config, name):
+                yield part.name.replace("model.layers.0", prefix), weight.narrow(0, part.start, part.shape[0])
+
     def check(self) -> None:
+        """Refuse files that `load` could not use, before the target's weights are read."""
         if (tensors := self._tensors) is not None:
-            places = dict(self.places())
+            weights = dict(self.weights())
             extras = (name for name in ("embed_tokens.weight", "d2t", "t2d") if name in tensors)
-            tensors.expect([*places, *extras])
-            for name, weight in places.items():
+            tensors.expect([*weights, *extras])
+            for name, weight in weights.items():
                 tensors.read(name, weight.shape)  # which maps it, and checks its shape and type
 
     def load(self, target: Decoder) -> None:
         like = target.body.rotary
         checkpoint.materialise(self, like.device, like.dtype, len(like))  # type: ignore[arg-type]
-        places, tensors, self._tensors = dict(self.places()), self._tensors, None
+        weights, tensors, self._tensors = dict(self.weights()), self._tensors, None
         if tensors is None:
             generator = torch.Generator(like.device).manual_seed(1)
-            for name, weight in places.items():
+            for name, weight in weights.items():
                 weight.normal_(float("norm" in name), weight.shape[-1] ** -0.5, generator=generator)
         else:
-            for name, weight in places.items():
+            for name, weight in weights.items():
                 weight.copy_(tensors.read(name, weight.shape))
-        if "embed_tokens.weight" not in places:
+        if "embed_tokens.weight" not in weights:
             self.body.embedding = target.body.embedding
 
 
@@ -104,10 +112,10 @@ class Eagle(EagleHead):
         super().__init__(config, tensors)
         self.body = EagleBody(config, target, bias=tensors is None or "fc.bias" in tensors)
 
-    def places(self) -> Iterator[tuple[str, Tensor]]:
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
         yield from self.body.fc.named_parameters("fc")
         for index, layer in enumerate(self.body.layers):
-            yield from _layer_places(f"layers.{index}", layer)  # type: ignore[arg-type]
+            yield from self._layer_weights(f"layers.{index}", layer)
 
     def load(self, target: Decoder) -> None:
         super().load(target)
@@ -134,18 +142,15 @@ class Eagle3(EagleHead):
         """It reads the inputs of the target's layers `feature_layers`, and proposes from `size` tokens."""
         super().__init__(config, tensors)
         self.feature_layers, self._size, hidden = feature_layers, size, config.hidden_size
-        self.fc = nn.Linear(
-            len(feature_layers) * target.hidden_size,
-            hidden,
-            bias=tensors is not None and "fc.bias" in tensors,
-        )
+        has_bias = tensors is not None and "fc.bias" in tensors
+        self.fc = nn.Linear(len(feature_layers) * target.hidden_size, hidden, bias=has_bias)
         self.body, self.head = Eagle3Body(config, target), Head(dataclasses.replace(config, vocab_size=size))
         if hidden != target.hidden_size:
             self.body.embedding = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, hidden))
         elif size == target.vocab_size and tensors is not None and "lm_head.weight" not in tensors:
             del self.head.output  # `load` puts the target's here
 
-    def places(self) -> Iterator[tuple[str, Tensor]]:
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
         body, tensors = self.body, self._tensors
         layer = "layers.0" if tensors is not None and "layers.0.hidden_norm.weight" in tensors else "midlayer"
         modules = {"fc": self.fc, "norm": self.head.norm}
@@ -156,7 +161,7 @@ class Eagle3(EagleHead):
             modules["embed_tokens"] = body.embedding
         for name, module in modules.items():
             yield from module.named_parameters(name)
-        yield from _layer_places(layer, body.layer)
+        yield from self._layer_weights(layer, body.layer)
 
     def check(self) -> None:
         super().check()
@@ -193,20 +198,3 @@ class Eagle3(EagleHead):
 
     def logits(self, states: Tensor) -> Tensor:
         return self.head(states)
-
-
-def _layer_places(prefix: str, layer: Layer) -> Iterator[tuple[str, Tensor]]:
-    q, k, v = (heads * layer.attention.head_size for heads in layer.heads)
-    inner = layer.down.in_features
-    parts: dict[nn.Module, dict[str, int]] = {
-        layer.attention_norm: {"input_layernorm": layer.output.out_features},
-        layer.qkv: {"self_attn.q_proj": q, "self_attn.k_proj": k, "self_attn.v_proj": v},
-        layer.output: {"self_attn.o_proj": layer.output.out_features},
-        layer.mlp_norm: {"post_attention_layernorm": layer.output.out_features},
-        layer.gate_up: {"mlp.gate_proj": inner, "mlp.up_proj": inner},
-        layer.down: {"mlp.down_proj": layer.down.out_features},
-    }
-    for module, rows in parts.items():
-        for kind, weight in module.named_parameters():
-            for name, part in zip(rows, weight.split(list(rows.values())), strict=True):
-                yield f"{prefix}.{name}.{kind}", part

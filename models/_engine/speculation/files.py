@@ -11,17 +11,17 @@ import torch
 from graphcomp._errors import GraphcompError
 from graphcomp.models._architectures.config import ModelConfig
 from graphcomp.models._engine.speculation.drafters import Drafter, SmallModel
-from graphcomp.models._engine.speculation.eagle import Eagle, Eagle3
+from graphcomp.models._engine.speculation.eagle import Eagle, Eagle3, EagleHead
 from graphcomp.models._engine.speculation.options import SpeculationOptions
 from graphcomp.models._loading.config import read_config
 from graphcomp.models._loading.fields import Fields
-from graphcomp.models._loading.files import is_pickled, locate
+from graphcomp.models._loading.files import is_pickled, locate, shards
 from graphcomp.models._loading.quantization import WeightOptions
 from graphcomp.models._loading.tensors import Pickled, Tensors
 
 # Variants of EAGLE-3 whose tensors look the same, but which compute something else.
 _VARIANTS = ("norm_before_residual", "norm_before_fc", "norm_output", "fc_norm", "return_hidden_post_norm")
-_TAPS = "eagle_aux_hidden_state_layer_ids"
+_FEATURES = "eagle_aux_hidden_state_layer_ids"
 
 
 def build_drafter(
@@ -46,10 +46,12 @@ def build_drafter(
     if is_named_a_head or (tensors is not None and "fc.weight" in tensors):
         with torch.device("meta"):
             drafter = _head(options.draft, folder, fields, tensors, target)
+        drafter.check()
     else:
         config = read_config(folder)
         _check_tokens(options.draft, folder, config, target_folder, target)
-        source = folder if weights else None
+        if source := folder if weights else None:
+            shards(source)  # which refuses a pickle: only a head may be one
         drafter = SmallModel(WeightOptions().applied(config, source, device), source, target)
 
     for window in filter(None, (*target.windows, *drafter.config.windows)):
@@ -60,17 +62,16 @@ def build_drafter(
         raise GraphcompError(
             f"draft_width is {options.draft_width}, but {options.draft} has only {size} tokens."
         )
-    drafter.check()
     return drafter.eval().requires_grad_(False)
 
 
-def _head(name: str, folder: Path, fields: Fields, tensors: Tensors | None, target: ModelConfig) -> Drafter:
+def _head(name: str, folder: Path, fields: Fields, tensors: Tensors | None, target: ModelConfig) -> EagleHead:
     fields.choice("speculators_model_type", ())
     extra = fields.section("eagle_config")
     for variant in _VARIANTS:
         if fields.flag(variant) or extra.flag(variant):
             raise GraphcompError(f"{fields.source}: {variant} is not supported. Use a head without it.")
-    fields.choice(_TAPS, ())  # outside eagle_config, it numbers the layers in another way
+    fields.choice(_FEATURES, ())  # outside eagle_config, it numbers the layers in another way
     if tensors is None:
         is_third = "eagle3" in str(fields.get("architectures")).lower() or fields.get("draft_vocab_size")
         has_biases = fields.flag("qkv_bias")
@@ -101,13 +102,12 @@ def _head(name: str, folder: Path, fields: Fields, tensors: Tensors | None, targ
         raise fields.wrong("num_hidden_layers", "1 in an EAGLE-3 head")
     # The setting names layers by their outputs.
     feature_layers = sorted(
-        [index + 1 for index in extra.ids(_TAPS)] or (2, target.layers // 2, target.layers - 3)
+        [index + 1 for index in extra.ids(_FEATURES)] or (2, target.layers // 2, target.layers - 3)
     )
     if feature_layers[0] < 0 or feature_layers[-1] >= target.layers:
         raise GraphcompError(
-            f"The draft head {name} reads the inputs of layers {feature_layers}, "
-            f"and this model has {target.layers} "
-            "layers. Use a head that was trained for this model."
+            f"The draft head {name} reads the inputs of layers {feature_layers}, and this model has "
+            f"{target.layers} layers. Use a head that was trained for this model."
         )
     size = fields.count("draft_vocab_size", config.vocab_size, most=config.vocab_size)
     return Eagle3(config, tensors, target, tuple(feature_layers), size)
