@@ -23,7 +23,7 @@ from graphcomp.custom_ops._attention.cache import KVCache
 from graphcomp.custom_ops._attention.layer import Attention
 from graphcomp.custom_ops._attention.plan_buffer import PlanBuffer
 from graphcomp.custom_ops._attention.sparse.step import SparseStep
-from graphcomp.custom_ops._attention.sparse.swap_ops import REFERENCE, Buffers, Misses, ops_for
+from graphcomp.custom_ops._attention.sparse.swap_ops import REFERENCE, Buffers, Misses, Selection, ops_for
 
 _HOT_SELECTIONS = 3  # a hot buffer holds this many times the rows that a step selects
 
@@ -154,7 +154,7 @@ class DevicePool:
         held, locs = self._buffers[layer_id]
         buffers = Buffers(held, locs, scratch=None, page=0, host_locs=None)
         misses = Misses.empty(len(chosen), chosen.shape[1], chosen.device)
-        rows = self.ops.resolve(buffers, chosen[:, None], None, slots, real, len(hosts[0]), misses)
+        rows = self.ops.resolve(buffers, Selection(chosen[:, None], None, slots, real), len(hosts[0]), misses)
         for host, device in zip(hosts, self._shares[layer_id], strict=True):
             self.ops.copy(host, device.flatten(0, 2), misses)
         return rows[:, 0], *self._shares[layer_id], slots

@@ -60,12 +60,11 @@ def attend(
         rows, *pages = hot[:3] if hot and hot[3][pairs.start] >= 0 else chosen
         newest = (rows[pairs] == NEWEST)[:, :, None]
         keys, values = (
-            torch.where(newest, fresh[request].reshape(layer.kv_heads, 1, -1), _rows_of(each, rows[pairs]))[
-                None
-            ]
+            torch.where(newest, fresh[request].reshape(layer.kv_heads, 1, -1), _rows_of(each, rows[pairs]))
             for each, fresh in zip(pages, (k, v), strict=True)
         )
-        result = attention_reference(q[request].reshape(1, 1, layer.heads, -1), keys, values, None, layer)
+        query = q[request].reshape(1, 1, layer.heads, -1)
+        result = attention_reference(query, keys[None], values[None], None, layer)
         out[request] = result.reshape(out.shape[1:])
 
 

@@ -86,9 +86,8 @@ class HotBuffers:
             raise SwapError(
                 f"A speculative swap takes 2-4 steps, got {steps}. For one step, call swap_decode."
             )
-        return self._swap(
-            top_k_tokens, seq_lens, req_pool_indices, num_real_reqs, (miss_src, miss_dst, miss_count)
-        )
+        plan = (miss_src, miss_dst, miss_count)
+        return self._swap(top_k_tokens, seq_lens, req_pool_indices, num_real_reqs, plan)
 
     def swap_decode(
         self,
@@ -129,8 +128,8 @@ class HotBuffers:
         else:
             raise SwapError("Pass all of miss_src, miss_dst and miss_count, or none.")
         ops = swap_ops.ops_for(device)
-        selected, lengths, slots = selected.contiguous(), lengths.contiguous(), slots.contiguous()
-        rows = ops.resolve(buffers, selected, lengths, slots, real, len(self.host_cache), misses)
+        selection = swap_ops.Selection(selected.contiguous(), lengths.contiguous(), slots.contiguous(), real)
+        rows = ops.resolve(buffers, selection, len(self.host_cache), misses)
         ops.copy(self.host_cache, self.device_cache, misses)
         return rows, misses.count
 

@@ -35,6 +35,13 @@ class Buffers(NamedTuple):
         return 0 if self.scratch is None else self.scratch.shape[1]
 
 
+class Selection(NamedTuple):
+    tokens: Tensor  # [requests, steps, top_k]
+    lengths: Tensor | None  # [requests * steps]
+    slots: Tensor  # [requests]
+    real: Tensor  # [1]: how many requests are no padding
+
+
 class Misses(NamedTuple):
     src: Tensor  # [requests, entries]
     dst: Tensor  # [requests, entries]
@@ -48,15 +55,8 @@ class Misses(NamedTuple):
         )
 
 
-def resolve_reference(
-    buffers: Buffers,
-    selected: Tensor,  # [requests, steps, top_k]
-    lengths: Tensor | None,  # [requests * steps]
-    slots: Tensor,  # [requests]
-    real: Tensor,  # [1]
-    host_rows: int,
-    misses: Misses,
-) -> Tensor:
+def resolve_reference(buffers: Buffers, selection: Selection, host_rows: int, misses: Misses) -> Tensor:
+    selected, lengths, slots, real = selection
     rows, hot = torch.zeros_like(selected), buffers.hot
     misses.count.zero_()
     known = host_rows if buffers.host_locs is None else buffers.host_locs.shape[1]
@@ -97,17 +97,10 @@ def resolve_reference(
     return rows
 
 
-def resolve_with_kernel(
-    buffers: Buffers,
-    selected: Tensor,
-    lengths: Tensor | None,
-    slots: Tensor,
-    real: Tensor,
-    host_rows: int,
-    misses: Misses,
-) -> Tensor:
+def resolve_with_kernel(buffers: Buffers, selection: Selection, host_rows: int, misses: Misses) -> Tensor:
     from graphcomp.custom_ops._attention.sparse.swap_kernels import resolve_kernel  # which imports Triton
 
+    selected = selection.tokens
     (requests, steps, top_k), rows = selected.shape, torch.empty_like(selected)
     index = selected.new_empty(
         host_rows if buffers.host_locs is None else (requests, buffers.host_locs.shape[1])
@@ -117,7 +110,7 @@ def resolve_with_kernel(
     launch(
         resolve_kernel,
         (requests,),
-        *(selected, lengths, slots, real, buffers.held, buffers.locs, buffers.scratch, buffers.host_locs),
+        *(*selection, buffers.held, buffers.locs, buffers.scratch, buffers.host_locs),
         *(rows, *misses, index, work, misses.src.stride(0), misses.dst.stride(0)),
         *(index.shape[-1], host_rows, len(buffers.held)),
         STEPS=steps,
@@ -147,15 +140,11 @@ def copy_with_kernel(host: Tensor, device: Tensor, misses: Misses) -> None:
     entries = min(misses.src.shape[1], misses.dst.shape[1])
     columns = min(power_of_two(width), _COPY_BYTES)
     rows = min(_COPY_BYTES // columns, 256)
+    as_bytes = (each.view(-1).view(torch.uint8) for each in (host, device))
     launch(
         copy_kernel,
         (requests, min(-(-entries // rows), -(-_COPY_PROGRAMS // max(requests, 1)))),
-        *(
-            misses.count,
-            misses.src,
-            misses.dst,
-            *(each.view(-1).view(torch.uint8) for each in (host, device)),
-        ),
+        *(misses.count, misses.src, misses.dst, *as_bytes),
         *(misses.src.stride(0), misses.dst.stride(0), entries, len(host), len(device)),
         WIDTH=width,
         ROWS=rows,
@@ -165,7 +154,7 @@ def copy_with_kernel(host: Tensor, device: Tensor, misses: Misses) -> None:
 
 
 class Ops(NamedTuple):
-    resolve: Callable[[Buffers, Tensor, Tensor | None, Tensor, Tensor, int, Misses], Tensor]
+    resolve: Callable[[Buffers, Selection, int, Misses], Tensor]
     copy: Callable[[Tensor, Tensor, Misses], None]
 
 

@@ -59,6 +59,7 @@ class TreeBackend(AttentionBackend):
         self._batch = Batch([], [], [])
         self._pass: TreePass | None = None
         self._seen: Tensor | None = None
+        self._is_capturable = cache.device.type == "cpu"  # where a replay calls `forward` again
 
     def prepare(self, batch: Batch) -> None:
         if batch is not self._batch:
@@ -73,7 +74,7 @@ class TreeBackend(AttentionBackend):
 
     def graph_key(self, batch: Batch) -> Hashable | None:
         # Within a pass, it is one model that asks, for a graph that would outlive the pass's tensors.
-        return "round" if self._pass is None and self._is_capturable() else None
+        return "round" if self._pass is None and self._is_capturable else None
 
     def prepare_graph(self, batch: Batch, padded_tokens: int) -> None:
         self.prepare(batch)
@@ -129,6 +130,3 @@ class TreeBackend(AttentionBackend):
     def _slots(self, places: Tensor) -> tuple[Tensor, Tensor]:
         # [real requests, n] -> the block and the offset of each
         return self._tables.gather(1, places // self.cache.block_size), places % self.cache.block_size
-
-    def _is_capturable(self) -> bool:
-        return self.cache.device.type == "cpu"  # where a replay calls `forward` again

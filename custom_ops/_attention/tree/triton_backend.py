@@ -22,7 +22,7 @@ class TritonTreeBackend(TreeBackend):
         super().__init__(cache, requests=requests, pages=pages, verifying=verifying)
         from graphcomp.custom_ops._attention.tree import kernels  # which imports Triton
 
-        self._kernels = kernels
+        self._kernels, self._is_capturable = kernels, True
         self._room = 2 * Chip.of(cache.device).multiprocessors  # programs that run at once
         first = self._moved[0]
         distances = [(tensor.data_ptr() - first.data_ptr()) // first.itemsize for tensor in self._moved]
@@ -82,6 +82,3 @@ class TritonTreeBackend(TreeBackend):
             SIZE=size,
             BLOCK=block_size,
         )
-
-    def _is_capturable(self) -> bool:
-        return True
