@@ -38,7 +38,6 @@ def digest(*parts: object) -> str:
 
 @dataclass(frozen=True)
 class Listing:
-    path: Path
     label: str
     size: int
     used: float
@@ -132,7 +131,7 @@ class Store:
     def listing(self) -> list[Listing]:
         """The entries, the most recently used first."""
         return [
-            Listing(path, str(_header(path).get("label", "(damaged)")), status.st_size, status.st_mtime)
+            Listing(str(_header(path).get("label", "(damaged)")), status.st_size, status.st_mtime)
             for path, status in self._files("*.entry")
         ]
 

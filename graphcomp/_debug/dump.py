@@ -6,7 +6,6 @@ fails the run.
 
 import dis
 import functools
-import io
 import os
 import re
 from collections.abc import Callable
@@ -29,19 +28,14 @@ INDEX = "index.md"
 
 
 def at(folder: str) -> "Dump":
-    return _dump(os.path.abspath(os.path.expanduser(folder)))
-
-
-@functools.cache
-def _dump(folder: str) -> "Dump":
-    debugging.report_bytecode()
-    return Dump(Path(folder))
+    return _dump_at(Path(os.path.abspath(os.path.expanduser(folder))))
 
 
 class Dump(Observer):
     wants_kernels = True
 
     def __init__(self, folder: Path) -> None:
+        debugging.report_bytecode()
         self._folder, self._has_warned = folder, False
         self._names: dict[str, str] = {}  # of pieces, by their source
 
@@ -57,11 +51,9 @@ class Dump(Observer):
         )
 
     def transformed(self, original: CodeType, code: CodeType) -> None:
-        name = original.co_name.strip("_")
-        if not self._write(
-            f"{name}-decompiled.py", f"Dynamo's `{name}`, by depyf", lambda: _decompiled(code)
-        ):
-            self._write(f"{name}-bytecode.txt", "the same, as bytecode", lambda: _disassembled(code))
+        name, decompile = original.co_name.strip("_"), functools.partial(_decompiled, code)
+        if not self._write(f"{name}-decompiled.py", f"Dynamo's `{name}`, by depyf", decompile):
+            self._write(f"{name}-bytecode.txt", "the same, as bytecode", dis.Bytecode(code).dis)
 
     def generated(self, piece: Piece, source: str) -> None:
         self._write(f"{self._name(piece)}-kernels.py", "Inductor's kernels", lambda: source)
@@ -116,15 +108,13 @@ class Dump(Observer):
                 continue
 
 
+_dump_at = functools.cache(Dump)  # one for each folder
+
+
 def _decompiled(code: CodeType) -> str:
     import depyf
 
     return depyf.decompile(code)  # type: ignore[no-any-return]
-
-
-def _disassembled(code: CodeType) -> str:
-    dis.dis(code, file=(text := io.StringIO()))
-    return text.getvalue()
 
 
 def _readable(module: fx.GraphModule) -> str:

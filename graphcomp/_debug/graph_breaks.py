@@ -49,7 +49,7 @@ class BreakSearch(debugging.Listener):
         call, saved = self._call, SavedState(self._call)
         self._known.update((tensor, True) for tensor in saved.tensors)
         with (
-            saved.undone(),
+            saved,
             torch.no_grad(),
             Uncompiled(),
             contextlib.redirect_stdout(io.StringIO()),

@@ -152,7 +152,7 @@ def explain(call: ObservedCall, runs_inductor: bool) -> Report:
             subject.trace(call, inspector)
     except TraceError as error:
         if inspector.find_obstacles(call, error.reason).error:
-            with SavedState(call).undone(), Uncompiled():
+            with SavedState(call), Uncompiled():
                 call.function(*call.args, **call.kwargs)  # if the fault is the call's own, this raises it
     return inspector.report(call.shared.counters.name)
 
@@ -162,7 +162,7 @@ def _rehearse(call: ObservedCall) -> Report:
     options = dict(vars(call.shared.options))
     options["mode"] = "piecewise" if options["mode"] == "auto" else options["mode"]
     inspector = Inspector(None)
-    with SavedState(call).undone(), inspector.watching(), warnings.catch_warnings(action="ignore"):
+    with SavedState(call), inspector.watching(), warnings.catch_warnings(action="ignore"):
         compiled = api.compile(call.function, **options)
         for _ in range(2):
             compiled(*call.args, **call.kwargs)

@@ -73,8 +73,8 @@ class _Verifier(_observers.Observer):
             self._failures.append(f"a piece ran op by op, because {variant.failure.cause}")
 
     def run(self) -> Report:
-        stages = {"eager": self._eager, "split": self._split, "compiled": self._compiled}
-        for stage, check in (stages | {"fused": self._fused, "replayed": self._replayed}).items():
+        for check in (self._eager, self._split, self._compiled, self._fused, self._replayed):
+            stage = check.__name__.removeprefix("_")
             try:
                 verdict = "not run" if self._findings else check()
             except _Wrong as wrong:
@@ -174,7 +174,7 @@ class _Verifier(_observers.Observer):
 
     def _outcome(self, run: Callable[[], Any]) -> Outcome:
         call, module = self._call, self._findings.root
-        with self._saved.undone():
+        with self._saved:
             outcome = _named("result", run()) | _named("argument", (call.args, call.kwargs))
             if module:
                 outcome |= {f"buffer {name}": buffer for name, buffer in module.named_buffers()}

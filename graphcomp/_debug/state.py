@@ -10,7 +10,6 @@ import functools
 import random
 import sys
 import types
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -33,13 +32,15 @@ class TooMuchState(GraphcompError):
     """The call cannot be run without a trace of it being left."""
 
 
-class SavedState:
+class SavedState(contextlib.AbstractContextManager["SavedState"]):
+    """Leaving a `with` block puts back what was saved when this was made. It can be entered again."""
+
     def __init__(self, call: ObservedCall, saves_weights: bool = True) -> None:
         self._mappings: list[tuple[Any, dict[Any, Any]]] = []  # dicts, and objects by their attributes
         self._collections: list[tuple[Any, list[Any]]] = []
         self._globals: list[tuple[dict[str, Any], str, Any]] = []
         self._generators: list[tuple[torch.Generator, Tensor]] = []
-        self._tensors: list[tuple[Tensor, Tensor]] = []  # each with an alias that keeps its layout
+        self.tensors: dict[Tensor, Tensor] = {}  # each with an alias that keeps its layout
 
         ops = [(op.function, op.capturable) for op in _split_op.registered.values()]
         pending, seen = [call.function, call.args, call.kwargs, _context.current.get(), ops], {}
@@ -59,7 +60,7 @@ class SavedState:
         """Save one value, and give those that it leads to."""
         if isinstance(value, Tensor):
             if type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_meta:
-                self._tensors.append((value, value.detach()))
+                self.tensors[value] = value.detach()
         elif isinstance(value, torch.Generator):
             self._generators.append((value, value.get_state()))
         elif isinstance(value, list | set | collections.deque):
@@ -92,7 +93,7 @@ class SavedState:
     def _storages(self, saves_weights: bool) -> list[Tensor]:
         weights: dict[int, Tensor] = {}
         state: dict[int, Tensor] = {}
-        for tensor, _ in self._tensors:
+        for tensor in self.tensors:
             whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
             (weights if isinstance(tensor, nn.Parameter) else state)[core.storage_id(tensor)] = whole
         state = {key: memory for key, memory in state.items() if key not in weights}
@@ -103,10 +104,6 @@ class SavedState:
             )
         are_few = saves_weights and sum(map(len, weights.values())) <= MAX_WEIGHT_BYTES
         return [*state.values(), *(weights.values() if are_few else ())]
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [tensor for tensor, _ in self._tensors]
 
     def has_changed(self, target: Any, attribute: str | None) -> bool:
         """Whether an object that was saved, or one attribute of it, is different now. None is the globals."""
@@ -119,7 +116,7 @@ class SavedState:
                 return any(now.get(name, _ABSENT) is not old.get(name, _ABSENT) for name in names)
         return any(target is holder and not _same(holder, old) for holder, old in self._collections)
 
-    def restore(self) -> None:
+    def __exit__(self, *exception: object) -> None:
         for holder, contents in self._mappings:
             now = _contents(holder)
             if list(now) != list(contents) or not _same(now.values(), contents.values()):
@@ -130,7 +127,7 @@ class SavedState:
                 (holder.update if isinstance(holder, set) else holder.extend)(items)
         for scope, name, value in self._globals:
             scope[name] = value
-        for tensor, alias in self._tensors:
+        for tensor, alias in self.tensors.items():
             if (tensor.data_ptr(), Layout.of(tensor)) != (alias.data_ptr(), Layout.of(alias)):
                 tensor.data = alias
         with torch.inference_mode():
@@ -141,13 +138,6 @@ class SavedState:
         for generator, state in self._generators:
             generator.set_state(state)
         random.setstate(self._random)
-
-    @contextlib.contextmanager
-    def undone(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            self.restore()
 
 
 def same_bytes(first: Tensor, second: Tensor) -> bool:

@@ -62,6 +62,6 @@ def of_steps(shared: SharedState, match: Match, saved: SavedState) -> list[float
     """The faster of two runs of each step, since the first sets kernels up."""
     runs = [_Stopwatch(shared, match), _Stopwatch(shared, match)]
     for run in runs:
-        with saved.undone():
+        with saved:
             run.result()
     return list(map(min, runs[0].seconds, runs[1].seconds))

@@ -52,16 +52,10 @@ _ALONG_DIM = _names(
     gather scatter scatter_add scatter_reduce index_select index_add index_copy index_fill"""
 )
 _OVER_LAST_DIMS = _names("native_layer_norm _fused_rms_norm")
-_PRODUCTS = {
-    "mm": 0,
-    "bmm": 0,
-    "mv": 0,
-    "addmm": 1,
-    "baddbmm": 1,
-    "_int_mm": 0,
-    "_scaled_mm": 0,
-    "graphcomp::_quantized_linear": 0,
-}  # left operand
+_PRODUCTS = {  # with the place of the left operand, which a bias may come before
+    **dict.fromkeys(_names("mm bmm mv _int_mm _scaled_mm graphcomp::_quantized_linear"), 0),
+    **dict.fromkeys(_names("addmm baddbmm"), 1),
+}
 _LINEARS = _names("mm addmm graphcomp::_quantized_linear")
 _BATCHED = _names(
     """convolution max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d upsample_nearest2d

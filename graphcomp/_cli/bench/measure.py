@@ -1,7 +1,6 @@
 """How speed is measured, for the `bench` commands and the scripts in benchmarks/."""
 
 import json
-import os
 import platform
 import random
 import statistics
@@ -99,15 +98,7 @@ def machine(device: torch.device) -> dict[str, str]:
 def append(path: Path, *rows: Mapping[str, object]) -> None:
     """Add result lines to a file. With none, this checks that it can be written."""
     with file_errors(f"write results to {path}"), path.open("a", encoding="utf-8") as file:
-        if rows and _ends_inside_a_line(path):
+        # Many editors save a file with no newline at its end. A pipe or a terminal cannot be read back.
+        if rows and path.is_file() and path.read_bytes()[-1:] not in (b"", b"\n"):
             file.write("\n")
         file.writelines(json.dumps({"version": FORMAT_VERSION, **row}) + "\n" for row in rows)
-
-
-def _ends_inside_a_line(path: Path) -> bool:
-    """Many editors save a file with no newline at its end."""
-    if not path.is_file() or not path.stat().st_size:  # it may be a pipe or a terminal
-        return False
-    with path.open("rb") as file:
-        file.seek(-1, os.SEEK_END)
-        return file.read() != b"\n"
