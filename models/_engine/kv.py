@@ -59,10 +59,6 @@ class KVOptions:
     def _path(self) -> Path:
         return Path(os.path.expanduser(self.kv_scales or ""))
 
-    def stored(self, dtype: torch.dtype) -> torch.dtype:
-        """What the cache of a model in `dtype` holds."""
-        return torch.int8 if self.kv_dtype else dtype
-
     def read(self, config: ModelConfig, folder: Path, dummy_weights: bool) -> dict[str, Tensor] | None:
         """The scales of the file, if there is one. This loads no weights, so a wrong file is refused soon."""
         if self.kv_scales is None:

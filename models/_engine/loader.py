@@ -22,6 +22,7 @@ from graphcomp.models._engine import memory
 from graphcomp.models._engine.features import Features
 from graphcomp.models._engine.pool import PAGE_TOKENS, PagePool
 from graphcomp.models._engine.runner import Runner
+from graphcomp.models._engine.sparse import Sparsity
 from graphcomp.models._engine.speculation.files import build_drafter
 from graphcomp.models._engine.speculation.runner import SpeculativeRunner
 from graphcomp.models._loading import checkpoint, hf
@@ -74,8 +75,9 @@ class Loader:
             config = config.sharded(shard.Shard.of_this_process())
         dtype: Any = self._dtype(config.dtype)
         config = features.weights.applied(config, None if is_dummy else folder, device)
-        sparsity = features.sparse.applied(config, folder, is_dummy) if features.is_sparse else None
-        scales, kv_dtype = features.kv.read(config, folder, is_dummy), features.kv.stored(dtype)
+        sparsity = Sparsity(features.sparse, config, folder, is_dummy) if features.is_sparse else None
+        scales = features.kv.read(config, folder, is_dummy)
+        kv_dtype = torch.int8 if features.kv.kv_dtype else dtype
         model = checkpoint.build(config)
         drafter = build_drafter(features.speculation, config, folder, device, weights=not is_dummy)
         models: list[Any] = [model, drafter] if drafter else [model]

@@ -25,7 +25,6 @@ from graphcomp.models._loading.calibration_files import digest
 from graphcomp.models._loading.fields import Fields
 from graphcomp.models._options import flag, option, whole
 
-NAME = "double-sparsity"
 _VERSION = 1
 _MAX_FILE_BYTES = 2**28  # the largest models' files, indented, have a quarter of this
 _AGAIN = "Make one for this model with `graphcomp calibrate MODEL TEXTFILE`."
@@ -62,30 +61,26 @@ class SparseOptions:
                 f"ds_channel_config_path must be a file, but there is none at {path!r:.200}."
             )
 
-    def applied(self, config: ModelConfig, folder: Path, dummy_weights: bool) -> "Sparsity":
-        """Check the options against the model, before its weights are loaded."""
+
+class Sparsity:
+    """The options, checked against one model before its weights are loaded."""
+
+    def __init__(
+        self, options: SparseOptions, config: ModelConfig, folder: Path, dummy_weights: bool
+    ) -> None:
+        self.options, self.config = options, config
         if window := max(each or 0 for each in config.windows):
             raise GraphcompError(
-                f"attention={NAME!r} does not take a model with a sliding window, and this one has one of "
-                f"{window:,} tokens. Leave out attention."
+                f"attention='double-sparsity' does not take a model with a sliding window, and this one has "
+                f"one of {window:,} tokens. Leave out attention."
             )
-        width = min(32, config.head_size) if self.ds_heavy_channel_num is None else self.ds_heavy_channel_num
-        width = whole("For this model, ds_heavy_channel_num", width, 1, config.head_size)
-        rankings = None
-        if self.ds_channel_config_path is not None:
-            path = Path(self.ds_channel_config_path).expanduser()
-            rankings = read_rankings(path, self.ds_heavy_channel_type, config, folder, dummy_weights)
-        return Sparsity(self, config, width, rankings)
-
-
-@dataclass(frozen=True)
-class Sparsity:
-    """The options, for one model."""
-
-    options: SparseOptions
-    config: ModelConfig
-    width: int  # of a label
-    rankings: Tensor | None  # from the file: [layers, heads, head_size]
+        asked, size = options.ds_heavy_channel_num, config.head_size
+        width = min(32, size) if asked is None else asked
+        self.width = whole("For this model, ds_heavy_channel_num", width, 1, size)  # of a label
+        self.rankings: Tensor | None = None  # from the file: [layers, heads, head_size]
+        if options.ds_channel_config_path is not None:
+            path = Path(options.ds_channel_config_path).expanduser()
+            self.rankings = read_rankings(path, options.ds_heavy_channel_type, config, folder, dummy_weights)
 
     @property
     def kv_share(self) -> float:

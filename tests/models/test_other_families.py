@@ -122,3 +122,12 @@ def test_the_commands_take_it(run, gpt2, tmp_path):  # noqa: F811
     assert answer.out == tokenizer.decode(*stocks(gpt2, [tokenizer.encode("hi")], 6)) + "\n"
     assert not timed.status
     assert "median_decode_latency" in json.loads((tmp_path / "result.jsonl").read_text())
+
+
+def test_calibrate_says_that_it_is_for_our_decoder(run, gpt2, tmp_path):  # noqa: F811
+    (tmp_path / "text").write_text("hi")
+
+    refused = run("calibrate", gpt2, "text")
+
+    assert refused.status == 1
+    assert "graphcomp's own decoder" in refused.err

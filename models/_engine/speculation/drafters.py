@@ -36,7 +36,8 @@ class Drafter(nn.Module):
         raise NotImplementedError
 
     def compiled(self) -> dict[str, nn.Module]:
-        return {"draft": self.body}
+        parts = {"draft": self.body, "draft head": getattr(self, "head", None)}  # EAGLE-1 has no head
+        return {name: part for name, part in parts.items() if part is not None}
 
     def absorb(self, features: Tensor) -> Tensor:
         """The target's features, as the states that `forward` takes."""
@@ -59,7 +60,7 @@ class SmallModel(Drafter):
     def __init__(self, config: ModelConfig, folder: Path | None, target: ModelConfig) -> None:
         super().__init__(config)
         self.folder, self.model = folder, checkpoint.build(config)
-        self.body = self.model.body
+        self.body, self.head = self.model.body, self.model.head
         self.target_vocab_size = target.vocab_size
         renumber(self.body.layers, target)
 
@@ -71,16 +72,13 @@ class SmallModel(Drafter):
         else:
             checkpoint.randomise(self.model)
 
-    def compiled(self) -> dict[str, nn.Module]:
-        return {"draft": self.body, "draft head": self.model.head}
-
     def arguments(self, tokens: Tensor, positions: Tensor, states: Tensor) -> tuple[Tensor, ...]:
         if self.config.vocab_size < self.target_vocab_size:  # one tokenizer, padded to two sizes
             tokens = tokens.clamp(max=self.config.vocab_size - 1)
         return tokens, positions
 
     def logits(self, states: Tensor) -> Tensor:
-        return self.model.head(states)[:, : self.target_vocab_size]
+        return self.head(states)[:, : self.target_vocab_size]
 
 
 def renumber(layers: Iterable[nn.Module], target: ModelConfig) -> None:

@@ -190,9 +190,6 @@ class Eagle3(EagleHead):
             )
         return vocabulary
 
-    def compiled(self) -> dict[str, nn.Module]:
-        return {"draft": self.body, "draft head": self.head}
-
     def absorb(self, features: Tensor) -> Tensor:
         return self.fc(features)
 
