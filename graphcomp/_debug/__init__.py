@@ -1,5 +1,6 @@
 """The debugger. Its parts load Dynamo, so they are imported on first use."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -30,8 +31,8 @@ def verify(
     """
     from graphcomp._debug import stages, subject
 
-    with subject.of(target, args, kwargs, options) as call:
-        return stages.verify(call)
+    with subject.of(target, args, kwargs, options) as call, warnings.catch_warnings(action="ignore"):
+        return stages.Verifier(call).run()
 
 
 def _dump_to(folder: str) -> _observers.Observer:

@@ -5,7 +5,6 @@ makes it, and rounding from earlier pieces does not count against it.
 """
 
 import itertools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -49,12 +48,7 @@ class _Wrong(Exception):
         self.problem, self.piece, self.site = problem, piece, site
 
 
-def verify(call: ObservedCall) -> Report:
-    with warnings.catch_warnings(action="ignore"):
-        return _Verifier(call).run()
-
-
-class _Verifier(_observers.Observer):
+class Verifier(_observers.Observer):
     def __init__(self, call: ObservedCall) -> None:
         self._call, self._options, self._saved = call, call.shared.options, SavedState(call)
         self._findings = sites.Findings(module_of(call.function))

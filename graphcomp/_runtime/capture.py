@@ -4,10 +4,9 @@ A rehearsal runs padded but uncaptured. It lets kernels set themselves up, which
 and shows which split ops the call meets and what they read.
 """
 
-import functools
 import traceback
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -121,14 +120,14 @@ def _keep(target: Recordable, padded: Sizes, key: Key, recording: Recording, nee
     graphs = target.graphs.setdefault(padded, {})
     for oldest in list(graphs)[: 1 - MAX_GRAPHS_A_SIZE]:
         target.drop_graph(padded, oldest)
-    drop = functools.partial(_drop_graph, weakref.ref(target), padded, key)
+    owner = weakref.ref(target)
+
+    def drop(_: object) -> None:
+        if (alive := owner()) is not None:
+            alive.drop_graph(padded, key)
+
     recording.references = [weakref.ref(storage, drop) for storage in needed]
     graphs[key] = recording
-
-
-def _drop_graph(target: weakref.ref[Recordable], padded: Sizes, key: Hashable, _: object) -> None:
-    if (alive := target()) is not None:
-        alive.drop_graph(padded, key)
 
 
 def _unkeyed(run: Run, keyed: list[Any]) -> list[torch.UntypedStorage]:
