@@ -77,7 +77,8 @@ class AttentionBackend:
         """Fill the first `batch.tokens` rows of `output`. Later rows are padding, and may hold NaN.
 
         Each tensor is `[rows, heads * size]` or `[rows, heads, size]`, with any strides. Shapes, dtypes
-        and devices have been checked against the layer and the cache.
+        and devices have been checked against the layer and the cache. A backend that supports `sinks` also
+        takes that keyword, which only layers with sinks pass.
         """
         raise NotImplementedError(f"{type(self).__name__} does not implement forward(...).")
 

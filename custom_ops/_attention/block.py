@@ -47,6 +47,8 @@ def block_attention(
         fused: Do all up to the cache write in one kernel, where the backend has one.
     """
     eps = positive_number("eps", eps)
+    if layer.settings.sinks:
+        raise GraphcompError("block_attention does not take sinks. Apply RoPE yourself, and call the layer.")
     if not fused:
         rope = RopeAndNorms(positions, rotary, q_norm, k_norm, eps, interleaved, norm_first)
         q, k, v = _split(layer, qkv, rope)

@@ -17,7 +17,7 @@ from graphcomp._errors import GraphcompError
 from graphcomp._split_op import split_op
 from graphcomp.custom_ops._attention.batch import Batch
 from graphcomp.custom_ops._attention.settings import AttentionSettings
-from graphcomp.custom_ops._checks import positive_number, whole_number
+from graphcomp.custom_ops._checks import FLOATS, positive_number, whole_number
 from graphcomp.custom_ops._gradients import without_gradient
 
 _SIZES = ("layer_id", "heads", "kv_heads", "head_size", "value_size")
@@ -36,6 +36,8 @@ class Attention(nn.Module):
         scale: Multiplies the scores. By default `head_size ** -0.5`.
         window: A token sees this many of the latest tokens, itself included. By default all.
         logit_cap: With a cap c, a scaled score s becomes `c * tanh(s / c)`.
+        chunk: Positions are cut into chunks of this many, and a token sees only its own chunk.
+        sinks: Each call passes `sinks`, a `[heads]` tensor of logits that join the softmax's denominator.
     """
 
     def __init__(
@@ -49,6 +51,8 @@ class Attention(nn.Module):
         scale: float | None = None,
         window: int | None = None,
         logit_cap: float | None = None,
+        chunk: int | None = None,
+        sinks: bool = False,
     ) -> None:
         super().__init__()
         self.layer_id = whole_number("layer_id", layer_id, least=0)
@@ -60,7 +64,11 @@ class Attention(nn.Module):
             scale=head_size**-0.5 if scale is None else positive_number("scale", scale),
             window=None if window is None else whole_number("window", window),
             logit_cap=None if logit_cap is None else positive_number("logit_cap", logit_cap),
+            chunk=None if chunk is None else whole_number("chunk", chunk),
+            sinks=sinks,
         )
+        if not isinstance(sinks, bool):
+            raise GraphcompError("sinks must be True or False. Give the tensor to each call of the layer.")
         if heads % kv_heads:
             raise GraphcompError(f"heads must be a multiple of kv_heads, got {heads} and {kv_heads}.")
 
@@ -76,10 +84,12 @@ class Attention(nn.Module):
     def logit_cap(self) -> float | None:
         return self.settings.logit_cap
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, save_kv_cache: bool = True) -> Tensor:
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, save_kv_cache: bool = True, *, sinks: Tensor | None = None
+    ) -> Tensor:
         """Take `[tokens, heads * size]` or `[tokens, heads, size]`; return `[tokens, heads * value_size]`."""
         output = q.new_empty((q.shape[0], self.heads * self.value_size))
-        unified_attention_with_output(q, k, v, output, save_kv_cache, self.layer_id)
+        unified_attention_with_output(q, k, v, output, save_kv_cache, self.layer_id, sinks)
         return output
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -129,20 +139,43 @@ def attend_without_gradient(attend: Callable[[], None], output: Tensor, *inputs:
 
 @split_op("graphcomp::unified_attention_with_output", mutates=["output"], capturable=HOOKS)
 def unified_attention_with_output(
-    q: Tensor, k: Tensor, v: Tensor, output: Tensor, save_kv_cache: bool, layer_id: int
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    output: Tensor,
+    save_kv_cache: bool,
+    layer_id: int,
+    sinks: Tensor | None = None,
 ) -> None:
     """Attend to the cached tokens and the new ones, and store the new keys and values if asked."""
     if torch.is_grad_enabled():
-        attend = functools.partial(_attend, q, k, v, output, save_kv_cache, layer_id)
-        attend_without_gradient(attend, output, q, k, v)
+        attend = functools.partial(_attend, q, k, v, output, save_kv_cache, layer_id, sinks)
+        attend_without_gradient(attend, output, q, k, v, sinks)
     else:
-        _attend(q, k, v, output, save_kv_cache, layer_id)
+        _attend(q, k, v, output, save_kv_cache, layer_id, sinks)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, output: Tensor, save_kv_cache: bool, layer_id: int) -> None:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, output: Tensor, save_kv_cache: bool, layer_id: int, sinks: Tensor | None
+) -> None:
     batch, backend, layer = context_for(layer_id)
+    extras = {}  # a backend that lacks a setting need not know its keyword
+    if sinks is not None or layer.settings.sinks:
+        extras["sinks"] = _checked_sinks(sinks, layer, q.device)
     if backend._check_and_prepare(q, k, v, output, layer, batch):
-        backend.forward(q, k, v, output, layer, batch, save_kv_cache)
+        backend.forward(q, k, v, output, layer, batch, save_kv_cache, **extras)
+
+
+def _checked_sinks(sinks: Tensor | None, layer: Attention, device: torch.device) -> Tensor:
+    if not layer.settings.sinks:
+        raise GraphcompError(f"Attention layer {layer.layer_id} got sinks. Make it with sinks=True.")
+    if sinks is None or (sinks.shape, sinks.device) != ((layer.heads,), device) or sinks.dtype not in FLOATS:
+        got = "none" if sinks is None else f"{sinks.dtype} {list(sinks.shape)} on {sinks.device}"
+        raise GraphcompError(
+            f"Attention layer {layer.layer_id} needs sinks: floats of shape [{layer.heads}] on {device}, "
+            f"got {got}."
+        )
+    return sinks
 
 
 def context_for(layer_id: int) -> tuple[Batch, Any, Attention]:

@@ -16,6 +16,8 @@ class AttentionSettings(NamedTuple):
     scale: float
     window: int | None = None
     logit_cap: float | None = None
+    chunk: int | None = None
+    sinks: bool = False
 
     def in_use(self) -> list[str]:
         return [name for name, off in self._field_defaults.items() if getattr(self, name) != off]
@@ -25,9 +27,11 @@ class AttentionSettings(NamedTuple):
         oldest = torch.zeros_like(position)
         if self.window is not None:
             oldest = oldest.maximum(position - self.window + 1)
+        if self.chunk is not None:
+            oldest = oldest.maximum(position - position % self.chunk)
         return oldest
 
     @property
     def is_local(self) -> bool:
         """Whether `oldest_seen` can be above 0."""
-        return self.window is not None
+        return self.window is not None or self.chunk is not None

@@ -40,6 +40,8 @@ class _Group:
 class TorchBackend(AttentionBackend):
     """Runs on any device. On a GPU it runs between graphs, because its shapes follow the lengths."""
 
+    supported_settings = ("window", "logit_cap", "chunk", "sinks")
+
     def __init__(self, cache: KVCache) -> None:
         super().__init__(cache)
         self._tables = Tables([], [], True)
@@ -67,6 +69,7 @@ class TorchBackend(AttentionBackend):
         layer: Attention,
         batch: Batch,
         save_kv_cache: bool,
+        sinks: Tensor | None = None,
     ) -> None:
         kind = (layer.kv_heads, layer.settings)
         if kind not in self._groups:
@@ -80,6 +83,7 @@ class TorchBackend(AttentionBackend):
                 _gather(values, value_scales, v[group.tokens], group, save_kv_cache),
                 group.mask,
                 layer,
+                sinks,
             )
             output[group.tokens] = result.reshape(-1, *output.shape[1:])
 
@@ -114,17 +118,24 @@ class TorchBackend(AttentionBackend):
         return _Group(len(members), new, any(lengths), tokens, seen.flatten(), written, mask)
 
 
-def attention_reference(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layer: Attention) -> Tensor:
+def attention_reference(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layer: Attention, sinks: Tensor | None = None
+) -> Tensor:
     # q: [requests, new, heads, size], k and v: [requests, kv_heads, length, size]
     # -> [requests, new, heads, value_size], or a shape that flattens to the same
     (requests, new), settings = q.shape[:2], layer.settings
-    if settings.logit_cap is not None:
+    if settings.logit_cap is not None or sinks is not None:  # which SDPA cannot do
         q = q.unflatten(2, (layer.kv_heads, -1))
         scores = torch.einsum("rnkgd,rkld->rkgnl", q.float(), k.float()) * settings.scale
-        scores = torch.tanh(scores / settings.logit_cap) * settings.logit_cap
+        if settings.logit_cap is not None:
+            scores = torch.tanh(scores / settings.logit_cap) * settings.logit_cap
         if mask is None:
             mask = q.new_ones((1, 1, new, k.shape[2]), dtype=torch.bool).tril(k.shape[2] - new)
-        weights = scores.masked_fill(~mask[:, None], -torch.inf).softmax(-1)
+        scores = scores.masked_fill(~mask[:, None], -torch.inf)
+        if sinks is not None:  # one more score, which has no value
+            column = sinks.float().reshape(layer.kv_heads, -1, 1, 1).expand(*scores.shape[:-1], 1)
+            scores = torch.cat((scores, column), -1)
+        weights = scores.softmax(-1)[..., : k.shape[2]]
         return torch.einsum("rkgnl,rkld->rnkgd", weights, v.float()).to(q.dtype)
     if new == 1:  # the heads of a group act as its queries, so each key is read once
         q = q.reshape(requests, layer.kv_heads, -1, layer.head_size)

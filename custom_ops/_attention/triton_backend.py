@@ -6,6 +6,7 @@ kernels: all earlier writes to the cache are complete before any kernel of this 
 decode read the cache while the kernel before it still runs.
 """
 
+import warnings
 from collections.abc import Hashable
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from graphcomp._codegen.binaries import compiling_ahead
 from graphcomp._codegen.launch import dependent_launch, has_kernels, interpreted, launch
-from graphcomp._errors import GraphcompError
+from graphcomp._errors import GraphcompError, GraphcompWarning
 from graphcomp.custom_ops._attention.backend import AttentionBackend
 from graphcomp.custom_ops._attention.batch import Batch
 from graphcomp.custom_ops._attention.cache import KVCache
@@ -25,18 +26,29 @@ from graphcomp.custom_ops._attention.rope import RopeAndNorms
 from graphcomp.custom_ops._attention.torch_backend import TorchBackend
 from graphcomp.custom_ops._attention.tuning import HEAD_STEP, MAX_HEAD_SIZE, Chip, tune
 
+_HARDWARE = "Triton and an NVIDIA GPU, Ampere or later"
+
 
 def default_backend(cache: KVCache) -> AttentionBackend:
-    """`TritonBackend` on a GPU that its kernels support, and `TorchBackend` anywhere else."""
-    if isinstance(cache, KVCache) and has_kernels(cache.device) and not _unfit_heads(cache):
-        backend = TritonBackend(cache)
-        backend._compile_ahead()
-        return backend
+    """`TritonBackend` where its kernels can serve, and otherwise `TorchBackend`, which on a GPU warns."""
+    if isinstance(cache, KVCache) and cache.device.type == "cuda":
+        limit = _unfit_heads(cache) if has_kernels(cache.device) else _HARDWARE
+        if limit is None:
+            backend = TritonBackend(cache)
+            backend._compile_ahead()
+            return backend
+        warnings.warn(
+            f"Attention runs in the much slower TorchBackend, outside CUDA graphs: the kernels need {limit}.",
+            GraphcompWarning,
+            stacklevel=2,
+        )
     return TorchBackend(cache)
 
 
 class TritonBackend(AttentionBackend):
     """Needs an NVIDIA GPU, Ampere or later, or `TRITON_INTERPRET=1`. Every batch can be captured."""
+
+    supported_settings = ("window", "logit_cap", "chunk", "sinks")
 
     def __init__(self, cache: KVCache) -> None:
         super().__init__(cache)
@@ -100,11 +112,12 @@ class TritonBackend(AttentionBackend):
         layer: Attention,
         batch: Batch,
         save_kv_cache: bool,
+        sinks: Tensor | None = None,
     ) -> None:
         if self._int8 and self._tiles:  # a new token is rounded once here, not by every tile that sees it
-            self._attend(*self._write(q, k, v, None, layer, save_kv_cache), output, layer, save=False)
+            self._attend(*self._write(q, k, v, None, layer, save_kv_cache), output, layer, False, sinks)
         else:
-            self._attend(q, k, v, output, layer, save_kv_cache)
+            self._attend(q, k, v, output, layer, save_kv_cache, sinks)
 
     def forward_block(
         self,
@@ -143,18 +156,32 @@ class TritonBackend(AttentionBackend):
         )
         return ready
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, output: Tensor, layer: Attention, save: bool) -> None:
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        output: Tensor,
+        layer: Attention,
+        save: bool,
+        sinks: Tensor | None = None,
+    ) -> None:
         tokens, tuning = Tokens.of(q, k, v, output), self._tunings[layer.layer_id]
-        args = self._buffer.tensor, tokens, self._layer_cache(layer)
+        args = (
+            self._buffer.tensor,
+            tokens,
+            self._layer_cache(layer),
+            None if sinks is None else sinks.contiguous(),
+        )
         if self._items:
             rows = q.shape[0] if self._decode_only else 0
             constants = next(each for most, each in tuning.decode.items() if rows <= most)
-            grid = (self._items * tuning.packs,)
+            grid = (self._items * tuning.decode_packs,)
             launch(self._decode_kernel, grid, *args, self._scratch, **constants, SAVE=save)
         if self._tiles:
             tile = tuning.tma_tile
             described = self._describe(tokens.k, tokens.v, layer.kv_heads, tile) if tile else (None, None)
-            grid = (self._tiles * tuning.packs,)
+            grid = (self._tiles * tuning.extend_packs,)
             launch(self._extend_kernel, grid, *args, *described, **tuning.extend, SAVE=save)
         if tokens.out is not output:
             output.copy_(tokens.out)
@@ -192,8 +219,9 @@ def compile_ahead(backend: AttentionBackend, batch: Batch) -> None:
             for size in (layer.head_size, layer.value_size)
             for heads in (layer.heads, layer.kv_heads)
         )
+        extras = {"sinks": q.new_empty(layer.heads)} if layer.settings.sinks else {}
         with compiling_ahead():
-            backend.forward(q, k, v, output, layer, batch, True)
+            backend.forward(q, k, v, output, layer, batch, True, **extras)
 
 
 def _zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -217,8 +245,8 @@ def _unfit_heads(cache: KVCache) -> str | None:
 def _check_support(cache: KVCache) -> None:
     if not has_kernels(cache.device) and not interpreted():
         raise GraphcompError(
-            f"TritonBackend needs Triton and an NVIDIA GPU, Ampere or later, but the cache is on "
-            f"{cache.device}. Use TorchBackend, or let default_backend choose."
+            f"TritonBackend needs {_HARDWARE}, but the cache is on {cache.device}. "
+            "Use TorchBackend, or let default_backend choose."
         )
     if interpreted() and cache.dtype == torch.bfloat16:
         raise GraphcompError("Triton's interpreter multiplies bfloat16 wrongly. Use float32 or float16.")

@@ -13,7 +13,7 @@ from graphcomp._codegen.launch import power_of_two
 from graphcomp.custom_ops._attention.layer import Attention
 from graphcomp.custom_ops._attention.plan import SPLIT_TOKENS
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
 HEAD_STEP = 16  # heads that one program of the write kernel takes
 _MAX_SPLITS = 64
 
@@ -35,7 +35,8 @@ class Chip:
 class Tuning:
     """One layer's kernel constants and launch options."""
 
-    packs: int  # programs per decode item or extend tile
+    decode_packs: int  # programs per decode item
+    extend_packs: int  # programs per extend tile
     tile_tokens: int  # the most tokens that an extend tile holds
     splits: int  # decode items among which long requests are shared
     decode: dict[float, dict[str, Any]]  # by the most rows. Latency decides for few, and bandwidth for many.
@@ -73,9 +74,14 @@ def tune(
         if int8:
             few, many = _decode(128, 64, stages=5), _decode(64, 64, stages=5)
         extend = _extend(64, 64, stages=3 if chip.hopper else 2)
-    else:
+    elif width == 256:
         few = many = _decode(32, 32, stages=3)
         extend = _extend(64, 32, stages=2)
+    else:  # chosen to fit the registers, and not measured
+        few = many = _decode(16, 16, stages=3, warps=8)
+        extend = _extend(32, 32 if chip.hopper else 16, stages=2, warps=8)
+    # All layers share the plan's tiles, so packing heads into these few rows would shorten the others' too.
+    extend_pack = pack if width <= 256 else 1
 
     decode, splits = {2 * room // packs: few, math.inf: many}, 3 * room // (2 * packs)
     if chip.hopper and dtype != torch.float32 and not int8 and width <= 128:
@@ -87,11 +93,12 @@ def tune(
     is_local = layer.settings.is_local
     fits_tma = dtype != torch.float32 and layer.head_size == layer.value_size == width <= 128
     return Tuning(
-        packs=packs,
-        tile_tokens=extend["ROWS"] // pack,
+        decode_packs=packs,
+        extend_packs=layer.heads // extend_pack,
+        tile_tokens=extend["ROWS"] // extend_pack,
         splits=max(2, min(_MAX_SPLITS, splits)),
         decode={rows: shape | constants for rows, constants in decode.items()},
-        extend=shape | extend | {"LOCAL": is_local},
+        extend=shape | extend | {"PACK": extend_pack, "LOCAL": is_local},
         write=sizes | {"HEAD_STEP": HEAD_STEP, "num_warps": 4},
         tma_tile=(extend["TILE"], width) if chip.hopper and fits_tma and not is_local else None,
     )
@@ -102,5 +109,5 @@ def _decode(first: int, tile: int, stages: int, warps: int = 4) -> dict[str, int
     return {"FIRST": first, "TILE": tile, "num_warps": warps, "num_stages": stages}
 
 
-def _extend(rows: int, tile: int, stages: int) -> dict[str, int]:
-    return {"ROWS": rows, "TILE": tile, "num_warps": 4, "num_stages": stages}
+def _extend(rows: int, tile: int, stages: int, warps: int = 4) -> dict[str, int]:
+    return {"ROWS": rows, "TILE": tile, "num_warps": warps, "num_stages": stages}

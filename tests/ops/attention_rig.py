@@ -14,7 +14,14 @@ HOOKS = registered["graphcomp::unified_attention_with_output"].capturable
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
-def dense_attention(layer, q, k, v):
+def sees(layer, query, key):
+    """Whether a token at each position of `query` sees each position of `key`."""
+    chunk = layer.settings.chunk or 10**9
+    age = query[:, None] - key
+    return (age >= 0) & (age < (layer.window or 10**9)) & (query[:, None] // chunk == key // chunk)
+
+
+def dense_attention(layer, q, k, v, sinks=None):
     """q: [new, heads, size] are the last tokens of k and v: [length, kv_heads, size]."""
     group = layer.heads // layer.kv_heads
     k, v = (x.double().repeat_interleave(group, 1) for x in (k, v))
@@ -22,9 +29,11 @@ def dense_attention(layer, q, k, v):
     if layer.logit_cap:
         scores = layer.logit_cap * torch.tanh(scores / layer.logit_cap)
     position = torch.arange(len(k), device=k.device)
-    age = position[len(k) - len(q) :, None] - position
-    scores[:, (age < 0) | (age >= (layer.window or len(k)))] = -torch.inf
-    return torch.einsum("hnl,lhd->nhd", scores.softmax(-1), v).flatten(1)
+    scores[:, ~sees(layer, position[len(k) - len(q) :], position)] = -torch.inf
+    log_total = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        log_total = log_total.logaddexp(sinks.double()[:, None, None])
+    return torch.einsum("hnl,lhd->nhd", (scores - log_total).exp(), v).flatten(1)
 
 
 class Rig:
@@ -38,6 +47,7 @@ class Rig:
         )
         self.backend = backend(self.cache)
         self.pages = self.cache.tensors(layer.layer_id)
+        self.sinks = 3 + 2 * self.random(layer.heads) if layer.settings.sinks else None
         self.widths = [
             layer.heads * layer.head_size,
             layer.kv_heads * layer.head_size,
@@ -63,7 +73,7 @@ class Rig:
         for pages in self.pages:
             pages.fill_(torch.nan)
             for table, (cached, _) in zip(tables, requests, strict=True):
-                oldest = max(0, cached + 1 - (self.layer.window or cached + 1))
+                oldest = cached - int(sees(self.layer, torch.tensor([cached]), torch.arange(cached)).sum())
                 fill = self.random(cached - oldest, self.layer.kv_heads, pages.shape[3])
                 pages[self.slots(table, oldest, cached)] = fill
 
@@ -81,7 +91,7 @@ class Rig:
             if padded:
                 HOOKS.key(context)
                 HOOKS.prepare(context, len(qkv))
-            return self.layer(*qkv.split(self.widths, 1), save)
+            return self.layer(*qkv.split(self.widths, 1), save, sinks=self.sinks)
 
     def expect(self, batch, qkv, pages=None):
         """The output, and the pages after the write."""
@@ -94,7 +104,7 @@ class Rig:
                 for each, new in zip(pages, fresh, strict=True):
                     each[self.slots(table, cached, cached + len(q))] = new.unflatten(1, (layer.kv_heads, -1))
                 k, v = (each[self.slots(table, 0, cached + len(q))].nan_to_num() for each in pages)
-                outputs.append(dense_attention(layer, q.unflatten(1, (layer.heads, -1)), k, v))
+                outputs.append(dense_attention(layer, q.unflatten(1, (layer.heads, -1)), k, v, self.sinks))
         return torch.cat(outputs), pages
 
     def assert_output(self, output, expected):
@@ -143,5 +153,5 @@ class Int8Rig(Rig):
                     seen.append(
                         (each[self.slots(table, 0, cached + len(q))] - zero) / scale if cached else new
                     )
-                outputs.append(dense_attention(layer, q.unflatten(1, (layer.heads, -1)), *seen))
+                outputs.append(dense_attention(layer, q.unflatten(1, (layer.heads, -1)), *seen, self.sinks))
         return torch.cat(outputs), pages

@@ -53,7 +53,7 @@ def attend(layer, dtype, block_size=64):
         q = torch.empty(batch.tokens, layer.heads, layer.head_size, dtype=dtype)
         k = torch.empty(batch.tokens, layer.kv_heads, layer.head_size, dtype=dtype)
         with graphcomp.forward_context(batch=batch, attention=backend):
-            layer(q, k, k)
+            layer(q, k, k, sinks=q[0, :, 0] if layer.settings.sinks else None)
 
 
 def decode_int8_block(layer, dtype):
@@ -69,6 +69,7 @@ if __name__ == "__main__":
     with pretend(int(sys.argv[1]), compile_and_report):
         attend(Attention(0, 32, 8, 128), torch.bfloat16)
         attend(Attention(0, 6, 2, 256, window=100, logit_cap=30.0), torch.float16, block_size=1)
+        attend(Attention(0, 8, 1, 512, chunk=8192, sinks=True), torch.bfloat16)
         attend(Attention(0, 16, 1, 256), torch.float32)
         decode_int8_block(Attention(0, 32, 8, 128), torch.bfloat16)
         floats, integers = torch.ones(1), torch.ones(1, dtype=torch.int64)

@@ -2,11 +2,13 @@
 
 import pytest
 import torch
-from attention_rig import DEVICE, HOOKS, Rig
+from attention_rig import DEVICE, HOOKS, Int8Rig, Rig
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from graphcomp.custom_ops import Attention, Batch, TorchBackend, TritonBackend
+from graphcomp import GraphcompWarning
+from graphcomp.custom_ops import Attention, Batch, KVCache, TorchBackend, TritonBackend, default_backend
+from graphcomp.custom_ops._attention import triton_backend
 from graphcomp.custom_ops._attention.tuning import Chip
 
 BF16 = pytest.param(torch.bfloat16, marks=pytest.mark.gpu)
@@ -32,6 +34,8 @@ def layers(draw):
         value_size=draw(st.sampled_from([None, 48])),
         window=draw(st.none() | st.integers(1, 90)),
         logit_cap=draw(st.sampled_from([None, 2.0])),
+        chunk=draw(st.none() | st.integers(1, 300)),
+        sinks=draw(st.booleans()),
     )
 
 
@@ -59,7 +63,15 @@ def test_any_batch_matches_dense_attention(backend, requests, padding, window):
 @pytest.mark.parametrize("dtype", [torch.float16, BF16], ids=str)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_size", "value_size"),
-    [(9, 3, 64, 64), (32, 1, 128, 128), (2, 2, 96, 96), (2, 1, 256, 256), (7, 1, 192, 128)],
+    [
+        (9, 3, 64, 64),
+        (32, 1, 128, 128),
+        (2, 2, 96, 96),
+        (2, 1, 256, 256),
+        (7, 1, 192, 128),
+        (8, 1, 512, 512),
+        (4, 2, 320, 64),
+    ],
 )
 def test_head_shapes(backend, dtype, heads, kv_heads, head_size, value_size):
     layer = Attention(0, heads, kv_heads, head_size, value_size=value_size, scale=0.07)
@@ -106,6 +118,32 @@ def test_decode_of_more_rows_than_the_chip_has_room_for(backend, head_size):
 def test_long_decodes_of_like_length(backend):
     rig = Rig(backend, Attention(0, 2, 1, 32, window=70), block_size=64)
     rig.check(rig.batch([(600, 1), (3, 1), (900, 1), (513, 1), (700, 1)]))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("settings", [{"chunk": 40}, {"chunk": 320, "window": 300}], ids=str)
+def test_a_token_sees_only_its_own_chunk(backend, settings):
+    rig = Rig(backend, Attention(0, 2, 1, 32, **settings), blocks=200)
+    rig.check(rig.batch([(39, 1), (40, 1), (41, 1), (639, 1), (640, 1)]), padding=1)
+    rig.check(rig.batch([(0, 41), (40, 40), (39, 2), (300, 90), (639, 1)]))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("make", [Rig, Int8Rig])
+def test_a_sink_is_counted_once_however_large_or_small(backend, make):
+    rig = make(backend, Attention(0, 4, 2, 32, scale=0.3, logit_cap=3.0, sinks=True), blocks=100)
+    rig.sinks = torch.tensor([[6.0, 0], [-torch.inf, 0], [200.0, 0], [0.5, 0]], device=DEVICE)[:, 0]
+    for requests in (DECODE, MIXED):
+        rig.check(rig.batch(requests), padding=2)
+
+
+def test_a_gpu_that_gets_the_torch_backend_is_told_why(monkeypatch):
+    cache = KVCache([Attention(0, 1, 1, 576)], 1)
+    monkeypatch.setattr(KVCache, "device", torch.device("cuda"))
+    for has_kernels, reason in [(True, "head sizes up to 512, got 576"), (False, "Ampere or later")]:
+        monkeypatch.setattr(triton_backend, "has_kernels", lambda device, answer=has_kernels: answer)
+        with pytest.warns(GraphcompWarning, match=reason):
+            assert type(default_backend(cache)) is TorchBackend
 
 
 def test_an_empty_batch_writes_nothing(backend):

@@ -4,8 +4,9 @@ import pytest
 import torch
 from attention_rig import HOOKS, Rig
 
+import graphcomp
 from graphcomp import GraphcompError
-from graphcomp.custom_ops import Attention, AttentionBackend, TorchBackend
+from graphcomp.custom_ops import Attention, AttentionBackend, TorchBackend, default_backend
 
 
 @pytest.fixture
@@ -85,6 +86,47 @@ def test_a_backend_refuses_a_setting_that_it_does_not_list():
     Rig(Windowed, Attention(0, 1, 1, 8, scale=2.0, window=3))
     with pytest.raises(GraphcompError, match=r"Windowed does not implement .* layer 4 has logit_cap=5"):
         Rig(Windowed, Attention(4, 1, 1, 8, logit_cap=5))
+
+
+@pytest.mark.parametrize("setting", [{"chunk": 8}, {"sinks": True}], ids=str)
+def test_a_backend_that_lists_no_settings_gets_no_chunks_or_sinks(setting):
+    with pytest.raises(GraphcompError, match=f"`{next(iter(setting))}`"):
+        Rig(AttentionBackend, Attention(0, 1, 1, 8, **setting))
+
+
+@pytest.mark.parametrize(
+    ("has_sinks", "size", "message"),
+    [(False, 2, "sinks=True"), (True, None, "got none"), (True, 3, r"\[3\]")],
+)
+def test_sinks_must_fit_the_layer(has_sinks, size, message):
+    rig = Rig(TorchBackend, Attention(0, 2, 1, 8, sinks=has_sinks))
+    rig.sinks, batch = size and rig.random(size), rig.batch([(0, 2)])
+    with pytest.raises(GraphcompError, match=message):
+        rig.run(batch, rig.inputs(batch))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("mode", ["piecewise", "full"])
+def test_a_replay_reads_the_sinks_as_they_are_now(mode):
+    rig = Rig(default_backend, Attention(0, 2, 1, 32, sinks=True))
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.sinks = rig.layer, torch.nn.Parameter(rig.sinks)
+
+        def forward(self, qkv):
+            return self.layer(*(2 * qkv).split(rig.widths, 1), sinks=self.sinks) + 1
+
+    model = graphcomp.compile(Model(), dynamic={"qkv": 0}, compiler="eager", mode=mode, strict=True)
+    for _ in range(4):
+        rig.sinks -= 1
+        batch = rig.batch([(9, 1), (3, 1), (0, 1)])
+        qkv = rig.inputs(batch)
+        expected, _ = rig.expect(batch, qkv)
+        with rig.context(batch):
+            rig.assert_output(model(qkv / 2), expected + 1)
+    assert graphcomp.stats(model).replays
 
 
 def test_a_backend_is_prepared_once_per_batch_and_needs_no_capture_hooks():

@@ -24,6 +24,7 @@ from graphcomp.custom_ops._attention.kernels.int8_tiles import (
 )
 from graphcomp.custom_ops._attention.kernels.tiles import (
     SPLIT_TOKENS,
+    add_sinks,
     cap_scores,
     empty_state,
     load_rows,
@@ -42,6 +43,7 @@ def decode_kernel(
     plan: tl.tensor,
     tokens: Tokens,
     cache: LayerCache,
+    sinks: tl.tensor,  # [HEADS], or None
     scratch: SplitScratch,  # each [splits, HEADS, ...]; the arrivals are zero between launches
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -87,6 +89,8 @@ def decode_kernel(
     row = row.to(tl.int64)
     head = first_head + tl.arange(0, padded(PACK))
     is_head = tl.arange(0, padded(PACK)) < PACK
+    if SETTINGS.sinks:  # which only the first split counts
+        sink = tl.load(sinks + head, is_head & (split == 0), float("-inf"))
     # The query comes last: it passes through shared memory, and later loads would wait for that.
     new_key = load_rows(k + row * k_stride + own * QK, None, QK)
     new_value = load_rows(v + row * v_stride + own * V, None, V)
@@ -99,8 +103,8 @@ def decode_kernel(
         stored_key, new_key = quantise(new_key, of_keys, cached > 0)
         stored_value, new_value = quantise(new_value, of_values, cached > 0)
 
-    if query.dtype == tl.float32:
-        score = tl.sum(query * new_key, 1, keep_dims=True)
+    if query.dtype == tl.float32 or max(QK, V) > 256:  # for wide heads the product below is too large
+        score = tl.sum(query.to(tl.float32) * new_key.to(tl.float32), 1, keep_dims=True)
     else:  # tensor cores give the score once per output channel, which spares a sum across warps
         score = tl.dot(query, tl.broadcast_to(tl.trans(new_key), [padded(QK), padded(V)]))
     score = cap_scores(score, SETTINGS) * (SETTINGS.scale * LOG2_E)
@@ -116,6 +120,8 @@ def decode_kernel(
             state = attend_cached(state, folded, tile_keys, tile_values, inside[None, :], SETTINGS)
     if key_scales is not None:
         state = unfold(state, of_values)
+    if SETTINGS.sinks:
+        state = add_sinks(state, sink)
     top, total, weighted = state
     peak = tl.maximum(top[:, None], score)
     old, fresh = tl.exp2(top[:, None] - peak), tl.exp2(score - peak)

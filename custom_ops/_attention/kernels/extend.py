@@ -22,6 +22,7 @@ from graphcomp.custom_ops._attention.kernels.int8_tiles import (
     unfold,
 )
 from graphcomp.custom_ops._attention.kernels.tiles import (
+    add_sinks,
     attend_tile,
     empty_state,
     load_rows,
@@ -47,6 +48,7 @@ def extend_kernel(
     plan: tl.tensor,
     tokens: Tokens,
     cache: LayerCache,
+    sinks: tl.tensor,  # [HEADS], or None
     k_tiles: tl.tensor_descriptor,  # k and v for TMA, or None
     v_tiles: tl.tensor_descriptor,
     HEADS: tl.constexpr,
@@ -124,6 +126,8 @@ def extend_kernel(
             near_values = load_rows(own_values + other.to(tl.int64) * v_stride, other < end, V)
             state = attend_tile(state, query, near_keys, near_values, seen, SETTINGS)
 
+        if SETTINGS.sinks:
+            state = add_sinks(state, tl.load(sinks + head))
         _, total, weighted = state
         result = weighted * (1 / tl.where(token < end, total, 1.0))[:, None]
         store_rows(out + (row + token).to(tl.int64) * out_stride + head * V, result, token < end, V)

@@ -84,6 +84,8 @@ def oldest_seen(position: tl.tensor, SETTINGS: tl.constexpr) -> tl.tensor:
     oldest = tl.zeros_like(position)
     if SETTINGS.window is not None:
         oldest = tl.maximum(oldest, position - min(SETTINGS.window, MAX_POSITION) + 1)
+    if SETTINGS.chunk is not None:
+        oldest = tl.maximum(oldest, position - position % min(SETTINGS.chunk, MAX_POSITION))
     return oldest
 
 
@@ -138,6 +140,16 @@ def weigh(
     weights = tl.exp2(scores * (SETTINGS.scale * LOG2_E) - new_top[:, None])
     decay = tl.exp2(top - new_top)
     return new_top, total * decay + tl.sum(weights, 1), weights, decay
+
+
+@triton.jit
+def add_sinks(state: tl.tuple, sinks: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Count one more score in each row, which is neither scaled nor capped, and has no value."""
+    top, total, weighted = state
+    score = sinks.to(tl.float32) * LOG2_E
+    new_top = tl.maximum(top, score)
+    decay = tl.exp2(top - new_top)
+    return new_top, total * decay + tl.exp2(score - new_top), weighted * decay[:, None]
 
 
 @triton.jit
