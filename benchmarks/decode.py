@@ -1,31 +1,26 @@
 """Decode steps of graphcomp and its baselines, through each one's `generate`, on random weights.
 
-    python benchmarks/decode.py --shapes llama-3.2-1b --contenders graphcomp transformers
-
-Each contender has its own process. As many as fit in memory load and compile side by side; then, with the
-others idle, each is timed alone. A contender that fails costs only its own remaining results.
+python benchmarks/decode.py --shapes llama-3.2-1b --contenders graphcomp transformers
 """
 
 import argparse
 import gc
-import multiprocessing
-import os
 import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import baselines
 import torch
+import workers
+from workers import PROCESS_BYTES, Row
 
 import graphcomp
 from graphcomp._cli.bench import measure
 from graphcomp.models import Engine
-from graphcomp.models._engine import memory
 from graphcomp.models._engine.pool import PAGE_TOKENS
 from graphcomp.models._loading import checkpoint
 from graphcomp.models._loading.config import read_config
@@ -38,9 +33,6 @@ ENGINES: dict[str, dict[str, Any]] = {
 }
 # Slowest to compile first: what does not fit beside the others goes last.
 CONTENDERS = ("transformers", "reduce-overhead", *ENGINES)
-PROCESS_BYTES = 3 * 2**29  # a CUDA context, activations and graphs
-
-Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -75,6 +67,9 @@ class Job:
         config, dtype = read_config(self.shape), self.args.dtype
         weights = sum(weight.numel() for weight in checkpoint.build(config).parameters())
         return weights * dtype.itemsize + self.cache_tokens() * config.kv_bytes(dtype) + PROCESS_BYTES
+
+    def prepare(self) -> "Contender":
+        return Contender(self)
 
 
 class Contender:
@@ -159,72 +154,6 @@ class Contender:
         return torch.cuda.memory_reserved()
 
 
-def work(job: Job, parent: Connection) -> None:
-    contender = Contender(job)
-    parent.send("ready")
-    parent.recv()
-    for row in contender.rows():
-        parent.send(row)
-    parent.send(None)
-    parent.poll(None)  # exiting now would disturb the next contender's turn
-
-
-def waves(jobs: list[Job], budget: float) -> list[list[Job]]:
-    """Group the jobs so that each group fits in memory and has a core for each job."""
-    groups: list[dict[int, int]] = []
-    for index, job in enumerate(jobs):
-        size, cores = job.memory(), os.cpu_count() or 1
-        group = next(
-            (each for each in groups if sum(each.values()) + size <= budget and len(each) < cores), None
-        )
-        if group is None:
-            groups.append(group := {})
-        group[index] = size
-    return [[jobs[index] for index in group] for group in groups]
-
-
-def run_wave(jobs: list[Job], timeout: float) -> Iterator[tuple[Job, Row]]:
-    context = multiprocessing.get_context("spawn")
-    workers, ready = [], []
-    try:
-        for job in jobs:
-            ours, theirs = context.Pipe()
-            process = context.Process(target=work, args=(job, theirs), name=str(job))
-            process.start()
-            theirs.close()  # so that a dead worker reads as the end of its pipe
-            workers.append((job, process, ours))
-
-        deadline = time.monotonic() + timeout
-        for job, process, pipe in workers:
-            try:
-                receive(pipe, deadline)
-                ready.append((job, process, pipe))
-            except (EOFError, OSError) as error:
-                process.kill()
-                yield job, {"error": f"{type(error).__name__} while loading or compiling"}
-        for job, process, pipe in ready:
-            deadline = time.monotonic() + timeout
-            try:
-                pipe.send("your turn")
-                while (row := receive(pipe, deadline)) is not None:
-                    yield job, row
-            except (EOFError, OSError) as error:
-                yield job, {"error": f"{type(error).__name__} while being timed"}
-                process.kill()
-    finally:
-        for _, _, pipe in workers:
-            pipe.close()
-        for _, process, _ in workers:
-            process.join(10)
-            process.kill()
-
-
-def receive(pipe: Connection, deadline: float) -> Any:
-    if not pipe.poll(max(deadline - time.monotonic(), 0)):
-        raise TimeoutError
-    return pipe.recv()
-
-
 def describe(row: Row) -> str:
     if "graph_bytes" in row:
         return f"{row['graphs']} graphs hold {row['graph_bytes'] / 2**20:.0f} MiB"
@@ -238,12 +167,14 @@ def describe(row: Row) -> str:
 
 
 def parse_arguments() -> argparse.Namespace:
-    shapes = sorted(
-        (path.name for path in SHAPES.iterdir()), key=lambda name: -read_config(SHAPES / name).hidden_size
-    )
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
-    add("--shapes", nargs="+", default=shapes, help="names in benchmarks/shapes, or folders")
+    add(
+        "--shapes",
+        nargs="+",
+        default=["llama-3.1-8b", "llama-3.2-1b", "smollm2-135m"],
+        help="names in benchmarks/shapes, or folders",
+    )
     add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     add("--batch-sizes", nargs="+", type=int, default=[1, 8, 64])
     add("--input-len", type=int, default=128)
@@ -266,19 +197,16 @@ def main() -> int:
     args.bandwidth = measure.read_bandwidth(args.device)
     torch.cuda.empty_cache()
     print(f"Read bandwidth: {args.bandwidth / 1e9:,.0f} GB/s", flush=True)
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the processes already use the cores
 
     folders = [SHAPES / name if (SHAPES / name).is_dir() else Path(name) for name in args.shapes]
     jobs = [Job(folder, name, args) for folder in folders for name in CONTENDERS if name in args.contenders]
     shared = {**measure.machine(args.device), "dtype": str(args.dtype).removeprefix("torch.")}
     start, failed = time.perf_counter(), False
-    for wave in waves(jobs, 0.97 * memory.available(args.device)):
-        print(f"Compiling: {', '.join(map(str, wave))}", flush=True)
-        for job, row in run_wave(wave, args.timeout):
-            labels = {"shape": job.shape.name, "contender": job.contender, "read_bandwidth": args.bandwidth}
-            measure.append(args.output, labels | shared | row)
-            print(f"[{time.perf_counter() - start:4.0f} s] {job}: {describe(row)}", flush=True)
-            failed |= "error" in row
+    for job, row in workers.results(jobs, args.device, args.timeout):
+        labels = {"shape": job.shape.name, "contender": job.contender, "read_bandwidth": args.bandwidth}
+        measure.append(args.output, labels | shared | row)
+        print(f"[{time.perf_counter() - start:4.0f} s] {job}: {describe(row)}", flush=True)
+        failed |= "error" in row
     return int(failed)
 
 

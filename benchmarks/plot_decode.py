@@ -1,4 +1,4 @@
-"""Draw the batch-1 decode steps that decode.py measured. Of two lines for one case, the later counts.
+"""Draw the batch-1 decode steps that decode.py or hf_generate.py measured. The latest line counts.
 
 python benchmarks/plot_decode.py result.jsonl decode.png
 """
@@ -11,10 +11,12 @@ from graphcomp._cli.bench import plot
 
 LABELS = {
     "eager": "PyTorch, eager",
+    "stock": "transformers",
     "transformers": "transformers, compiled",
     "reduce-overhead": "torch.compile, reduce-overhead",
     "unfused": "graphcomp, fusion off",
     "graphcomp": "graphcomp",
+    "optimize": "graphcomp.hf.optimize",
 }
 
 
@@ -28,7 +30,7 @@ def main() -> None:
     rows = [json.loads(line) for line in args.results.read_text().splitlines()]
     rows = [row for row in rows if "contender" in row and "floor_latency" in row and row["batch_size"] == 1]
     if not rows:
-        parser.error(f"{args.results} holds no batch-1 decode step from decode.py.")
+        parser.error(f"{args.results} holds no batch-1 decode step.")
     first = min(rows, key=lambda row: row["input_len"])
     shapes: dict[str, dict[str, dict]] = {}
     for row in rows:
@@ -48,7 +50,12 @@ def main() -> None:
         for shape, results in shapes.items()
     ]
     title = f"Milliseconds a token at batch 1 ({first['device']}, {first['dtype']}; lower is better)"
-    plot.draw(args.image, title, sorted(panels, key=lambda panel: panel.floor), highlight=["graphcomp"])
+    plot.draw(
+        args.image,
+        title,
+        sorted(panels, key=lambda panel: panel.floor),
+        highlight=["graphcomp", "graphcomp.hf.optimize"],
+    )
 
 
 if __name__ == "__main__":
