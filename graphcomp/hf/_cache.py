@@ -12,7 +12,7 @@ from transformers import DynamicCache
 
 from graphcomp._errors import GraphcompError
 from graphcomp.hf._rows import PagedRows
-from graphcomp.models._architectures.hf.checks import kv_layers
+from graphcomp.models._architectures.hf.checks import kv_layers, span
 from graphcomp.models._architectures.hf.parts import Unserved
 from graphcomp.models._engine.pool import PagePool
 
@@ -90,7 +90,7 @@ def rows_of(cache: Any, pool: PagePool, starts: list[int]) -> PagedRows:
         ] != wanted:
             raise Unserved("the cache does not fit this model")
         for layer, ours in zip(layers.values(), pool.cache.layers.values(), strict=True):
-            if not min(length, (ours.window or length + 1) - 1) <= layer.keys.shape[2] <= length:
+            if not min(length, (span(ours) or length + 1) - 1) <= layer.keys.shape[2] <= length:
                 raise Unserved("the cache has dropped tokens that attention needs")
         rows.write(tensors, length, [min(start, length) for start in starts])
         cache.layers = [_emptied(layer) if at in layers else layer for at, layer in enumerate(cache.layers)]

@@ -1,6 +1,7 @@
 """Route a call of `generate` to our loop, through transformers' `custom_generate`, or to the stock one."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -12,7 +13,7 @@ from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriter
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from graphcomp.hf._decoding import Decoding
-from graphcomp.hf._runner import DecoderRunner
+from graphcomp.hf._runner import DecoderRunner, unseen_cache
 from graphcomp.hf._settings import translate
 from graphcomp.hf._steps import Steps
 from graphcomp.models._architectures.hf.parts import Unserved
@@ -43,8 +44,7 @@ def with_our_loop(
             "generate"
         }:
             raise Unserved(f"the model overrides {name}")
-    settings = {name: value for name, value in kwargs.items() if name != "generation_config"}
-    config, _ = model._prepare_generation_config(kwargs.get("generation_config"), **settings)
+    config = _merged_config(model, kwargs)
     if (mode := config.get_generation_mode().value) not in ("greedy_search", "sample"):
         raise Unserved(f"the call asks for {mode.replace('_', ' ')}")
     for name in ("output_attentions", "output_hidden_states", "token_healing"):
@@ -62,8 +62,23 @@ def with_our_loop(
             [StopStringCriteria(kwargs["tokenizer"], config.stop_strings), *given]
         )
         changes |= {"stop_strings": None, "stopping_criteria": criteria}
-    changes["custom_generate"] = functools.partial(_loop, runner, lock, note_slow, kwargs.get("streamer"))
+    shows_cache = config.return_dict_in_generate or any(
+        kwargs.get(name) is not None for name in ("cache", "past_key_values")
+    )
+    changes["custom_generate"] = functools.partial(
+        _loop, runner, lock, note_slow, kwargs.get("streamer"), shows_cache
+    )
     return kwargs | changes
+
+
+def _merged_config(model: Any, kwargs: dict[str, Any]) -> Any:
+    """The settings that `generate` will arrive at. Its own way to get them can take as long as a prefill."""
+    config = copy.copy(model.generation_config)
+    settings = config._get_default_generation_params()
+    for source in filter(None, (config, kwargs.get("generation_config"))):
+        settings |= {name: value for name, value in vars(source).items() if value is not None}
+    vars(config).update(settings | kwargs)
+    return config
 
 
 def _loop(
@@ -71,6 +86,7 @@ def _loop(
     lock: AbstractContextManager[Any],
     note_slow: Callable[[str], None],
     streamer: Any,
+    shows_cache: bool,
     /,
     model: Any,
     input_ids: Tensor,
@@ -89,6 +105,7 @@ def _loop(
     columns = []
     with lock:
         step = runner.borrow_step(len(input_ids))
+    token = unseen_cache.set(None if shows_cache else model_kwargs.get(runner.cache_name))
     try:
         steps = Steps(runner, step, [Row(plan.settings)] * len(input_ids), model_kwargs, lock, note_slow)
         decoding = Decoding(runner, step, steps, plan, generation_config, input_ids)
@@ -100,6 +117,7 @@ def _loop(
                 if is_last:
                     break
     finally:
+        unseen_cache.reset(token)
         with lock:
             runner.return_step(step)
     if streamer is not None:

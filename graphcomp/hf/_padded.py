@@ -7,7 +7,7 @@ and stock's own cache.
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import graphcomp
 from graphcomp.custom_ops import Attention, AttentionBackend, Batch, KVCache
+from graphcomp.custom_ops._attention.settings import AttentionSettings
 from graphcomp.models._architectures.hf import checks
 from graphcomp.models._architectures.hf.adapter import TransformersLM
 from graphcomp.models._architectures.hf.ops import ATTENTION_KEY
@@ -24,6 +25,8 @@ from graphcomp.models._architectures.hf.parts import Unserved, overriding, view
 
 
 class StockBackend(AttentionBackend):
+    supported_settings = AttentionSettings._fields
+
     def __init__(self, model: TransformersLM) -> None:
         text = model.trunk[-1]
         super().__init__(KVCache(model.layers, 1, block_size=1, dtype=text.dtype, device=text.device))
@@ -53,12 +56,8 @@ class StockBackend(AttentionBackend):
     def attending(self, mask: Tensor, width: int, cache: Any) -> Iterator[None]:
         """The body runs in here, on all `[rows, width]` new tokens. `mask` covers the cached ones too."""
         like = torch.empty((len(mask), width, 0), dtype=self.cache.dtype, device=self.cache.device)
-        makers = {
-            False: masking_utils.create_causal_mask,
-            True: masking_utils.create_sliding_window_causal_mask,
-        }
-        kinds = {layer.window is not None for layer in self._model.layers}
-        masks = {kind: makers[kind](self._config, like, mask, cache) for kind in kinds}
+        makers = set(map(_mask_maker, self._model.layers))
+        masks = {make: make(self._config, like, mask, cache) for make in makers}
         self._call = (len(mask), width), masks, cache, self._config._attn_implementation, {}
         batch = Batch([[]], [0], [len(mask) * width])
         try:
@@ -82,6 +81,7 @@ class StockBackend(AttentionBackend):
         layer: Attention,
         batch: Batch,
         save_kv_cache: bool,
+        sinks: Tensor | None = None,
     ) -> None:
         shape, masks, cache, name, stored = self._call
         q, k, v = (x.unflatten(0, shape).transpose(1, 2) for x in (q, k, v))  # [rows, heads, width, size]
@@ -94,5 +94,13 @@ class StockBackend(AttentionBackend):
         settings = {"scaling": layer.scale, "sliding_window": layer.window, "softcap": layer.logit_cap}
         with overriding(self._model.configs, **{ATTENTION_KEY: name}):
             attend = ALL_ATTENTION_FUNCTIONS.get_interface(name, eager)
-            attended, _ = attend(module, q, k, v, masks[layer.window is not None], **settings)
+            attended, _ = attend(module, q, k, v, masks[_mask_maker(layer)], **settings, s_aux=sinks)
         output.copy_(attended.reshape(output.shape))
+
+
+def _mask_maker(layer: Attention) -> Callable[..., Any]:
+    if layer.settings.chunk:
+        return masking_utils.create_chunked_causal_mask
+    return (
+        masking_utils.create_sliding_window_causal_mask if layer.window else masking_utils.create_causal_mask
+    )

@@ -20,7 +20,7 @@ from graphcomp._compile.api import check_again
 from graphcomp._options import Options
 from graphcomp._torch import core
 from graphcomp.custom_ops import KVCache, default_backend
-from graphcomp.hf._cache import check_cache, rows_of
+from graphcomp.hf._cache import PagedCache, check_cache, rows_of
 from graphcomp.hf._inputs import Inputs
 from graphcomp.hf._padded import StockBackend
 from graphcomp.hf._rows import PagedRows
@@ -35,6 +35,8 @@ from graphcomp.models._engine.transfer import Results
 
 # True inside `generate`, which reads no logits at padded columns. Any other caller may, as a loss does.
 generating = ContextVar("graphcomp.generating", default=False)
+# The cache of the running `generate`, if its caller can never see it.
+unseen_cache = ContextVar[Any]("graphcomp.unseen_cache", default=None)
 
 _FIRST_PAGES = 64
 _FIRST_ROWS = 16
@@ -66,8 +68,6 @@ class StepGraph(NamedTuple):
 class DecoderRunner:
     def __init__(self, model: Any, options: Mapping[str, Any]) -> None:
         self.model = lm = TransformersLM(model)
-        if lm.cache_mismatch:
-            raise Unserved(lm.cache_mismatch)
         self.device, dtype = lm.trunk[-1].device, lm.trunk[-1].dtype
         cache = KVCache(lm.layers, _FIRST_PAGES, block_size=PAGE_TOKENS, dtype=dtype, device=self.device)
         self.pool = PagePool(lm, default_backend(cache))
@@ -133,6 +133,17 @@ class DecoderRunner:
                 self._stock_backend.check()
         if cache is None and self._setting(given, "use_cache"):
             cache = DynamicCache(config=self.model.decoder.config)
+        if cache is not None and not self.model.fills_stock_cache:
+            is_ours = cache is unseen_cache.get() and (isinstance(cache, PagedCache) or not past)
+            if keeps_padding or not is_ours:
+                raise Unserved(
+                    "its cache holds other tensors than its attention reads, as with latent attention. It is "
+                    "served with use_cache=False, and in a generate that neither takes nor returns a cache"
+                )
+        if past + width > self.model.longest_cache:
+            raise Unserved(
+                f"past {self.model.longest_cache:,} tokens it takes positions from the length of its cache"
+            )
 
         extras = {name: self._setting(given, name) for name in _OPTIONAL_OUTPUTS} | dict(given)
         extras = {key: value for key, value in extras.items() if key not in _UNDERSTOOD and is_set(value)}

@@ -44,6 +44,7 @@ class Steps:
         self._outputs: Any = {}  # of the latest stock call
         self._inputs: dict[str, Any] = {}  # of the next
         self._has_given_up = False
+        self._may_outgrow = False  # the longest cache that the runner serves
 
         # While steps are replays:
         self._form: set[str] | None = None  # the arguments that the first was given
@@ -59,7 +60,7 @@ class Steps:
     @property
     def needs_ids(self) -> bool:
         """Whether `prepare` must be called before the next step."""
-        return self._overrides or self._form is None
+        return self._overrides or self._form is None or self._may_outgrow
 
     @property
     def can_run_ahead(self) -> bool:
@@ -74,6 +75,8 @@ class Steps:
         """The logits that follow the prompt."""
         self._step.sampler.fill(self._rows, [0] * len(ids))
         self._outputs = self._model._prefill(ids, config, self._kwargs)
+        length = self.cache.get_seq_length() if self.cache is not None else 0
+        self._may_outgrow = length + self._rows[0].settings.max_new_tokens > self._runner.model.longest_cache
         return self._outputs.logits[:, -1]  # type: ignore[no-any-return]
 
     def prepare(self, ids: Tensor) -> None:
@@ -84,11 +87,12 @@ class Steps:
             ids, next_sequence_length=1, **self._kwargs
         )
         self._outputs, form = {}, {key for key, value in inputs.items() if is_set(value)}
+        longest = self._runner.model.longest_cache
         is_usual = all(inputs.get(key) is self._kwargs.get(key) for key in (name, "attention_mask"))
         if not (is_usual and {"input_ids", name} <= form and inputs["input_ids"].shape[1] == 1):
             self._form = None
             self._note_slow("the model prepares a step in its own way")
-        elif form != self._form and not self._has_given_up:
+        elif (form != self._form or self.cache.get_seq_length() >= longest) and not self._has_given_up:
             try:
                 self._admit(inputs)
                 self._form = form

@@ -31,9 +31,9 @@ class UserCode(NamedTuple):
 def find_user_code(model: TransformersLM) -> UserCode:
     """It also catches the model up with the changes that a trace's guards cannot deal with."""
     _remove_collecting_hooks(model)
-    inside = list(text_modules(model.decoder, model.trunk))[1:]
+    inside = text_modules(model.decoder, model.trunk)[1:]
     outer = model.trunk[: model.trunk.index(model.decoder)]
-    around = [] if model.module is model.decoder else list(text_modules(model.module, outer))
+    around = [] if model.module is model.decoder else text_modules(model.module, outer)
     held = {model.module, *inside, *(child for module in around for child in children(module))}
     if not held.issuperset(
         [*model.trunk, *model.attention_modules, *([model.rope.module] if model.rope else [])]
@@ -46,14 +46,14 @@ def find_user_code(model: TransformersLM) -> UserCode:
     if name in ALL_ATTENTION_FUNCTIONS and _packages(ALL_ATTENTION_FUNCTIONS[name]) - {own}:
         raise Unserved(f"its attention, {name!r}, is code of your own")
 
-    def is_patched(module: nn.Module) -> bool:
-        forward = vars(module).get("forward")
-        packages = _packages(forward) if forward else _class_packages(type(module).forward)
-        return bool(packages) and packages != {own}
+    around.append(model.decoder)
+    kinds = {kind for kind in set(map(type, inside + around)) if _class_packages(kind.forward) - {own}}
 
-    inside, around = (
-        [m for m in each if has_hooks(m) or is_patched(m)] for each in (inside, {*around, model.decoder})
-    )
+    def is_patched(module: nn.Module) -> bool:
+        forward = module.__dict__.get("forward")
+        return bool(_packages(forward) - {own}) if forward else type(module) in kinds
+
+    inside, around = ([m for m in each if has_hooks(m) or is_patched(m)] for each in (inside, around))
     # We build no mask, keep no attention weights and pass no cache, so no code may be able to look for them.
     attention = set(model.attention_modules)
     for module in inside:

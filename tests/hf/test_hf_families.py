@@ -6,6 +6,7 @@ import transformers
 from families import (
     DEVICE,
     FAMILIES,
+    MIXED,
     MULTIMODAL,
     assert_same_logits,
     assert_same_tokens,
@@ -53,12 +54,6 @@ def test_llama_gets_four_fused_kernels_a_layer():
 @pytest.mark.parametrize(
     ("family", "settings", "cause"),
     [
-        (
-            "llama4_text",
-            {"attention_chunk_size": 4, "intermediate_size_mlp": 64, "num_local_experts": 2},
-            "masks",
-        ),
-        ("gpt_oss", {"num_local_experts": 4}, "s_aux"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "keys and values"),
         ("bloom", {}, "attention interface"),
     ],
@@ -82,17 +77,44 @@ def test_a_model_that_mixes_tokens_outside_attention_is_noticed():
         twins(stock, strict=True)
 
 
-def test_a_model_that_reads_positions_off_its_cache_is_noticed():
-    settings = {
-        "intermediate_size_mlp": 64,
-        "moe_layers": [],
-        "attention_chunk_size": 8,
-        "floor_scale": 64,
-    }
-    stock = build("llama4_text", **settings, no_rope_layers=[0, 0], attn_scale=5.0)
+def test_chunks_are_served_up_to_the_length_at_which_the_cache_sets_a_temperature():
+    """Llama 4 scales the queries of its global layers by a function of its cache's length."""
+    settings = {"intermediate_size_mlp": 64, "moe_layers": [], "attention_chunk_size": 3, "floor_scale": 12}
+    ours, stock = twins(
+        build("llama4_text", **settings, no_rope_layers=[1, 0], attn_scale=5.0), compiler=None
+    )
 
-    with pytest.raises(graphcomp.GraphcompError, match="length of its cache"):
-        twins(stock, strict=True)
+    assert_same_logits(ours, stock, **prompts(7, 3), max_new_tokens=5)
+    with pytest.warns(graphcomp.GraphcompWarning, match="past 11 tokens"):
+        assert_same_logits(ours, stock, **prompts(7, 3), max_new_tokens=9)
+
+
+def test_sinks_are_served():
+    ours, stock = twins(build("gpt_oss", num_local_experts=4, **MIXED), compiler=None, strict=True)
+    for model in (ours, stock):
+        model.model.layers[0].self_attn.sinks.data += torch.arange(4, device=DEVICE)
+
+    assert_same_logits(ours, stock, **prompts(7, 3))
+    with torch.no_grad():
+        torch.testing.assert_close(
+            *(model(**prompts(7, 3)).logits for model in (ours, stock)), rtol=1e-4, atol=1e-4
+        )
+
+
+def test_latent_attention_is_served_where_its_cache_is_not_seen():
+    sizes = {
+        "kv_lora_rank": 16,
+        "q_lora_rank": 16,
+        "qk_rope_head_dim": 16,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 8,
+    }
+    ours, stock = twins(build("deepseek_v3", **sizes, num_key_value_heads=4, first_k_dense_replace=2))
+
+    assert_same_tokens(ours, stock, **prompts(7, 3))
+    assert graphcomp.stats(ours).replays and not graphcomp.stats(ours).stock_loops
+    with pytest.warns(graphcomp.GraphcompWarning, match="latent attention"):
+        assert_same_logits(ours, stock, **prompts(7, 3))
 
 
 @pytest.mark.parametrize("family", ["roberta", "opt"])

@@ -32,7 +32,7 @@ class TransformersLM:
 
     def __init__(self, model: Any) -> None:
         self.module, self.trunk = model, trunk_of(model)
-        modules = list(text_modules(model, self.trunk))
+        modules = text_modules(model, self.trunk)
         checks.check_model(model, self.trunk, modules)
         configs = (vars(module).get("config") for module in modules)
         self.configs = list({id(c): c for c in configs if hasattr(c, ops.ATTENTION_KEY)}.values())
@@ -46,14 +46,16 @@ class TransformersLM:
             self.head = TransformersHead(model, self.trunk, self.decoder, self.result_type)
             self.follow_length(stock.length)
             with self.switched(), graphcomp.forward_context(**self.context):
-                found, self.cache_mismatch = stock.compare(self.body.run, self.head.run)
+                found = stock.compare(self.body.run, self.head.run)
+                self.longest_cache = stock.longest_cache(self.body.run)
+        self.fills_stock_cache = stock.caches_what_it_reads(found)
         layers, self.attention_modules = list(found.layers.values()), found.modules
         self.body.layers = ops.PagedLayers(layers, self.trunk[-1].dtype)
         self.layers: Sequence[Attention] = list(dict.fromkeys(layers))
         self.hidden_size, self.vocab_size = stock.hidden.shape[-1], stock.logits.shape[-1]
         # Past a scaled RoPE's limit, the requests of a batch would change each other's frequencies.
         most = getattr(self.trunk[-1].config, "max_position_embeddings", None) or 2**31
-        self.max_positions: int = self.rope.limit if self.rope else most
+        self.max_positions: int = min(self.rope.limit if self.rope else most, self.longest_cache)
         self.is_sharded = False
 
     @property

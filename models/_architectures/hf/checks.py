@@ -6,6 +6,7 @@ positions from `position_ids`, that its masks are what its layers ask of attenti
 nowhere else.
 """
 
+import bisect
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +19,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops import Attention
-from graphcomp.models._architectures.hf.ops import ATTENTION_KEY
+from graphcomp.models._architectures.hf.ops import ATTENTION_KEY, differing
 from graphcomp.models._architectures.hf.parts import Unserved, overriding
 
 _ROWS, _COLUMNS = 2, 5
@@ -103,6 +104,7 @@ class StockRun:
         (self._tokens,) = given.values()
         columns = torch.arange(_COLUMNS, device=self._tokens.device)
         self._positions = torch.stack([columns + row for row in range(_ROWS)])
+        self._packed = self._tokens.flatten(0, 1), self._positions.flatten()
         self._cache = DynamicCache(config=self._config)
         given |= {"position_ids": self._positions, "attention_mask": torch.ones_like(self._positions)}
 
@@ -124,65 +126,91 @@ class StockRun:
             raise Unserved("its head gives no logits")
         self.logits: Tensor = output.logits.flatten(0, 1) if self._has_head else self.hidden
 
-    def compare(
-        self, body: Callable[..., Tensor], head: Callable[..., Tensor]
-    ) -> tuple["DenseLayers", str | None]:
-        """Our attention layers, and why the stock cache cannot be filled from our pages, if it cannot."""
-        inputs, found = (self._tokens.flatten(0, 1), self._positions.flatten()), DenseLayers()
-        late = LengthOnlyCache(self._config, getattr(self._config, "max_position_embeddings", 2**20) - 1)
+    def compare(self, body: Callable[..., Tensor], head: Callable[..., Tensor]) -> "DenseLayers":
+        """Run our body and head on the same tokens, and give what the attention layers turned out to be."""
+        found = DenseLayers(self._config)
         with refusing("its decoder does not run on our attention"):
-            hidden = body(*inputs, graphcomp_layers=found)
-            later = body(*inputs, graphcomp_layers=DenseLayers(), **{cache_keyword(self.decoder): late})
+            hidden = body(*self._packed, graphcomp_layers=found)
         with refusing("its head does not run by itself"):
             logits = head(self.hidden) if self._has_head else self.hidden
 
         kept = kv_layers(self._cache)
         if list(found.layers) != list(range(len(found.layers))) or list(found.stored) != list(kept):
             raise Unserved("not every layer calls transformers' attention interface")
-        if any(found.layers[i].window != getattr(layer, "sliding_window", None) for i, layer in kept.items()):
+        if any(span(found.layers[i]) != getattr(layer, "sliding_window", None) for i, layer in kept.items()):
             raise Unserved("its attention masks differ from what its layers ask of attention")
         if not agree(hidden, self.hidden):
             raise Unserved("its tokens affect each other outside attention, or it ignores position_ids")
-        if not agree(later, hidden):
-            raise Unserved("it takes positions from the length of its cache")
         if not agree(logits, self.logits):
             raise Unserved("its logits depend on more than the decoder's hidden states")
+        return found
 
-        is_alike = all(
+    def caches_what_it_reads(self, found: "DenseLayers") -> bool:
+        """Whether the stock cache holds the very keys and values that attention gets, as our pages do."""
+        return all(
             stock is not None and agree(_by_row(ours)[:, :, -stock.shape[2] :], stock)
-            for layer, pair in zip(kept.values(), found.stored.values(), strict=True)
+            for layer, pair in zip(kv_layers(self._cache).values(), found.stored.values(), strict=True)
             for ours, stock in zip(pair, (layer.keys, layer.values), strict=True)
         )
-        mismatch = None if is_alike else "its cache holds other keys and values than its attention reads"
-        return found, mismatch
+
+    def longest_cache(self, body: Callable[..., Tensor]) -> int:
+        """We give the model no cache, so we serve only the lengths of one that make no difference to it."""
+
+        def run(length: int) -> Tensor:
+            cache = {cache_keyword(self.decoder): LengthOnlyCache(self._config, length)}
+            with refusing("its decoder does not run on our attention"):
+                return body(*self._packed, graphcomp_layers=DenseLayers(self._config), **cache)
+
+        most, first = getattr(self._config, "max_position_embeddings", None) or 2**20, run(0)
+        # Equal to the bit, if the model's kernels allow, since the effect may begin very small.
+        same = torch.equal if torch.equal(first, run(0)) else agree
+        if same(run(most - 1), first):
+            return 2**62
+        longest = bisect.bisect_left(range(most), True, key=lambda length: not same(run(length), first))
+        if longest <= 1:
+            raise Unserved("it takes positions from the length of its cache")
+        return longest
+
+
+def span(layer: Attention) -> int | None:
+    """The most tokens that a layer looks back over, which is how many the stock cache keeps for it."""
+    return layer.settings.window or layer.settings.chunk
 
 
 class DenseLayers:
     """Stands in for `PagedLayers`: notes what each layer asks for, and attends within the example's rows."""
 
-    def __init__(self) -> None:
+    def __init__(self, config: Any) -> None:
+        self._config = config
         self.layers: dict[int, Attention] = {}
         self.modules: list[nn.Module] = []
         self.stored: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def attend(self, module: Any, settings: dict[str, Any], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(
+        self, module: Any, asked: dict[str, Any], q: Tensor, k: Tensor, v: Tensor, sinks: Any
+    ) -> Tensor:
         self.modules.append(module)
         if (index := module.layer_idx) in self.layers:
             raise GraphcompError(f"layer {index} attends twice")
+        # transformers tells attention nothing of chunks. They are only in its masks.
+        if (kinds := getattr(self._config, "layer_types", None)) and kinds[index] == "chunked_attention":
+            asked = asked | {"chunk": self._config.attention_chunk_size}
         source = next((at for at, pair in self.stored.items() if pair[0] is k and pair[1] is v), index)
         self.stored.setdefault(source, (k, v))
-        layer = self.layers[index] = self.layers.get(source) or Attention(index, **settings)
-        if any(getattr(layer, name) != value for name, value in settings.items()):
-            raise GraphcompError(f"layer {index} reads the keys of layer {source} with other settings")
+        layer = self.layers[index] = self.layers.get(source) or Attention(index, **asked)
+        if name := differing(layer, asked):
+            raise GraphcompError(f"layer {index} reads the keys of layer {source} with another {name}")
 
+        settings, columns = layer.settings, torch.arange(_COLUMNS, device=q.device)
         q, k, v = (_by_row(x).repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (q, k, v))
-        scores = q @ k.mT * layer.scale
-        if layer.logit_cap:
-            scores = (scores / layer.logit_cap).tanh() * layer.logit_cap
-        columns = torch.arange(_COLUMNS, device=q.device)
-        distance = columns[:, None] - columns
-        scores = scores.masked_fill((distance < 0) | (distance >= (layer.window or _COLUMNS)), -torch.inf)
-        attended = scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+        scores = q @ k.mT * settings.scale
+        if settings.logit_cap:
+            scores = (scores / settings.logit_cap).tanh() * settings.logit_cap
+        is_hidden = (columns > columns[:, None]) | (columns < settings.oldest_seen(columns)[:, None])
+        scores = scores.masked_fill(is_hidden, -torch.inf)
+        if sinks is not None:
+            scores = torch.cat((scores, sinks[:, None, None].expand(_ROWS, -1, _COLUMNS, 1)), dim=-1)
+        attended = scores.softmax(-1, dtype=torch.float32)[..., :_COLUMNS].to(v.dtype) @ v
         return attended.transpose(1, 2).flatten(0, 1)[:, None]
 
 

@@ -15,6 +15,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 import graphcomp
 from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops import Attention
+from graphcomp.custom_ops._attention.settings import AttentionSettings
 
 NAME = "graphcomp"
 ATTENTION_KEY, EXPERTS_KEY = "_attn_implementation_internal", "_experts_implementation_internal"
@@ -22,6 +23,7 @@ SWITCH = dict.fromkeys((ATTENTION_KEY, EXPERTS_KEY), NAME)
 
 # Models hand their keywords down to attention. These mean nothing to it.
 _IGNORED = ("position_ids", "use_cache", "return_dict", "logits_to_keep")
+_SETTINGS = AttentionSettings._fields
 
 
 class PagedLayers(nn.Module):
@@ -32,16 +34,24 @@ class PagedLayers(nn.Module):
         super().__init__()
         self.layers, self.dtype = nn.ModuleList(layers), dtype
 
-    def attend(self, module: Any, settings: dict[str, Any], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(
+        self, module: Any, asked: dict[str, Any], q: Tensor, k: Tensor, v: Tensor, sinks: Any
+    ) -> Tensor:
         # [tokens, heads, 1, size] each -> [tokens, 1, heads, value_size]
         layer = self.layers[module.layer_idx]
-        for name, setting in settings.items():
-            if getattr(layer, name) != setting:
-                raise GraphcompError(f"The {name} of an attention layer has changed. Call optimize again.")
+        if name := differing(layer, asked):
+            raise GraphcompError(f"The {name} of an attention layer has changed. Call optimize again.")
         inputs = [x[:, :, 0].to(self.dtype) for x in (q, k, v)]  # autocast may give them in several dtypes
-        return (
-            layer(*inputs, layer.layer_id == module.layer_idx).view(q.shape[0], 1, q.shape[1], -1).to(v.dtype)
-        )
+        attended = layer(*inputs, layer.layer_id == module.layer_idx, sinks=sinks)
+        return attended.view(q.shape[0], 1, q.shape[1], -1).to(v.dtype)  # type: ignore[no-any-return]
+
+
+def differing(layer: Attention, asked: dict[str, Any]) -> str | None:
+    """The first of these keywords of `Attention` for which `layer` has another value."""
+    for name, value in asked.items():
+        if getattr(layer.settings if name in _SETTINGS else layer, name) != value:
+            return name
+    return None
 
 
 def _attention(
@@ -55,6 +65,7 @@ def _attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
@@ -66,7 +77,7 @@ def _attention(
             raise GraphcompError(f"its attention takes {name}")
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         raise GraphcompError("its attention is not causal")
-    settings = {
+    asked = {
         "heads": query.shape[1],
         "kv_heads": key.shape[1],
         "head_size": query.shape[3],
@@ -74,8 +85,9 @@ def _attention(
         "scale": query.shape[3] ** -0.5 if scaling is None else scaling,
         "window": sliding_window,
         "logit_cap": softcap,
+        "sinks": s_aux is not None,
     }
-    return graphcomp_layers.attend(module, settings, query, key, value), None
+    return graphcomp_layers.attend(module, asked, query, key, value, s_aux), None
 
 
 @graphcomp.split_op("graphcomp::stock_experts", mutates=["out"])

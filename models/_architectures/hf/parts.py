@@ -32,14 +32,15 @@ def trunk_of(model: Any) -> list[Any]:
     return trunk if model.can_generate() else [model, *trunk]
 
 
-def text_modules(module: nn.Module, trunk: Iterable[nn.Module]) -> Iterator[nn.Module]:
+def text_modules(module: nn.Module, trunk: Iterable[nn.Module]) -> list[nn.Module]:
     """`module` and all that it holds, without the towers. Each call walks this, so it is lean."""
-    pending, trunk = [module], set(trunk)
-    while pending:
-        yield (current := pending.pop())
-        for child in children(current):
-            if child is not None and (not isinstance(child, PreTrainedModel) or child in trunk):
-                pending.append(child)
+    found, level, trunk = list[nn.Module](), [module], set(trunk)
+    while level:
+        found += level
+        level = [child for each in level for child in children(each) if child is not None]
+        if towers := {kind for kind in set(map(type, level)) if issubclass(kind, PreTrainedModel)}:
+            level = [each for each in level if type(each) not in towers or each in trunk]
+    return found
 
 
 class ModuleView:
