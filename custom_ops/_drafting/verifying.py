@@ -53,9 +53,8 @@ def relax_reference(
     # choices and each of sampling: [requests * nodes], logits: [requests * nodes, vocabulary]
     requests, nodes = tree.tokens.shape
     scores, heat = logits.float(), sampling.temperature.float()[:, None]
-    if sampling.top_k is not None or sampling.top_p is not None:
-        cutoff = cutoff_reference(scores, heat, sampling.top_k, sampling.top_p)
-        scores = scores.masked_fill(scores < cutoff, -torch.inf)
+    cutoff = cutoff_reference(scores, heat, sampling.top_k, sampling.top_p, sampling.min_p)
+    scores = scores.masked_fill(scores < cutoff, -torch.inf)
     # From here on a row is a node, and its columns are the nodes of its tree.
     tokens = tree.tokens[:, None].expand(-1, nodes, -1).flatten(0, 1)
     is_child = (tree.parents[:, None] == torch.arange(nodes, device=tokens.device)[:, None]).flatten(0, 1)

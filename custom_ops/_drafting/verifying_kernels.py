@@ -35,7 +35,7 @@ def relax(tree: Tree, choices: Tensor, logits: Tensor, sampling: Sampling, thres
         _relax_kernel,
         tuple(tree.tokens.shape),
         *(tree.tokens, tree.parents, choices, relaxed, logits, logits.stride(0)),
-        find_cutoffs(logits, sampling.temperature, sampling.top_k, sampling.top_p),
+        find_cutoffs(logits, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p),
         *(column.contiguous() for column in (sampling.temperature, sampling.seed, sampling.position)),
         *map(float, thresholds),
         NODES=tree.tokens.shape[1],

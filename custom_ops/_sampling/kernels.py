@@ -1,7 +1,7 @@
 """The sampler's kernels. Their references are in `sample.py`.
 
-`_cutoff_kernel` turns top-k and top-p into one threshold for each row. `_pick_kernel` adds noise to the
-scores that reach it, and takes the argmax, with each row split among several programs.
+`_cutoff_kernel` turns top-k, top-p and min-p into one threshold for each row. `_pick_kernel` adds noise to
+the scores that reach it, and takes the argmax, with each row split among several programs.
 Neither keeps state between launches, so any number of graphs and streams can sample at once.
 """
 
@@ -46,13 +46,14 @@ def sample_with_kernels(
     out: Tensor,
     checked: Tensor | None = None,
     noise: Tensor | None = None,
+    min_p: Tensor | None = None,
 ) -> None:
     rows, vocabulary = logits.shape
     if logits.stride(1) != 1:
         logits = logits.contiguous()
     constants = {"VOCABULARY": vocabulary, "PDL": dependent_launch(logits.device)}
     shared = (logits, logits.stride(0), *_column(temperature))
-    cutoffs = find_cutoffs(logits, temperature, top_k, top_p)
+    cutoffs = find_cutoffs(logits, temperature, top_k, top_p, min_p)
     parts = max(1, min(_MAX_PARTS, _PICK_PROGRAMS // rows, triton.cdiv(vocabulary, _PICK_TILE)))
     workspace = logits.new_empty((rows, 2, _MAX_PARTS), dtype=torch.int64)
     args = (*shared, *_column(seed), *_column(position), *_column(out), *_column(checked), cutoffs)
@@ -70,16 +71,16 @@ def sample_with_kernels(
 
 
 def find_cutoffs(
-    logits: Tensor, temperature: Tensor, top_k: Tensor | None, top_p: Tensor | None
+    logits: Tensor, temperature: Tensor, top_k: Tensor | None, top_p: Tensor | None, min_p: Tensor | None
 ) -> Tensor | None:
     """The smallest score that each row keeps, if there is a filter."""
-    if top_k is None and top_p is None:
+    if top_k is None and top_p is None and min_p is None:
         return None
     cutoffs = logits.new_empty(len(logits), dtype=torch.float32)
     launch(
         _cutoff_kernel,
         (len(logits),),
-        *(logits, logits.stride(0), *_column(temperature), *_column(top_k), *_column(top_p)),
+        *(logits, logits.stride(0), *_column(temperature), *_column(top_k), *_column(top_p), *_column(min_p)),
         *(logits.new_empty(logits.shape), cutoffs),
         VOCABULARY=logits.shape[1],
         TILE=_CUTOFF_TILE,
@@ -165,7 +166,10 @@ def _pick_kernel(
 
 
 @triton.jit(
-    do_not_specialize=["temperatures", "temperature_stride", "top_k", "top_k_stride", "top_p", "top_p_stride"]
+    do_not_specialize=[
+        *("temperatures", "temperature_stride", "top_k", "top_k_stride"),
+        *("top_p", "top_p_stride", "min_p", "min_p_stride"),
+    ]
 )
 def _cutoff_kernel(
     logits: tl.tensor,  # [rows, VOCABULARY]
@@ -176,17 +180,15 @@ def _cutoff_kernel(
     top_k_stride: int,
     top_p: tl.tensor,  # or None
     top_p_stride: int,
+    min_p: tl.tensor,  # or None
+    min_p_stride: int,
     shortlists: tl.tensor,  # [rows, VOCABULARY], scratch
     cutoffs: tl.tensor,  # [rows]
     VOCABULARY: tl.constexpr,
     TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The smallest score that top-k and top-p keep, found without a sort.
-
-    One pass gives a lower bound. A second copies the few scores above that to a shortlist, on which a binary
-    search finds the exact threshold.
-    """
+    """The smallest score that top-k, top-p and min-p keep, found without a sort."""
     if PDL:
         gdc_launch_dependents()
         gdc_wait()
@@ -198,53 +200,89 @@ def _cutoff_kernel(
         count = tl.load(top_k + row * top_k_stride).to(tl.int64)
     if top_p is not None:
         share = tl.load(top_p + row * top_p_stride).to(tl.float32)
+    ratio = tl.full([], 0.0, tl.float32)
+    if min_p is not None:
+        ratio = tl.load(min_p + row * min_p_stride).to(tl.float32)
     by_count = (count > 0) & (count < VOCABULARY)
     cutoff = tl.full([], float("-inf"), tl.float32)
 
-    if (temperature > 0) & (by_count | (share < 1)):
+    if (temperature > 0) & (by_count | (share < 1) | (ratio > 0)):
         lane = tl.arange(0, TILE)
         maxima = tl.full([TILE], float("-inf"), tl.float32)
         for at in tl.range(0, VOCABULARY, TILE, num_stages=4):
             maxima = tl.maximum(maxima, _load_scores(logits + at + lane, at + lane < VOCABULARY))
         top = tl.max(maxima)
-        # Each lane stacks its own shortlist, so that no thread waits for another.
-        stacks, heights = shortlists + row * VOCABULARY + lane, tl.zeros([TILE], tl.int32)
-        if by_count:  # the k-th largest of some scores is at most the k-th largest of all
-            cutoff = _bisect((maxima, stacks, heights, tl.max(heights)), cutoff, top, None, count)
-        else:  # all scores below this hold less than 1 - p together
-            cutoff = top + temperature * tl.log((1 - tl.maximum(share, 0.0)) / VOCABULARY)
-
-        scale = LOG2_E / temperature  # for exp2
-        dropped = tl.zeros([TILE], tl.float32)
-        for at in tl.range(0, VOCABULARY, TILE, num_stages=4):
-            scores = _load_scores(logits + at + lane, at + lane < VOCABULARY)
-            keep = (scores >= cutoff) & (at + lane < VOCABULARY)
-            dropped += tl.where(keep, 0.0, tl.exp2((scores - top) * scale))
-            tl.store(stacks + heights * TILE, scores, keep)
-            heights += keep.to(tl.int32)
-        tl.debug_barrier()  # the loads may be laid out over other threads than the stores were
-
-        shortlist = (_load_scores(stacks, heights > 0), stacks, heights, tl.max(heights))
-        if by_count:
-            cutoff = _bisect(shortlist, cutoff, top, None, count)
-        if share < 1:
-            mass = tl.where(by_count, 0.0, tl.sum(dropped)) + _mass(shortlist, cutoff, top, scale)
-            cutoff = _bisect(shortlist, cutoff, top, scale, share * mass)
+        if by_count | (share < 1):
+            scratch = shortlists + row * VOCABULARY
+            cutoff = _top_k_top_p(logits, scratch, maxima, top, temperature, count, share, VOCABULARY)
+        if ratio > 0:
+            cutoff = tl.maximum(cutoff, top + temperature * tl.log(ratio))
     tl.store(cutoffs + row, cutoff)
 
 
 @triton.jit
-def _bisect(
-    shortlist: tl.tuple, floor: tl.tensor, top: tl.tensor, scale: tl.tensor, wanted: tl.tensor
+def _top_k_top_p(
+    logits: tl.tensor,  # [VOCABULARY]
+    scratch: tl.tensor,  # [VOCABULARY]
+    maxima: tl.tensor,  # [TILE]: each lane's largest score
+    top: tl.tensor,
+    temperature: tl.tensor,
+    count: tl.tensor,
+    share: tl.tensor,
+    VOCABULARY: tl.constexpr,
 ) -> tl.tensor:
-    """The highest cutoff from `floor` to `top` whose `_mass` reaches `wanted`; else `floor`."""
+    """Copy the few scores above a cheap lower bound to a shortlist, and find the cutoff by binary search."""
+    TILE: tl.constexpr = maxima.shape[0]
     # Scores that came from 16 bits differ only in their high bits, which saves steps.
-    SHIFT: tl.constexpr = 0 if shortlist[1].dtype.element_ty.primitive_bitwidth > 16 else 13
+    EXACT: tl.constexpr = 0 if logits.dtype.element_ty.primitive_bitwidth > 16 else 13
+    lane, by_count = tl.arange(0, TILE), (count > 0) & (count < VOCABULARY)
+    # Each lane stacks its own shortlist, so that no thread waits for another.
+    stacks, heights = scratch + lane, tl.zeros([TILE], tl.int32)
+    if by_count:  # the k-th largest of some scores is at most the k-th largest of all
+        lowest = tl.full([], float("-inf"), tl.float32)
+        cutoff = _bisect((maxima, stacks, heights, tl.max(heights)), lowest, top, None, count, 16)
+    else:  # all scores below this hold less than 1 - p together
+        cutoff = top + temperature * tl.log((1 - tl.maximum(share, 0.0)) / VOCABULARY)
+
+    scale = LOG2_E / temperature  # for exp2
+    dropped = tl.zeros([TILE], tl.float32)
+    for at in tl.range(0, VOCABULARY, TILE, num_stages=4):
+        scores = _load_scores(logits + at + lane, at + lane < VOCABULARY)
+        keep = (scores >= cutoff) & (at + lane < VOCABULARY)
+        dropped += tl.where(keep, 0.0, tl.exp2((scores - top) * scale))
+        tl.store(stacks + heights * TILE, scores, keep)
+        heights += keep.to(tl.int32)
+    tl.debug_barrier()  # the loads may be laid out over other threads than the stores were
+
+    shortlist = (_load_scores(stacks, heights > 0), stacks, heights, tl.max(heights))
+    if by_count:
+        cutoff = _bisect(shortlist, cutoff, top, None, count, EXACT)
+    if share < 1:
+        mass = tl.where(by_count, 0.0, tl.sum(dropped)) + _mass(shortlist, cutoff, top, scale)
+        cutoff = _bisect(shortlist, cutoff, top, scale, share * mass, EXACT)
+    return cutoff
+
+
+@triton.jit
+def _bisect(
+    shortlist: tl.tuple,
+    floor: tl.tensor,
+    top: tl.tensor,
+    scale: tl.tensor,
+    wanted: tl.tensor,
+    SHIFT: tl.constexpr,
+) -> tl.tensor:
+    """A cutoff from `floor` to `top` that keeps the fewest scores whose `_mass` reaches `wanted`, or `floor`.
+
+    It tries only cutoffs whose low `SHIFT` bits are zero.
+    """
     low, high = to_rank(floor).to(tl.int64) >> SHIFT, to_rank(top).to(tl.int64) >> SHIFT
     while low < high:
         middle = (low + high + 1) >> 1
-        enough = _mass(shortlist, from_rank((middle << SHIFT).to(tl.int32)), top, scale) >= wanted
-        low, high = tl.where(enough, middle, low), tl.where(enough, high, middle - 1)
+        mass = _mass(shortlist, from_rank((middle << SHIFT).to(tl.int32)), top, scale)
+        low, high = tl.where(mass >= wanted, middle, low), tl.where(mass >= wanted, high, middle - 1)
+        if scale is None:  # a count is exact, so a cutoff that hits it ends the search
+            high = tl.where(mass == wanted, low, high)
     return from_rank((low << SHIFT).to(tl.int32))
 
 

@@ -25,6 +25,7 @@ class Sampling(NamedTuple):
     top_p: Tensor | None
     seed: Tensor
     position: Tensor
+    min_p: Tensor | None = None
 
 
 def sample(
@@ -34,6 +35,7 @@ def sample(
     top_p: Tensor | None,
     seed: Tensor,
     position: Tensor,
+    min_p: Tensor | None = None,
     *,
     out: Tensor | None = None,
     checked: Tensor | None = None,
@@ -49,9 +51,11 @@ def sample(
         temperature: Floats. 0 picks the largest logit, and the lowest id among equals.
         top_k: Integers. Keep the k largest logits and any that equal the last. 0 keeps all.
         top_p: Floats. Of those, keep the fewest that hold this share of the probability, and any that equal
-            the last. 1 keeps all. With `top_k` and `top_p` both `None`, sampling is fastest.
+            the last. 1 keeps all.
         seed: Integers that name each request's stream of random numbers.
         position: Integers that name the place in that stream, such as the token's position.
+        min_p: Floats. Keep only tokens with at least this share of the likeliest one's probability. 0 keeps
+            all. With `top_k`, `top_p` and `min_p` all `None`, sampling is fastest.
         out: Receives the ids. By default a new int64 tensor.
         checked: Receives the ids too, with -1 for each row that holds NaN or +inf, or nothing but -inf.
             Read this one on the host.
@@ -74,19 +78,21 @@ def sample(
         _check_column("top_k", top_k, _INTEGERS, logits)
     if top_p is not None:
         _check_column("top_p", top_p, _FLOATS, logits)
+    if min_p is not None:
+        _check_column("min_p", min_p, _FLOATS, logits)
 
     if noise is not None and (noise.shape, noise.device) != (logits.shape, logits.device):
         raise GraphcompError(f"noise must be like the logits, got {list(noise.shape)} on {noise.device}.")
 
     if not has_kernels(logits.device):
-        ids = sample_reference(logits.detach(), temperature, top_k, top_p, seed, position, noise)
+        ids = sample_reference(logits.detach(), temperature, top_k, top_p, seed, position, min_p, noise)
         if checked is not None:
             checked.copy_(ids)
         return out.copy_(ids.clamp(min=0))
     from graphcomp.custom_ops._sampling.kernels import sample_with_kernels
 
     if logits.shape[0]:
-        sample_with_kernels(logits, temperature, top_k, top_p, seed, position, out, checked, noise)
+        sample_with_kernels(logits, temperature, top_k, top_p, seed, position, out, checked, noise, min_p)
     return out
 
 
@@ -97,6 +103,7 @@ def sample_reference(
     top_p: Tensor | None,
     seed: Tensor,
     position: Tensor,
+    min_p: Tensor | None = None,
     noise: Tensor | None = None,
 ) -> Tensor:
     # logits: [rows, vocabulary], the rest: [rows] -> [rows]
@@ -105,8 +112,7 @@ def sample_reference(
     gumbel = gumbel_reference(seed, position, logits.shape[1]) if noise is None else -noise.float().log()
     noisy = scores + temperature * gumbel
     noisy = noisy.nan_to_num(-torch.inf, torch.inf, -torch.inf)
-    if top_k is not None or top_p is not None:
-        noisy = noisy.masked_fill(scores < cutoff_reference(scores, temperature, top_k, top_p), -torch.inf)
+    noisy = noisy.masked_fill(scores < cutoff_reference(scores, temperature, top_k, top_p, min_p), -torch.inf)
     return checked_argmax(torch.where(temperature > 0, noisy, scores))
 
 
@@ -117,9 +123,11 @@ def checked_argmax(scores: Tensor) -> Tensor:
 
 
 def cutoff_reference(
-    scores: Tensor, temperature: Tensor, top_k: Tensor | None, top_p: Tensor | None
+    scores: Tensor, temperature: Tensor, top_k: Tensor | None, top_p: Tensor | None, min_p: Tensor | None
 ) -> Tensor:
     # scores: [rows, vocabulary], temperature: [rows, 1] -> the smallest score that is kept: [rows, 1]
+    if top_k is None and top_p is None and min_p is None:
+        return torch.full_like(temperature, -torch.inf)
     ranked = scores.sort(descending=True).values
     cutoff, vocabulary = ranked[:, -1:], scores.shape[1]
     if top_k is not None:
@@ -129,6 +137,8 @@ def cutoff_reference(
         mass = (((ranked - ranked[:, :1]) / temperature).exp() * (ranked >= cutoff)).cumsum(-1)
         last = (mass < top_p[:, None] * mass[:, -1:]).sum(-1, keepdim=True).clamp(max=vocabulary - 1)
         cutoff = torch.where(top_p[:, None] < 1, ranked.gather(1, last), cutoff)
+    if min_p is not None:
+        cutoff = torch.fmax(cutoff, ranked[:, :1] + temperature * min_p.float().log()[:, None])
     return cutoff
 
 

@@ -11,7 +11,7 @@ import typer
 from graphcomp._cli import common, ranks
 from graphcomp._errors import GraphcompError
 from graphcomp.models import Engine
-from graphcomp.models._engine.request import Settings
+from graphcomp.models._engine.settings import Settings
 
 
 @common.engine_flags(without=["max_batch"])
@@ -19,9 +19,14 @@ def generate(
     model: common.Model,
     prompt: Annotated[str, typer.Argument(help="A message to a chat model, or text to continue.")],
     max_new_tokens: Annotated[int, typer.Option(help="Stop after this many tokens.")] = 256,
+    min_new_tokens: Annotated[int, typer.Option(help="Go on for at least this many tokens.")] = 0,
     temperature: Annotated[float, typer.Option(help="0 takes the likeliest token.")] = 0.0,
     top_k: Annotated[int | None, typer.Option(help="Sample from this many tokens.")] = None,
     top_p: Annotated[float, typer.Option(help="Sample from this share of the probability.")] = 1.0,
+    min_p: Annotated[float, typer.Option(help="Drop tokens below this share of the top probability.")] = 0.0,
+    repetition_penalty: Annotated[float, typer.Option(help="Above 1, avoid the tokens so far.")] = 1.0,
+    presence_penalty: Annotated[float, typer.Option(help="Above 0, avoid the answer's tokens.")] = 0.0,
+    frequency_penalty: Annotated[float, typer.Option(help="The same, by how often each has come.")] = 0.0,
     seed: Annotated[int | None, typer.Option(help="Make a sample repeatable.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="Stop before this text. Can be repeated.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
@@ -30,9 +35,14 @@ def generate(
     """Stream a model's answer to a prompt."""
     settings: dict[str, Any] = {
         "max_new_tokens": max_new_tokens,
+        "min_new_tokens": min_new_tokens,
         "temperature": temperature,
         "top_k": top_k,
         "top_p": top_p,
+        "min_p": min_p,
+        "repetition_penalty": repetition_penalty,
+        "presence_penalty": presence_penalty,
+        "frequency_penalty": frequency_penalty,
         "seed": seed,
         "stop": stop,
     }

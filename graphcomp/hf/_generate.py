@@ -17,7 +17,6 @@ from graphcomp.hf._runner import DecoderRunner, unseen_cache
 from graphcomp.hf._settings import translate
 from graphcomp.hf._steps import Steps
 from graphcomp.models._architectures.hf.parts import Unserved
-from graphcomp.models._engine.sampler import Row
 
 # transformers does not hand these on to a custom loop.
 _OTHER_LOOPS = ("custom_generate", "assistant_model", "assistant_tokenizer", "synced_gpus")
@@ -101,13 +100,15 @@ def _loop(
         settings = (input_ids, logits_processor, stopping_criteria, generation_config)
         return model._sample(*settings, streamer=streamer, **model_kwargs)
 
-    plan = translate(logits_processor, stopping_criteria, generation_config, input_ids.shape[1])
+    plan = translate(
+        logits_processor, stopping_criteria, generation_config, input_ids, runner.model.vocab_size
+    )
     columns = []
     with lock:
         step = runner.borrow_step(len(input_ids))
     token = unseen_cache.set(None if shows_cache else model_kwargs.get(runner.cache_name))
     try:
-        steps = Steps(runner, step, [Row(plan.settings)] * len(input_ids), model_kwargs, lock, note_slow)
+        steps = Steps(runner, step, plan.rows, model_kwargs, lock, note_slow)
         decoding = Decoding(runner, step, steps, plan, generation_config, input_ids)
         with contextlib.closing(decoding.columns()) as made:  # type: ignore[type-var]
             for column, is_last in made:
@@ -118,6 +119,7 @@ def _loop(
                     break
     finally:
         unseen_cache.reset(token)
+        step.sampler.release(*plan.rows)
         with lock:
             runner.return_step(step)
     if streamer is not None:

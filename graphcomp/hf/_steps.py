@@ -16,7 +16,7 @@ from transformers import GenerationMixin
 from graphcomp.hf._cache import PagedCache, rows_of
 from graphcomp.hf._runner import DecoderRunner, StepGraph, is_set
 from graphcomp.models._architectures.hf.parts import Unserved
-from graphcomp.models._engine.sampler import Row
+from graphcomp.models._engine.request import Row
 from graphcomp.models._engine.transfer import upload
 
 
@@ -45,6 +45,7 @@ class Steps:
         self._inputs: dict[str, Any] = {}  # of the next
         self._has_given_up = False
         self._may_outgrow = False  # the longest cache that the runner serves
+        self._vocab_size = 0  # known once the prompt has been read
 
         # While steps are replays:
         self._form: set[str] | None = None  # the arguments that the first was given
@@ -73,10 +74,11 @@ class Steps:
 
     def prefill(self, ids: Tensor, config: Any) -> Tensor:
         """The logits that follow the prompt."""
-        self._step.sampler.fill(self._rows, [0] * len(ids))
         self._outputs = self._model._prefill(ids, config, self._kwargs)
         length = self.cache.get_seq_length() if self.cache is not None else 0
         self._may_outgrow = length + self._rows[0].settings.max_new_tokens > self._runner.model.longest_cache
+        self._vocab_size = self._outputs.logits.shape[-1]
+        self._step.sampler.fill(self._rows, [0] * len(ids), self._vocab_size)
         return self._outputs.logits[:, -1]  # type: ignore[no-any-return]
 
     def prepare(self, ids: Tensor) -> None:
@@ -148,7 +150,7 @@ class Steps:
                 raise Unserved("attention_mask has padding after a token. Pad on the left")
         positions = call.positions.flatten(1).tolist()  # each row's, on each axis
         self._starts, self._position = call.starts, max(map(max, positions))
-        self._step.sampler.fill(self._rows, [row[0] for row in positions])
+        self._step.sampler.fill(self._rows, [row[0] for row in positions], self._vocab_size)
         if call.positions.dim() == 3:
             self._offsets = upload([[at - row[0] for at in row] for row in positions], runner.device)
 

@@ -6,7 +6,7 @@ A call checks all its prompts before it submits any, and cancels its requests ho
 import os
 import random
 import zlib
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
 from typing import Any, Self
 
 import torch
@@ -18,8 +18,9 @@ from graphcomp.models._architectures import shard
 from graphcomp.models._engine.features import Backend, Features
 from graphcomp.models._engine.loader import Loader
 from graphcomp.models._engine.prompts import Prompt, PromptReader
-from graphcomp.models._engine.request import Completion, Request, Settings, Stop, Token, nan_error
+from graphcomp.models._engine.request import Completion, Request, Token, nan_error
 from graphcomp.models._engine.scheduler import Scheduler
+from graphcomp.models._engine.settings import Settings, Stop
 from graphcomp.models._loading.config import DTYPES
 from graphcomp.models._loading.files import locate
 from graphcomp.models._options import flag, whole
@@ -119,9 +120,16 @@ class Engine:
         prompts: str | Iterable[Prompt],
         *,
         max_new_tokens: int = 128,
+        min_new_tokens: int = 0,
         temperature: float = 0.0,
         top_k: int | None = None,
         top_p: float = 1.0,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        logit_bias: Mapping[int, float] | None = None,
+        allowed_token_ids: Iterable[int] | None = None,
         seed: int | None = None,
         stop: Stop = None,
         logprobs: bool = False,
@@ -131,9 +139,16 @@ class Engine:
 
         Args:
             max_new_tokens: A request also ends when it reaches `max_length`.
+            min_new_tokens: Choose no end-of-sequence or stop token among this many.
             temperature: 0 takes the likeliest token.
             top_k: Sample from this many of the likeliest tokens.
             top_p: Sample from the likeliest tokens that hold this share of the probability.
+            min_p: Sample from the tokens with at least this share of the likeliest one's probability.
+            repetition_penalty: Above 1, makes the tokens of the prompt and the output less likely.
+            presence_penalty: Subtracted from the logit of each token that is in the output.
+            frequency_penalty: The same, once for each time that it is there.
+            logit_bias: Added to these tokens' logits. -inf suppresses a token.
+            allowed_token_ids: Suppress all other tokens.
             seed: With a seed, a prompt draws the same random numbers in any batch and at any place in it.
             stop: Strings and token ids that end a request.
             logprobs: Report each new token's log-probability.
@@ -141,9 +156,16 @@ class Engine:
         """
         settings = Settings.parse(
             max_new_tokens=max_new_tokens,
+            min_new_tokens=min_new_tokens,
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+            logit_bias=logit_bias,
+            allowed_token_ids=allowed_token_ids,
             seed=seed,
             stop=stop,
             logprobs=logprobs,
@@ -230,8 +252,8 @@ class Engine:
     def _requests(self, prompts: str | Iterable[Prompt], settings: Settings) -> list[Request]:
         if not isinstance(prompts, Iterable):
             raise GraphcompError(f"prompts must be a list of strings or of id lists, got {prompts!r:.60}.")
-        for token in settings.stop_ids:
-            whole("A stop token", token, 0, self._model.vocab_size - 1)
+        settings.check_tokens(self._model.vocab_size, self._model.eos_token_ids)
+        self._scheduler.runner.check_settings(settings)
         if settings.stop_strings:
             self._tokenizer.load()
         listed = [prompts] if isinstance(prompts, str) else prompts

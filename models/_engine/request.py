@@ -1,7 +1,7 @@
-"""One prompt on its way through the Engine: its settings, its progress and its results."""
+"""One prompt on its way through the Engine: its progress and its results."""
 
 import random
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, cast
 
@@ -10,14 +10,10 @@ from torch import Tensor
 
 from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops._sampling.sample import NO_TOKEN
-from graphcomp.models._options import flag, whole
+from graphcomp.models._engine.settings import Settings
 from graphcomp.models._text import Tokenizer, Transcript
 
 FinishReason = Literal["stop", "length"]
-Stop = str | int | Iterable[str | int] | None
-
-_MAX_STOPS = 1024
-_MAX_STOP_LENGTH = 4096
 
 
 def nan_error(dtype: torch.dtype) -> GraphcompError:
@@ -28,61 +24,14 @@ def nan_error(dtype: torch.dtype) -> GraphcompError:
     return GraphcompError(f"The model's logits are NaN or infinite. {advice}")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """How to continue a prompt. `parse` checks what a user passed."""
+@dataclass(frozen=True, eq=False)
+class Row:
+    """What the sampler reads of a request, for a caller that has no `Request`."""
 
-    max_new_tokens: int  # 0 scores the prompt and adds nothing
-    temperature: float = 0.0
-    top_k: int = 0  # 0 keeps every token
-    top_p: float = 1.0
-    seed: int | None = None
+    settings: Settings
+    prompt: Sequence[int] = ()  # what the repetition penalty counts, besides the output
     stop_ids: frozenset[int] = frozenset()
-    stop_strings: tuple[str, ...] = ()
-    logprobs: bool = False
-    ignore_eos: bool = False
-
-    @classmethod
-    def parse(
-        cls,
-        *,
-        max_new_tokens: int,
-        temperature: float = 0.0,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        stop: Stop = None,
-        logprobs: bool = False,
-        ignore_eos: bool = False,
-    ) -> "Settings":
-        if not isinstance(temperature, int | float) or not 0 <= temperature <= 1e6:
-            raise GraphcompError(f"temperature must be from 0 (greedy) to 1,000,000, got {temperature!r}.")
-        if not isinstance(top_p, int | float) or not 0 < top_p <= 1:
-            raise GraphcompError(f"top_p must be above 0 and at most 1, got {top_p!r}.")
-        single = isinstance(stop, str | bytes) or not isinstance(stop, Iterable)
-        stops: list[Any] = [] if stop is None else [stop] if single else list(stop)  # type: ignore[arg-type]
-        if len(stops) > _MAX_STOPS:
-            raise GraphcompError(f"stop has {len(stops):,} entries; the limit is {_MAX_STOPS:,}.")
-        strings = tuple(item for item in stops if isinstance(item, str))
-        for string in strings:
-            whole("The length of a stop string", len(string), 1, _MAX_STOP_LENGTH)
-        return cls(
-            max_new_tokens=whole("max_new_tokens", max_new_tokens, 1, 2**63 - 1),
-            temperature=float(temperature),
-            top_k=0 if top_k is None else whole("top_k", top_k, 1, 2**31 - 1),
-            top_p=float(top_p),
-            seed=None if seed is None else whole("seed", seed, 0, 2**63 - 1),
-            stop_ids=frozenset(
-                whole("A stop token", item, 0, 2**31 - 1) for item in stops if not isinstance(item, str)
-            ),
-            stop_strings=strings,
-            logprobs=flag("logprobs", logprobs),
-            ignore_eos=flag("ignore_eos", ignore_eos),
-        )
-
-    @property
-    def filtered(self) -> bool:
-        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1)
+    seed: int = 0
 
 
 class Request:
@@ -118,7 +67,7 @@ class Request:
         self.error: BaseException | None = None
         self.got_nan = False  # a step had no token for it, which the scheduler then acts on
         self.done = False  # finished, cancelled or failed
-        self._stop_ids = settings.stop_ids if settings.ignore_eos else settings.stop_ids | eos
+        self.stop_ids = settings.ends(eos)
         self._tokenizer = tokenizer
         self._transcript = self.transcript()
 
@@ -129,7 +78,7 @@ class Request:
         if self.settings.logprobs and logprob is not None:
             self.logprobs.append(logprob)
         self.token_ids.append(token)
-        if token in self._stop_ids or (self.settings.stop_strings and self._spells_a_stop()):
+        if token in self.stop_ids or (self.settings.stop_strings and self._spells_a_stop()):
             self.finish_reason, self.done = "stop", True
         elif len(self.token_ids) == self.limit:
             self.finish_reason, self.done = "length", True
@@ -167,7 +116,7 @@ class Request:
     def spell(self, transcript: Transcript, count: int) -> str:
         """Advance `transcript` to the first `count` tokens, and return the text that this adds."""
         before, final = len(transcript.text), self._ends_at(count)
-        silent = final and self.token_ids[-1] in self._stop_ids
+        silent = final and self.token_ids[-1] in self.stop_ids
         transcript.read(self.token_ids, count - silent, final=final)
         return transcript.text[before:]
 
@@ -186,7 +135,7 @@ class Completion:
     token_ids: list[int]
     """The new tokens, with the one that stopped the request."""
     logprobs: list[float] | None
-    """With `logprobs=True`, each token's log-probability before temperature, top-k and top-p."""
+    """With `logprobs=True`, each token's log-probability before any sampling setting."""
     finish_reason: FinishReason
     _request: Request = field(repr=False, compare=False)
 

@@ -22,6 +22,7 @@ from graphcomp.models._architectures.contract import CausalLM
 from graphcomp.models._engine.pool import PagePool
 from graphcomp.models._engine.request import Request
 from graphcomp.models._engine.sampler import Sampler, log_probabilities
+from graphcomp.models._engine.settings import Settings
 from graphcomp.models._engine.step import decode_step
 from graphcomp.models._engine.transfer import Results, upload
 
@@ -79,13 +80,20 @@ class Runner:
         for part in self.parts.values():
             check_again(part)
 
+    def check_settings(self, settings: Settings) -> None:
+        """Raise if a step could not follow them."""
+
+    def release(self, request: Request) -> None:
+        """No further step will have this request, unless it starts again from its prompt."""
+        self._sampler.release(request)
+
     def decode(self, requests: list[Request], previous: Launch | None) -> Launch:
         """One more token for each request."""
         cached, new, sampler = [request.cached for request in requests], [1] * len(requests), self._sampler
         same = previous is not None and previous.requests == requests
         tokens = previous.tokens if previous and same else self._inputs(requests, new, previous)[0]
         if not (previous and same and previous.decoded):
-            sampler.fill(requests, cached)
+            sampler.fill(requests, cached, self.model.vocab_size)
         with self._context(requests, cached, new):
             chosen = self.decode_step(tokens, sampler.method, sampler.logprobs)
         for request in requests:
@@ -111,7 +119,7 @@ class Runner:
             return self._launch([], [hidden.new_empty(0, dtype=torch.int64)] * 2, decoded=False)
 
         sampler = self._sampler
-        sampler.fill(ready, [request.cached - 1 for request in ready])
+        sampler.fill(ready, [request.cached - 1 for request in ready], self.model.vocab_size)
         logits = self.model.head(hidden.index_select(0, upload(last_rows, self.device)))
         return self._launch(ready, sampler.choose(logits, sampler.method, sampler.logprobs), decoded=False)
 
@@ -137,7 +145,7 @@ class Runner:
 
     def warmup(self) -> None:
         """Compile and capture every size. It leaves the cache as it is."""
-        self._sampler.fill([], [])
+        self._sampler.fill([], [], self.model.vocab_size)
         two = upload([0, 0], self.device)
         with self.pool.context([[0]], [0], [2]):
             graphcomp.warmup(self.model.body, (two, two.clone()))

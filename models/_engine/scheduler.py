@@ -99,8 +99,7 @@ class Scheduler:
         self._in_flight = None
         for request in [each for each in reversed(served) if each.got_nan]:
             if request in self._running:
-                self._running.remove(request)
-                self.pages.release(request)
+                self._release(request)
             if request.has_borrowed and not request.token_ids:
                 self.pages.isolate(request)
                 request.cached, request.got_nan = 0, False
@@ -149,11 +148,15 @@ class Scheduler:
     def _retire(self) -> None:
         """Let go of the requests that need no further step. Their last token may still be in flight."""
         for request in [each for each in self._running if each.done or each.cached >= each.capacity]:
-            self.pages.release(request)
+            self._release(request)
             request.done |= request.scoring
-            self._running.remove(request)
         while self._waiting and self._waiting[0].done:
             self._waiting.popleft()
+
+    def _release(self, request: Request) -> None:
+        self.pages.release(request)
+        self.runner.release(request)
+        self._running.remove(request)
 
     def _fail(self, error: BaseException, previous: Launch | None) -> None:
         launched = [

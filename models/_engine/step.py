@@ -17,6 +17,8 @@ from graphcomp.models._engine.sampler import Method, Sampler
 
 def decode_step(model: CausalLM, sampler: Sampler, options: Options) -> Any:
     body, head = model.body, model.head
+    # Not the sampler itself: the compiler would take the growth of its slots for a change to the model.
+    choose, position, stride = sampler.choose, sampler.position, sampler.stride
 
     def step(
         tokens: Tensor, method: Method | None, logprobs: bool, offsets: Tensor | None = None
@@ -26,10 +28,10 @@ def decode_step(model: CausalLM, sampler: Sampler, options: Options) -> Any:
         `offsets` `[rows, axes]` are for a model whose positions have several axes, as after an image.
         """
         count = tokens.shape[0]  # with padding
-        positions = sampler.position[:count]
+        positions = position[:count]
         logits = head(body(tokens, positions if offsets is None else positions[:, None] + offsets))
-        results = sampler.choose(logits, method, logprobs) if method else (logits,)
-        positions += sampler.stride[:count]
+        results = choose(logits, method, logprobs) if method else (logits,)
+        positions += stride[:count]
         return results
 
     return recorded(step, options)

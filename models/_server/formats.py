@@ -15,7 +15,7 @@ from typing import Any
 
 from graphcomp._errors import GraphcompError
 from graphcomp.models._engine.prompts import PromptReader
-from graphcomp.models._engine.request import Settings
+from graphcomp.models._engine.settings import Settings
 from graphcomp.models._options import flag, whole
 from graphcomp.models._server.link import PromptOutput, Refusal
 

@@ -14,7 +14,8 @@ from typing import Any, cast
 
 from graphcomp._errors import GraphcompError
 from graphcomp.models._engine.prompts import PromptReader
-from graphcomp.models._engine.request import FinishReason, Settings
+from graphcomp.models._engine.request import FinishReason
+from graphcomp.models._engine.settings import Settings
 from graphcomp.models._server import wire
 from graphcomp.models._text import Tokenizer, Transcript
 

@@ -20,7 +20,8 @@ import torch
 
 from graphcomp._errors import GraphcompError
 from graphcomp.models._engine.engine import Engine
-from graphcomp.models._engine.request import Request, Settings
+from graphcomp.models._engine.request import Request
+from graphcomp.models._engine.settings import Settings
 from graphcomp.models._server import wire
 
 

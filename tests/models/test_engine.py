@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 
 from graphcomp import GraphcompError
 from graphcomp.models import Engine
-from graphcomp.models._engine.request import Request, Settings
+from graphcomp.models._engine.request import Request
+from graphcomp.models._engine.settings import Settings
 from graphcomp.models._text import Tokenizer, Transcript
 from tests.models import checkpoints
 from tests.models.checkpoints import all_pages_are_free, token_ids

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from graphcomp import GraphcompError
-from graphcomp.models._engine.request import Settings
+from graphcomp.models._engine.settings import Settings
 from tests.models.checkpoints import VOCABULARY, prompts, token_ids
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

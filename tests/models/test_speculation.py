@@ -12,7 +12,7 @@ from graphcomp.custom_ops import sample
 from graphcomp.custom_ops._drafting.drafting import Draft
 from graphcomp.custom_ops._drafting.verifying import relax
 from graphcomp.models import Engine
-from graphcomp.models._engine.request import Settings
+from graphcomp.models._engine.settings import Settings
 from graphcomp.models._engine.speculation import rounds
 from tests.models import checkpoints
 from tests.models.checkpoints import all_pages_are_free, edit_config, token_ids

@@ -18,7 +18,8 @@ from graphcomp._runtime import copy_nodes
 from graphcomp.custom_ops import Attention, Batch, KVCache, TritonBackend, block_attention
 from graphcomp.custom_ops._attention import triton_backend
 from graphcomp.custom_ops._attention.tuning import Chip
-from graphcomp.custom_ops._sampling import kernels
+from graphcomp.custom_ops._sampling import kernels, penalty_kernels
+from graphcomp.custom_ops._sampling.penalty_state import PenaltyState
 
 
 def pretend(capability, launch):
@@ -32,7 +33,7 @@ def pretend(capability, launch):
     stack = ExitStack()
     stack.enter_context(patch.object(Chip, "of", lambda device: Chip(132, hopper=capability == 90)))
     stack.enter_context(patch.object(triton_backend, "has_kernels", lambda device: True))
-    for module in (triton_backend, kernels):
+    for module in (triton_backend, kernels, penalty_kernels):
         stack.enter_context(
             patch.multiple(module, launch=launch, dependent_launch=lambda _: capability >= 90)
         )
@@ -74,5 +75,10 @@ if __name__ == "__main__":
         decode_int8_block(Attention(0, 32, 8, 128), torch.bfloat16)
         floats, integers = torch.ones(1), torch.ones(1, dtype=torch.int64)
         logits = torch.empty(1, 128_256, dtype=torch.bfloat16)
-        kernels.sample_with_kernels(logits, floats, integers, floats, integers, integers, integers)
+        state = PenaltyState.zeros(1, logits.shape[1], logits.device)
+        scores = penalty_kernels.penalize(logits, integers, state)
+        kernels.sample_with_kernels(
+            scores, floats, integers, floats, integers, integers, integers, min_p=floats
+        )
+        penalty_kernels.count(integers, integers, state)
         copy_nodes._launch_idle(torch.device("cpu"))

@@ -27,7 +27,7 @@ def test_kernels_compile_with_no_gpu(capability, shared_kib):
     lines = python(ROOT / "tests/ops/compile_kernels.py", str(capability)).splitlines()
     kernels = [json.loads(line) for line in lines]
     copies = {"address_kernel", "copy_node_kernel", "copy_kernel"}  # which are plain launches everywhere
-    assert len({kernel["name"] for kernel in kernels}) == 5 + len(copies)
+    assert len({kernel["name"] for kernel in kernels}) == 7 + len(copies)
     for kernel in kernels:
         assert kernel["shared"] <= shared_kib * 1024, kernel
         assert kernel["waits"] == (capability >= 90 and kernel["name"] not in copies), kernel

@@ -14,10 +14,10 @@ from graphcomp.custom_ops._sampling.sample import sample_reference
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-def kernels(logits, *settings):
+def kernels(logits, temperature, top_k, top_p, seed, position, min_p=None):
     module = pytest.importorskip("graphcomp.custom_ops._sampling.kernels")
     out, checked = torch.full((2, len(logits)), -9, device=DEVICE)
-    module.sample_with_kernels(logits, *settings, out, checked)
+    module.sample_with_kernels(logits, temperature, top_k, top_p, seed, position, out, checked, min_p=min_p)
     assert ((out >= 0) & (out < logits.shape[1]) & ((out == checked) | (checked == -1))).all()
     return checked
 
@@ -25,11 +25,11 @@ def kernels(logits, *settings):
 both = pytest.mark.parametrize("sampler", [sample_reference, kernels])
 
 
-def draw(sampler, logits, temperature=1.0, top_k=None, top_p=None, seed=0, position=0):
+def draw(sampler, logits, temperature=1.0, top_k=None, top_p=None, seed=0, position=0, min_p=None):
     def column(value):
         return None if value is None else torch.as_tensor(value, device=DEVICE).expand(len(logits))
 
-    return sampler(logits.to(DEVICE), *map(column, (temperature, top_k, top_p, seed, position))).cpu()
+    return sampler(logits.to(DEVICE), *map(column, (temperature, top_k, top_p, seed, position, min_p))).cpu()
 
 
 def odds(logits, temperature, top_k, top_p):
@@ -91,11 +91,14 @@ def test_samples_follow_the_distribution(sampler, top_k, top_p, vary):
     temperature=st.sampled_from([0.0, 1e-6, 0.6, 1.0, 50.0]),
     top_k=st.none() | st.sampled_from([0, 1, 2, 40, 5000, 10**6]),
     top_p=st.none() | st.sampled_from([0.0, 0.31, 0.93, 1.0]),
+    min_p=st.none() | st.sampled_from([0.0, 0.05, 0.8, 1.0]),
     seed=st.integers(-(2**63), 2**63 - 1),
 )
-def test_kernels_pick_what_the_reference_picks(vocabulary, dtype, spread, temperature, top_k, top_p, seed):
+def test_kernels_pick_what_the_reference_picks(
+    vocabulary, dtype, spread, temperature, top_k, top_p, min_p, seed
+):
     logits = (torch.randn(2, vocabulary, generator=torch.manual_seed(seed % 99)) * spread).to(dtype)
-    settings = (temperature, top_k, top_p, seed, [0, 77])
+    settings = (temperature, top_k, top_p, seed, [0, 77], min_p)
     assert torch.equal(draw(kernels, logits, *settings), draw(sample_reference, logits, *settings))
 
 
@@ -104,6 +107,12 @@ def test_filters_keep_tokens_that_equal_the_last_one_kept(sampler):
     logits = torch.tensor([-1.0, -2.0, -1.0, -1.01]).expand(10, -1)
     for filters in ((1, None), (None, 0.1)):
         assert set(draw(sampler, logits, 1.0, *filters, seed=torch.arange(10)).tolist()) == {0, 2}
+
+
+@both
+def test_min_p_is_a_share_of_the_top_probability_after_the_temperature(sampler):
+    logits = (2 * torch.tensor([0.29, 0.4, 0.31]).log()).expand(10, -1)
+    assert set(draw(sampler, logits, 2.0, seed=torch.arange(10), min_p=0.75).tolist()) == {1, 2}
 
 
 @both

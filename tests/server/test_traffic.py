@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from graphcomp.models._engine.request import Settings
+from graphcomp.models._engine.settings import Settings
 from graphcomp.models._server import app, formats, run, wire, worker
 from graphcomp.models._server.link import PromptOutput
 from graphcomp.models._text import Tokenizer, Transcript

@@ -18,7 +18,7 @@ from graphcomp.custom_ops import DoubleSparsityBackend
 from graphcomp.models import Engine
 from graphcomp.models._architectures.decoder import Decoder
 from graphcomp.models._engine.prefixes import Pages
-from graphcomp.models._engine.request import Settings
+from graphcomp.models._engine.settings import Settings
 
 MODES: dict[str, dict[str, Any]] = {
     "eager": {"compiler": None, "mode": "none"},

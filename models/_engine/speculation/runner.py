@@ -15,6 +15,7 @@ from torch import Tensor
 import graphcomp
 from graphcomp._codegen.launch import has_kernels
 from graphcomp._compile.api import find
+from graphcomp._errors import GraphcompError
 from graphcomp._options import Options
 from graphcomp.custom_ops import Batch, TritonBackend
 from graphcomp.custom_ops._attention.tree.backend import TreeBackend
@@ -24,6 +25,7 @@ from graphcomp.models._architectures.decoder import Decoder
 from graphcomp.models._engine.pool import PagePool
 from graphcomp.models._engine.request import Request
 from graphcomp.models._engine.runner import Launch, Runner
+from graphcomp.models._engine.settings import Settings
 from graphcomp.models._engine.speculation.drafters import Drafter
 from graphcomp.models._engine.speculation.options import SpeculationOptions
 from graphcomp.models._engine.speculation.rounds import Rounds, hidden_and_features
@@ -74,6 +76,11 @@ class SpeculativeRunner(Runner):
     @property
     def tokens_per_round(self) -> float | None:
         return self._emitted / self._served if self._served else None
+
+    def check_settings(self, settings: Settings) -> None:
+        """The sampler keeps one history for a request, and each node of a tree would need its own."""
+        if names := ", ".join(settings.penalties):
+            raise GraphcompError(f"{names} cannot be combined with draft. Leave out one or the other.")
 
     def decode(self, requests: list[Request], previous: Launch | None) -> Launch:
         """From one token to `draft_steps + 1` for each request."""
@@ -154,5 +161,5 @@ class SpeculativeRunner(Runner):
         seats = [request.pages[-1] for request in requests] + [rounds.padding] * (padded - count)
         self._seats = upload(seats, self.device)
         self._batch = Batch([request.pages for request in requests], [0] * count, [1] * count)
-        rounds.sampler.fill(requests, [0] * count, copies=self._speculation.nodes)
+        rounds.sampler.fill(requests, [0] * count, self.model.vocab_size, copies=self._speculation.nodes)
         self._seated = list(requests)
