@@ -24,8 +24,8 @@ from torch import Tensor
 import graphcomp
 from graphcomp.custom_ops import Batch, DoubleSparsityBackend
 from graphcomp.models import Engine
-from graphcomp.models._engine.memory import BLOCK_SIZE
-from graphcomp.models._engine.transfer import log_probabilities
+from graphcomp.models._engine.pool import PAGE_TOKENS
+from graphcomp.models._engine.sampler import log_probabilities
 
 PREFILL_CHUNK = 1024
 
@@ -42,12 +42,12 @@ def decoded_scores(engine: Engine, ids: list[int], context: int, rows: int) -> T
         with graphcomp.forward_context(batch=batch, attention=backend):
             return model.body(text[positions], positions)
 
-    prompt = cache.allocate(starts[-1] // BLOCK_SIZE)
+    prompt = cache.allocate(starts[-1] // PAGE_TOKENS)
     for at in range(0, starts[-1], PREFILL_CHUNK):
         positions = torch.arange(at, min(at + PREFILL_CHUNK, starts[-1]), device=engine.device)
         hidden(Batch([prompt], [at], [len(positions)]), positions)
 
-    tables = [prompt[: start // BLOCK_SIZE] + cache.allocate(steps // BLOCK_SIZE) for start in starts]
+    tables = [prompt[: start // PAGE_TOKENS] + cache.allocate(steps // PAGE_TOKENS) for start in starts]
     scores = []
     for step in range(steps):
         cached = [start + step for start in starts]
@@ -80,8 +80,8 @@ def main() -> None:
     args = parser.parse_args()
     if min(args.tokens, args.context, args.rows) < 1:
         parser.error("--tokens, --context and --rows must be positive")
-    if args.context % BLOCK_SIZE or args.tokens % (args.rows * BLOCK_SIZE):
-        parser.error(f"--context, and --tokens divided by --rows, must be multiples of {BLOCK_SIZE}")
+    if args.context % PAGE_TOKENS or args.tokens % (args.rows * PAGE_TOKENS):
+        parser.error(f"--context, and --tokens divided by --rows, must be multiples of {PAGE_TOKENS}")
 
     length = args.context + args.tokens
     options = {"compiler": None, "mode": "none", "max_length": length, "cache_tokens": length + args.tokens}

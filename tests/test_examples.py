@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+BENCHMARKS = EXAMPLES.with_name("benchmarks")
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
@@ -35,3 +36,11 @@ def test_another_library_s_op_works_unchanged_in_piecewise_graphs(capsys):
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
 def test_an_example_uses_no_private_name(path):
     assert not re.findall(r"\._[a-z]\w*|import _\w+", path.read_text())
+
+
+@pytest.mark.parametrize("script", sorted(BENCHMARKS.glob("*.py")), ids=lambda path: path.stem)
+def test_a_benchmark_imports(script, monkeypatch):
+    """They use private names, and no other test would notice that one has moved."""
+    monkeypatch.syspath_prepend(BENCHMARKS)
+
+    assert runpy.run_path(str(script))["__doc__"]
