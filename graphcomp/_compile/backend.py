@@ -14,7 +14,13 @@ import torch
 from torch import Tensor, fx
 
 from graphcomp import _context, _observers, _split_op
-from graphcomp._compile.shared_state import NEEDS_GRADIENTS, SharedState, cuts_nothing, needs_gradients
+from graphcomp._compile.shared_state import (
+    NEEDS_GRADIENTS,
+    OBSERVED,
+    SharedState,
+    cuts_nothing,
+    needs_gradients,
+)
 from graphcomp._errors import GraphcompError, TraceError
 from graphcomp._guards import describe
 from graphcomp._options import Options
@@ -32,6 +38,8 @@ from graphcomp._tracing.template import Template
 from graphcomp._tracing.trace import Graph
 
 _calling = ContextVar[SharedState]("graphcomp.calling")
+
+_ALIASED = Reason(Kind.EAGER, "it writes to inputs that share memory, which they did not when it was traced")
 
 
 def backend(
@@ -159,14 +167,15 @@ class DynamoGraph:
 
     def call(self, shared: SharedState, *args: Any) -> Any:
         tensors = [args[index] for index in self._tensors]
-        if problem := NEEDS_GRADIENTS if needs_gradients(tensors) else self.problem:
+        ambient = core.ambient_state()
+        problem = NEEDS_GRADIENTS if needs_gradients(tensors) else self.problem if ambient else OBSERVED
+        if problem:
             shared.counters.fall_back(problem)
             return self._module(*args)
         sizes = tuple(
             1 if at is None else args[at[0]] if at[1] is None else args[at[0]].shape[at[1]]
             for at in self._origins
         )
-        ambient = core.ambient_state()
         if ambient is None or active.run or min(sizes) < 1:
             return self._module(*args)
 
@@ -175,6 +184,7 @@ class DynamoGraph:
             self._executables[shared][0].bind([], has_moved=False)
         executable, plans = self._executables[shared]
         if executable.writes and not executable.expects_sharing(tensors):
+            shared.counters.fall_back(_ALIASED)
             return self._module(*args)
         if (plan := plans.get(sizes)) is None:
             # One call of the user's may run this part many times, and keep each result.

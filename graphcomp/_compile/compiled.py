@@ -16,7 +16,7 @@ from graphcomp import _clock, _observers
 from graphcomp._cache.store import in_use
 from graphcomp._compile import warmup
 from graphcomp._compile.bound_trace import Match
-from graphcomp._compile.shared_state import NEEDS_GRADIENTS, SharedState, needs_gradients
+from graphcomp._compile.shared_state import NEEDS_GRADIENTS, OBSERVED, SharedState, needs_gradients
 from graphcomp._compile.trace_cache import TraceCache, module_of
 from graphcomp._compile.untraced import Untraced
 from graphcomp._errors import FirstUseError, GraphcompError, TraceError
@@ -29,7 +29,7 @@ from graphcomp._runtime.run import Run, active
 from graphcomp._torch import core, patching
 from graphcomp._tracing import dims
 
-_OBSERVED = Reason(Kind.EAGER, "a torch mode, a transform or a global module hook must see every op")
+OBSERVED = Reason(Kind.EAGER, "a torch mode, a transform or a global module hook must see every op")
 
 
 class Uncompiled(Run):
@@ -82,7 +82,7 @@ class Compiled:
             return self._call_within(outer, args, kwargs)
         ambient = core.ambient_state()
         if ambient is None or self._is_disabled:
-            return self._fall_back(None if self._is_disabled else _OBSERVED, args, kwargs)
+            return self._fall_back(None if self._is_disabled else OBSERVED, args, kwargs)
         if self._untraced:
             return self._untraced.call(args, kwargs, ambient)
         known = self._traces.find(args, kwargs, ambient)

@@ -24,6 +24,7 @@ from graphcomp._splitting.program import Autocasts, PieceStep, Program
 from graphcomp._torch import core
 from graphcomp.custom_ops._fusion.fusion_pass import Fusion
 
+OBSERVED = Reason(Kind.EAGER, "a torch mode, a transform or a global module hook must see every op")
 NEEDS_GRADIENTS = Reason(
     Kind.EAGER,
     "gradients are needed",
