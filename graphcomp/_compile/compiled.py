@@ -29,8 +29,6 @@ from graphcomp._runtime.run import Run, active
 from graphcomp._torch import core, patching
 from graphcomp._tracing import dims
 
-OBSERVED = Reason(Kind.EAGER, "a torch mode, a transform or a global module hook must see every op")
-
 
 class Uncompiled(Run):
     """Inside this `with` block, compiled callables run their own Python, and count nothing."""
