@@ -39,6 +39,11 @@ def tests(subjects: dict[Path, Any], code: set[types.CodeType], values: Values) 
             yield *group[0], ("distinct", tuple(group[1:]))
 
 
+def covers(path: Path, values: Values) -> bool:
+    """Whether `tests` compares the module at `path` with all the others."""
+    return len(path) > 1 and (is_per_call(path) or _persists(path, values))
+
+
 def _persists(path: Path, values: Values) -> bool:
     """A step that makes a new object each time would force a full guard check in every call."""
     steps = (at for at in range(1, len(path)) if path[at][0] == "call" or at == len(path) - 1)

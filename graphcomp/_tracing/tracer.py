@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from graphcomp import _context, _lines, _tree
 from graphcomp._errors import FirstUseError, TraceError
-from graphcomp._guards import blind_spots, describe, guards, paths
+from graphcomp._guards import addresses, blind_spots, describe, guards, paths
 from graphcomp._torch import core, dynamo, patches, reads, symbolic
 from graphcomp._tracing.dims import Dims
 from graphcomp._tracing.shapes import Spec, evaluate
@@ -59,9 +59,8 @@ def _trace(
             raise kind(f"it changes {values.words(path)}, which a replay would not do")
         tested = guards.tests_of(captured.reads, sources, values)
         tested += guards.shared_cells(tested, values)
-        checks = guards.answered(
-            [*tested, *blind_spots.tests(tested, captured.code, values)], sources, values
-        )
+        tested += list(blind_spots.tests(tested, captured.code, values))
+        checks = guards.answered(addresses.portable(tested, captured.code, values), sources, values)
         layouts = {sources.path(source): layout for source, layout in captured.layouts.items()}
         # Dynamo also looks at the bases of views, which no traced op can see.
         layouts = {path: layout for path, layout in layouts.items() if ("attr", "_base") not in path}
