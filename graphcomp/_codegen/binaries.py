@@ -72,11 +72,11 @@ def run(
 @contextlib.contextmanager
 def compiling_ahead() -> Iterator[None]:
     """Inside, a launch only starts its kernel's compilation, in the background. Tensors may be fake."""
-    _ahead.is_on = True
+    was_on, _ahead.is_on = getattr(_ahead, "is_on", False), True
     try:
         yield
     finally:
-        _ahead.is_on = False
+        _ahead.is_on = was_on
 
 
 def _flatten(args: tuple[Any, ...], values: list[Any], key: list[Any]) -> None:

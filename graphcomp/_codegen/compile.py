@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from graphcomp import _clock, _observers
+from graphcomp._codegen.fused_calls import FusedCall, fused_calls
 from graphcomp._codegen.variant import FusionPass, Variant
 from graphcomp._errors import GraphcompError, brief
 from graphcomp._options import Options
@@ -77,12 +78,14 @@ class Compilation:
                 for user_pass in self.options.passes:
                     module = _apply(user_pass, module, examples)
                 code, fusions, is_all_fused = Code.of(module), Counter[str](), False
+                calls: tuple[FusedCall, ...] = ()
                 pure = _pure(module, examples) if fusion else None
                 if fusion and pure and (fusions := fusion.rewrite(pure, piece, symbols, self.sizes)):
                     code, is_all_fused = Code.of(pure), _is_all_fused(pure)
+                    calls = fused_calls(pure, symbols.expr)
                 if evaluate(condition := symbols.condition(), self.sizes):
                     break
-        return Variant(condition, code, fusions), has_rest and not is_all_fused
+        return Variant(condition, code, fusions, calls=calls), has_rest and not is_all_fused
 
     def _generate(self, plain: Variant, piece: Piece, workers: Executor) -> Callable[[], Variant]:
         """Start Inductor on a piece. If it fails, the piece can still run op by op."""
@@ -108,7 +111,8 @@ class Compilation:
 
         def finish() -> Variant:
             try:
-                return Variant(f"{plain.condition} and {assumed}", wait(), plain.fusions, aligned=not on_cpu)
+                condition = f"{plain.condition} and {assumed}"
+                return dataclasses.replace(plain, condition=condition, code=wait(), aligned=not on_cpu)
             except Exception as error:  # such as a missing C++ compiler
                 return _failed(plain, error)
 

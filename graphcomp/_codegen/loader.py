@@ -10,6 +10,7 @@ import torch
 from graphcomp import _clock, _observers
 from graphcomp._cache import facts
 from graphcomp._cache.store import Store, digest
+from graphcomp._codegen import fused_calls
 from graphcomp._codegen.variant import FusionPass, Variant
 from graphcomp._options import Options
 from graphcomp._splitting.code import Function
@@ -41,6 +42,7 @@ class PieceLoader:
     def __init__(self, program: Program, codegen: CodegenConfig) -> None:
         self._program, self._codegen = program, codegen
         self._known: list[list[tuple[str, Function]]] = [[] for _ in program.pieces]
+        self._fused: list[Variant] = []
         fuses = codegen.options.fusion and codegen.fusion.applies(program.device)
         self._fusion = codegen.fusion if fuses else None
         self._facts = codegen.facts | facts.hardware(program.device) | {"fused": str(bool(self._fusion))}
@@ -52,12 +54,18 @@ class PieceLoader:
         """A function for each piece. It takes a list of the sizes and then the inputs."""
         with _clock.phase("look in the cache"):
             missing = self._find_stored(sizes)
+        self.start_kernels(sizes)
         if missing:
             with self._codegen.store.building([piece.key for piece in self._program.pieces], self._facts):
                 if missing := self._find_stored(sizes):  # another process may have made them meanwhile
                     with _clock.without_collection(), _clock.phase("fuse and compile"):
                         self._compile(missing, sizes)
         return [self._find(index, sizes) for index in range(len(self._known))]  # type: ignore[misc]
+
+    def start_kernels(self, sizes: Sizes) -> None:
+        """Have the fused kernels of the variants in memory built side by side. It does not wait for them."""
+        variants = [variant for variant in self._fused if evaluate(variant.condition, sizes)]
+        fused_calls.start_kernels([call for variant in variants for call in variant.calls], sizes)
 
     def _find(self, index: int, sizes: Sizes) -> Function | None:
         return next(
@@ -97,6 +105,8 @@ class PieceLoader:
 
     def _add(self, index: int, variant: Variant) -> None:
         piece, function = self._program.pieces[index], variant.code.load()
+        if variant.calls:
+            self._fused.append(variant)
         if variant.aligned:
             function = _aligning(function, piece)
         self._known[index].append(

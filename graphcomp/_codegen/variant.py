@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import fx
 
+from graphcomp._codegen.fused_calls import FusedCall
 from graphcomp._reason import Reason
 from graphcomp._splitting.code import Code
 from graphcomp._splitting.program import Piece
@@ -36,3 +37,4 @@ class Variant:
     fusions: Counter[str] = field(default_factory=Counter)
     aligned: bool = False  # whether the code assumes aligned inputs
     failure: Reason | None = None  # why it runs op by op, if it should not have to
+    calls: tuple[FusedCall, ...] = ()

@@ -151,6 +151,7 @@ class Compiled:
                 match = self._traces.find(args, kwargs, ambient) or match  # now its reads are noted
             if type(match) is Match:
                 traced = match.traced
+                outer.spanned[traced.executable] = match.plan.sizes
                 if (id(self), traced) not in outer.checks:
                     is_unchanged = traced.is_unchanged()
                     outer.checks[id(self), traced] = lambda: self.generation is generation and is_unchanged()

@@ -42,6 +42,7 @@ class _UntracedCall(Recordable):
         )
         self._written: set[int] = set()
         self.checks: dict[Any, Callable[[], bool]] = {}
+        self._spanned: dict[Any, Sizes] = {}  # the executables that get its token count
         self.is_observed = False
 
     def observe(self, tensors: Sequence[Tensor], call: Callable[[], Any], tokens: int, dry: bool) -> Any:
@@ -54,8 +55,14 @@ class _UntracedCall(Recordable):
         self.set_ops(list(run.ops))
         self.checks, self.uncapturable, self.writes = run.checks, run.obstacle, bool(self._written)
         self.checks |= {op: op.is_current for op in self.ops if op.library}
+        self._spanned = {inner: sizes for inner, sizes in run.spanned.items() if sizes[0] == tokens}
         self.is_observed = True
         return result
+
+    def compile(self, sizes: Sizes) -> None:
+        # So a model's head has its kernels built beside the body's, and not after them.
+        for inner, seen in self._spanned.items():
+            inner.start_kernels((sizes[0], *seen[1:]))
 
     def run(self, tensors: Sequence[Tensor], sizes: Sizes, run: Run | None = None) -> list[Tensor]:
         if run is None:

@@ -135,6 +135,11 @@ class Executable(Recordable):
             known = self._functions if len(self._functions) < MAX_SIZES else {}
             self._functions = known | {sizes: functions}
 
+    def start_kernels(self, sizes: Sizes) -> None:
+        """For a call that is likely to come. Unlike `compile`, it costs little if none does."""
+        if sizes not in self._functions and evaluate(self.program.condition, sizes):
+            self._loader.start_kernels(sizes)
+
     def run(self, tensors: Sequence[Tensor], sizes: Sizes, run: Run | None = None) -> list[Tensor]:
         if (functions := self._functions.get(sizes)) is None:
             self.compile(sizes)

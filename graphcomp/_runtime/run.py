@@ -56,6 +56,7 @@ class Run:
         self.device, self.tokens, self.padded = device, tokens, padded
         self.ops: dict[SplitOp, int] = {}  # each with the token count that it was given
         self.checks: dict[Any, Callable[[], bool]] = {}  # of the compiled callables that it spans
+        self.spanned: dict[Any, tuple[int, ...]] = {}  # their executables, each with its sizes
         self.written: set[int] = set()
         self.touched: list[weakref.ref[torch.UntypedStorage]] = []
         self.obstacle: Reason | None = None
