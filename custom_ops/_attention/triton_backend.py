@@ -6,6 +6,7 @@ kernels: all earlier writes to the cache are complete before any kernel of this 
 decode read the cache while the kernel before it still runs.
 """
 
+import math
 import warnings
 from collections.abc import Hashable
 
@@ -192,6 +193,10 @@ class TritonBackend(AttentionBackend):
     def _compile_ahead(self) -> None:
         self._decode_only, self._items, self._tiles, self._prepared = False, 1, 1, None
         compile_ahead(self, Batch([[0]], [0], [1]))
+        # Larger decode batches have kernels of their own, each from one row past the limit of the last.
+        self._decode_only, self._tiles = True, 0
+        for most in {most for tuning in self._tunings.values() for most in tuning.decode} - {math.inf}:
+            compile_ahead(self, Batch([[0]], [0], [1]), int(most) + 1)
 
     def _plan_for(self, batch: Batch) -> AttentionPlan:
         plan, capacity = self._plan, self._buffer.capacity
@@ -205,7 +210,7 @@ class TritonBackend(AttentionBackend):
         return plan
 
 
-def compile_ahead(backend: AttentionBackend, batch: Batch) -> None:
+def compile_ahead(backend: AttentionBackend, batch: Batch, rows: int = 1) -> None:
     """Start compiling the kernels for this one-token batch in the background, while a model loads."""
     if interpreted():
         return
@@ -215,7 +220,7 @@ def compile_ahead(backend: AttentionBackend, batch: Batch) -> None:
     }
     for layer in kinds.values():
         q, k, output, v = (
-            torch.empty((1, heads * size), dtype=cache.dtype, device=cache.device)
+            torch.empty((rows, heads * size), dtype=cache.dtype, device=cache.device)
             for size in (layer.head_size, layer.value_size)
             for heads in (layer.heads, layer.kv_heads)
         )
