@@ -33,6 +33,7 @@ def assert_all_started_first(launches):
     assert len(launched) >= 4 and started == launched
 
 
+@pytest.mark.slow
 def test_a_step_at_a_new_size_starts_the_kernels_of_all_that_it_spans_first(launches):
     body = graphcomp.compile(Decoder(Merged, layers=1).to(DEVICE, torch.float16))
     head = graphcomp.compile(nn.Linear(64, 32).to(DEVICE, torch.float16))
