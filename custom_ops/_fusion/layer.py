@@ -1,7 +1,8 @@
 """What a fused layer computes: its operands, its settings, and a reference in plain torch.
 
-The prologue is a norm and the quantising of the input. Up to three linear layers then read that one input.
-The epilogue is a bias, then an activation, a gate, a residual or RoPE.
+The prologue is the previous block's post-norm and residual, a norm, and the quantising of the input. Up to
+three linear layers then read that one input, each with any low-rank adapter. The epilogue is a bias, then
+an activation, a gate, a scale, a soft cap, a residual or RoPE.
 """
 
 from collections.abc import Callable, Sequence
@@ -31,12 +32,18 @@ class LayerConfig:
     norm: str = ""  # "rms" or "layer"
     eps: float = 0.0
     gain_offset: float = 0.0  # 1 where the norm multiplies by `1 + gain`
+    post_eps: float = 0.0  # these two are of the RMS norm in `skip + norm(x)`
+    post_gain_offset: float = 0.0
+    adapter_scales: tuple[float, ...] = ()  # for each weight, 0 where it has no adapter; or empty
     activation: str = ""
     gated: bool = False  # the two weights give one output: activation(first) * second
+    scale: float = 1.0
+    cap: float = 0.0  # unless 0, the scaled result y becomes cap * tanh(y / cap)
     rotated: int = 0  # how many of the outputs, from the first, get RoPE
     head_size: int = 0
-    interleaved: bool = False  # RoPE pairs channels (2i, 2i + 1), not (i, i + head / 2)
-    prefetch: bool = False  # read the weights, gain and shift early: no kernel in flight can write them
+    unrotated: int = 0  # channels at the end of each head that RoPE leaves alone
+    interleaved: bool = False  # RoPE pairs neighbouring channels, not the two halves
+    prefetch: bool = False  # read `Operands.stored` early: no kernel in flight can write them
 
     @property
     def format(self) -> WeightFormat | None:
@@ -45,23 +52,34 @@ class LayerConfig:
 
 class Operands(NamedTuple):
     x: Tensor  # [rows, K]
-    weights: list[Tensor]  # [N, K] each, or the values of quantised weights
+    weights: list[Tensor]  # [N, K] each, by rows or by columns; or the values of quantised weights
     biases: Sequence[Tensor] = ()  # [N] each, or none at all
     gain: Tensor | None = None  # [K]
     shift: Tensor | None = None  # [K]
     residual: Tensor | None = None  # [rows, N]
-    tables: Sequence[Tensor] = ()  # [rows, head_size / 2] each: cos and sin for each channel of a pair
+    tables: Sequence[Tensor] = ()  # [rows or 1, pairs] each: cos and sin for each channel of a pair
     scales: Sequence[Tensor] = ()  # these three complete quantised weights, as in `Packed`
     offsets: Sequence[Tensor] = ()
     input_scale: Tensor | None = None
+    skip: Tensor | None = None  # [rows, K]. The input is then `skip + norm(x)`, which is the last output too.
+    post_gain: Tensor | None = None  # [K], of that norm
+    downs: Sequence[Tensor] = ()  # [rank, K] and [N, rank], for each weight that has an adapter
+    ups: Sequence[Tensor] = ()
+
+    @property
+    def stored(self) -> list[Tensor]:
+        """What a kernel may read before its wait."""
+        vectors = [vector for vector in (self.gain, self.shift, self.post_gain) if vector is not None]
+        return [*self.weights, *self.scales, *self.offsets, *self.downs, *self.ups, *vectors]
 
 
 def empty_outputs(operands: Operands, config: LayerConfig) -> list[Tensor]:
     x, widths = operands.x, [weight.shape[0] for weight in operands.weights]
-    return [
+    outputs = [
         x.new_empty_strided((x.shape[0], n), (stride, 1))
         for n, stride in zip(widths, config.strides, strict=False)
     ]
+    return outputs if operands.skip is None else [*outputs, x.new_empty(x.shape)]
 
 
 def normalise(
@@ -74,30 +92,47 @@ def normalise(
     return x if shift is None else x + shift
 
 
+def rotate(heads: Tensor, tables: Sequence[Tensor], interleaved: bool) -> Tensor:
+    """RoPE on as many channels of `[rows, heads, head_size]` as the tables cover."""
+    pairs, pairing = tables[0].shape[1], -1 if interleaved else -2
+    a, b = heads[..., : 2 * pairs].unflatten(2, (pairs, 2) if interleaved else (2, pairs)).unbind(pairing)
+    cos0, sin0, cos1, sin1 = (table[:, None] for table in tables)
+    turned = torch.stack((a * cos0 - b * sin0, b * cos1 + a * sin1), pairing).flatten(2)
+    return torch.cat((turned, heads[..., 2 * pairs :]), -1)
+
+
 def reference(operands: Operands, config: LayerConfig) -> list[Tensor]:
     """The outputs, computed in float32."""
-    x, weights, biases, gain, shift, residual, tables, scales, offsets, input_scale = operands
+    x, offsets, sums = operands.x, operands.offsets, []
     wide = x.float()
+    if operands.skip is not None:
+        wide = normalise(wide, operands.post_gain, None, "rms", config.post_eps, config.post_gain_offset)
+        wide = (operands.skip + wide).to(x.dtype).float()
+        sums.append(wide)
     if config.norm:
-        wide = normalise(wide, gain, shift, config.norm, config.eps, config.gain_offset)
-    results = []
-    for i, weight in enumerate(weights):
+        wide = normalise(wide, operands.gain, operands.shift, config.norm, config.eps, config.gain_offset)
+    results, adapters = [], zip(operands.downs, operands.ups, strict=True)
+    for i, weight in enumerate(operands.weights):
         if config.format:
-            packed = Packed(weight, scales[i], offsets[i] if offsets else None, input_scale)
+            packed = Packed(weight, operands.scales[i], offsets[i] if offsets else None, operands.input_scale)
             result = linear_reference(wide.to(x.dtype), packed, config.format)
         else:
             result = F.linear(wide, weight.float())
-        results.append(result + biases[i] if biases else result)
+        if config.adapter_scales and config.adapter_scales[i]:
+            down, up = next(adapters)
+            result = result + wide @ down.float().T @ up.float().T * config.adapter_scales[i]
+        results.append(result + operands.biases[i] if operands.biases else result)
     if config.activation:
         results[0] = ACTIVATIONS[config.activation](results[0])
     if config.gated:
         results = [results[0] * results[1]]
-    if residual is not None:
-        results[0] = results[0] + residual
+    results = [result * config.scale for result in results]
+    if config.cap:
+        results[0] = config.cap * torch.tanh(results[0] / config.cap)
+    if operands.residual is not None:
+        results[0] = results[0] + operands.residual
     for index in range(config.rotated):
-        pairing, half = -1 if config.interleaved else -2, config.head_size // 2
-        pairs = results[index].unflatten(1, (-1, half, 2) if config.interleaved else (-1, 2, half))
-        a, b = pairs.unbind(pairing)
-        cos0, sin0, cos1, sin1 = (table[:, None] for table in tables)
-        results[index] = torch.stack((a * cos0 - b * sin0, b * cos1 + a * sin1), pairing).flatten(1)
-    return [out.copy_(result) for out, result in zip(empty_outputs(operands, config), results, strict=True)]
+        heads = results[index].unflatten(1, (-1, config.head_size))
+        results[index] = rotate(heads, operands.tables, config.interleaved).flatten(1)
+    outputs = empty_outputs(operands, config)
+    return [out.copy_(result) for out, result in zip(outputs, results + sums, strict=True)]

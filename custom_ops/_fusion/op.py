@@ -1,4 +1,4 @@
-"""The private op that stands for a fused layer in a compiled piece, and the kernels' entry from torch."""
+"""The private ops that stand for fused kernels in a compiled piece, and the kernels' entry from torch."""
 
 import dataclasses
 import functools
@@ -12,25 +12,31 @@ from torch import Tensor
 from graphcomp._codegen import binaries
 from graphcomp._codegen.launch import has_kernels, interpreted
 from graphcomp._errors import GraphcompWarning
+from graphcomp.custom_ops._fusion import heads
+from graphcomp.custom_ops._fusion.heads import HeadsConfig, HeadsOperands
 from graphcomp.custom_ops._fusion.kernels import tiles
 from graphcomp.custom_ops._fusion.layer import LayerConfig, Operands, empty_outputs
 from graphcomp.custom_ops._quantized import linear
 from graphcomp.custom_ops._quantized.formats import FORMATS
 
 
-def encode(config: LayerConfig) -> str:
+def encode(config: LayerConfig | HeadsConfig) -> str:
     """As text, since an op's schema has no type for a record."""
     return json.dumps(dataclasses.asdict(config))
 
 
 @functools.cache
-def _decode(text: str) -> LayerConfig:
-    fields = json.loads(text)
-    return LayerConfig(**fields | {"strides": tuple(fields["strides"])})
+def _decode(kind: Any, text: str) -> Any:
+    fields = json.loads(text).items()
+    return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in fields})
 
 
 def _parse(args: tuple[Any, ...]) -> tuple[Operands, LayerConfig]:
-    return Operands(*args[:-1]), _decode(args[-1])
+    return Operands(*args[:-1]), _decode(LayerConfig, args[-1])
+
+
+def _parse_heads(args: tuple[Any, ...]) -> tuple[HeadsOperands, HeadsConfig]:
+    return HeadsOperands(*args[:-1]), _decode(HeadsConfig, args[-1])
 
 
 def compute(operands: Operands, config: LayerConfig) -> list[Tensor]:
@@ -39,18 +45,25 @@ def compute(operands: Operands, config: LayerConfig) -> list[Tensor]:
     return run.run(operands, config, tiles.choose(tiles.Shape.of(operands, config)))
 
 
-def compile_ahead(*args: Any) -> None:
-    """Start compiling the kernels for these fake operands, while the compiler goes on to other pieces."""
+def _compute_heads(*args: Any) -> list[Tensor]:
+    from graphcomp.custom_ops._fusion.kernels.heads import run
+
+    return run(*_parse_heads(args))
+
+
+def compile_ahead(target: Any, *args: Any) -> None:
+    """Start compiling an op's kernels for these fake operands, while the compiler goes on to other pieces."""
     if not interpreted():
         with binaries.compiling_ahead():
-            compute(*_parse(args))
+            _compute_heads(*args) if target is fused_heads else compute(*_parse(args))
 
 
 def quantized_linear(x: Tensor, *args: Any) -> Tensor:
     """A `QuantizedLinear` on a GPU, where no compiler has fused it: a fused layer with nothing around it."""
     values, scales, offsets, input_scale, bias, scheme = args
     stored = [tensor for tensor in (values, scales, offsets) if tensor is not None]
-    if has_kernels(x.device) and tiles.fits_quantized(stored, FORMATS[scheme]):
+    obstacle = tiles.quantized_obstacle(stored, FORMATS[scheme])
+    if has_kernels(x.device) and not obstacle:
         biases = [] if bias is None else [bias.contiguous()]
         operands = Operands(
             x.contiguous(), [values], biases, scales=[scales], offsets=stored[2:], input_scale=input_scale
@@ -59,8 +72,7 @@ def quantized_linear(x: Tensor, *args: Any) -> Tensor:
     if has_kernels(x.device):
         warnings.warn(
             f"A {scheme} layer of {x.shape[1]} -> {len(values)} channels runs through the slow "
-            f"reference. The kernels take up to {tiles.MAX_QUANTIZED_DEPTH} inputs in multiples of "
-            f"{tiles.DEPTH_STEP}, and outputs in multiples of {tiles.COLUMN_STEP}. Leave it floating.",
+            f"reference, because {obstacle}. Leave it floating.",
             GraphcompWarning,
             stacklevel=1,
         )
@@ -71,9 +83,15 @@ _library = torch.library.Library("graphcomp", "FRAGMENT")
 _library.define(
     "_fused_linear(Tensor x, Tensor[] weights, Tensor[] biases, Tensor? gain, Tensor? shift, "
     "Tensor? residual, Tensor[] tables, Tensor[] scales, Tensor[] offsets, Tensor? input_scale, "
-    "str config) -> Tensor[]"
+    "Tensor? skip, Tensor? post_gain, Tensor[] downs, Tensor[] ups, str config) -> Tensor[]"
 )
+_library.define(
+    "_fused_heads(Tensor[] inputs, Tensor[] gains, Tensor[] shifts, Tensor[] tables, str config) -> Tensor[]"
+)
+_library.impl("_fused_heads", _compute_heads, "CompositeExplicitAutograd")
+_library.impl("_fused_heads", lambda *args: heads.empty_outputs(*_parse_heads(args)), "Meta")
 _library.impl("_fused_linear", lambda *args: compute(*_parse(args)), "CompositeExplicitAutograd")
 _library.impl("_fused_linear", lambda *args: empty_outputs(*_parse(args)), "Meta")
 _library.impl("_quantized_linear", quantized_linear, "CUDA")
 fused_linear = torch.ops.graphcomp._fused_linear.default
+fused_heads = torch.ops.graphcomp._fused_heads.default

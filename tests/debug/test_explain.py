@@ -118,7 +118,7 @@ def test_a_fixed_size_pins_the_token_count():
 
 
 def test_a_linear_layer_that_nearly_fuses_is_named():
-    assert "linear 48 -> 64: the sizes must be" in str(
+    assert "linear 48 -> 64: the inputs must be" in str(
         graphcomp.explain(nn.Linear(48, 64), (torch.ones(3, 48),))
     )
 

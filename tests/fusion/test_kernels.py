@@ -10,31 +10,40 @@ from hypothesis import strategies as st
 from torch import nn
 
 import graphcomp
-from graphcomp.custom_ops._fusion import layer
+from graphcomp.custom_ops._fusion import heads, layer
+from graphcomp.custom_ops._fusion.kernels import heads as heads_kernel
 from graphcomp.custom_ops._fusion.kernels import run, tiles
 from tests.fusion.decoders import DEVICE, Decoder, Merged, inputs
 from tests.fusion.tilings import any_tiles
 
+DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * (DEVICE == "cuda")
+
+
+def randomiser(draw, dtype):
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 99)))
+    return lambda *shape, scale=1.0: (torch.randn(shape, generator=generator) * scale).to(DEVICE, dtype)
+
 
 @st.composite
 def layers(draw):
-    dtype = draw(st.sampled_from([torch.float32, torch.float16] + [torch.bfloat16] * (DEVICE == "cuda")))
+    dtype = draw(st.sampled_from(DTYPES))
     rows = draw(st.sampled_from([1, 1, 2, 8, 13, 40] if dtype != torch.float32 else [1]))
-    depth, epilogue = (
-        draw(st.sampled_from([64, 192, 512])),
-        draw(st.sampled_from(["", "act", "gate", "add", "rope"])),
-    )
+    depth = draw(st.sampled_from([64, 192, 512]))
+    epilogue = draw(st.sampled_from(["", "act", "gate", "add", "cap", "rope"]))
     count = {"": draw(st.integers(1, 3)), "rope": draw(st.integers(1, 3)), "gate": 2}.get(epilogue, 1)
-    widths = (
-        [draw(st.sampled_from([32, 96]))] * 2
-        if epilogue == "gate"
-        else [draw(st.sampled_from([32, 96])) for _ in range(count)]
-    )
-    norm = draw(st.sampled_from(["", "rms", "layer"]))
-    generator = torch.Generator().manual_seed(draw(st.integers(0, 99)))
+    is_transposed = draw(st.sampled_from([False, False, True]))
+    may_be_ragged = epilogue in ("act", "gate", "add", "cap") and not is_transposed
+    widths = [draw(st.sampled_from([32, 96] + [75] * may_be_ragged)) for _ in range(count)]
+    widths = [widths[0]] * 2 if epilogue == "gate" else widths
+    norm, has_skip = draw(st.sampled_from(["", "rms", "layer"])), draw(st.booleans())
+    rank, adapter_dtype = draw(st.sampled_from([0, 0, 4, 40])), draw(st.sampled_from([dtype, torch.float32]))
+    scales = [draw(st.sampled_from([0.5, 0.0, 2.0])) if rank else 0.0 for _ in widths]
+    adapted = [width for width, scale in zip(widths, scales, strict=True) if scale]
+    unrotated, random = draw(st.sampled_from([0, 8, 24])), randomiser(draw, dtype)
 
-    def random(*shape, scale=1.0):
-        return (torch.randn(shape, generator=generator) * scale).to(DEVICE, dtype)
+    def weight(width):
+        size = 1 / math.sqrt(depth)
+        return random(depth, 96, scale=size).T[:width] if is_transposed else random(width, depth, scale=size)
 
     config = layer.LayerConfig(
         strides=tuple(
@@ -43,30 +52,68 @@ def layers(draw):
         norm=norm,
         eps=1e-5,
         gain_offset=draw(st.sampled_from([0.0, 1.0])),
+        post_eps=0.1,
+        post_gain_offset=draw(st.sampled_from([0.0, 1.0])),
+        adapter_scales=tuple(scales) if adapted else (),
         activation=draw(st.sampled_from(list(layer.ACTIVATIONS))) if epilogue in ("act", "gate") else "",
         gated=epilogue == "gate",
+        scale=draw(st.sampled_from([1.0, -0.3])) if epilogue in ("add", "cap") else 1.0,
+        cap=1.5 if epilogue == "cap" else 0.0,
         rotated=draw(st.integers(1, count)) if epilogue == "rope" else 0,
         head_size=32,
+        unrotated=unrotated,
         interleaved=draw(st.booleans()),
         prefetch=draw(st.booleans()),
     )
     operands = layer.Operands(
         x=random(rows, depth + 8)[:, :depth],
-        weights=[random(width, depth, scale=1 / math.sqrt(depth)) for width in widths],
+        weights=[weight(width) for width in widths],
         biases=[random(width) for width in widths] if draw(st.booleans()) else [],
         gain=random(depth) if norm and draw(st.booleans()) else None,
         shift=random(depth) if norm and draw(st.booleans()) else None,
         residual=random(rows, widths[0]) if epilogue == "add" else None,
-        tables=list(random(rows, 4, 16).unbind(1)) if epilogue == "rope" else [],
+        tables=list(random(rows, 4, 16 - unrotated // 2).unbind(1)) if epilogue == "rope" else [],
+        skip=random(rows, depth) if has_skip else None,
+        post_gain=random(depth) if has_skip and draw(st.booleans()) else None,
+        downs=[random(rank, depth, scale=1 / math.sqrt(depth)).to(adapter_dtype) for _ in adapted],
+        ups=[random(width, rank, scale=1 / math.sqrt(rank)).to(adapter_dtype) for width in adapted],
     )
     return operands, config, draw(st.integers(0, 1000))
 
 
-def assert_matches_reference(operands, config, chosen):
-    tolerance = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}[operands.x.dtype]
-    for ours, theirs in zip(
-        run.run(operands, config, chosen), layer.reference(operands, config), strict=True
-    ):
+@st.composite
+def head_steps(draw):
+    random = randomiser(draw, draw(st.sampled_from(DTYPES)))
+    rows, size = draw(st.sampled_from([1, 3])), draw(st.sampled_from([32, 80, 256]))
+    counts, norm = (
+        draw(st.sampled_from([(1,), (5, 2), (4, 1, 3)])),
+        draw(st.sampled_from(["rms", "", "layer"])),
+    )
+    is_across = bool(norm) and draw(st.booleans())
+    config = heads.HeadsConfig(
+        starts=tuple(draw(st.sampled_from([0, 32])) for _ in counts),
+        counts=counts,
+        head_size=size,
+        head_stride=size if is_across else size * draw(st.sampled_from([1, 3])),
+        interleaved=draw(st.booleans()),
+        norm=norm,
+        is_across_heads=is_across,
+        eps=0.1,
+        gain_offset=draw(st.sampled_from([0.0, 1.0])),
+        prefetch=draw(st.booleans()),
+    )
+    gains, shifts = (
+        [random(size * (count if is_across else 1)) for count in counts if is_given]
+        for is_given in (norm and draw(st.booleans()), norm and draw(st.booleans()))
+    )
+    tables = random(draw(st.sampled_from([rows, 1])), draw(st.sampled_from([size // 2, 6])), 4).unbind(2)
+    inputs = [random(rows, 32 + count * config.head_stride) + 0.5 for count in counts]
+    return heads.HeadsOperands(inputs, gains, shifts, tables), config
+
+
+def assert_same(results, expected):
+    for ours, theirs in zip(results, expected, strict=True):
+        tolerance = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}[ours.dtype]
         assert ours.stride() == theirs.stride()
         assert (ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm()
 
@@ -74,7 +121,14 @@ def assert_matches_reference(operands, config, chosen):
 @given(layers())
 def test_any_layer_matches_its_reference_with_any_tiles(case):
     operands, config, pick = case
-    assert_matches_reference(operands, config, any_tiles(operands, config, pick))
+    assert_same(
+        run.run(operands, config, any_tiles(operands, config, pick)), layer.reference(operands, config)
+    )
+
+
+@given(head_steps())
+def test_any_norm_and_rope_of_heads_matches_its_reference(case):
+    assert_same(heads_kernel.run(*case), heads.reference(*case))
 
 
 @pytest.mark.gpu

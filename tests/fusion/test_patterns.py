@@ -104,7 +104,7 @@ NEAR_MISSES = {
     "a little of the input": lambda s, x, *_: s.linear(F.layer_norm(x, (WIDTH,), eps=1e-12) + 0.02 * x),
     "a capped ReLU": lambda s, x, *_: (y := s.linear(x)).relu() - (y - 20).relu(),
     "the quick GELU": lambda s, x, *_: (y := s.linear(x)) * torch.sigmoid(1.702 * y),
-    "a scaled residual": lambda s, x, *_: torch.add(x, s.linear(x), alpha=0.5),
+    "a scale on the residual itself": lambda s, x, *_: torch.add(s.linear(x), x, alpha=0.5),
     "a product that is also returned": reused,
     "RoPE with a wrong sign": lambda s, x, cos, sin: rope(s.linear(x), cos, sin, sign=1),
 }
@@ -210,11 +210,11 @@ def test_a_norm_takes_any_layout(rows):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: (nn.Linear(WIDTH, 50), torch.randn(1, WIDTH)),
+        lambda: (nn.Linear(WIDTH, 10), torch.randn(1, WIDTH)),
         lambda: (nn.Linear(100, 64), torch.randn(1, 100)),
         lambda: (nn.Linear(WIDTH, 64).double(), torch.randn(1, WIDTH).double()),
     ],
-    ids=["odd width", "odd depth", "float64"],
+    ids=["narrow", "odd depth", "float64"],
 )
 def test_odd_layers_take_the_unfused_path(make):
     eager, x = (item.to(DEVICE) for item in make())

@@ -70,6 +70,14 @@ def assert_matches_reference(operands, config, pick=0):
         assert (ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm()
 
 
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_quantised_layer_takes_a_post_norm_and_partial_rope(rows):
+    operands, config = make("w8a16", None, rows, "rope", depth=64, norm="rms", post_eps=0.1, unrotated=24)
+    tables = [table[:, :4] for table in operands.tables]
+    skip = torch.randn(operands.x.shape).to(operands.x)
+    assert_matches_reference(operands._replace(skip=skip, post_gain=skip[0] + 1, tables=tables), config)
+
+
 @pytest.mark.parametrize(("rows", "epilogue"), [(1, "rope"), (5, "add"), (MANY, "gate")])
 @pytest.mark.parametrize(("scheme", "group"), FORMATS)
 def test_every_format_matches_its_reference_in_every_regime(scheme, group, rows, epilogue):

@@ -1,16 +1,19 @@
-"""What a fused layer does after its product: an activation, a gate, a residual or RoPE."""
+"""What a fused layer does after its product: an activation, a gate, a scale, a cap, a residual or RoPE."""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
+
+from graphcomp.custom_ops._device import INTERPRETED
 
 
 class Epilogue(NamedTuple):
     """Each may be None. RoPE turns a pair (a, b) into (a * cos0 - b * sin0, b * cos1 + a * sin1)."""
 
     residual: Any  # [rows, N]
-    rope_tables: Any  # cos0, sin0, cos1 and sin1: [rows, head_size / 2] each
+    rope_tables: Any  # cos0, sin0, cos1 and sin1: [rows, pairs] each
 
 
 @triton.jit
@@ -20,6 +23,11 @@ def paired_columns(n: tl.tensor, CONFIG: tl.constexpr) -> tuple[tl.tensor, tl.te
     if CONFIG.rotated > 0:
         if CONFIG.interleaved:
             first, second = 2 * n, 2 * n + 1
+        elif CONFIG.unrotated > 0:  # The channels that stay as they are form pairs among themselves.
+            head, pair = n // (CONFIG.head_size // 2), n % (CONFIG.head_size // 2)
+            TURNED: tl.constexpr = (CONFIG.head_size - CONFIG.unrotated) // 2
+            first = head * CONFIG.head_size + pair + tl.where(pair < TURNED, 0, TURNED)
+            second = first + tl.where(pair < TURNED, TURNED, CONFIG.unrotated // 2)
         else:
             first = n // (CONFIG.head_size // 2) * CONFIG.head_size + n % (CONFIG.head_size // 2)
             second = first + CONFIG.head_size // 2
@@ -33,6 +41,8 @@ def load_operands(
     """A tile of the residual, or of each of RoPE's tables, for `finish`."""
     if CONFIG.rotated > 0:
         at = m * SIZES.table_strides[0] + (n % (CONFIG.head_size // 2))[:, None] * SIZES.table_strides[1]
+        if CONFIG.unrotated > 0:
+            live &= _is_turned(n, CONFIG)
         loaded: tl.tuple = [tl.load(table + at, live, 0.0) for table in epilogue.rope_tables]
     elif epilogue.residual is not None:
         loaded = (tl.load(epilogue.residual + m * SIZES.residual_stride + n[:, None], live, 0.0),)
@@ -43,17 +53,44 @@ def load_operands(
 
 @triton.jit
 def finish(
-    a: tl.tensor, b: tl.tensor, epilogue: Epilogue, loaded: tl.tuple, part: tl.tensor, CONFIG: tl.constexpr
+    a: tl.tensor,
+    b: tl.tensor,
+    epilogue: Epilogue,
+    loaded: tl.tuple,
+    n: tl.tensor,
+    part: tl.tensor,
+    CONFIG: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Apply the epilogue to the products of a tile's pairs, `[BN, BM]` each."""
     a = _activate(a, CONFIG)
     if CONFIG.gated:
         a *= b
+    if CONFIG.scale != 1:
+        a *= CONFIG.scale
+    if CONFIG.cap != 0:
+        a = CONFIG.cap * _tanh(a * (1 / CONFIG.cap))
     if epilogue.residual is not None:
         a += loaded[0].to(tl.float32)
     if CONFIG.rotated > 0 and part < CONFIG.rotated:
-        a, b = a * loaded[0] - b * loaded[1], b * loaded[2] + a * loaded[3]
+        c, d = a * loaded[0] - b * loaded[1], b * loaded[2] + a * loaded[3]
+        if CONFIG.unrotated > 0:
+            c, d = tl.where(_is_turned(n, CONFIG), c, a), tl.where(_is_turned(n, CONFIG), d, b)
+        a, b = c, d
     return a, b
+
+
+@triton.jit
+def _is_turned(n: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+    return (n % (CONFIG.head_size // 2) < (CONFIG.head_size - CONFIG.unrotated) // 2)[:, None]
+
+
+@triton.jit
+def _tanh(value: tl.tensor) -> tl.tensor:
+    if INTERPRETED:  # which has no libdevice
+        value = (2 / (1 + tl.exp(-2 * value.to(tl.float64))) - 1).to(tl.float32)
+    else:
+        value = libdevice.tanh(value)
+    return value
 
 
 @triton.jit

@@ -16,9 +16,11 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from graphcomp.custom_ops._arrivals import arrive, look
+from graphcomp.custom_ops._fusion.kernels import adapters as low_rank
+from graphcomp.custom_ops._fusion.kernels.adapters import Adapters, pick
 from graphcomp.custom_ops._fusion.kernels.epilogue import Epilogue, finish, load_operands, paired_columns
 from graphcomp.custom_ops._fusion.kernels.products import load_weights, with_few_rows, with_one_row
-from graphcomp.custom_ops._fusion.kernels.prologue import Prologue
+from graphcomp.custom_ops._fusion.kernels.prologue import PostNorm, Prologue, add_normalised, load_gain
 from graphcomp.custom_ops._quantized import one_row
 from graphcomp.custom_ops._quantized.kernels import product
 
@@ -39,6 +41,8 @@ class Sizes:
     depth: int  # K
     widths: tuple[int, ...]  # N of the three parts; 0 for those that are absent
     group_size: int
+    rank: int  # of the adapters, or 0
+    weight_stride: int  # along K. Unless it is 1, the weights are stored by columns.
     x_stride: int
     out_strides: tuple[int, ...]
     residual_stride: int
@@ -51,7 +55,9 @@ def linear_kernel(
     x: tl.tensor,  # [rows, K]
     weights: Weights,
     outputs: tl.tuple,  # [rows, N], for each of the three parts
+    post: PostNorm,
     prologue: Prologue,
+    adapters: Adapters,
     epilogue: Epilogue,
     partials: tl.tensor,  # [split_k, tiles, 2, block_n, block_m], uninitialised; None unless K is split
     arrivals: tl.tensor,  # [tiles], int64, likewise
@@ -67,6 +73,8 @@ def linear_kernel(
     # local for a record's field that goes into a shape, or that is passed on as text.
     K: tl.constexpr = SIZES.depth
     GROUP: tl.constexpr = SIZES.group_size
+    RANK: tl.constexpr = SIZES.rank
+    STRIDE: tl.constexpr = SIZES.weight_stride
     BM: tl.constexpr = TILES.block_m
     BN: tl.constexpr = TILES.block_n
     BK: tl.constexpr = TILES.block_k
@@ -84,19 +92,22 @@ def linear_kernel(
         tile, top = tile // band, (tl.program_id(2) * band + tile % band).to(tl.int64) * BM
     tile, part, weight, bias, out, stride = _find_part(tile, weights, outputs, SIZES, TILE)
     n = tile * BN + tl.arange(0, BN)
+    if SIZES.widths[0] % TILE != 0:  # The last tile repeats the last column, so nothing needs a mask.
+        n = tl.minimum(n, SIZES.widths[0] - 1)
     first, second = paired_columns(n, CONFIG)
     start = tl.program_id(1) * SPAN
     PACKING: tl.constexpr = 1 if FORMAT is None else 8 // FORMAT.bits
-    first_rows = weight + first.to(tl.int64) * (K // PACKING)  # [BN]
-    second_rows = (weights.data[1] if CONFIG.gated else weight) + second.to(tl.int64) * (K // PACKING)
+    ROW: tl.constexpr = K // PACKING if STRIDE == 1 else 1
+    first_rows = weight + first.to(tl.int64) * ROW  # [BN]
+    second_rows = (weights.data[1] if CONFIG.gated else weight) + second.to(tl.int64) * ROW
     if FORMAT is not None:
         # Pointers to values, scales and offsets. Scales stand in for offsets that are never read.
         scales, offsets = weights.scales, weights.scales if weights.offsets is None else weights.offsets
-        one = weight, _pick(part, scales), scales[0] if weights.offsets is None else _pick(part, offsets)
+        one = weight, pick(part, scales), scales[0] if weights.offsets is None else pick(part, offsets)
         other = (weights.data[1], scales[1], offsets[1]) if CONFIG.gated else one
         first_weights = first_rows, one[1] + first * (K // GROUP), one[2] + first * (K // GROUP)
         second_weights = second_rows, other[1] + second * (K // GROUP), other[2] + second * (K // GROUP)
-    first_rows, second_rows = first_rows + start // PACKING, second_rows + start // PACKING
+    first_rows, second_rows = first_rows + start // PACKING * STRIDE, second_rows + start // PACKING * STRIDE
 
     # Ask for the first weights, u and v, and the norm's gain, g. Then wait for the kernel before.
     gain = prologue.gain
@@ -107,7 +118,7 @@ def linear_kernel(
         v = one_row.fetch(other, j, True, FORMAT, K, GROUP, LANES, TILES.rows_per_load, STEP) if PAIRED else u
         g: tl.tensor = one_row.in_lanes(gain, FORMAT, K, GROUP, LANES) if gain is not None else 1.0
     HELD: tl.constexpr = BK if BM == 1 and FORMAT is None else 0  # columns that wait in registers
-    if PDL and CONFIG.prefetch and TILES.l2_prefetch > 0 and K > HELD:
+    if PDL and CONFIG.prefetch and TILES.l2_prefetch > 0 and K > HELD and STRIDE == 1:
         _prefetch(first_rows + HELD, TILES.l2_prefetch, SPAN // PACKING - HELD)
         if PAIRED:
             _prefetch(second_rows + HELD, TILES.l2_prefetch, SPAN // PACKING - HELD)
@@ -117,9 +128,14 @@ def linear_kernel(
                 _prefetch(second_weights[1], 128, K // GROUP)
     if HELD > 0:
         k = tl.arange(0, BK)
-        u = load_weights(first_rows, k, K)
-        v = load_weights(second_rows, k, K) if PAIRED else u
+        u = load_weights(first_rows, k, K, STRIDE)
+        v = load_weights(second_rows, k, K, STRIDE) if PAIRED else u
         g = tl.load(gain + k, k < K, 0.0) if gain is not None else 0.0
+        post_gain = load_gain(post.gain, k, K, CONFIG.post_gain_offset)
+    if RANK > 0:
+        partner = 1 if CONFIG.gated else part  # the weight of each pair's second column
+        first_up = low_rank.load_up(adapters, part, first, 0, CONFIG, RANK)
+        second_up = low_rank.load_up(adapters, partner, second, 0, CONFIG, RANK) if PAIRED else first_up
     if PDL:
         if TILES.launch_next == 0:
             gdc_launch_dependents()
@@ -134,6 +150,9 @@ def linear_kernel(
     # The epilogue's operands are asked for first, so that their latency passes during the product.
     if BM <= 64:  # Larger tiles have no registers to spare.
         loaded = load_operands(epilogue, m, n, live, CONFIG, SIZES)
+    if RANK > 0:
+        first_low = low_rank.load_low(adapters, part, m, live, 0, RANK)
+        second_low = low_rank.load_low(adapters, partner, m, live, 0, RANK) if CONFIG.gated else first_low
 
     # The products, [BN, BM] each: a for the first column of each pair, and b for the second.
     OFFSET: tl.constexpr = CONFIG.gain_offset
@@ -149,9 +168,16 @@ def linear_kernel(
             start, rows, FORMAT, K, SPAN, GROUP, PAIRED, BK, TILES.stages,
         )  # fmt: skip
     elif BM == 1:
-        a, b, squares = with_one_row(x, u, v, g, first_rows, second_rows, gain, K, OFFSET, PAIRED, BK)
+        value = tl.load(x + k, k < K, 0.0).to(tl.float32)
+        if post.skip is not None:
+            value = add_normalised(value, post_gain, post, 0, tl.program_id(0) == 0, K, CONFIG.post_eps)
+        a, b, squares = with_one_row(
+            x, value, u, v, g, first_rows, second_rows, gain, K, STRIDE, OFFSET, PAIRED, BK
+        )
     else:
-        a, b = with_few_rows(x + start, first_rows, second_rows, rows, SPAN, SIZES.x_stride, PAIRED, TILES)
+        a, b = with_few_rows(
+            x + start, first_rows, second_rows, rows, SPAN, STRIDE, SIZES.x_stride, PAIRED, TILES
+        )
     if PDL and TILES.launch_next == 2:
         gdc_launch_dependents()
 
@@ -164,11 +190,15 @@ def linear_kernel(
         if RMS and FORMAT is None:
             scale = tl.rsqrt(squares / K + CONFIG.eps)[None, :]
             a, b = a * scale, b * scale
+        if RANK > 0:
+            a += low_rank.product(first_up, first_low, adapters, part, first, m, live, CONFIG, RANK)
+            if PAIRED:
+                b += low_rank.product(second_up, second_low, adapters, partner, second, m, live, CONFIG, RANK)
         if weights.biases is not None:
             a += tl.load(bias + first).to(tl.float32)[:, None]
             if PAIRED:
                 b += tl.load((weights.biases[1] if CONFIG.gated else bias) + second).to(tl.float32)[:, None]
-        a, b = finish(a, b, epilogue, loaded, part, CONFIG)
+        a, b = finish(a, b, epilogue, loaded, n, part, CONFIG)
         if CONFIG.rotated > 0:
             tl.store(out + m * stride + second[:, None], b, live)
         tl.store(out + m * stride + first[:, None], a, live)
@@ -191,11 +221,6 @@ def _find_part(
             tile, weight, out, stride, part = tile - SECOND, data[1], outputs[1], SIZES.out_strides[1], 1
             bias = biases[1]
     return tile, part, weight, bias, out, stride
-
-
-@triton.jit
-def _pick(part: tl.tensor, three: tl.tuple) -> tl.tensor:
-    return tl.where(part == 0, three[0], tl.where(part == 1, three[1], three[2]))
 
 
 @triton.jit

@@ -8,65 +8,126 @@ import torch
 from torch import Tensor
 
 from graphcomp._codegen.launch import dependent_launch, launch, power_of_two
+from graphcomp.custom_ops._fusion.kernels.adapters import Adapters
 from graphcomp.custom_ops._fusion.kernels.epilogue import Epilogue
 from graphcomp.custom_ops._fusion.kernels.linear import Sizes, Weights, linear_kernel
-from graphcomp.custom_ops._fusion.kernels.prologue import Prologue, prologue_kernel
+from graphcomp.custom_ops._fusion.kernels.prologue import PostNorm, Prologue, prologue_kernel
 from graphcomp.custom_ops._fusion.kernels.tile_tables import Tiles
 from graphcomp.custom_ops._fusion.layer import LayerConfig, Operands, empty_outputs
 from graphcomp.custom_ops._quantized.kernels import empty_rows
 
 _BAND = 16  # blocks of rows that pass over the weights together
+_HELD = 16384  # elements of an adapter that a program of the prologue can hold
+_NO_POST_NORM = PostNorm(None, None, None)
 
 
 def run(
     operands: Operands, config: LayerConfig, tiles: Tiles, outputs: list[Tensor] | None = None
 ) -> list[Tensor]:
-    x, weights, biases, gain, shift, residual, tables, scales, offsets, input_scale = operands
-    (rows, depth), outputs = x.shape, outputs or empty_outputs(operands, config)
-    groups, pdl = scales[0].shape[1] if scales else 1, dependent_launch(x.device)
-    inner_norm = config.norm == "rms" and shift is None and tiles.block_m == 1
-    format = config.format if tiles.block_m > 1 else None  # one row is quantised where it is multiplied
-    row_stats = None
-    if format or (config.norm and not inner_norm):
-        raw = x
-        x, row_stats = empty_rows(x, format, groups) if format else (x.new_empty(x.shape), None)
-        width = power_of_two(depth)
-        launch(
-            prologue_kernel, (rows,), raw, gain, shift, input_scale, x, row_stats, rows,
-            K=depth, X_STRIDE=raw.stride(0), FORMAT=format, GROUP=depth // groups,
-            NORM=config.norm, EPS=config.eps, GAIN_OFFSET=config.gain_offset,
-            BK=width, PREFETCH=config.prefetch, PDL=pdl, num_warps=min(16, max(1, width // 256)),
-        )  # fmt: skip
+    weights, scales, residual, tables = operands.weights, operands.scales, operands.residual, operands.tables
+    (rows, depth), outputs = operands.x.shape, outputs or empty_outputs(operands, config)
+    results, adapters = outputs[: len(config.strides)], _adapters(operands, config)
+    post = (
+        _NO_POST_NORM if operands.skip is None else PostNorm(operands.skip, operands.post_gain, outputs[-1])
+    )
+    if _is_one_kernel(operands, config, tiles):
+        x, row_stats, inner_norm = operands.x, None, bool(config.norm)
+    else:
+        x, row_stats = _run_prologue(operands, config, tiles, post, adapters)
+        post, inner_norm = _NO_POST_NORM, False
 
-    widths = [output.shape[1] for output in outputs]
+    widths = [result.shape[1] for result in results]
     blocks = math.ceil(rows / tiles.block_m)
     bands = math.ceil(blocks / _BAND) or 1
-    count = sum(widths) // (tiles.block_n * (2 if config.rotated else 1)) * math.ceil(blocks / bands)
+    count = math.ceil(sum(widths) / (tiles.block_n * (2 if config.rotated else 1))) * math.ceil(
+        blocks / bands
+    )
     partials = arrivals = None
     if tiles.split_k > 1:
         partials = x.new_empty(tiles.split_k * count * 2 * tiles.block_n * tiles.block_m, dtype=torch.float32)
         arrivals = x.new_empty(count, dtype=torch.int64)
-    sizes = Sizes(  # A single row's stride is never used, and must not cause another compilation.
+    sizes = Sizes(
         depth=depth,
         widths=(*widths, 0, 0)[:3],
-        group_size=depth // groups,
-        x_stride=x.stride(0) if rows > 1 else 0,
+        group_size=depth // _groups(operands),
+        rank=_rank(operands),
+        weight_stride=weights[0].stride(1),
+        x_stride=row_stride(x),
         out_strides=_three(config.strides),
-        residual_stride=residual.stride(0) if residual is not None and rows > 1 else 0,
-        table_strides=(tables[0].stride(0) if rows > 1 else 0, tables[0].stride(1)) if tables else None,
+        residual_stride=0 if residual is None else row_stride(residual),
+        table_strides=(row_stride(tables[0]), tables[0].stride(1)) if tables else None,
         has_row_blocks=blocks > 1,
     )
     launch(
         linear_kernel, (count, tiles.split_k, bands), x,
-        Weights(_three(weights), _three(scales), _three(offsets), _three(biases)),
-        _three(outputs),
-        Prologue(gain if inner_norm else None, input_scale, row_stats),
+        Weights(_three(weights), _three(scales), _three(operands.offsets), _three(operands.biases)),
+        _three(results),
+        post,
+        Prologue(operands.gain if inner_norm else None, operands.input_scale, row_stats),
+        adapters._replace(downs=None),
         Epilogue(residual, tuple(tables) or None),
         partials, arrivals, rows,
-        CONFIG=config, FORMAT=config.format, SIZES=sizes, TILES=tiles, RMS=inner_norm, PDL=pdl,
-        num_warps=tiles.warps, num_stages=tiles.stages,
+        CONFIG=config, FORMAT=config.format, SIZES=sizes, TILES=tiles, RMS=inner_norm,
+        PDL=dependent_launch(x.device), num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return outputs
+
+
+def row_stride(matrix: Tensor) -> int:
+    """A single row serves every token, and its own stride must not cause another compilation."""
+    return matrix.stride(0) if len(matrix) > 1 else 0
+
+
+def _is_one_kernel(operands: Operands, config: LayerConfig, tiles: Tiles) -> bool:
+    """Whether the layer's kernel can do the whole prologue for itself."""
+    if operands.downs:
+        return False
+    if tiles.block_m > 1:
+        return not config.format and not config.norm and operands.skip is None
+    holds_row = not config.format and tiles.block_k >= operands.x.shape[1]
+    return config.norm != "layer" and operands.shift is None and (operands.skip is None or holds_row)
+
+
+def _run_prologue(
+    operands: Operands, config: LayerConfig, tiles: Tiles, post: PostNorm, adapters: Adapters
+) -> tuple[Tensor, Tensor | None]:
+    """The input of the product and, if that is quantised, its `row_stats`."""
+    x, (rows, depth), rank = operands.x, operands.x.shape, _rank(operands)
+    format = config.format if tiles.block_m > 1 else None  # one row is quantised where it is multiplied
+    out = row_stats = None
+    if format:
+        out, row_stats = empty_rows(x, format, _groups(operands))
+    elif config.norm:
+        out = x.new_empty(x.shape)
+    width = power_of_two(depth)
+    block_rank = math.gcd(rank, max(1, min(tiles.block_m // 4, _HELD // width))) if rank else 1
+    launch(
+        prologue_kernel, (rows, len(operands.weights) * rank // block_rank or 1),
+        x, post, operands.gain, operands.shift, operands.input_scale, adapters._replace(ups=None),
+        out, row_stats, rows,
+        CONFIG=config, K=depth, X_STRIDE=x.stride(0), FORMAT=format, GROUP=depth // _groups(operands),
+        RANK=rank, BR=block_rank, BK=width, PDL=dependent_launch(x.device),
+        num_warps=min(16, max(1, width // 256)),
+    )  # fmt: skip
+    return next(tensor for tensor in (out, post.total, x) if tensor is not None), row_stats
+
+
+def _adapters(operands: Operands, config: LayerConfig) -> Adapters:
+    if not operands.downs:
+        return Adapters(None, None, None)
+    given = zip(operands.downs, operands.ups, strict=True)
+    stand_in = operands.downs[0], operands.ups[0]
+    downs, ups = zip(*(next(given) if scale else stand_in for scale in config.adapter_scales), strict=True)
+    low = operands.x.new_empty((len(operands.x), 3, _rank(operands)), dtype=torch.float32)
+    return Adapters(_three(downs), _three(ups), low)
+
+
+def _rank(operands: Operands) -> int:
+    return len(operands.downs[0]) if operands.downs else 0
+
+
+def _groups(operands: Operands) -> int:
+    return operands.scales[0].shape[1] if operands.scales else 1
 
 
 def _three(items: Sequence[Any]) -> Any:

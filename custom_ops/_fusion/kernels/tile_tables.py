@@ -1,7 +1,7 @@
 """The tile sizes that were measured for the fused kernels. `tiles.py` fits them to a layer.
 
 They were found on an H100 by timing whole chains of layers. A kernel's best tiles depend on what runs
-beside it, so timing one kernel alone chooses worse.
+beside it, so timing one kernel alone chooses worse. The "transposed" ones are estimates.
 """
 
 import math
@@ -30,6 +30,7 @@ FLOATING: dict[int, dict[str, dict[float, Tiles]]] = {
     1: {
         "rope": {2048: Tiles(4, 1024, 4), math.inf: Tiles(4, 1024, 2)},
         "gated": {1024: Tiles(1, 1024, 1), 2048: Tiles(4, 1024, 2), math.inf: Tiles(2, 1024, 4)},
+        "transposed": {math.inf: Tiles(16, 1024, 8)},
         "wide": {2048: Tiles(4, 1024, 4), math.inf: Tiles(4, 2048, 8)},
         "plain": {
             1024: Tiles(1, 1024, 4),
@@ -50,6 +51,7 @@ FLOATING: dict[int, dict[str, dict[float, Tiles]]] = {
             2048: Tiles(64, 256, 4, stages=3, l2_prefetch=1024, launch_next=2),
             math.inf: Tiles(16, 128, 4, stages=5, lanes=4, l2_prefetch=1024, launch_next=2),
         },
+        "transposed": {math.inf: Tiles(64, 128, 4, stages=4)},
         "wide": {math.inf: Tiles(16, 64, 4, stages=4, lanes=4, l2_prefetch=1024, launch_next=1)},
         "plain": {
             1536: Tiles(16, 64, 4, stages=4, lanes=4, l2_prefetch=2048, launch_next=1),
@@ -69,6 +71,7 @@ FLOATING: dict[int, dict[str, dict[float, Tiles]]] = {
             2048: Tiles(64, 128, 4, stages=4, l2_prefetch=256, launch_next=1),
             math.inf: Tiles(64, 64, 4, stages=5, l2_prefetch=256, launch_next=2),
         },
+        "transposed": {math.inf: Tiles(64, 128, 4, stages=4)},
         "wide": {math.inf: Tiles(64, 64, 4, stages=5, l2_prefetch=1024, launch_next=1)},
         "plain": {
             1024: Tiles(64, 64, 4, stages=5, l2_prefetch=1024, launch_next=1),

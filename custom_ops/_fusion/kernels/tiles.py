@@ -12,13 +12,17 @@ from graphcomp.custom_ops._fusion.kernels.tile_tables import FLOATING, MANY_ROWS
 from graphcomp.custom_ops._fusion.layer import LayerConfig, Operands
 from graphcomp.custom_ops._quantized.formats import WeightFormat, check_device
 
-COLUMN_STEP = 32  # every part's width is a multiple of this
+COLUMN_STEP = 32  # a part's width is a multiple of this, unless it is a floating layer by itself
 DEPTH_STEP = 64
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 MAX_ROWS = max(FLOATING)
 MAX_NORM_DEPTH = 16384  # a norm holds its whole row in registers
 MAX_QUANTIZED_DEPTH = 65536  # so does quantising, but there the alternative is far slower than spilling
+MAX_ADAPTED_DEPTH = 32768  # likewise
+MAX_RANK = 256
 MAX_INTERPRETED = 1 << 16  # elements of a weight: the interpreter takes minutes on real ones
 
+_MAX_POST_NORM_DEPTH = 4096  # a longer row would take too many of each program's registers
 _WIDE = 16384  # columns from which a layer, such as the head, fills the GPU many times over
 
 
@@ -28,16 +32,22 @@ class Shape(NamedTuple):
     rows: int  # rounded up to what a kernel takes
     widths: tuple[int, ...]  # of the parts, in pairs where RoPE pairs them
     depth: int
-    role: str  # "rope", "gated", "wide" or "plain"
+    role: str  # "rope", "gated", "wide", "plain", or "transposed" for weights stored by columns
     dtype: torch.dtype
     device: torch.device
     format: WeightFormat | None = None
     group: int = 0  # columns of a quantised weight that share a scale
-    half_head: int = 0
+    paired_run: int = 0  # RoPE's pairs come in runs of this many neighbouring columns, or a multiple
+    has_post_norm: bool = False
 
     @property
     def is_grouped(self) -> bool:
         return self.format is not None and self.format.sums_by_group(self.group, self.depth)
+
+    def columns(self, block_n: int) -> int:
+        """The widest tile, up to `block_n`, that spans no two parts."""
+        is_ragged = self.role != "rope" and len(self.widths) == 1 and self.widths[0] % COLUMN_STEP > 0
+        return block_n if is_ragged else math.gcd(block_n, *self.widths)
 
     @classmethod
     def of(cls, operands: Operands, config: LayerConfig) -> "Shape":
@@ -48,33 +58,51 @@ class Shape(NamedTuple):
         role = "wide" if role == "plain" and sum(widths) >= _WIDE else role
         if (format := config.format) is None:
             rows = 1 if rows == 1 else max(8, power_of_two(rows))
-            return cls(rows, widths, depth, role, x.dtype, x.device)
+            role = role if weights[0].stride(1) == 1 else "transposed"
+            has_post_norm = operands.skip is not None and not operands.downs
+            return cls(rows, widths, depth, role, x.dtype, x.device, has_post_norm=has_post_norm)
         # One row is held in registers as int16, which suits neither e4m3 weights nor unrounded float32.
         is_held = rows == 1 and depth <= MAX_NORM_DEPTH * 2 and format.numbers != "e4m3"
         is_held = is_held and (format.activations, x.dtype) != (None, torch.float32)
         # With under 16 rows, Triton would emulate FP8.
         rows = 1 if is_held else min(max(16, power_of_two(rows)), MANY_ROWS)
         group = depth // operands.scales[0].shape[1]
-        return cls(rows, widths, depth, role, x.dtype, x.device, format, group, config.head_size // 2)
+        run = math.gcd(config.head_size, config.unrotated) // 2
+        return cls(rows, widths, depth, role, x.dtype, x.device, format, group, run)
 
 
-def fits(weight: Tensor) -> bool:
-    """Whether the kernels take a weight, given as `[K, N]`."""
-    is_floating = weight.dtype in (torch.bfloat16, torch.float16, torch.float32)
-    return is_floating and _fits(weight.shape[0], weight.shape[1], weight.device)
+def obstacle(weight: Tensor) -> str | None:
+    """Why the kernels do not take a floating weight, given as `[K, N]`, or None if they do."""
+    depth, width = weight.shape
+    if weight.dtype not in FLOATS:
+        return f"the kernels do not take {weight.dtype} weights"
+    if weight.stride() == (1, depth):
+        return _size_obstacle(depth, width, 1, weight.device)
+    if weight.stride() == (width, 1) and weight.numel() < 2**31:
+        return _size_obstacle(depth, width, COLUMN_STEP, weight.device)
+    return "the weight is not contiguous"
 
 
-def fits_quantized(stored: list[Tensor], format: WeightFormat) -> bool:
-    """Whether the kernels take a weight, given as the values, scales and any offsets of `Packed`."""
+def quantized_obstacle(stored: list[Tensor], format: WeightFormat) -> str | None:
+    """Likewise for a quantised weight, given as the values, scales and any offsets of `Packed`."""
     width, depth = stored[0].shape[0], stored[0].shape[1] * 8 // format.bits
-    is_dense = all(tensor.is_contiguous() for tensor in stored)
-    return is_dense and depth <= MAX_QUANTIZED_DEPTH and _fits(depth, width, stored[0].device)
+    if not all(tensor.is_contiguous() for tensor in stored):
+        return "the weight is not contiguous"
+    if depth > MAX_QUANTIZED_DEPTH:
+        return f"the kernels take up to {MAX_QUANTIZED_DEPTH} inputs"
+    return _size_obstacle(depth, width, COLUMN_STEP, stored[0].device)
 
 
-def _fits(depth: int, width: int, device: torch.device) -> bool:
+def _size_obstacle(depth: int, width: int, width_step: int, device: torch.device) -> str | None:
+    if depth % DEPTH_STEP or not depth:
+        return f"the inputs must be a multiple of {DEPTH_STEP}"
+    if width % width_step:
+        return f"the outputs must be a multiple of {width_step}"
+    if width < COLUMN_STEP:
+        return f"the kernels take at least {COLUMN_STEP} outputs"
     if device.type == "cpu" and depth * width > MAX_INTERPRETED:
-        return False
-    return depth % DEPTH_STEP == 0 and width % COLUMN_STEP == 0 and min(depth, width) > 0
+        return "the weight is too large for Triton's interpreter"
+    return None
 
 
 def can_normalise(x: Tensor) -> bool:
@@ -95,9 +123,18 @@ def choose(shape: Shape) -> Tiles:
     if shape.device.type == "cpu":  # the interpreter's time goes by the number of programs and steps
         if shape.format:
             return _fitted(Tiles(128, 1024, 4), shape)
-        return Tiles(math.gcd(64, *shape.widths), DEPTH_STEP, 4, block_m=shape.rows)
+        return _holding_row(Tiles(shape.columns(64), DEPTH_STEP, 4, block_m=shape.rows), shape)
     by_depth = _table_for(shape)[shape.role]
-    return _fitted(next(tiles for depth, tiles in by_depth.items() if shape.depth <= depth), shape)
+    tiles = next(tiles for depth, tiles in by_depth.items() if shape.depth <= depth)
+    return _holding_row(_fitted(tiles, shape), shape)
+
+
+def _holding_row(tiles: Tiles, shape: Shape) -> Tiles:
+    """Deepen the tile to a whole row where that lets the kernel apply a post-norm for itself."""
+    if not shape.has_post_norm or shape.rows > 1 or not tiles.block_k < shape.depth <= _MAX_POST_NORM_DEPTH:
+        return tiles
+    depth = power_of_two(shape.depth)
+    return tiles._replace(block_k=depth, warps=min(16, tiles.warps * depth // tiles.block_k))
 
 
 def _table_for(shape: Shape) -> dict[str, dict[float, Tiles]]:
@@ -109,14 +146,14 @@ def _table_for(shape: Shape) -> dict[str, dict[float, Tiles]]:
 
 def _fitted(tiles: Tiles, shape: Shape) -> Tiles:
     """Shrink tiles to a small layer. Split K where wide tiles would leave most of the GPU idle."""
-    columns, split_k = math.gcd(tiles.block_n, *shape.widths), 1
+    columns, split_k = shape.columns(tiles.block_n), 1
     # Groups with offsets take more registers.
     rows = min(shape.rows, 64 if shape.format and shape.format.has_offsets and shape.is_grouped else 128)
     is_gpu = shape.device.type == "cuda"
     sms = torch.cuda.get_device_properties(shape.device).multi_processor_count if is_gpu else 16
     step = shape.group if shape.is_grouped else DEPTH_STEP
     if tiles.block_n == 64 and rows > 1:
-        programs = sum(shape.widths) // columns * (shape.rows // rows)
+        programs = math.ceil(sum(shape.widths) / columns) * (shape.rows // rows)
         # One program unpacks its weights too slowly to keep its share of memory busy.
         most = 2 * sms if shape.format and shape.role == "plain" and rows <= 64 else sms
         split_k = next((n for n in (4, 2) if n * programs <= most and shape.depth % (n * step) == 0), 1)
@@ -140,7 +177,7 @@ def _fit_one_row(tiles: Tiles, shape: Shape, format: WeightFormat, sms: int) -> 
     """A program holds the whole input row in registers, so K decides its number of warps."""
     lanes = max(32, power_of_two(shape.depth) * format.bits // 128)
     warps = min(power_of_two(shape.depth) // tiles.block_k, lanes // 32, 16) or 1
-    columns = math.gcd(tiles.block_n, shape.half_head)
+    columns = math.gcd(tiles.block_n, shape.paired_run)
     while columns > 4 and sum(shape.widths) // columns < 0.9 * sms:
         columns //= 2
     held = lanes // (32 * warps) * (2 if shape.role in ("rope", "gated") else 1)  # lanes of a thread, a row

@@ -1,4 +1,4 @@
-"""Recognise norms and activations by what they compute.
+"""Recognise norms, activations, scales and soft caps by what they compute.
 
 There are too many ways to spell them to list. So the candidate's ops are run on random numbers, in double
 precision, and compared with the formula. Only arithmetic and a few smooth functions are allowed, and
@@ -28,6 +28,7 @@ _ARITHMETIC = frozenset("add sub rsub mul div neg pow square sqrt rsqrt reciproc
 _ELEMENTWISE = _ARITHMETIC | frozenset("silu gelu relu sigmoid tanh erf exp".split())
 _REDUCTIONS = frozenset("mean sum var var_mean linalg_vector_norm _fused_rms_norm native_layer_norm".split())
 _TOLERANCE = 1e-7  # constants such as sqrt(2 / pi) are often written to eight or ten digits
+_TINY = 2.0**-100
 _FAR_NEGATIVE = -1e3  # below this every activation is exactly zero, however it is spelled
 
 
@@ -41,10 +42,20 @@ class Norm:
     shift: fx.Node | None
 
 
-def find_activation(
+@dataclass(frozen=True)
+class Elementwise:
+    """What an epilogue does to one operand or, with a gate, to two. The fields are those of `LayerConfig`."""
+
+    operands: list[fx.Node]
+    activation: str = ""
+    scale: float = 1.0
+    cap: float = 0.0
+
+
+def find_elementwise(
     node: fx.Node, dtype: torch.dtype, views: Views, column_of: Callable[[fx.Node], object]
-) -> tuple[str, list[fx.Node]] | None:
-    """Whether `node` is `activation(a)` or `activation(a) * b`: the name, and a or both.
+) -> Elementwise | None:
+    """Whether `node` is `activation(a)`, `activation(a) * b`, or `a * scale` with any soft cap.
 
     `column_of` gives the columns of a linear layer that a node holds, or None. Only those can be a or b.
     """
@@ -66,20 +77,42 @@ def find_activation(
 
     with symbolic.real_tensors():
         numbers = {column: _at_every_scale(seed) for seed, column in enumerate(operands)}
-        result = _evaluate(node, {leaf: numbers[column] for leaf, column in leaves.items()}, dtype, views)
+
+        def at(given: dict[object, Tensor]) -> Tensor | None:
+            return _evaluate(node, {leaf: given[column] for leaf, column in leaves.items()}, dtype, views)
+
+        result = at(numbers)
         for order, (name, activation) in itertools.product(
             itertools.permutations(operands), ACTIVATIONS.items()
         ):
             x, factor = numbers[order[0]], numbers[order[1]] if order[1:] else 1
             # Errors are measured against the input, since `1 + tanh(u)` cancels in the negative tail.
             if _agree(result, activation(x) * factor, scale=x * factor * (x > _FAR_NEGATIVE)):
-                return name, [operands[column] for column in order]
+                return Elementwise([operands[column] for column in order], name)
+        # The slope at zero gives the scale, and the value far out gives any cap.
+        ends = torch.tensor([_TINY, 1 / _TINY], dtype=torch.float64, device="cpu")
+        if len(operands) == 1 and (found := at(dict.fromkeys(operands, ends))) is not None:
+            (x,), scale = numbers.values(), found[0].item() / _TINY
+            for cap in (0.0, abs(found[1].item())):
+                expected = cap * torch.tanh(x * scale / cap) if cap else x * scale
+                if (
+                    is_moderate(scale)
+                    and (not cap or is_moderate(cap))
+                    and _agree(result, expected, expected)
+                ):
+                    return Elementwise(list(operands.values()), scale=scale, cap=cap)
     return None
 
 
+def is_moderate(factor: object) -> bool:
+    """Whether `factor` is a number that a kernel can multiply or divide by in float32."""
+    return isinstance(factor, int | float) and 1e-10 < abs(factor) < 1e10
+
+
 def find_norm(node: fx.Node, dtype: torch.dtype, views: Views) -> Norm | None:
-    """Whether `node`, of shape `[rows, K]`, is an RMS or layer norm over K, with any gain and shift."""
-    depth = value_of(node).shape[1]
+    """Whether `node` is an RMS or layer norm over its last dimension, with any gain and shift."""
+    if not isinstance(depth := views.text(value_of(node).shape[-1]), int):
+        return None
     order = {other: index for index, other in enumerate(node.graph.nodes)}
     frontier, region, vectors = {node}, list[fx.Node](), list[fx.Node]()
     # Walk back, latest node first. Wherever all paths meet in one node, that node may be the norm's input.
@@ -88,7 +121,7 @@ def find_norm(node: fx.Node, dtype: torch.dtype, views: Views) -> Norm | None:
         value = value_of(current)
         is_input = len(frontier) == 1 and isinstance(value, Tensor) and value.dtype == dtype
         has_reduced = any(_is_one_of(other, _REDUCTIONS) for other in region)
-        if is_input and has_reduced and (norm := _match_norm(node, current, region, vectors, views)):
+        if is_input and has_reduced and (norm := _match_norm(node, current, region, vectors, dtype, views)):
             return norm
         op = current.args[0] if current.target is operator.getitem else current
         if not (_is_one_of(op, _ARITHMETIC | _REDUCTIONS) or is_view(current) or is_copy(current, dtype)):
@@ -108,10 +141,10 @@ def find_norm(node: fx.Node, dtype: torch.dtype, views: Views) -> Norm | None:
 
 
 def _match_norm(
-    node: fx.Node, x: fx.Node, region: list[fx.Node], vectors: list[fx.Node], views: Views
+    node: fx.Node, x: fx.Node, region: list[fx.Node], vectors: list[fx.Node], dtype: torch.dtype, views: Views
 ) -> Norm | None:
     """The norm that `region` computes from `x` and `vectors`, which may be its gain and shift."""
-    dtype, depth, layout = value_of(node).dtype, value_of(node).shape[1], views.layout(x)
+    depth, layout = views.text(value_of(node).shape[-1]), views.layout(x)
     smooth = _ARITHMETIC | _REDUCTIONS
     parts = [n for n in region if not (is_view(n) or is_copy(n, dtype) or n.target is operator.getitem)]
     if views.text(value_of(x).numel()) != views.text(value_of(node).numel()) or layout.shape[-1] != depth:
@@ -128,7 +161,8 @@ def _match_norm(
         # The input is dense here whatever its real strides, which may overlap and cannot change the values.
         given = {v: _random((depth,), seed) * (v not in zeroed) for seed, v in enumerate(vectors, 1)}
         given[x] = (_random(layout.shape, 0) + 0.5) * scale
-        return given, _evaluate(node, given, dtype, views)
+        result = _evaluate(node, given, dtype, views)
+        return given, None if result is None else result.reshape(-1, depth)
 
     def agrees(norm: Norm, scale: float, *zeroed: fx.Node | None) -> bool:
         given, result = trial(scale, *zeroed)

@@ -1,6 +1,6 @@
 """Choose the linear layers and the epilogue that share each fused kernel."""
 
-import math
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,9 +9,9 @@ from torch import Tensor, fx
 
 from graphcomp._splitting.effects import name_of, value_of
 from graphcomp.custom_ops._fusion.kernels import tiles
-from graphcomp.custom_ops._fusion.patterns.formulas import find_activation
+from graphcomp.custom_ops._fusion.patterns.formulas import Elementwise, find_elementwise, is_moderate
 from graphcomp.custom_ops._fusion.patterns.linears import Columns, Linear, column_range, columns_of
-from graphcomp.custom_ops._fusion.patterns.rope import Rope, find_rope
+from graphcomp.custom_ops._fusion.patterns.rope import Rope, find_ropes
 from graphcomp.custom_ops._fusion.patterns.views import Views, ancestors, is_view, views_of
 
 MAX_PARTS = 3
@@ -30,6 +30,8 @@ class Group:
     parts: list[Columns]
     outputs: list[Output]
     activation: str = ""
+    scale: float = 1.0
+    cap: float = 0.0
     residual: fx.Node | None = None
     ropes: list[Rope] = field(default_factory=list)
 
@@ -37,16 +39,27 @@ class Group:
     def linears(self) -> list[Linear]:
         return list(dict.fromkeys(part.linear for part in self.parts))
 
+    @property
+    def is_gated(self) -> bool:
+        return len(self.parts) > len(self.outputs)
+
+    @property
+    def operands(self) -> list[fx.Node]:
+        """What the kernel reads, besides its input."""
+        found = [self.residual, *(table.node for rope in self.ropes for table in rope.tables)]
+        found += [node for linear in self.linears for node in (linear.bias, *linear.stored)]
+        return [node for node in found if node is not None]
+
     def can_replace(self) -> bool:
         """Whether the layers can go: their results must have no other use, even as this kernel's operand."""
         first = self.parts[0].linear
-        operands = [self.residual, *(table.node for rope in self.ropes for table in rope.tables)]
-        operands += [node for linear in self.linears for node in (linear.x, linear.bias, *linear.stored)]
         ends = [node for node in first.result.graph.nodes if not node.users and node.is_impure()]
         needed = ancestors(ends, stop=(node for output in self.outputs for node in output.replaces))
-        needed |= ancestors(node for node in operands if node is not None)
+        needed |= ancestors([*self.operands, *(linear.x for linear in self.linears)])
         has_biases = {linear.bias is None for linear in self.linears}
-        return len(has_biases) == 1 and not any(linear.result in needed for linear in self.linears)
+        adapters = {linear.adapter.key for linear in self.linears if linear.adapter}
+        are_alike = len(has_biases) == 1 and len(adapters) <= 1
+        return are_alike and not any(linear.result in needed for linear in self.linears)
 
 
 def next_group(linears: dict[fx.Node, Linear], views: Views) -> Group:
@@ -59,9 +72,9 @@ def next_group(linears: dict[fx.Node, Linear], views: Views) -> Group:
         if group := next((group for group in candidates if group.can_replace()), None):
             return group
 
-    group = _with_rope(linear, later, views)
+    group = _with_rope(linear, views)
     for sibling in reversed(siblings[:-1]):
-        if (joined := _joined(_with_rope(sibling, later, views), group)) and joined.can_replace():
+        if (joined := _joined(_with_rope(sibling, views), group)) and joined.can_replace():
             group = joined
     return group
 
@@ -75,39 +88,40 @@ def _epilogues(node: fx.Node, linear: Linear, siblings: list[Linear], views: Vie
     value, known = value_of(node), {sibling.result: sibling for sibling in siblings}
     if value.dtype != linear.dtype or not value.dim() or is_view(node) or node.op != "call_function":
         return
-    if not _is_contiguous(node, views):
+    if not views.is_contiguous(node):
         return
 
     def columns(operand: fx.Node) -> Columns | None:
         return columns_of(operand, known, linear.dtype, views)
 
-    outputs = [Output(value.shape[-1], {node: 0})]
-    if found := find_activation(node, linear.dtype, views, columns):
-        parts = [columns(operand) for operand in found[1]]
-        if any(part and part.linear is linear for part in parts):
-            yield Group(parts, outputs, activation=found[0])  # type: ignore[arg-type]
-    if name_of(node) == "add" and not node.kwargs:
-        for product, residual in (node.args, node.args[::-1]):
-            other = value_of(residual)
-            if isinstance(other, Tensor) and other.dtype == linear.dtype and isinstance(product, fx.Node):
-                shapes = {tuple(map(views.text, value_of(item).shape)) for item in (node, product, residual)}
-                part = len(shapes) == 1 and _is_contiguous(residual, views) and columns(product)
-                if part and part.linear is linear:
-                    yield Group([part], outputs, residual=residual)  # type: ignore[arg-type]
+    def group(found: Elementwise, residual: fx.Node | None = None) -> Iterator[Group]:
+        parts: list[Any] = [columns(operand) for operand in found.operands]
+        if any(part.linear is linear for part in parts):
+            outputs = [Output(value.shape[-1], {node: 0})]
+            yield Group(parts, outputs, found.activation, found.scale, found.cap, residual)
+
+    if found := find_elementwise(node, linear.dtype, views, columns):
+        yield from group(found)
+    if name_of(node) == "add" and views.have_one_shape(node, *node.args):
+        first, second = node.args
+        alpha: Any = node.kwargs.get("alpha", 1)
+        ways: list[Any] = [(first, second), (second, first)] if alpha == 1 else [(second, first)]
+        for term, residual in ways if is_moderate(alpha) else ():
+            if value_of(residual).dtype == linear.dtype and views.is_contiguous(residual):
+                found = (
+                    Elementwise([term])
+                    if columns(term)
+                    else find_elementwise(term, linear.dtype, views, columns)
+                )
+                if found and not found.activation and not found.cap:
+                    yield from group(dataclasses.replace(found, scale=found.scale * alpha), residual)
 
 
-def _is_contiguous(node: Any, views: Views) -> bool:
-    """Whether a value is contiguous, with a fixed last dimension."""
-    layout = views.layout(node)
-    strides = [math.prod(layout.shape[dim + 1 :]) for dim in range(len(layout.shape))]
-    return isinstance(views.text(value_of(node).shape[-1]), int) and layout.matches(layout.shape, strides)
-
-
-def _with_rope(linear: Linear, later: list[fx.Node], views: Views) -> Group:
+def _with_rope(linear: Linear, views: Views) -> Group:
     """A group of one linear layer, with any RoPE that follows it."""
     bare = Group([Columns(linear, 0, linear.width)], [Output(linear.width, {linear.result: 0})])
-    ropes = [rope for node in later if (rope := find_rope(node, linear, views))]
-    ropes = sorted((rope for rope in ropes if rope.key == ropes[0].key), key=lambda rope: rope.columns.start)
+    ropes = [rope for rope in find_ropes(linear, views) if rope.is_epilogue]
+    ropes = [rope for rope in ropes if rope.key == ropes[0].key]
     if not ropes:
         return bare
     parts = [rope.columns for rope in ropes]

@@ -10,15 +10,30 @@ from torch import Tensor, fx
 
 from graphcomp._splitting.effects import name_of, value_of
 from graphcomp.custom_ops._fusion.kernels import tiles
-from graphcomp.custom_ops._fusion.patterns.views import Alias, Views, is_view
+from graphcomp.custom_ops._fusion.patterns.formulas import is_moderate
+from graphcomp.custom_ops._fusion.patterns.views import Alias, Views, is_copy, is_view, sole_readers
 from graphcomp.custom_ops._quantized.formats import FORMATS
 
 QUANTIZED = "graphcomp::_quantized_linear"
 
 
 @dataclass(frozen=True)
+class Adapter:
+    """A low-rank term, `x @ down.weight @ up.weight * scale`."""
+
+    down: "Linear"
+    up: "Linear"
+    scale: float
+
+    @property
+    def key(self) -> object:
+        """Adapters can share a launch only if this is equal."""
+        return self.down.width, self.down.dtype, self.up.dtype
+
+
+@dataclass(frozen=True)
 class Linear:
-    """`result = x @ weight + bias`, where `result` has `[rows, width]` elements in order."""
+    """`result = x @ weight + bias + adapter`, where `result` has `[rows, width]` elements in order."""
 
     result: fx.Node
     x: fx.Node
@@ -28,6 +43,7 @@ class Linear:
     scales: fx.Node | None = None
     offsets: fx.Node | None = None
     input_scale: fx.Node | None = None
+    adapter: Adapter | None = None
 
     @property
     def width(self) -> int:
@@ -40,12 +56,14 @@ class Linear:
     @property
     def stored(self) -> list[fx.Node]:
         """The tensors that make up the weight."""
-        return [node for node in (self.weight, self.scales, self.offsets) if node is not None]
+        own = [node for node in (self.weight, self.scales, self.offsets) if node is not None]
+        return [*own, self.adapter.down.weight, self.adapter.up.weight] if self.adapter else own
 
     @property
     def launch_key(self) -> object:
         """Layers can share a launch only if this is equal."""
-        return self.scheme, self.input_scale, self.scales and value_of(self.scales).shape[1]
+        layout = value_of(self.scales).shape[1] if self.scales else value_of(self.weight).stride(0)
+        return self.scheme, self.input_scale, layout
 
 
 @dataclass(frozen=True)
@@ -60,13 +78,15 @@ class Columns:
 def find_linears(graph: fx.Graph, views: Views) -> dict[fx.Node, Linear]:
     linears = {}
     for node in graph.nodes:
-        if (linear := _as_linear(node)) and _is_supported(linear, views):
-            linear = linear if linear.bias else _with_added_bias(linear)
+        if (linear := as_linear(node)) and not obstacle(linear, views):
+            linear = _with_adapter(linear if linear.bias else _with_added_bias(linear), views)
             linears[linear.result] = linear
-    return linears
+    adapters = [linear.adapter for linear in linears.values() if linear.adapter]
+    inner = {part.result for adapter in adapters for part in (adapter.down, adapter.up)}
+    return {result: linear for result, linear in linears.items() if result not in inner}
 
 
-def _as_linear(node: fx.Node) -> Linear | None:
+def as_linear(node: fx.Node) -> Linear | None:
     operands: list[Any] = [None, *node.args]
     if node.op != "call_function" or node.kwargs:
         return None
@@ -79,19 +99,65 @@ def _as_linear(node: fx.Node) -> Linear | None:
     return None
 
 
-def _is_supported(linear: Linear, views: Views) -> bool:
+def obstacle(linear: Linear, views: Views) -> str | None:
+    """Why the kernels do not take a layer, or None if they do."""
     x, stored = value_of(linear.x), [value_of(node) for node in linear.stored]
-    numbers = (*(number for tensor in stored for number in (*tensor.shape, *tensor.stride())), *x.stride())
-    if not all(isinstance(views.text(number), int) for number in numbers):
-        return False
-    # A weight that is computed in each call is read from the cache, not from memory, so little is to be won.
-    is_stored = views.resolve(linear.weight).base.op == "placeholder"
-    has_plain_bias = linear.bias is None or _is_bias(linear.bias, linear)
-    if linear.scheme:
-        fits = tiles.fits_quantized(stored, FORMATS[linear.scheme])
-    else:
-        fits = stored[0].stride() == (1, stored[0].shape[0]) and tiles.fits(stored[0])
-    return is_stored and x.stride(1) == 1 and has_plain_bias and fits
+    if not _is_stored(linear, views):
+        return "its weight is computed in each call, or has no fixed size"
+    if not all(isinstance(views.text(stride), int) for stride in x.stride()) or x.stride(1) != 1:
+        return "the rows of its input are not contiguous"
+    if linear.bias is not None and not _is_bias(linear.bias, linear):
+        return "its bias is not one contiguous row"
+    return (
+        tiles.quantized_obstacle(stored, FORMATS[linear.scheme]) if linear.scheme else tiles.obstacle(*stored)
+    )
+
+
+def _is_stored(linear: Linear, views: Views) -> bool:
+    """A weight that each call computes is read from the cache, not from memory, so little is to be won."""
+    numbers = (
+        number for tensor in map(value_of, linear.stored) for number in (*tensor.shape, *tensor.stride())
+    )
+    is_fixed = all(isinstance(views.text(number), int) for number in numbers)
+    return is_fixed and views.resolve(linear.weight).base.op == "placeholder"
+
+
+def _with_adapter(linear: Linear, views: Views) -> Linear:
+    """`linear(x) + up(down(x)) * scale` is a linear layer too. The adapter and the sum may be in float32."""
+    dtype, chain = linear.dtype, [linear.result, *sole_readers(linear.result, linear.dtype)]
+    if linear.scheme or len(chain) < 2 or name_of(total := chain[-1]) != "add" or total.kwargs:
+        return linear
+    term: Any = total.args[1] if total.args[0] is chain[-2] else total.args[0]
+    if (
+        not views.have_one_shape(total, chain[-2], term)
+        or views.origin(chain[-2], dtype) is not linear.result
+    ):
+        return linear
+    result = total if value_of(total).dtype == dtype else next(sole_readers(total, dtype), total)
+    is_rounded = value_of(result).dtype == dtype and (result is total or is_copy(result, dtype))
+
+    term, scale = views.origin(term, dtype), 1.0
+    if term and name_of(term) == "mul" and is_moderate(term.args[1]):
+        term, scale = views.origin(term.args[0], dtype), float(term.args[1])
+    up = _thin_linear(term, views)
+    down = up and _thin_linear(views.origin(up.x, dtype), views)
+    if not (up and down and is_rounded and views.is_contiguous(result)):
+        return linear
+    inputs = {(views.resolve(x, dtype).key, views.text(value_of(x).shape[0])) for x in (down.x, linear.x)}
+    fits = down.width <= tiles.MAX_RANK and value_of(linear.weight).shape[0] <= tiles.MAX_ADAPTED_DEPTH
+    if len(inputs) > 1 or not fits:
+        return linear
+    views.roots.add(result)
+    return dataclasses.replace(linear, result=result, adapter=Adapter(down, up, scale))
+
+
+def _thin_linear(node: fx.Node | None, views: Views) -> Linear | None:
+    """One half of an adapter: a stored `[N, K]` weight of any size, with no bias."""
+    linear = as_linear(node) if node else None
+    if not linear or linear.scheme or linear.bias or not _is_stored(linear, views):
+        return None
+    weight = value_of(linear.weight)
+    return linear if weight.dtype in tiles.FLOATS and weight.T.is_contiguous() and weight.numel() else None
 
 
 def _with_added_bias(linear: Linear) -> Linear:
@@ -132,7 +198,8 @@ def columns_of(
         views.layout(node)._replace(stride=(*strides, 1)).matches(alias.meta.shape, alias.meta.stride())
     )
     if in_order and start + count <= linear.width and has_every_row(node, linear, count, views):
-        return Columns(linear, start, start + count) if count % tiles.COLUMN_STEP == 0 else None
+        fits = count % tiles.COLUMN_STEP == 0 or count == linear.width
+        return Columns(linear, start, start + count) if fits else None
     return None
 
 

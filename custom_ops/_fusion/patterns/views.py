@@ -5,6 +5,7 @@ Patterns are matched on where a value's elements lie, so it makes no difference 
 """
 
 import contextlib
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -35,6 +36,7 @@ class Views:
 
     def __init__(self, symbols: symbolic.Symbols) -> None:
         self.text = symbols.expr
+        self.roots: set[fx.Node] = set()  # casts that end a pattern, which `resolve` does not look through
         self._sizes = tuple(3 if hint == 1 else hint for hint in symbols.hints)
 
     def number(self, value: Any) -> Any:
@@ -64,7 +66,7 @@ class Views:
         """
         if start is not None and node is start.base:
             return start
-        if is_view(node) or is_copy(node, dtype):
+        if is_view(node) or (is_copy(node, dtype) and node not in self.roots):
             alias = self.resolve(node.args[0], dtype, start)  # type: ignore[arg-type]
             with contextlib.suppress(RuntimeError):  # this view may be possible only of the copy
                 if not self._picks_tokens(node, alias.base):
@@ -73,6 +75,26 @@ class Views:
                     )
         with symbolic.real_tensors():
             return Alias(node, self.layout(node).empty() if isinstance(value_of(node), Tensor) else None)  # type: ignore[arg-type]
+
+    def is_contiguous(self, node: Any) -> bool:
+        """Whether a value is contiguous, with a fixed last dimension."""
+        layout = self.layout(node)
+        strides = [math.prod(layout.shape[dim + 1 :]) for dim in range(len(layout.shape))]
+        return isinstance(self.text(value_of(node).shape[-1]), int) and layout.matches(layout.shape, strides)
+
+    def have_one_shape(self, *nodes: Any) -> bool:
+        """Whether all are tensors, and alike in shape at every size."""
+        are_tensors = all(isinstance(node, fx.Node) and isinstance(value_of(node), Tensor) for node in nodes)
+        return are_tensors and len({tuple(map(self.text, value_of(node).shape)) for node in nodes}) == 1
+
+    def origin(self, node: fx.Node, dtype: torch.dtype) -> fx.Node | None:
+        """The node that computed the elements of `node`, if both hold just the same rows."""
+        alias = self.resolve(node, dtype)
+        if not isinstance(value_of(alias.base), Tensor) or not value_of(alias.base).dim():
+            return None
+        sizes = {(self.text(v.numel()), self.text(v.shape[-1])) for v in map(value_of, (node, alias.base))}
+        is_whole = len(sizes) == 1 and alias.meta.is_contiguous() and self.is_contiguous(alias.base)
+        return alias.base if is_whole else None
 
     def _picks_tokens(self, view: fx.Node, base: fx.Node) -> bool:
         """Whether a view selects some tokens. `x[7:8]` and `x[-1:]` look the same at one size only."""
@@ -115,6 +137,14 @@ def ancestors(nodes: Iterable[fx.Node], stop: Iterable[fx.Node] = ()) -> set[fx.
             found.add(node)
             pending += node.all_input_nodes
     return found
+
+
+def sole_readers(node: fx.Node, dtype: torch.dtype | None) -> Iterator[fx.Node]:
+    """The views and copies that are the only use of `node`, in turn, and then the first other only use."""
+    while len(node.users) == 1 and isinstance(value_of(node := next(iter(node.users))), Tensor):
+        yield node
+        if not (is_view(node) or is_copy(node, dtype)):
+            return
 
 
 def views_of(node: fx.Node) -> Iterator[fx.Node]:
