@@ -12,6 +12,7 @@ from torch import fx
 
 from graphcomp import _clock, _observers
 from graphcomp._codegen.fused_calls import FusedCall, fused_calls
+from graphcomp._codegen.launch import dependent_launch
 from graphcomp._codegen.variant import FusionPass, Variant
 from graphcomp._errors import GraphcompError, brief
 from graphcomp._options import Options
@@ -81,7 +82,7 @@ class Compilation:
                 calls: tuple[FusedCall, ...] = ()
                 pure = _pure(module, examples) if fusion else None
                 if fusion and pure and (fusions := fusion.rewrite(pure, piece, symbols, self.sizes)):
-                    code, is_all_fused = Code.of(pure), _is_all_fused(pure)
+                    code, is_all_fused = Code.of(pure), _is_all_fused(pure, piece)
                     calls = fused_calls(pure, symbols.expr)
                 if evaluate(condition := symbols.condition(), self.sizes):
                     break
@@ -104,7 +105,10 @@ class Compilation:
                         break
             for observer in _observers.watching():
                 observer.generated(piece, source)
-            wait = wrapper.standalone(source, constants, workers, on_cpu)
+            # A program's first kernel waits before it lets another start, which would read weights at once.
+            steps = (wrapper.WAIT, wrapper.LAUNCH_NEXT)[:: 1 if piece.is_first else -1]
+            opening = steps if plain.fusions and _joins_chain(piece) else ()
+            wait = wrapper.standalone(source, constants, workers, on_cpu, opening)
         except Exception as error:
             variant = _failed(plain, error)
             return lambda: variant
@@ -119,15 +123,29 @@ class Compilation:
         return finish
 
 
-def _is_all_fused(module: fx.GraphModule) -> bool:
-    """Whether Inductor could do no better: what is left between fused kernels is at most one op in a row."""
+def _joins_chain(piece: Piece) -> bool:
+    """Whether Inductor's kernels for a piece may be dependent launches, as the fused ones around them are.
+
+    Attention reads its cache and its integer tables before its wait, so they must write neither.
+    """
+    devices = {spec.device for spec in piece.inputs}
+    makes_floats = all(spec.dtype.is_floating_point for spec in piece.results)
+    return all(map(dependent_launch, devices)) and makes_floats and not piece.written
+
+
+def _is_all_fused(module: fx.GraphModule, piece: Piece) -> bool:
+    """Whether Inductor could do no better: what is left between fused kernels is at most one op in a row.
+
+    Even one op would break a chain of dependent launches, which has not begun in the first piece.
+    """
+    is_chained = _joins_chain(piece) and not piece.is_first
     left: set[fx.Node] = set()  # those ops, and views of their results
     for node in module.graph.nodes:
         follows = not left.isdisjoint(node.all_input_nodes)
         if isinstance(node.target, core.Op | core.HigherOrderOp) and effects.launches(node):
             if node.meta.get("fused"):
                 continue
-            if follows or effects.written_by(node):
+            if follows or is_chained or effects.written_by(node):
                 return False
         elif not follows:
             continue

@@ -23,9 +23,10 @@ class GpuKernel:
     binary: Binary
     device: int
     source: str  # defines `bind(*arguments)`, which gives the grid and the values to pass
+    is_dependent: bool = False  # it waits for the kernel before, so it may start early
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return GpuKernel, (self.binary, self.device, self.source)
+        return GpuKernel, (self.binary, self.device, self.source, self.is_dependent)
 
     @functools.cached_property
     def run(self) -> Callable[..., None]:
@@ -35,7 +36,7 @@ class GpuKernel:
 
         def run(*arguments: Any, stream: int) -> None:
             grid, values = bind(*arguments)
-            launch(grid, stream, values)
+            launch(grid, stream, values, self.is_dependent)
 
         return run
 

@@ -5,6 +5,7 @@ dropped, as a rule every import of Inductor among them. What cannot be replaced 
 """
 
 import ast
+import re
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from typing import Any
@@ -14,14 +15,23 @@ from graphcomp._codegen.inductor_kernels import CpuKernel, GpuKernel, cpu_mm
 from graphcomp._splitting.code import Code
 from graphcomp._torch import inductor
 
+WAIT, LAUNCH_NEXT = "tl.extra.cuda.gdc_wait()", "tl.extra.cuda.gdc_launch_dependents()"
 
-def standalone(source: str, constants: dict[str, Any], workers: Executor, on_cpu: bool) -> Callable[[], Code]:
-    """Start building the kernels. The function returned waits for them."""
+
+def standalone(
+    source: str, constants: dict[str, Any], workers: Executor, on_cpu: bool, opening: tuple[str, ...] = ()
+) -> Callable[[], Code]:
+    """Start building the kernels. The function returned waits for them.
+
+    `opening` is `WAIT` and `LAUNCH_NEXT`, in either order, to make the GPU kernels dependent launches.
+    Inductor's own `enable_pdl` would not do: it waits only before it touches what the very last kernel did,
+    and in our chains the ones before that may still be running too.
+    """
     kernels: dict[str, Future[Any]] = {}
     body = []
     for statement in ast.parse(source).body:
         name = _assigned(statement)
-        if name and (kernel := _start(statement.value, workers)):  # type: ignore[attr-defined]
+        if name and (kernel := _start(statement.value, workers, opening)):  # type: ignore[attr-defined]
             kernels[name] = kernel
         elif name not in constants:
             body.append(statement)
@@ -31,7 +41,7 @@ def standalone(source: str, constants: dict[str, Any], workers: Executor, on_cpu
     return lambda: Code(text, names | {name: kernel.result() for name, kernel in kernels.items()})
 
 
-def _start(value: ast.expr, workers: Executor) -> Future[Any] | None:
+def _start(value: ast.expr, workers: Executor, opening: tuple[str, ...]) -> Future[Any] | None:
     match value:
         case ast.Call(ast.Attribute(ast.Name("async_compile"), "cpp_pybinding"), arguments):
             types, source = map(ast.literal_eval, arguments)
@@ -40,12 +50,14 @@ def _start(value: ast.expr, workers: Executor) -> Future[Any] | None:
             ast.Attribute(ast.Name("async_compile"), "triton"),
             [ast.Constant(str(name)), ast.Constant(str(source))],
         ):
+            lines = "".join(f"    {line}\n" for line in opening)
+            source, count = re.subn(rf"^def {name}\(.*\):\n", rf"\g<0>{lines}", source, flags=re.MULTILINE)
             kernel = inductor.triton_kernel(name, source)
-            return workers.submit(_gpu_kernel, kernel) if kernel else None
+            return workers.submit(_gpu_kernel, kernel, bool(opening and count)) if kernel else None
     return None
 
 
-def _gpu_kernel(kernel: inductor.TritonKernel) -> GpuKernel:
+def _gpu_kernel(kernel: inductor.TritonKernel, is_dependent: bool) -> GpuKernel:
     binary = Binary.compile(
         kernel.function,
         kernel.signature,
@@ -65,7 +77,7 @@ def _gpu_kernel(kernel: inductor.TritonKernel) -> GpuKernel:
     *prefix, grid = kernel.grid
     lines = [*prefix, f"return ({grid}), [{values}]"]
     source = f"def bind({', '.join(kernel.parameters)}):" + "".join(f"\n    {line}" for line in lines)
-    return GpuKernel(binary, kernel.device, source)
+    return GpuKernel(binary, kernel.device, source, is_dependent)
 
 
 class _PublicNames(ast.NodeTransformer):
