@@ -52,6 +52,14 @@ class SplitOp:
 registered: dict[str, SplitOp] = {}
 replacements = 0  # how often an op was registered again; even a frozen callable checks this
 
+# Our own ops that need no cut where they stand, so that fusion can see what is around them.
+inlined: dict[str, Callable[[torch.device], bool]] = {}  # on these devices; it must keep tokens apart
+hoisted: set[str] = set()  # only traces call it, on sizes alone, so it runs once, ahead of all else
+
+
+def is_inlined(name: str, first_argument: Any) -> bool:
+    return name in inlined and inlined[name](first_argument.device)
+
 
 def find(op: Any) -> SplitOp:
     """How to run a torch op at which a graph is cut, whoever registered it."""

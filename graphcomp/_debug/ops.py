@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphcomp import _tree
+from graphcomp import _split_op, _tree
 from graphcomp._debug.findings import FAKE, MUTATION
 from graphcomp._debug.sites import Findings
 from graphcomp._debug.state import same_bytes
@@ -25,7 +25,8 @@ class OpChecker:
         self._reported: set[tuple[str, str]] = set()
 
     def handle(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (name := core.op_name(op)) not in self._split_ops:
+        name = core.op_name(op)
+        if name not in self._split_ops or _split_op.is_inlined(name, next(iter(args), None)):
             self.is_random = self.is_random or draws(op)
             return op(*args, **kwargs)
         read = read_by(op, args, kwargs)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphcomp import _observers, _tree
+from graphcomp import _observers, _split_op, _tree
 from graphcomp._codegen.loader import PieceLoader
 from graphcomp._compile import api
 from graphcomp._compile.bound_trace import Entry, Match
@@ -200,7 +200,8 @@ class _AgainstEager(Stepper):
         self.site = step.place
         read = ops.read_by(core.find_op(step.call.op), *_tree.unflatten(site.arguments, iter(leaves)))
         read = [(name, tensor) for name, tensor in read if tensor.nbytes <= ops.MAX_KEPT_BYTES]
-        for (name, found), expected in zip(read, next(self._calls, ()), strict=False):
+        in_eager = () if site.op.name in _split_op.hoisted else next(self._calls, ())
+        for (name, found), expected in zip(read, in_eager, strict=False):
             if problem := numbers.difference(found, expected, deep=True):
                 raise _Wrong(f"`{name}` of {site.op.name} {problem}", self.piece)
         return super().split(site, leaves)

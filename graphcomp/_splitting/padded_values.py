@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from graphcomp import _split_op
 from graphcomp._splitting import effects
 from graphcomp._torch import core
 from graphcomp._tracing.shapes import Size
@@ -44,6 +45,8 @@ def after(node: fx.Node, given: PaddedValues, result: Tensor, expr: Callable[[An
     """What the padded rows of an op's result hold, if those of its inputs hold `given`."""
     name = effects.name_of(node).removesuffix("_")
     if "empty" in name or torch.Tag.nondeterministic_seeded in node.target.tags:  # type: ignore[union-attr]
+        return ANYTHING
+    if name in _split_op.inlined:  # it may skip the padding
         return ANYTHING
     if given.kind == Holds.COPIES and name != "arange":
         return COPIES

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from graphcomp import _lines
+from graphcomp import _lines, _split_op
 from graphcomp._splitting import effects, padded_values
 from graphcomp._splitting.padded_values import Holds, PaddedValues
 from graphcomp._torch import core, symbolic
@@ -143,6 +143,8 @@ class _Proof:
         first: Any = read[0] if read else None
         if torch.Tag.pointwise in node.target.tags or name in _ELEMENTWISE:  # type: ignore[union-attr]
             safe = True
+        elif name in _split_op.inlined:
+            safe = all(self.dim(tensor) in (None, 0) for tensor in read) and self.dim(first) == 0
         elif name == "all" and all(effects.name_of(user) == "_assert_async" for user in node.users):
             safe = True  # if the padded rows pass the check, which is asked next
         elif name == "arange":

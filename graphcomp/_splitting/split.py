@@ -12,7 +12,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, fx
 
-from graphcomp import _lines
+from graphcomp import _lines, _split_op
 from graphcomp._errors import TraceError
 from graphcomp._guards import describe
 from graphcomp._reason import Place
@@ -80,10 +80,7 @@ class _Splitter:
                     autocasts.append(autocasts[-1] | dict([change[1]]))
                 elif change[0] == "exit":
                     autocasts.pop()
-            elif (
-                isinstance(node.target, core.Op | core.OpPacket)
-                and core.op_name(node.target) in self._split_ops
-            ):
+            elif self._is_cut(node):
                 self._cut(node, state)
             elif node.op.startswith("call") and not self._is_free(node):
                 self._copy(node).meta["autocasts"] = state
@@ -93,6 +90,11 @@ class _Splitter:
             if isinstance(part, Subgraph):
                 part.graph.output(tuple(part.outputs.values()))
         return Split(self._parts, self._examples, outputs)
+
+    def _is_cut(self, node: fx.Node) -> bool:
+        name = core.op_name(node.target) if isinstance(node.target, core.Op | core.OpPacket) else ""
+        first = next(map(_example, node.all_input_nodes), None)
+        return name in self._split_ops and not _split_op.is_inlined(name, first)
 
     def _is_free(self, node: fx.Node) -> bool:
         """Whether `node` belongs to no subgraph: it is a size, or picks from a tuple. Its users fetch it."""
@@ -114,8 +116,14 @@ class _Splitter:
             raise TraceError(
                 f"{core.op_name(op)} returns a Python value", "Return tensors.", _lines.of_node(node)
             )
+        is_hoisted, call = core.op_name(op) in _split_op.hoisted, (op, args, kwargs)
+        for part in self._parts if is_hoisted else ():
+            if isinstance(part, Cut) and (part.op, part.args, part.kwargs) == call:
+                self._slots |= {(node, at): slot for at, slot in zip(returned, part.outputs, strict=True)}
+                return
         outputs = [self._new_slot(node, at, value) for at, value in returned.items() if value is not None]
-        self._parts.append(Cut(op, args, kwargs, outputs, autocasts, _lines.of_node(node)))
+        cut = Cut(*call, outputs, autocasts, _lines.of_node(node))
+        self._parts.insert(0 if is_hoisted else len(self._parts), cut)
 
     def _copy(self, node: fx.Node) -> fx.Node:
         if not self._parts or isinstance(self._parts[-1], Cut):
