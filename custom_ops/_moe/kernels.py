@@ -1,4 +1,4 @@
-"""The small kernels around the experts' products: route, sort the pairs into tiles, and add up.
+"""What surrounds the experts' products: sort the pairs into tiles, apply the gate, and add up.
 
 A tile is up to `BM` pairs of one expert. How many there are is known only on the device, so grids are sized
 for the most there can be. Nothing is added atomically, so results are the same from run to run.
@@ -18,42 +18,44 @@ def follow(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
-def route_kernel(
-    logits: tl.tensor,  # [tokens, E]
-    weights: tl.tensor,  # [tokens, TOP_K]
-    ids: tl.tensor,  # [tokens, TOP_K]
-    E: tl.constexpr,
-    TOP_K: tl.constexpr,
-    RENORMALIZE: tl.constexpr,
-    BE: tl.constexpr,  # at least E
-    PDL: tl.constexpr,
-) -> None:
-    follow(PDL)
-    token, expert = tl.program_id(0).to(tl.int64), tl.arange(0, BE)
-    logit = tl.load(logits + token * E + expert, expert < E, -float("inf")).to(tl.float32)
-    # Integers in the floats' order. They reduce in one instruction, and give distinct ids even for NaN.
-    TAKEN: tl.constexpr = -(2**31)
-    bits = logit.to(tl.int32, bitcast=True)
-    key = tl.where(logit != logit, 2**31 - 1, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits))
-    rank = tl.full((BE,), TOP_K, tl.int32)
-    for place in range(TOP_K):
-        is_next = expert == tl.min(tl.where(key == tl.max(key), expert, BE))
-        rank, key = tl.where(is_next, place, rank), tl.where(is_next, TAKEN, key)
-    is_kept, odds = rank < TOP_K, tl.exp(logit - tl.max(logit))
-    total = tl.sum(tl.where(is_kept, odds, 0.0) if RENORMALIZE else odds)
-    tl.store(weights + token * TOP_K + rank, odds / total, is_kept)
-    tl.store(ids + token * TOP_K + rank, expert, is_kept)
+def activate(gate: tl.tensor, up: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
+    """See `Gate`. Clamping by comparison keeps a NaN."""
+    if GATE.limit > 0:
+        up = tl.where(up > GATE.limit, GATE.limit, tl.where(up < -GATE.limit, -GATE.limit, up))
+        if not GATE.limits_activation:
+            gate = tl.where(gate > GATE.limit, GATE.limit, gate)
+    if GATE.activation == "silu":
+        gate = gate * tl.sigmoid(gate * GATE.slope)
+    elif GATE.activation == "gelu":
+        gate = 0.5 * gate * (1 + tl.erf(gate * 0.7071067811865476))
+    elif GATE.activation == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2 u)
+        gate = gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
+    else:
+        gate = tl.where(gate < 0, 0.0, gate * gate if GATE.activation == "relu2" else gate)
+    if GATE.limits_activation:
+        gate = tl.where(gate > GATE.limit, GATE.limit, gate)
+    return gate * (up + GATE.up_offset) if GATE.has_up else gate
 
 
-@triton.jit(do_not_specialize=["span", "pairs", "tiles", "first"])
+@triton.jit
+def shared_weight(x: tl.tensor, gate: tl.tensor, H: tl.constexpr) -> tl.tensor:
+    """`sigmoid(x @ gate)`, for one row."""
+    total = tl.zeros((1024,), tl.float32)
+    for at in tl.static_range(0, H, 1024):
+        h = at + tl.arange(0, 1024)
+        value = tl.load(x + h, h < H, 0.0, cache_modifier=".cg").to(tl.float32)
+        total += value * tl.load(gate + h, h < H, 0.0, cache_modifier=".cg").to(tl.float32)
+    return tl.sigmoid(tl.sum(total))
+
+
+@triton.jit(do_not_specialize=["pairs", "tiles", "first"])
 def sort_kernel(
     ids: tl.tensor,  # [pairs]
-    real: tl.tensor,  # [1], or None: with `span`, see `RealRows`
+    real: tl.tensor,  # [1]: how many tokens are real; None if all are
     live_tokens: tl.tensor,  # [pairs / TOP_K]: whether the token is real
     live_pairs: tl.tensor,  # [pairs]: whether the pair's token is real, and its expert is held
     order: tl.tensor,  # [tiles, BM]: each tile's pairs, then -1
     owners: tl.tensor,  # [tiles]: each tile's expert, or -1
-    span: tl.tensor,
     pairs: tl.tensor,
     tiles: tl.tensor,
     first: tl.tensor,
@@ -67,7 +69,7 @@ def sort_kernel(
     """One program for each expert. Each counts all pairs itself, which spares a second launch."""
     follow(PDL)
     expert, step, m = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, BM)
-    end = pairs if real is None else tl.minimum(pairs, tl.load(real) * span * TOP_K)
+    end = pairs if real is None else tl.minimum(pairs, tl.load(real) * TOP_K)
     counts = tl.zeros((BE,), tl.int32)
     for at in range(0, pairs, BLOCK):
         pair = at + step
@@ -104,6 +106,10 @@ def combine_kernel(
     weights: tl.tensor,  # [tokens, TOP_K]
     live: tl.tensor,  # [tokens, TOP_K]
     out: tl.tensor,  # [tokens, H]
+    residual: tl.tensor,  # [tokens, H]; it and the next three may be None
+    shared: tl.tensor,  # [tokens, H]: a shared expert's result
+    shared_gate: tl.tensor,  # [H]
+    x: tl.tensor,  # [tokens, H]: what the shared expert's gate reads
     factor: tl.tensor,
     H: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -117,4 +123,10 @@ def combine_kernel(
     is_live = tl.load(live + pair, slot < TOP_K, 0) != 0
     weight = tl.load(weights + pair, is_live, 0.0).to(tl.float32)
     result = tl.load(results + pair * H + h[None, :], is_live & (h < H)[None, :], 0.0).to(tl.float32)
-    tl.store(out + token * H + h, tl.sum(result * weight, 0) * factor, h < H)
+    total = tl.sum(result * weight, 0) * factor
+    if shared is not None:
+        scale = shared_weight(x + token * H, shared_gate, H) if shared_gate is not None else 1.0
+        total += tl.load(shared + token * H + h, h < H).to(tl.float32) * scale
+    if residual is not None:
+        total += tl.load(residual + token * H + h, h < H).to(tl.float32)
+    tl.store(out + token * H + h, total, h < H)

@@ -14,10 +14,12 @@ from torch import Tensor
 
 from graphcomp._codegen.launch import has_kernels
 from graphcomp._context import get_forward_context
+from graphcomp._split_op import hoisted, split_op
 from graphcomp.custom_ops._attention.backend import AttentionBackend
 from graphcomp.custom_ops._attention.batch import Batch
 from graphcomp.custom_ops._attention.tree.backend import TreeBackend
-from graphcomp.custom_ops._moe.layer import RealRows
+
+_REAL_ROWS = "graphcomp::real_rows"
 
 
 @dataclass
@@ -48,17 +50,36 @@ class Hooks:
         _written(batch, backend).prepared = (batch, padded_tokens)
 
 
-def real_rows(x: Tensor) -> RealRows | None:
-    """Which rows of `x` are real. None if all are, or if nobody can tell."""
+def real_rows(rows: int, device: torch.device) -> Tensor | None:
+    """How many of `rows`, from the first, are real: int32 `[1]`. None if all are, or if nobody can tell."""
     if (found := _batch_and_backend(get_forward_context(required=False))) is None:
         return None
     batch, backend = found
-    if backend.cache.device != x.device:
+    if backend.cache.device != device:
         return None
     if isinstance(backend, TreeBackend):  # each request has a row for each node of the pass
-        return backend._pass and RealRows(_written(batch, backend).buffer, backend._pass.positions.shape[1])
+        return backend._pass and _written(batch, backend).buffer * backend._pass.positions.shape[1]
     count = _counts.get(backend)
-    return RealRows(count.buffer) if count and count.prepared == (batch, len(x)) else None
+    return count.buffer if count and count.prepared == (batch, rows) else None
+
+
+def traced_real_rows(x: Tensor) -> Tensor | None:
+    """A compiled piece cannot ask the forward context, so it takes the count as an input."""
+    return _real_rows(x.shape[0], x.device) if torch.compiler.is_compiling() else None
+
+
+def _fake(rows: int, device: torch.device) -> Tensor:
+    return torch.empty(1, dtype=torch.int32, device=device)
+
+
+@split_op(_REAL_ROWS, fake=_fake, capturable=Hooks())
+def _real_rows(rows: int, device: torch.device) -> Tensor:
+    """Between graphs, `rows` has no padding."""
+    real = real_rows(rows, device)
+    return _fake(rows, device).fill_(rows) if real is None else real
+
+
+hoisted.add(_REAL_ROWS)
 
 
 def _written(batch: Batch, backend: AttentionBackend) -> _Count:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from graphcomp.custom_ops._fusion.kernels.products import dot
-from graphcomp.custom_ops._moe.kernels import follow
+from graphcomp.custom_ops._moe.kernels import activate, follow
 from graphcomp.custom_ops._quantized.kernels import product, store_row
 
 
@@ -16,9 +16,10 @@ from graphcomp.custom_ops._quantized.kernels import product, store_row
 def product_kernel(
     x: tl.tensor,  # [rows, K]; with a FORMAT, it and its row_stats are as `rows_kernel` left them
     row_stats: tl.tensor,
-    values: tl.tensor,  # [E, N, K], or with GATED [E, 2 * N, K]; see `Packed`
+    values: tl.tensor,  # [E, N, K], or [E, 2 * N, K] for a gate and its up; see `Packed`
     scales: tl.tensor,
     offsets: tl.tensor,
+    bias: tl.tensor,  # one for each row of the weight, or None
     order: tl.tensor,  # [tiles, BM]
     owners: tl.tensor,  # [tiles]
     out: tl.tensor,  # [rows * FAN, N]
@@ -27,7 +28,9 @@ def product_kernel(
     N: tl.constexpr,
     K: tl.constexpr,
     FAN: tl.constexpr,  # pairs that read each row of x
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,  # a `Gate` for the first product, or None
+    GATED: tl.constexpr,  # it has an up
+    STRIDES: tl.constexpr,  # of floating values
     FORMAT: tl.constexpr,  # a `WeightFormat`, or None for floating weights
     GROUP: tl.constexpr,
     BM: tl.constexpr,
@@ -49,39 +52,55 @@ def product_kernel(
         return
 
     r = tl.arange(0, BN)
-    if GATED:  # a thread holds rows eight apart, so each finds a gate beside its value
-        row = (2 * expert + r // 8 % 2) * N + tl.minimum(start + r // 16 * 8 + r % 8, N - 1)
+    ROWS: tl.constexpr = 2 * N if GATED else N
+    INTERLEAVED: tl.constexpr = GATE.interleaved if GATED else False
+    if GATED and not INTERLEAVED:  # a thread holds rows eight apart, so each finds a gate beside its value
+        column = start + r // 16 * 8 + r % 8
+        own = r // 8 % 2 * N + (column if N % WIDTH == 0 else column % N)
     else:
-        row = expert * N + tl.minimum(start + r, N - 1)
-    is_live, source = pair >= 0, tl.maximum(pair, 0) // FAN
+        own = (start * (BN // WIDTH) + r) % ROWS
+    is_live, source, row = pair >= 0, tl.maximum(pair, 0) // FAN, expert * ROWS + own
     x += source * K
-    values += row * (K if FORMAT is None else K * FORMAT.bits // 8)
     if FORMAT is None:
-        result = _floating(x, is_live, values, K, BK)
+        values += expert * STRIDES.expert + own.to(tl.int64) * STRIDES.row
+        result = _floating(x, is_live, values, K, STRIDES.column, BK)
     else:
+        values += row * (K * FORMAT.bits // 8)
         groups = row * (K // GROUP)
         weight = (values, scales + groups, (scales if offsets is None else offsets) + groups)
         result, _ = product(
             x, row_stats + source, is_live, weight, weight, 0, rows, FORMAT, K, K, GROUP, False, BK, STAGES
         )
 
-    if GATED:
+    if bias is not None:
+        result += tl.load(bias + row).to(tl.float32)[:, None]
+    if INTERLEAVED:
+        gate, up = tl.split(tl.permute(tl.reshape(result, (WIDTH, 2, BM)), (0, 2, 1)))
+        result = activate(gate, up, GATE)
+    elif GATED:
         gate, up = tl.split(tl.permute(tl.reshape(result, (BN // 16, 2, 8, BM)), (0, 2, 3, 1)))
-        result = tl.reshape(gate * tl.sigmoid(gate) * up, (WIDTH, BM))
+        result = tl.reshape(activate(gate, up, GATE), (WIDTH, BM))
+    elif GATE is not None:
+        result = activate(result, result, GATE)
     n = start + tl.arange(0, WIDTH)[:, None]
     tl.store(out + pair[None, :] * N + n, result, is_live[None, :] & (n < N))
 
 
 @triton.jit
 def _floating(
-    x: tl.tensor, is_live: tl.tensor, values: tl.tensor, K: tl.constexpr, BK: tl.constexpr
+    x: tl.tensor,
+    is_live: tl.tensor,
+    values: tl.tensor,
+    K: tl.constexpr,
+    STRIDE: tl.constexpr,
+    BK: tl.constexpr,
 ) -> tl.tensor:
     """`[BM]` and `[BN]` pointers to rows -> `[BN, BM]`."""
     k = tl.arange(0, BK)
     total = tl.zeros((values.shape[0], x.shape[0]), tl.float32)
     for at in range(0, K, BK):
         is_inside = k < (BK if K % BK == 0 else K - at)
-        weights = tl.load(values[:, None] + at + k[None, :], is_inside[None, :], 0.0)
+        weights = tl.load(values[:, None] + (at + k[None, :]) * STRIDE, is_inside[None, :], 0.0)
         inputs = tl.load(x[None, :] + at + k[:, None], is_live[None, :] & is_inside[:, None], 0.0)
         total = dot(weights, inputs, total)
     return total

@@ -4,8 +4,11 @@ import torch
 from torch import Tensor
 
 from graphcomp._errors import GraphcompError
-from graphcomp._split_op import split_op
-from graphcomp.custom_ops._moe.layer import MAX_EXPERTS, uses_kernels
+from graphcomp._split_op import inlined, split_op
+from graphcomp.custom_ops._moe.layer import MAX_EXPERTS, can_inline, uses_kernels
+from graphcomp.custom_ops._moe.scores import Routing, Scores, route_reference
+
+ROUTE = "graphcomp::route"
 
 
 def route(logits: Tensor, top_k: int, *, renormalize: bool = True) -> tuple[Tensor, Tensor]:
@@ -32,23 +35,19 @@ def route(logits: Tensor, top_k: int, *, renormalize: bool = True) -> tuple[Tens
     return _route(logits, top_k, renormalize)
 
 
-def route_reference(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-    ids = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
-    weights = logits.float().softmax(1).gather(1, ids)
-    return weights / weights.sum(1, keepdim=True) if renormalize else weights, ids.int().contiguous()
-
-
 def _empty(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
     shape = (logits.shape[0], top_k)
     return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
 
 
-@split_op("graphcomp::route", fake=_empty, capturable=True)
+@split_op(ROUTE, fake=_empty, capturable=True)
 def _route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+    routing = Routing(top_k=top_k, renormalize=renormalize)
     if not uses_kernels(logits):
-        return route_reference(logits, top_k, renormalize)
+        return route_reference(Scores(logits), routing)
     from graphcomp.custom_ops._moe import run  # it loads Triton
 
-    weights, ids = _empty(logits, top_k, renormalize)
-    run.route(logits, weights, ids, renormalize)
-    return weights, ids
+    return run.route(Scores(logits), routing)
+
+
+inlined[ROUTE] = can_inline

@@ -1,16 +1,18 @@
 """Tile sizes for the grouped products, by rule: an autotuner could not run under graph capture.
 
-The table was measured on an H100. Other GPUs get tiles that fit 99 KiB of shared memory.
+The table for pairs was measured on an H100. Other GPUs get tiles that fit 99 KiB of shared memory.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
+from graphcomp._codegen.launch import power_of_two
 from graphcomp.custom_ops._attention.tuning import Chip
-from graphcomp.custom_ops._moe.layer import Layer
-from graphcomp.custom_ops._quantized.formats import WeightFormat
+from graphcomp.custom_ops._quantized.formats import Packed, WeightFormat
 
 
 class ExpertTiles(NamedTuple):
@@ -56,12 +58,14 @@ _TABLE: dict[str, dict[float, ExpertTiles]] = {
 }
 
 
-def choose(pairs: int, layer: Layer, dtype: torch.dtype) -> ExpertTiles:
-    values, format = layer.w13.values, layer.format
+def for_pairs(
+    pairs: int, weights: Sequence[Packed], format: WeightFormat | None, dtype: torch.dtype
+) -> ExpertTiles:
+    values = weights[0].values
     kind = format.product if format else "floating"
     if dtype == torch.float32 and not (format and format.activations):
         kind = "float32"
-    elif f"{kind} in groups" in _TABLE and max(layer.w13.scales.shape[2], layer.w2.scales.shape[2]) > 1:
+    elif f"{kind} in groups" in _TABLE and any(weight.scales.shape[2] > 1 for weight in weights):
         kind += " in groups"
     tiles = next(tiles for most, tiles in _TABLE[kind].items() if pairs <= most * len(values))
     if tiles.rows > 128 and not Chip.of(values.device).hopper:
@@ -75,3 +79,39 @@ def depth_for(tiles: ExpertTiles, format: WeightFormat | None, depth: int, group
         return tiles.depth
     step = math.gcd(tiles.depth, depth)
     return max(step, group) if format.sums_by_group(group, depth) else step
+
+
+class RowTiles(NamedTuple):
+    """With one token, a program takes `rows` channels of a result, and `depth` of the input at a time."""
+
+    rows: int
+    depth: int  # shared out among the experts that the program takes
+    warps: int
+    stages: int = 0  # of a product on tensor cores, which takes one expert; 0 for multiply-adds
+    split: int = 0  # programs that share one expert's depth; with 0, one program takes all the experts
+    l2_prefetch: int = 0  # steps of weights that it asks the L2 cache for before its wait
+    launch_next: int = 0  # the next kernel may start: 0 at once, 1 after the wait, 2 after the product
+
+
+# By the product, and by whether the weight is stored as `[K, N]`.
+_ONE_ROW = {
+    ("up", False): RowTiles(2, 1024, 4),
+    ("down", False): RowTiles(4, 2048, 8),
+    ("up", True): RowTiles(32, 64, 4, stages=4),
+    ("down", True): RowTiles(64, 64, 4, stages=4, split=2, l2_prefetch=4),
+}
+
+
+def for_one_row(product: str, weight: Tensor, width: int, slots: int) -> RowTiles:
+    """Tiles that divide `width` channels, with the depth that each of `slots` experts gets."""
+    tiles, depth = _ONE_ROW[product, weight.stride(2) != 1 and width % 16 == 0], weight.shape[2]
+    step = tiles.depth if tiles.split else tiles.depth // power_of_two(slots)
+    if weight.device.type == "cpu":  # the interpreter's time goes by the number of programs
+        tiles, step = tiles._replace(rows=32), 32
+    if tiles.stages and weight.itemsize > 2:  # to fit shared memory
+        step //= 2
+    return tiles._replace(
+        rows=math.gcd(tiles.rows, width),
+        depth=max(16, min(step, power_of_two(depth))),
+        split=1 if tiles.split and depth % (16 * tiles.split) else tiles.split,
+    )

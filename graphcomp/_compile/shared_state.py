@@ -22,7 +22,7 @@ from graphcomp._runtime.replayer import Replayer
 from graphcomp._runtime.run import Run
 from graphcomp._splitting.program import Autocasts, PieceStep, Program
 from graphcomp._torch import core
-from graphcomp.custom_ops._fusion.fusion_pass import Fusion
+from graphcomp.custom_ops._moe.fusion_pass import MixtureFusion
 
 OBSERVED = Reason(Kind.EAGER, "a torch mode, a transform or a global module hook must see every op")
 NEEDS_GRADIENTS = Reason(
@@ -53,7 +53,7 @@ class SharedState:
         self.counters = Counters(name, options.strict)
         self.replayer = Replayer(options, self.counters)
         self.codegen = CodegenConfig(
-            options, Fusion(), store_at(options.cache_dir), self.counters.count_variant
+            options, MixtureFusion(), store_at(options.cache_dir), self.counters.count_variant
         )
 
     @property

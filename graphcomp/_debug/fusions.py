@@ -16,13 +16,13 @@ from graphcomp._splitting.program import Piece
 from graphcomp._torch import core, dynamo
 from graphcomp._tracing.shapes import Sizes
 from graphcomp.custom_ops._fusion import op
-from graphcomp.custom_ops._fusion.fusion_pass import Fusion
 from graphcomp.custom_ops._fusion.kernels import tiles
 from graphcomp.custom_ops._fusion.patterns.misses import misses
 from graphcomp.custom_ops._fusion.patterns.views import Views
+from graphcomp.custom_ops._moe.fusion_pass import MixtureFusion
 
 
-class _DryRun(Fusion):
+class _DryRun(MixtureFusion):
     def __init__(self) -> None:
         self.unfused: list[Reason] = []
 

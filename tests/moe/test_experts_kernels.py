@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphcomp.custom_ops._moe.experts import Experts
-from graphcomp.custom_ops._moe.layer import RealRows, reference
-from graphcomp.custom_ops._moe.routing import route, route_reference
+from graphcomp.custom_ops._moe.layer import reference
+from graphcomp.custom_ops._moe.routing import route
+from graphcomp.custom_ops._moe.scores import Routing, Scores, route_reference
 from tests.moe.experts_rig import DEVICE, KINDS, assert_near, layer_of, make, routing, written_out
 
 run = pytest.importorskip("graphcomp.custom_ops._moe.run")
@@ -33,9 +34,7 @@ def test_padding_that_holds_nan_reads_no_expert_and_changes_no_real_row(kind):
     x[3], x[4], weights[3:] = torch.nan, 6e4, torch.nan
     (experts.w13 if kind == "float" else experts.w13.scales)[2] = torch.nan
 
-    padded = agree(
-        experts, kind, x, weights, ids, RealRows(torch.ones(1, dtype=torch.int32, device=DEVICE), span=3)
-    )
+    padded = agree(experts, kind, x, weights, ids, torch.tensor([3], dtype=torch.int32, device=DEVICE))
     assert torch.equal(padded[:3], agree(experts, kind, x[:3], weights[:3], ids[:3]))
     assert not padded[[1, 3, 4]].any()
 
@@ -80,10 +79,8 @@ def test_routing_matches_its_reference_on_ties_and_nan(count, top_k, renormalize
     torch.manual_seed(count)
     logits, top_k = torch.randn(5, count, device=DEVICE).to(dtype), min(top_k, count)
     logits[1], logits[2, 1::2], logits[3] = logits[1].round(), -torch.inf, torch.nan
-    expected = route_reference(logits, top_k, renormalize)
-    weights, ids = map(torch.empty_like, expected)
-    run.route(logits, weights, ids, renormalize)
-    torch.testing.assert_close((weights, ids), expected, equal_nan=True)
+    how = Scores(logits), Routing(top_k=top_k, renormalize=renormalize)
+    torch.testing.assert_close(run.route(*how), route_reference(*how), equal_nan=True)
 
 
 @pytest.mark.gpu
