@@ -8,7 +8,7 @@ import functools
 import inspect
 import types
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
 import torch
@@ -18,6 +18,7 @@ from graphcomp._compile.compiled import Compiled
 from graphcomp._errors import GraphcompError
 from graphcomp._guards.snapshot import STATE
 from graphcomp._options import Options
+from graphcomp._reason import Reason
 from graphcomp._runtime.counters import Stats
 from graphcomp._tracing import dims
 
@@ -113,6 +114,12 @@ def _total(values: list[Any]) -> Any:
 def check_again(target: Any) -> None:
     """Make a frozen callable check its module at the next call, when it may have changed."""
     _compiled(target).shared.rechecks += 1
+
+
+def report_slow_paths(target: Any, reasons: Iterable[Reason]) -> None:
+    """Warn of, and count, slower paths that only the owner of a compiled callable knows of."""
+    for reason in reasons:
+        _compiled(target).shared.counters.fall_back(reason)
 
 
 class _Wrapped:

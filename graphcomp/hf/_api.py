@@ -139,8 +139,6 @@ class _Optimized:
                     if own is not None:
                         vars(owner)[name] = own
             self.replaced = []
-            for module in self.model.modules():
-                vars(module).pop("_graphcomp_index", None)
             self.reset()
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 import graphcomp
-from graphcomp._compile.api import check_again
+from graphcomp._compile.api import check_again, report_slow_paths
 from graphcomp._options import Options
 from graphcomp._torch import core
 from graphcomp.custom_ops import KVCache, default_backend
@@ -101,6 +101,7 @@ class DecoderRunner:
             self.user_code, self._has_looked = find_user_code(self.model), True
             for part in self.parts:
                 check_again(part)
+            report_slow_paths(self.model.body, self.model.slow_paths)
 
     def admit(self, given: Mapping[str, Any]) -> DecoderCall:
         """Read the arguments of a call, and take its cache into our pages. Raises `Unserved`."""

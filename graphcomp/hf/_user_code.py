@@ -8,6 +8,7 @@ import functools
 from typing import Any, NamedTuple
 
 from torch import nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils import output_capturing
 
@@ -39,12 +40,15 @@ def find_user_code(model: TransformersLM) -> UserCode:
         [*model.trunk, *model.attention_modules, *([model.rope.module] if model.rope else [])]
     ):
         raise Unserved("its decoder, its RoPE or an attention layer has been replaced. Call optimize again")
-    model.find_experts(inside)
+    model.experts.find(inside)
     own = type(model.decoder).__module__.partition(".")[0]  # differs for a model with remote code
 
     name = model.trunk[-1].config._attn_implementation
     if name in ALL_ATTENTION_FUNCTIONS and _packages(ALL_ATTENTION_FUNCTIONS[name]) - {own}:
         raise Unserved(f"its attention, {name!r}, is code of your own")
+    for name in (config._experts_implementation for config in model.experts.configs):
+        if name in ALL_EXPERTS_FUNCTIONS and _packages(ALL_EXPERTS_FUNCTIONS[name]) - {own}:
+            raise Unserved(f"its experts function, {name!r}, is code of your own")
 
     around.append(model.decoder)
     kinds = {kind for kind in set(map(type, inside + around)) if _class_packages(kind.forward) - {own}}

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from torch import nn
 
+from graphcomp._reason import Reason
 from graphcomp.custom_ops import Attention
 
 
@@ -29,6 +30,10 @@ class CausalLM(Protocol):
     @property
     def context(self) -> Mapping[str, Any]:
         """Forward context fields that the model's own split ops read, besides attention's."""
+
+    @property
+    def slow_paths(self) -> Sequence[Reason]:
+        """Parts of the body that run right, but slowly. Its runner reports them."""
 
     @property
     def module(self) -> nn.Module:

@@ -16,7 +16,7 @@ from torch import Tensor
 import graphcomp
 from graphcomp import _clock
 from graphcomp._codegen.binaries import compiling_ahead
-from graphcomp._compile.api import check_again, compile_for
+from graphcomp._compile.api import check_again, compile_for, report_slow_paths
 from graphcomp._options import Options
 from graphcomp.models._architectures.contract import CausalLM
 from graphcomp.models._engine.pool import PagePool
@@ -65,6 +65,7 @@ class Runner:
             "head": graphcomp.compile(model.head, **for_rows),
             "decode": decode_step(model, self._sampler, Options.parse(for_rows)),
         }
+        report_slow_paths(model.body, model.slow_paths)
 
     @property
     def decode_step(self) -> Any:

@@ -1,4 +1,4 @@
-"""A transformers model as a `CausalLM`, with its own code for everything but attention.
+"""A transformers model as a `CausalLM`, with its own code for everything but attention and experts.
 
 The body gives the decoder its packed tokens as `[tokens, 1]`: a batch of sequences of one token. In a decode
 step that is exactly the layout that stock transformers has. The head is the model's own `forward` with the
@@ -6,16 +6,18 @@ decoder taken out, so each family finishes its logits in its own way.
 """
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import graphcomp
+from graphcomp._reason import Reason
 from graphcomp._torch import core
 from graphcomp.custom_ops import Attention
 from graphcomp.models._architectures.hf import checks, ops
+from graphcomp.models._architectures.hf.experts import ModelExperts
 from graphcomp.models._architectures.hf.parts import (
     ModuleView,
     overriding,
@@ -37,7 +39,8 @@ class TransformersLM:
         configs = (vars(module).get("config") for module in modules)
         self.configs = list({id(c): c for c in configs if hasattr(c, ops.ATTENTION_KEY)}.values())
         self.rope = ScaledRope.find(modules, self.trunk[-1])
-        self.find_experts(modules)
+        self.experts = ModelExperts(modules)
+        self.context: Mapping[str, Any] = {}
 
         with torch.no_grad(), core.only_autocast(()), without_hooks(modules):
             stock = checks.StockRun(model, self.trunk, self.configs)
@@ -45,7 +48,8 @@ class TransformersLM:
             self.body = TransformersBody(self.decoder, self.trunk, self.rope)
             self.head = TransformersHead(model, self.trunk, self.decoder, self.result_type)
             self.follow_length(stock.length)
-            with self.switched(), graphcomp.forward_context(**self.context):
+            # Stock's experts run here: ours round differently, which may tip a later router.
+            with overriding(self.configs, **ops.SWITCH), graphcomp.forward_context(**self.context):
                 found = stock.compare(self.body.run, self.head.run)
                 self.longest_cache = stock.longest_cache(self.body.run)
         self.fills_stock_cache = stock.caches_what_it_reads(found)
@@ -63,22 +67,21 @@ class TransformersLM:
         ids = self.module.generation_config.eos_token_id
         return frozenset([ids] if isinstance(ids, int) else ids or ())
 
-    def switched(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def switched(self) -> Iterator[None]:
         """The model's configs name our attention and experts. The body runs only inside this."""
-        return overriding(self.configs, **ops.SWITCH)
+        with overriding(self.configs, **ops.SWITCH), self.experts.switched():
+            yield
 
     def switch_for_good(self) -> None:
         """For a model that nobody calls as stock."""
         for config in self.configs:
             vars(config).update(ops.SWITCH)
+        self.experts.switch()
 
-    def find_experts(self, modules: Sequence[nn.Module]) -> None:
-        """Number the experts' modules for our op. Call it again when they may have been replaced."""
-        experts = [module for module in modules if hasattr(type(module), "_apply_gate")]
-        for index, module in enumerate(experts):
-            vars(module)["_graphcomp_index"] = index
-        implementation = vars(self.trunk[-1].config).get(ops.EXPERTS_KEY)
-        self.context: Mapping[str, Any] = {"experts": (experts, implementation)}
+    @property
+    def slow_paths(self) -> Sequence[Reason]:
+        return self.experts.slow_paths
 
     def follow_length(self, length: int) -> None:
         if self.rope:

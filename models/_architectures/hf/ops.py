@@ -1,25 +1,22 @@
-"""Our attention and experts, registered with transformers under one name.
+"""Our attention, registered with transformers.
 
-transformers looks both up by a name in the model's config. The adapter puts ours there while it runs the
+transformers looks it up by a name in the model's config. The adapter puts ours there while it runs the
 model. No mask function has that name, so transformers builds no masks meanwhile.
 """
 
-import inspect
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-import graphcomp
 from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops import Attention
 from graphcomp.custom_ops._attention.settings import AttentionSettings
 
 NAME = "graphcomp"
-ATTENTION_KEY, EXPERTS_KEY = "_attn_implementation_internal", "_experts_implementation_internal"
-SWITCH = dict.fromkeys((ATTENTION_KEY, EXPERTS_KEY), NAME)
+ATTENTION_KEY = "_attn_implementation_internal"
+SWITCH = {ATTENTION_KEY: NAME}
 
 # Models hand their keywords down to attention. These mean nothing to it.
 _IGNORED = ("position_ids", "use_cache", "return_dict", "logits_to_keep")
@@ -90,21 +87,4 @@ def _attention(
     return graphcomp_layers.attend(module, asked, query, key, value, s_aux), None
 
 
-@graphcomp.split_op("graphcomp::stock_experts", mutates=["out"])
-def _stock_experts(hidden: Tensor, chosen: Tensor, weights: Tensor, out: Tensor, index: int) -> None:
-    """Experts sort and count their tokens, so they run between graphs, where there is no padding."""
-    context: Any = graphcomp.get_forward_context()
-    modules, name = context.experts
-    module = modules[index]
-    forward = ALL_EXPERTS_FUNCTIONS.get_interface(name, inspect.unwrap(type(module).forward))
-    out.copy_(forward(module, hidden, chosen, weights))
-
-
-def _experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    out = torch.empty_like(hidden_states)
-    _stock_experts(hidden_states, top_k_index, top_k_weights, out, module._graphcomp_index)
-    return out
-
-
 AttentionInterface.register(NAME, _attention)
-ALL_EXPERTS_FUNCTIONS.register(NAME, _experts)

@@ -1,0 +1,65 @@
+"""The mixtures of transformers' families, fused: a norm, the family's own block, and the residual."""
+
+from copy import deepcopy
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import graphcomp
+from graphcomp.custom_ops._moe import fused
+
+pytest.importorskip("triton")
+transformers = pytest.importorskip("transformers")
+from graphcomp.models._architectures.hf.experts import ModelExperts  # noqa: E402
+from tests.hf.families import DEVICE, SHAPE  # noqa: E402
+
+SOME = {"num_experts_per_tok": 3, "moe_intermediate_size": 32}
+GROUPED = SOME | {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
+DEEPSEEK = GROUPED | {"first_k_dense_replace": 0, "n_shared_experts": 2}
+WHOLE, SHARED = "routing + experts + residual", "routing + experts + shared expert + residual"
+BLOCKS = {
+    "qwen3_moe": (SOME | {"num_experts": 5, "norm_topk_prob": True}, WHOLE),
+    "gpt_oss": ({"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 48}, WHOLE),
+    "deepseek_v2": (DEEPSEEK | {"topk_method": "group_limited_greedy"}, SHARED),
+    "deepseek_v3": (DEEPSEEK, SHARED),
+    "qwen2_moe": (SOME | {"num_experts": 4, "shared_expert_intermediate_size": 64}, SHARED),
+}
+
+
+class Block(nn.Module):
+    def __init__(self, family, **settings):
+        super().__init__()
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(family, **SHAPE | {"num_hidden_layers": 1} | settings)
+        layer = transformers.AutoModel.from_config(config, experts_implementation="eager").layers[0]
+        self.norm, self.mlp = layer.post_attention_layernorm, layer.mlp
+        for tensor in self.state_dict().values():  # large enough to reach any clamp
+            tensor.normal_(0, 0.4)
+
+    def forward(self, x):
+        result = self.mlp(self.norm(x))
+        return x + (result[0] if isinstance(result, tuple) else result)
+
+
+def fusions_of(stock, dtype=torch.float32):
+    """Run the block on the kernels, at one row and at a few, and hold it to stock in float32."""
+    ours = deepcopy(stock).to(DEVICE, dtype).eval()
+    stock = deepcopy(ours).float()
+    ModelExperts(list(ours.modules())).switch()
+    graphcomp.compile(ours, dynamic={"x": 0}, mode="none", strict=True)
+    with torch.no_grad(), mock.patch.object(fused, "uses_kernels", lambda *_: True):
+        for tokens in (1, 3) if dtype != torch.float32 else (1,):
+            x = torch.randn(tokens, 1, 64).to(DEVICE, dtype)
+            expected = stock(x.float())
+            assert (ours(x) - expected).norm() < 8 * torch.finfo(dtype).eps * expected.norm()
+    return graphcomp.stats(ours).fusions
+
+
+@pytest.mark.parametrize("family", BLOCKS)
+def test_a_mixture_fuses_whole_and_gives_what_stock_does(family):
+    settings, name = BLOCKS[family]
+    shared = {"2 linears + gated silu": 1} if name == SHARED else {}
+
+    assert fusions_of(Block(family, **settings), torch.float16) == {"rms norm + router": 1, name: 1} | shared
