@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import graphcomp
+from graphcomp._codegen import fused_calls
 from graphcomp.custom_ops._moe import fused
 
 pytest.importorskip("triton")
@@ -63,3 +64,23 @@ def test_a_mixture_fuses_whole_and_gives_what_stock_does(family):
     shared = {"2 linears + gated silu": 1} if name == SHARED else {}
 
     assert fusions_of(Block(family, **settings), torch.float16) == {"rms norm + router": 1, name: 1} | shared
+
+
+@pytest.mark.parametrize(("tokens", "kernels"), [(1, 3), (3, 5)])
+def test_a_mixtures_kernels_can_be_started_with_no_memory(tokens, kernels):
+    calls = []
+    with mock.patch.object(fused_calls, "start_kernels", lambda found, sizes: calls.extend(found)):
+        model = Block("qwen2_moe", **BLOCKS["qwen2_moe"][0]).to(DEVICE).half().eval()
+        ModelExperts(list(model.modules())).switch()
+        graphcomp.compile(model, dynamic={"x": 0}, mode="none")
+        with torch.no_grad():
+            for rows in (2, 4):
+                model(torch.zeros(rows, 1, 64).to(DEVICE).half())
+
+    with (
+        mock.patch.object(fused_calls, "interpreted", lambda: False),
+        mock.patch.object(fused, "uses_kernels", lambda *_: True),
+        mock.patch("graphcomp.custom_ops._moe.run.launch") as launch,
+    ):
+        fused_calls.start_kernels([call for call in calls if "linear" not in call.op], (tokens,))
+    assert len({id(call.args[0]) for call in launch.call_args_list}) == kernels
