@@ -65,7 +65,7 @@ class Experts(nn.Module):
         self.intermediate_size = whole_number("intermediate_size", intermediate_size)
         self.first_expert = whole_number("first_expert", first_expert, least=0)
         self.routed_scaling_factor = positive_number("routed_scaling_factor", routed_scaling_factor)
-        self.scheme = scheme
+        self.scheme = None if scheme is None else format_named(scheme, static_input).name
         if experts > MAX_EXPERTS:
             raise GraphcompError(
                 f"A layer may have at most {MAX_EXPERTS} experts, got {experts}. "

@@ -17,7 +17,9 @@ from torch import Tensor
 from graphcomp._codegen.launch import has_kernels
 from graphcomp._errors import GraphcompError
 
-DTYPES = {"int4": torch.int8, "int8": torch.int8, "e4m3": torch.float8_e4m3fn}  # that hold unpacked numbers
+# The types that hold unpacked numbers. Those of e2m1 are held as their codes, which index `E2M1`.
+DTYPES = {"int4": torch.int8, "int8": torch.int8, "e4m3": torch.float8_e4m3fn, "e2m1": torch.uint8}
+E2M1 = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 TINY = 1e-10  # stands in for the largest magnitude of a row of zeros
 
 
@@ -30,12 +32,23 @@ class WeightFormat:
     activations: str | None  # what each token is quantised to; None leaves it floating
     group_sizes: tuple[int | None, ...]  # columns that may share a scale, the default first; None is a row
     has_offsets: bool = False  # negated zero points, one beside each scale
-    scale_dtype: torch.dtype = torch.float32
+    scale_dtype: torch.dtype = torch.float32  # one of 8 bits is stored as int8, which every GPU can load
+    offset_dtype: torch.dtype = torch.float32
+    has_row_scales: bool = False  # a float32 for each row multiplies the scales of its groups
     at_load: bool = True  # `quantize=` offers it
 
     @property
     def bits(self) -> int:
-        return 4 if self.numbers == "int4" else 8
+        return 4 if self.numbers in ("int4", "e2m1") else 8
+
+    @property
+    def scales(self) -> str:
+        return {torch.float8_e4m3fn: "e4m3", torch.float8_e8m0fnu: "e8m0"}.get(self.scale_dtype, "float")
+
+    @property
+    def is_decoded(self) -> bool:
+        """Whether tensor cores get the weights as floats that are scaled already."""
+        return self.activations is None and self.numbers != "int8"
 
     @property
     def product(self) -> str:
@@ -44,16 +57,26 @@ class WeightFormat:
 
     def sums_by_group(self, group_size: int, depth: int) -> bool:
         """Whether a product adds up each group apart. FP8 tensor cores are too coarse for a long sum."""
-        return group_size < depth or self.activations == "e4m3"
+        return (group_size < depth and not self.is_decoded) or self.activations == "e4m3"
+
+    def run(self, group_size: int) -> int:
+        """The columns that `pack` takes together."""
+        return group_size if self.activations else 2
 
 
 FORMATS = {
     each.name: each
     for each in (
         WeightFormat("w8a8", "int8", "int8", (None,)),
-        WeightFormat("w8a16", "int8", None, (None, 128, 64), has_offsets=True),
+        WeightFormat("w8a16", "int8", None, (None, 128, 64, 32), has_offsets=True),
         WeightFormat("w4a8", "int4", "e4m3", (128, 64)),
-        WeightFormat("fp8", "e4m3", "e4m3", (128, 64), at_load=False),
+        WeightFormat("w4a16", "int4", None, (128, 64, 32, None), True, torch.float16, torch.int8),
+        WeightFormat("fp8", "e4m3", None, (128, 64, None)),
+        WeightFormat("fp8a8", "e4m3", "e4m3", (128, 64), at_load=False),
+        WeightFormat(
+            "nvfp4", "e2m1", None, (16,), False, torch.float8_e4m3fn, has_row_scales=True, at_load=False
+        ),
+        WeightFormat("mxfp4", "e2m1", None, (32,), False, torch.float8_e8m0fnu, at_load=False),
     )
 }
 
@@ -63,7 +86,7 @@ class Packed(NamedTuple):
 
     values: Tensor  # int8 [..., N, K], which may hold e4m3 bits; or [..., N, K / 2] as `pack` makes it
     scales: Tensor  # [..., N, groups]
-    offsets: Tensor | None  # like the scales, where the format has them
+    offsets: Tensor | None  # like the scales, where the format has them; or its row scales, [..., N, 1]
     input_scale: Tensor | None  # float32 [1], where the activations' scale is static
 
     def of_expert(self, index: int) -> "Packed":
@@ -71,10 +94,10 @@ class Packed(NamedTuple):
         return Packed(self.values[index], self.scales[index], offsets, self.input_scale)
 
 
-def format_named(scheme: str) -> WeightFormat:
+def format_named(scheme: str, static_input: bool = False) -> WeightFormat:
     if not isinstance(scheme, str) or scheme not in FORMATS:
         raise GraphcompError(f"Unknown quantisation scheme {scheme!r}. Use one of {', '.join(FORMATS)}.")
-    return FORMATS[scheme]
+    return FORMATS["fp8a8" if scheme == "fp8" and static_input else scheme]
 
 
 def schemes_where(test: Callable[[WeightFormat], object]) -> str:
@@ -93,30 +116,38 @@ def check_device(format: WeightFormat, device: torch.device) -> None:
             )
 
 
-def pack(numbers: Tensor, group_size: int) -> Tensor:
-    """Numbers in [-8, 7], two to a byte, each plus 8.
+def pack(numbers: Tensor, format: WeightFormat, group_size: int) -> Tensor:
+    """Numbers of 4 bits, two to a byte. Integers are stored plus 8.
 
-    A group's first half lies in the low nibbles and its second in the high ones, so that one mask frees a
-    run of neighbouring columns. Read as e4m3, a lone nibble is its own number over 512.
+    A run's first half lies in the low nibbles and its second in the high ones. Where a run is a group, one
+    mask frees neighbouring columns, and a lone nibble, read as e4m3, is its own number over 512.
     """
-    low, high = (numbers + 8).to(torch.uint8).unflatten(-1, (-1, 2, group_size // 2)).unbind(-2)
+    codes = (numbers + 8).to(torch.uint8) if format.numbers == "int4" else numbers
+    low, high = codes.unflatten(-1, (-1, 2, format.run(group_size) // 2)).unbind(-2)
     return (low | high << 4).flatten(-2).view(torch.int8)
 
 
 def unpack(weight: Packed, format: WeightFormat) -> Tensor:
-    """The plain numbers `[..., N, K]`, as int8 or e4m3."""
+    """The plain numbers `[..., N, K]`, in float32."""
+    values = weight.values
     if format.bits == 8:
-        return weight.values.view(DTYPES[format.numbers])
-    groups = weight.values.unflatten(-1, (weight.scales.shape[-1], -1))
-    return (torch.cat((groups & 15, groups >> 4 & 15), -1) - 8).flatten(-2)
+        return values.view(DTYPES[format.numbers]).float()
+    runs = values.unflatten(-1, (-1, format.run(2 * values.shape[-1] // weight.scales.shape[-1]) // 2))
+    codes = torch.cat((runs & 15, runs >> 4 & 15), -1).flatten(-2)
+    if format.numbers == "int4":
+        return (codes - 8).float()
+    return torch.tensor(E2M1, dtype=torch.float32, device=codes.device)[codes.int()]
 
 
 def dequantize(weight: Packed, format: WeightFormat) -> Tensor:
     """The weight that the numbers stand for, in float32."""
-    groups = unpack(weight, format).float().unflatten(-1, (weight.scales.shape[-1], -1))
-    if weight.offsets is not None:
+    groups = unpack(weight, format).unflatten(-1, (weight.scales.shape[-1], -1))
+    scales = weight.scales.view(format.scale_dtype).float()
+    if weight.offsets is not None and format.has_row_scales:
+        scales = scales * weight.offsets
+    elif weight.offsets is not None:
         groups += weight.offsets[..., None]
-    return groups.mul_(weight.scales[..., None]).flatten(-2)
+    return groups.mul_(scales[..., None]).flatten(-2)
 
 
 def quantize_rows(x: Tensor, kind: str, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:

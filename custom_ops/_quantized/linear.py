@@ -21,8 +21,9 @@ class QuantizedLinear(nn.Module):
 
     Args:
         scheme: The name of a weight format, as listed in docs/quantization.md.
-        group_size: Input channels that share a weight scale. By default a whole row for int8, else 128.
+        group_size: Input channels that share a weight scale. The default depends on the scheme.
         static_input: Divide activations by `weight.input_scale`, not by a scale found for each token.
+        reordered: A group's input channels need not be neighbours. See `QuantizedWeight.fill_`.
         dtype: Of the bias.
     """
 
@@ -35,6 +36,7 @@ class QuantizedLinear(nn.Module):
         scheme: str,
         group_size: int | None = None,
         static_input: bool = False,
+        reordered: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -45,6 +47,7 @@ class QuantizedLinear(nn.Module):
             scheme,
             group_size=group_size,
             static_input=static_input,
+            reordered=reordered,
             device=device,
         )
         zeros = torch.zeros(out_features, device=device, dtype=dtype)
@@ -77,6 +80,8 @@ class QuantizedLinear(nn.Module):
                 f"{weight.values.device}, got {list(x.shape)} in {x.dtype} on {x.device}."
             )
         rows = x if x.dim() == 2 else x.reshape(-1, self.in_features)
+        if weight.order is not None:
+            rows = rows.index_select(1, weight.order)
         result = quantized_linear(
             rows, weight.values, weight.scales, weight.offsets, weight.input_scale, self.bias, weight.scheme
         )

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops._checks import whole_number
 from graphcomp.custom_ops._quantized import formats
-from graphcomp.custom_ops._quantized.formats import DTYPES, TINY, Packed, WeightFormat, schemes_where
+from graphcomp.custom_ops._quantized.formats import DTYPES, Packed, WeightFormat, schemes_where
+from graphcomp.custom_ops._quantized.rounding import rounded
 
 _CHUNK = 1 << 24  # elements quantised at a time, which bounds the float32 temporaries
 
@@ -17,13 +18,15 @@ class QuantizedWeight(nn.Module):
     """A logical `[N, K]` or `[experts, N, K]` weight, uninitialised until its rows are filled.
 
     With `static_input`, activations are divided by `input_scale`, which the caller sets, and not by a scale
-    worked out for each token.
+    worked out for each token. With `reordered`, a group's columns need not be neighbours. They are stored as
+    neighbours all the same, so the input's channels must be taken in `order`.
     """
 
     values: Tensor
     scales: Tensor
     offsets: Tensor | None
     input_scale: Tensor | None
+    _is_ordered = False  # some rows have been stored in `order`
 
     def __init__(
         self,
@@ -32,34 +35,49 @@ class QuantizedWeight(nn.Module):
         *,
         group_size: int | None = None,
         static_input: bool = False,
+        reordered: bool = False,
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__()
-        format = formats.format_named(scheme)
+        format = formats.format_named(scheme, static_input)
         self.shape = tuple(whole_number("Each size of a quantised weight", size) for size in shape)
         *rows, depth = self.shape
         group_size = format.group_sizes[0] if group_size is None else group_size
+        if group_size == depth and None in format.group_sizes:
+            group_size = None
         if group_size not in format.group_sizes:
             known = " or ".join(str(size or "None (whole rows)") for size in format.group_sizes)
             raise GraphcompError(f"The group size of {scheme} must be {known}, got {group_size!r}.")
         if group_size and depth % group_size:
-            other = "a group size of 64, or " if depth % 64 == 0 else ""
+            other = next(
+                (f"a group size of {n}, or " for n in format.group_sizes if n and depth % n == 0), ""
+            )
             ungrouped = schemes_where(lambda each: None in each.group_sizes)
             raise GraphcompError(
                 f"The group size of {scheme}, {group_size}, does not divide a layer's {depth} input "
                 f"channels. Use {other}{ungrouped} with no groups."
             )
+        if depth * format.bits % 8:
+            raise GraphcompError(f"{scheme} needs an even number of input channels, got {depth}.")
+        if reordered and len(rows) > 1:
+            raise GraphcompError("The input channels of experts cannot be reordered.")
         if static_input and format.activations is None:
             raise GraphcompError(
                 f"{scheme} does not quantise activations, so it takes no static input scale."
             )
-        self.scheme, self.group_size = scheme, group_size or depth
+        self.scheme, self.group_size = format.name, group_size or depth
         groups = depth // self.group_size
         values = torch.empty(*rows, depth * format.bits // 8, dtype=torch.int8, device=device)
         formats.check_device(format, values.device)
         self.register_buffer("values", values)
-        self.register_buffer("scales", values.new_empty(*rows, groups, dtype=format.scale_dtype))
-        self.register_buffer("offsets", torch.empty_like(self.scales) if format.has_offsets else None)
+        scale_dtype = format.scale_dtype if format.scales == "float" else torch.int8
+        self.register_buffer("scales", values.new_empty(*rows, groups, dtype=scale_dtype))
+        offsets = values.new_empty(*rows, groups, dtype=format.offset_dtype) if format.has_offsets else None
+        if format.has_row_scales:
+            offsets = values.new_empty(*rows, 1, dtype=torch.float32)
+        self.register_buffer("offsets", offsets)
+        if reordered:
+            self.register_buffer("column_order", values.new_empty(depth, dtype=torch.int32))
         self.register_buffer(
             "input_scale", values.new_empty(1, dtype=torch.float32) if static_input else None
         )
@@ -67,6 +85,11 @@ class QuantizedWeight(nn.Module):
     @property
     def format(self) -> WeightFormat:
         return formats.FORMATS[self.scheme]  # looked up, because a pickle holds the name alone
+
+    @property
+    def order(self) -> Tensor | None:
+        """The input channel that each stored column meets, if they are reordered."""
+        return getattr(self, "column_order", None)
 
     @property
     def packed(self) -> Packed:
@@ -86,34 +109,19 @@ class QuantizedWeight(nn.Module):
 
     @torch.no_grad()
     def quantize_(self, weight: Tensor, start: int = 0, expert: int | None = None) -> None:
-        """Fill the rows from `start` with floats `[rows, K]`, each rounded to the nearest number."""
-        format, step = self.format, max(1, _CHUNK // self.shape[-1])
+        """Fill the rows from `start` with floats `[rows, K]`, rounded."""
+        step = max(1, _CHUNK // self.shape[-1])
         self._rows(weight, start, expert)
         for at in range(0, len(weight), step):
             groups = weight[at : at + step].to(self.values.device).float().unflatten(1, (-1, self.group_size))
-            low, high = groups.aminmax(dim=2, keepdim=True)
+            low, high = groups.aminmax(dim=2)
             if not (high - low).isfinite().all():
                 raise GraphcompError(
                     "This weight holds numbers that are not finite, so it has no scale. Mend them first."
                 )
-            offsets = None
-            if format.has_offsets:
-                # The range takes in zero, so that an offset is a small whole number.
-                low, high = low.clamp_max(0), high.clamp_min(0)
-                scales = (high - low).clamp_min(TINY) / 255
-                offsets = (low / scales).round() + 128
-                numbers = ((groups / scales).round() - offsets).clamp(-128, 127)
-            elif format.bits == 4:
-                # A scale may be negative, which gives the longer end of [-8, 7] to the larger extreme.
-                scales = torch.maximum(torch.maximum(high, -low) / 8, torch.minimum(high, -low) / 7)
-                scales = scales.clamp_min(TINY) * torch.where(high > -low, -1, 1)
-                numbers = (groups / scales).round().clamp(-8, 7)
-            else:
-                numbers, scales = formats.quantize_rows(groups, format.numbers)
-            offsets = None if offsets is None else offsets[..., 0]
-            self.fill_(
-                numbers.flatten(1).to(DTYPES[format.numbers]), scales[..., 0], offsets, start + at, expert
-            )
+            numbers, scales, *rest = rounded(groups, self.format)
+            offsets, overall = (None if each is None else each[..., 0] for each in rest)
+            self.fill_(numbers.flatten(1), scales[..., 0], offsets, start + at, expert, global_scale=overall)
 
     @torch.no_grad()
     def fill_(
@@ -123,43 +131,97 @@ class QuantizedWeight(nn.Module):
         offsets: Tensor | None = None,
         start: int = 0,
         expert: int | None = None,
+        *,
+        global_scale: Tensor | None = None,
+        group_index: Tensor | None = None,
     ) -> None:
-        """Fill the rows from `start` with `(numbers + offsets) * scales`.
+        """Fill the rows from `start` with `(numbers + offsets) * scales * global_scale`.
 
-        `numbers` is `[rows, K]`: e4m3 or int8, and within [-8, 7] for 4 bits. `scales` and `offsets`
-        broadcast to `[rows, K / group_size]`.
+        Args:
+            numbers: `[rows, K]`: e4m3, int8 (within [-8, 7] for 4 bits), or the uint8 codes of e2m1.
+            scales: They broadcast to `[rows, K / group_size]`. Powers of two may be uint8: exponent + 127.
+            offsets: Likewise.
+            global_scale: It broadcasts to `[rows, 1]`.
+            group_index: `[K]`: the group of each column, for a `reordered` weight.
         """
         format, rows = self.format, self._rows(numbers, start, expert)
-        if numbers.dtype != DTYPES[format.numbers]:
-            raise GraphcompError(
-                f"{self.scheme} weights must be {DTYPES[format.numbers]}, got {numbers.dtype}."
-            )
-        if offsets is not None and self.offsets is None:
+        if offsets is not None and not format.has_offsets:
             others = schemes_where(lambda each: each.has_offsets)
             raise GraphcompError(f"{self.scheme} weights are symmetric. Only {others} takes offsets.")
+        if global_scale is not None and not format.has_row_scales:
+            raise GraphcompError(f"{self.scheme} takes no global scale. Multiply the scales by it.")
         wanted = self.scales[rows].shape
-        for given in (scales, offsets) if offsets is not None else (scales,):
-            pairs = zip(given.shape[::-1], wanted[::-1], strict=False)
-            if given.dim() > 2 or any(size not in (1, full) for size, full in pairs):
+        for given, shape in ((scales, wanted), (offsets, wanted), (global_scale, (wanted[0], 1))):
+            sizes = () if given is None else given.shape
+            pairs = zip(sizes[::-1], shape[::-1], strict=False)
+            if len(sizes) > 2 or any(size not in (1, full) for size, full in pairs):
                 raise GraphcompError(
-                    f"Scales and offsets must broadcast to {list(wanted)}, got {list(given.shape)}."
+                    f"Scales and offsets must broadcast to {list(shape)}, got {list(sizes)}."
                 )
-        numbers = numbers.to(self.values.device)
-        if format.bits == 4:
-            if ((numbers < -8) | (numbers > 7)).any():
-                raise GraphcompError(
-                    f"{self.scheme} weights must lie in [-8, 7], got {numbers.min():d} to {numbers.max():d}."
-                )
-            numbers = formats.pack(numbers, self.group_size)
-        self.values[rows] = numbers.view(torch.int8)
-        self.scales[rows].copy_(scales)
+        if format.scales == "e8m0" and scales.dtype == torch.uint8:
+            scales = scales.view(format.scale_dtype)
+        scales = self._narrowed("scales", scales, format.scale_dtype)
+        if offsets is not None:
+            offsets = self._narrowed("offsets", offsets, format.offset_dtype)
+            if format.bits == 4 and (offsets.float().abs() > 16).any():  # kernels add them in 16-bit floats
+                raise GraphcompError(f"The offsets of {self.scheme} must lie in [-16, 16].")
+        numbers = self._checked(numbers.to(self.values.device))
+        if self.order is not None or group_index is not None:
+            numbers = numbers[:, self._order_of(group_index, is_whole=len(numbers) == self.shape[0])]
+        self.values[rows] = formats.pack(numbers, format, self.group_size) if format.bits == 4 else numbers
+        self.scales[rows].copy_(scales.view(self.scales.dtype))
         if self.offsets is not None:
-            self.offsets[rows].copy_(torch.zeros(()) if offsets is None else offsets)
+            given, neutral = (global_scale, 1.0) if format.has_row_scales else (offsets, 0.0)
+            self.offsets[rows].copy_(torch.tensor(neutral) if given is None else given)
 
     def dequantize(self, expert: int | None = None) -> Tensor:
         """The whole weight, or one expert's, in float32."""
         packed = self.packed if expert is None else self.packed.of_expert(expert)
-        return formats.dequantize(packed, self.format)
+        weight = formats.dequantize(packed, self.format)
+        return weight if self.order is None else weight[:, self.order.argsort()]
+
+    def _checked(self, numbers: Tensor) -> Tensor:
+        """The numbers, with e4m3 as its bits."""
+        kind = self.format.numbers
+        if numbers.dtype != DTYPES[kind]:
+            raise GraphcompError(f"{self.scheme} weights must be {DTYPES[kind]}, got {numbers.dtype}.")
+        if kind == "e4m3":
+            numbers = numbers.view(torch.int8)
+            if (numbers & 127 == 127).any():
+                raise GraphcompError(f"These {self.scheme} weights hold NaN. Mend them first.")
+        elif self.format.bits == 4:
+            least, most = (-8, 7) if kind == "int4" else (0, 15)
+            if ((numbers < least) | (numbers > most)).any():
+                raise GraphcompError(
+                    f"{self.scheme} weights must lie in [{least}, {most}], "
+                    f"got {numbers.min():d} to {numbers.max():d}."
+                )
+        return numbers
+
+    def _narrowed(self, name: str, given: Tensor, dtype: torch.dtype) -> Tensor:
+        """Scales or offsets as they are stored. A type of 8 bits must hold them exactly."""
+        narrow = given.to(dtype)
+        if dtype != torch.float32:
+            fits = narrow.float() == given.float() if dtype.itemsize == 1 else narrow.isfinite()
+            if not fits.all():
+                misfit = given.float()[~fits][0].item()
+                raise GraphcompError(f"The {name} of {self.scheme} must fit {dtype}, got {misfit}.")
+        return narrow
+
+    def _order_of(self, group_index: Tensor | None, is_whole: bool) -> Tensor:
+        """Set `order`, which all rows share."""
+        if self.order is None:
+            raise GraphcompError("A group_index needs a weight that was made with reordered=True.")
+        in_order = torch.arange(self.shape[-1], device=self.order.device) // self.group_size
+        groups, order = (in_order if group_index is None else group_index.to(in_order)).sort(stable=True)
+        if not torch.equal(groups, in_order):
+            raise GraphcompError(
+                f"A group_index must put {self.group_size} of the {len(in_order)} columns in each group."
+            )
+        if self._is_ordered and not is_whole and not torch.equal(self.order.long(), order):
+            raise GraphcompError("The rows of one weight must all have the same group_index.")
+        self._is_ordered = True
+        return self.order.copy_(order)
 
     def _rows(self, given: Tensor, start: int, expert: int | None) -> tuple[int | slice, ...]:
         *experts, count, depth = self.shape

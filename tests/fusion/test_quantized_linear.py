@@ -46,31 +46,75 @@ def test_a_static_scale_clamps_and_rounds_to_fp8():
 
 
 @pytest.mark.parametrize(
-    ("scheme", "group", "largest"), [("w8a16", 64, 128), ("w4a8", 64, 8), ("w4a8", 128, 8)]
+    ("scheme", "group", "largest"),
+    [("w8a16", 64, 128), ("w4a16", 32, 8), ("w4a16", 256, 8), ("w4a8", 64, 8), ("w4a8", 128, 8)],
 )
 def test_numbers_come_back_as_they_went_in(scheme, group, largest):
     with torch.device("meta"):
         weight = QuantizedWeight((2, 6, 256), scheme, group_size=group)
     numbers, scales = (
         torch.randint(-largest, largest, (4, 256), dtype=torch.int8),
-        torch.randn(4, 256 // group),
+        torch.randn(4, 256 // group).half().float(),
     )
-    offsets = torch.randn_like(scales) if scheme == "w8a16" else None
+    offsets = {"w8a16": torch.randn_like(scales), "w4a16": torch.randint_like(scales, -8, 9)}.get(scheme)
     weight.to_empty(device="cpu").fill_(numbers, scales, offsets, start=2, expert=1)
     shifted = numbers + (0 if offsets is None else offsets.repeat_interleave(group, 1))
     assert torch.equal(weight.dequantize(1)[2:], shifted * scales.repeat_interleave(group, 1))
 
 
 @pytest.mark.parametrize(
-    ("scheme", "bits", "most"), [("w8a16", 8, 0.01), ("w8a8", 8, 0.02), ("fp8", 8, 0.05), ("w4a8", 4, 0.1)]
+    ("scheme", "scales", "options", "expected"),
+    [
+        ("mxfp4", torch.tensor([[125]], dtype=torch.uint8), {}, 0.25),
+        ("nvfp4", torch.tensor([[1.5]]).to(torch.float8_e4m3fn), {"global_scale": torch.tensor(0.5)}, 0.75),
+    ],
 )
-def test_a_quantised_copy_is_small_and_close(scheme, bits, most):
+def test_the_codes_of_four_bit_floats_mean_what_the_standard_says(scheme, scales, options, expected):
+    weight, sizes = QuantizedWeight((1, 32), scheme), [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+    weight.fill_(torch.arange(32, dtype=torch.uint8)[None] % 16, scales, **options)
+    assert (weight.dequantize() / expected).tolist() == [(sizes + [-size for size in sizes]) * 2]
+
+
+def test_the_channels_of_a_group_need_not_be_neighbours():
+    layer = QuantizedLinear(128, 32, bias=False, scheme="w4a16", group_size=32, reordered=True, device=DEVICE)
+    numbers, scales = torch.randint(-8, 8, (32, 128), dtype=torch.int8), torch.rand(32, 4).half().float()
+    index, x = torch.randperm(128) // 32, torch.randn(1, 128, device=DEVICE)
+    for start in (16, 0):
+        layer.weight.fill_(numbers[start:][:16], scales[start:][:16], start=start, group_index=index)
+    expected = (numbers * scales[:, index]).to(DEVICE)
+    assert torch.equal(layer.weight.dequantize(), expected)
+    assert error(layer(x), x @ expected.T) < 1e-5
+    with pytest.raises(GraphcompError, match="same group_index"):
+        layer.weight.fill_(numbers[:16], scales[:16], group_index=index.flip(0))
+
+
+def test_searching_a_range_beats_rounding_over_all_of_it():
+    floats, weight = torch.randn(64, 128), QuantizedWeight((64, 128), "w4a16")
+    weight.quantize_(floats)
+    step = (floats.amax(1, keepdim=True) - floats.amin(1, keepdim=True)) / 15
+    assert error(weight.dequantize(), floats) < 0.97 * error((floats / step).round() * step, floats)
+
+
+def test_fp8_with_a_static_input_scale_quantises_its_activations():
+    layer = QuantizedLinear(128, 1, bias=False, scheme="fp8", static_input=True)
+    layer.weight.fill_(torch.ones(1, 128).to(torch.float8_e4m3fn), torch.ones(1))
+    layer.weight.input_scale.fill_(1)
+    assert layer(torch.full((1, 128), 1e4)).item() == 128 * 448
+
+
+SIZES = {"w8a16": 8.25, "w8a8": 8.25, "fp8": 8.25, "w4a8": 4.25, "w4a16": 4.19, "nvfp4": 4.54, "mxfp4": 4.25}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "most"), [*zip(SIZES, (0.01, 0.02, 0.05, 0.1, 0.1, 0.1, 0.13), strict=True)]
+)
+def test_a_quantised_copy_is_small_and_close(scheme, most):
     linear = nn.Linear(1024, 64).to(DEVICE)
     linear.weight[3] = 0
     layer, x = QuantizedLinear.from_linear(linear, scheme), torch.randn(2, 3, 1024, device=DEVICE)
     assert error(layer(x), linear(x)) < most
     assert layer(x[:0]).shape == (0, 3, 64)
-    assert sum(buffer.nbytes for buffer in layer.buffers()) <= linear.weight.numel() * (bits + 0.25) / 8
+    assert sum(buffer.nbytes for buffer in layer.buffers()) <= linear.weight.numel() * SIZES[scheme] / 8
 
 
 def test_casting_a_model_leaves_the_scales_as_they_are():
@@ -100,6 +144,15 @@ MISTAKES = {
     "no room .* at row 4": lambda: QuantizedWeight((8, 4), "w8a8").quantize_(torch.ones(8, 4), start=4),
     r"must broadcast to \[8, 1\], got \[8\]": lambda: QuantizedWeight((8, 4), "w8a8").fill_(
         ints(1, 8, 4), torch.ones(8)
+    ),
+    "scales of mxfp4 must fit .* got 3": lambda: QuantizedWeight((1, 32), "mxfp4").fill_(
+        ints(1, 1, 32).byte(), torch.tensor(3.0)
+    ),
+    "offsets of w4a16 must fit .* got 0.5": lambda: QuantizedWeight((1, 128), "w4a16").fill_(
+        ints(1, 1, 128), torch.ones(1), torch.tensor(0.5)
+    ),
+    "must put 32 of the 64": lambda: QuantizedWeight((1, 64), "w4a16", group_size=32, reordered=True).fill_(
+        ints(1, 1, 64), torch.ones(1), group_index=torch.zeros(64)
     ),
     "not finite": lambda: QuantizedWeight((1, 4), "w8a8").quantize_(torch.full((1, 4), math.nan)),
     r"takes \[..., 8\] .* got \[2, 4\]": lambda: QuantizedLinear(8, 8, scheme="w8a8")(torch.ones(2, 4)),
