@@ -51,7 +51,7 @@ def find_user_code(model: TransformersLM) -> UserCode:
             raise Unserved(f"its experts function, {name!r}, is code of your own")
 
     around.append(model.decoder)
-    kinds = {kind for kind in set(map(type, inside + around)) if _class_packages(kind.forward) - {own}}
+    kinds = {kind for kind in {type(m) for m in inside + around} if _class_packages(kind.forward) - {own}}
 
     def is_patched(module: nn.Module) -> bool:
         forward = module.__dict__.get("forward")
