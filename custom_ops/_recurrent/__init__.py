@@ -1,0 +1,1 @@
+"""Layers that keep a fixed amount of state for each request: a short convolution, and gated DeltaNet."""

@@ -1,0 +1,1 @@
+"""The Triton kernels of recurrent layers. Their reference is `../reference.py`."""
