@@ -12,7 +12,7 @@ from transformers import DynamicCache
 
 from graphcomp._errors import GraphcompError
 from graphcomp.hf._rows import PagedRows
-from graphcomp.models._architectures.hf.checks import kv_layers, span
+from graphcomp.models._architectures.hf.checks import kv_layers, recurrent_layers, span
 from graphcomp.models._architectures.hf.parts import Unserved
 from graphcomp.models._engine.pool import PagePool
 
@@ -20,7 +20,10 @@ from graphcomp.models._engine.pool import PagePool
 class PagedCache(DynamicCache):
     rows: PagedRows
     is_compileable = False
-    is_croppable = True
+
+    @property
+    def is_croppable(self) -> bool:
+        return not self.rows.slots
 
     @property
     def layers(self) -> list[Any]:  # type: ignore[override]
@@ -30,6 +33,8 @@ class PagedCache(DynamicCache):
             tensors = rows.read()
             for index, keys, values in zip(rows.pool.cache.layers, tensors, tensors, strict=True):
                 self.update(keys, values, index)
+            if rows.slots:
+                rows.slots.read(recurrent_layers(self), rows.lengths, rows.length)
         return self.layers
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
@@ -39,6 +44,11 @@ class PagedCache(DynamicCache):
         self.rows.select(beam_idx.tolist())
 
     def crop(self, tokens_to_remove: int) -> None:
+        if self.rows.slots and tokens_to_remove:
+            raise GraphcompError(
+                "crop cannot take tokens out of a recurrent state. Call the cache's activate_past_recording "
+                "before it reads them, or keep a copy of it."
+            )
         length = max(0, self.rows.length + int(tokens_to_remove))
         # A positive number means different things in different versions of transformers.
         if tokens_to_remove > 0 or length < self.rows.shortest:
@@ -68,6 +78,8 @@ def check_cache(cache: Any, starts: list[int]) -> None:
     if type(cache) is not DynamicCache or cache.offloading:
         raise Unserved(f"the cache is a {type(cache).__name__}, or offloads. Use the default cache")
     kv_layers(cache)
+    if any(layer.record_past for layer in recurrent_layers(cache).values()):
+        raise Unserved("the cache records its recurrent state so that it can be cropped, as for a drafter")
 
 
 def rows_of(cache: Any, pool: PagePool, starts: list[int]) -> PagedRows:
@@ -80,9 +92,11 @@ def rows_of(cache: Any, pool: PagePool, starts: list[int]) -> PagedRows:
             raise Unserved("attention_mask hides tokens that are in the cache")
         return rows
 
-    layers = kv_layers(cache)
+    layers, recurrent = kv_layers(cache), recurrent_layers(cache)
+    if list(recurrent) != list(pool.slots.layers if pool.slots else ()):
+        raise Unserved("the cache does not fit this model")
     rows = PagedRows(pool, len(starts))
-    if length := cache.get_seq_length():
+    if length := int(cache.get_seq_length()):
         tensors = [tensor for layer in layers.values() for tensor in (layer.keys, layer.values)]
         wanted = [((len(starts), t.shape[1], t.shape[3]), t.device) for t in pool.tensors()]
         if [
@@ -93,13 +107,33 @@ def rows_of(cache: Any, pool: PagePool, starts: list[int]) -> PagedRows:
             if not min(length, (span(ours) or length + 1) - 1) <= layer.keys.shape[2] <= length:
                 raise Unserved("the cache has dropped tokens that attention needs")
         rows.write(tensors, length, [min(start, length) for start in starts])
-        cache.layers = [_emptied(layer) if at in layers else layer for at, layer in enumerate(cache.layers)]
-    cache.rows, cache.__class__ = rows, PagedCache  # type: ignore[attr-defined]
+        if rows.slots:
+            rows.slots.write(recurrent, rows.lengths)
+    _make_paged(cache, rows)
     return rows
 
 
+def take_back(cache: Any, rows: PagedRows) -> None:
+    """Undo the last step, which added a column to `rows` and, if they have slots, kept the previous ones."""
+    if not rows.slots:
+        cache.crop(-1)
+        return
+    rows.slots.take_back()
+    rows.crop(rows.length - 1)
+    if not isinstance(cache, PagedCache):  # something has looked inside it since the step
+        _make_paged(cache, rows)
+
+
+def _make_paged(cache: Any, rows: PagedRows) -> None:
+    if rows.length or rows.slots:
+        held = kv_layers(cache) | recurrent_layers(cache)
+        cache.layers = [_emptied(layer) if at in held else layer for at, layer in enumerate(cache.layers)]
+    cache.rows, cache.__class__ = rows, PagedCache
+
+
 def _emptied(layer: Any) -> Any:
-    empty = type(layer)(sliding_window=layer.sliding_window) if layer.is_sliding else type(layer)()
+    is_sliding = getattr(layer, "is_sliding", False)
+    empty = type(layer)(sliding_window=layer.sliding_window) if is_sliding else type(layer)()
     if getattr(layer, "record_past", False):
         empty.activate_past_recording()
     return empty

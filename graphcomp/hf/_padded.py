@@ -2,7 +2,7 @@
 
 What attention gives at a padded position depends on the implementation that the model was loaded with. So the
 compiled body runs on every column, and between its graphs that implementation attends, with stock's own masks
-and stock's own cache.
+and stock's own cache. Recurrent layers run there as stock too.
 """
 
 import contextlib
@@ -31,6 +31,7 @@ class StockBackend(AttentionBackend):
         text = model.trunk[-1]
         super().__init__(KVCache(model.layers, 1, block_size=1, dtype=text.dtype, device=text.device))
         self._model, self._config = model, text.config
+        self._modules = {module.layer_idx: module for module in model.attention_modules}
         self._agrees: dict[str, bool] = {}  # with stock, for each implementation that has been tried
         self._call: Any = None
 
@@ -63,6 +64,7 @@ class StockBackend(AttentionBackend):
         try:
             with (
                 self._model.switched(),
+                self._model.recurrent.as_stock(len(mask), mask, cache),
                 graphcomp.forward_context(batch=batch, attention=self, **self._model.context),
             ):
                 yield
@@ -89,7 +91,7 @@ class StockBackend(AttentionBackend):
             if save_kv_cache:
                 stored[layer] = cache.update(k, v, layer.layer_id)
             k, v = stored[layer]
-        module = self._model.attention_modules[layer.layer_id]
+        module = self._modules[layer.layer_id]
         eager: Any = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
         settings = {"scaling": layer.scale, "sliding_window": layer.window, "softcap": layer.logit_cap}
         with overriding(self._model.configs, **{ATTENTION_KEY: name}):

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from graphcomp.hf._slots import RowSlots
 from graphcomp.models._engine.pool import PAGE_TOKENS, PagePool
 
 
@@ -31,13 +32,19 @@ class PagedRows:
         self.shortest = 0  # a crop to less would need tokens that a sliding window has dropped
         self._tables: list[list[Page]] = [[] for _ in range(count)]
         self._may_share = False
+        self.slots = RowSlots(pool, count) if pool.slots else None
+
+    @property
+    def lengths(self) -> list[int]:
+        """Without the padding."""
+        return [self.length - start for start in self.starts]
 
     def plan(self, length: int, starts: Sequence[int]) -> tuple[list[list[int]], list[int], list[int]]:
         """Find pages for the columns up to `length`, and give each row's pages, cached tokens and new ones.
 
         The new columns count only once `length` and `starts` are set.
         """
-        cached = [self.length - start for start in self.starts]
+        cached = self.lengths
         totals = [length - start for start in starts]
         if self._may_share:
             self._unshare(cached)
@@ -54,6 +61,8 @@ class PagedRows:
         self._tables = [list(self._tables[row]) for row in rows]
         self.crop(self.length)
         self._may_share = True
+        if self.slots:
+            self.slots.select(rows)
 
     def crop(self, length: int) -> None:
         self.length, self.starts = length, [min(start, length) for start in self.starts]

@@ -39,6 +39,7 @@ generating = ContextVar("graphcomp.generating", default=False)
 unseen_cache = ContextVar[Any]("graphcomp.unseen_cache", default=None)
 
 _FIRST_PAGES = 64
+_FIRST_SLOTS = 4
 _FIRST_ROWS = 16
 _OPTIONAL_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 _UNDERSTOOD = (
@@ -70,7 +71,7 @@ class DecoderRunner:
         self.model = lm = TransformersLM(model)
         self.device, dtype = lm.trunk[-1].device, lm.trunk[-1].dtype
         cache = KVCache(lm.layers, _FIRST_PAGES, block_size=PAGE_TOKENS, dtype=dtype, device=self.device)
-        self.pool = PagePool(lm, default_backend(cache))
+        self.pool = PagePool(lm, default_backend(cache), _FIRST_SLOTS)
         self.cache_name = cache_keyword(lm.decoder)
         self.user_code = UserCode([], [])
         self._has_looked = False
@@ -128,7 +129,8 @@ class DecoderRunner:
                 "[batch, sequence]. Decoding is compiled all the same"
             )
         # Dropping the padding is an optimisation, so nothing may be able to tell that it happened.
-        keeps_padding = has_gaps or (max(starts) > past and (bool(around) or not generating.get()))
+        can_tell = bool(around) or not generating.get() or self.model.recurrent.see_padding
+        keeps_padding = has_gaps or (max(starts) > past and can_tell)
         if keeps_padding:
             with without_hooks(inside):
                 self._stock_backend.check()
@@ -163,12 +165,17 @@ class DecoderRunner:
         return DecoderCall(tokens, positions.movedim((-2, -1), (0, 1)), starts, rows, cache)
 
     @contextlib.contextmanager
-    def extending(self, rows: PagedRows, length: int, starts: list[int]) -> Iterator[None]:
+    def extending(
+        self, rows: PagedRows, length: int, starts: list[int], *, undoable: bool = False
+    ) -> Iterator[None]:
         """The body runs in here. If it succeeds, `rows` has grown to `length` columns."""
         tables, lm = rows.plan(length, starts), self.model
-        with self.on_device(), lm.switched(), self.pool.context(*tables):
+        slots = rows.slots.plan(tables[2], undoable) if rows.slots else ()
+        with self.on_device(), lm.switched(), self.pool.context(*tables, *slots):
             yield
         rows.length, rows.starts = length, starts
+        if rows.slots:
+            rows.slots.commit(undoable)
 
     def on_device(self) -> contextlib.AbstractContextManager[Any]:
         return torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
@@ -198,7 +205,8 @@ class DecoderRunner:
         tokens, positions = call.tokens.flatten(0, 1), call.positions.flatten(0, 1)
         if rows is None:
             with self.on_device(), self._stock_backend.attending(mask, width, call.cache):
-                return body(_fresh(tokens), _fresh(positions))  # type: ignore[no-any-return]
+                flags = {"mixers_run_stock": True} if self.pool.slots else {}
+                return body(_fresh(tokens), _fresh(positions), **flags)  # type: ignore[no-any-return]
         real = None
         if max(call.starts) > rows.length:
             columns = torch.arange(rows.length, rows.length + width, device="cpu")

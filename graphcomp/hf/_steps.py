@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin
 
-from graphcomp.hf._cache import PagedCache, rows_of
-from graphcomp.hf._runner import DecoderRunner, StepGraph, is_set
+from graphcomp.hf._cache import PagedCache, rows_of, take_back
+from graphcomp.hf._runner import DecoderRunner, StepGraph, is_set, unseen_cache
 from graphcomp.models._architectures.hf.parts import Unserved
 from graphcomp.models._engine.request import Row
 from graphcomp.models._engine.transfer import upload
@@ -102,7 +102,7 @@ class Steps:
                 self._form, self._has_given_up = None, True
                 self._note_slow(str(reason))
 
-    def run(self, tokens: Tensor, *, samples: bool) -> tuple[Tensor, ...]:
+    def run(self, tokens: Tensor, *, samples: bool, undoable: bool = False) -> tuple[Tensor, ...]:
         """Read one token a row. Gives the logits or, from a replay that `samples`, what the sampler chose."""
         if self._form is None:
             self._outputs = self._model(**self._inputs, return_dict=True)
@@ -113,7 +113,7 @@ class Steps:
             # A cache stops being paged if the user's code looks inside it.
             rows = cache.rows if isinstance(cache, PagedCache) else rows_of(cache, runner.pool, self._starts)
             runner.model.follow_length(self._position + 1)
-            with runner.extending(rows, rows.length + 1, self._starts):
+            with runner.extending(rows, rows.length + 1, self._starts, undoable=undoable):
                 results = self._step.run(
                     tokens, self._step.sampler.method if samples else None, False, self._offsets
                 )
@@ -128,11 +128,14 @@ class Steps:
             torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         )
         state = generator.get_state() if samples and self._rows[0].settings.temperature else None
-        results = self.run(tokens, samples=samples)
+        is_seen = self.cache is not unseen_cache.get()
+        results = self.run(tokens, samples=samples, undoable=is_seen)
+        rows = self.cache.rows
         try:
             yield results
         except BaseException:
-            self.cache.crop(-1)
+            if is_seen:
+                take_back(self.cache, rows)
             if state is not None:
                 generator.set_state(state)
             raise

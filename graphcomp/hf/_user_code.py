@@ -36,9 +36,8 @@ def find_user_code(model: TransformersLM) -> UserCode:
     outer = model.trunk[: model.trunk.index(model.decoder)]
     around = [] if model.module is model.decoder else text_modules(model.module, outer)
     held = {model.module, *inside, *(child for module in around for child in children(module))}
-    if not held.issuperset(
-        [*model.trunk, *model.attention_modules, *([model.rope.module] if model.rope else [])]
-    ):
+    attention = {*model.attention_modules, *model.recurrent.modules}
+    if not held.issuperset([*model.trunk, *attention, *([model.rope.module] if model.rope else [])]):
         raise Unserved("its decoder, its RoPE or an attention layer has been replaced. Call optimize again")
     model.experts.find(inside)
     own = type(model.decoder).__module__.partition(".")[0]  # differs for a model with remote code
@@ -59,7 +58,6 @@ def find_user_code(model: TransformersLM) -> UserCode:
 
     inside, around = ([m for m in each if has_hooks(m) or is_patched(m)] for each in (inside, around))
     # We build no mask, keep no attention weights and pass no cache, so no code may be able to look for them.
-    attention = set(model.attention_modules)
     for module in inside:
         sees_keywords = is_patched(module) or has_keyword_hooks(module)
         if (

@@ -1,8 +1,8 @@
 """What the Engine and `generate` need of a causal language model.
 
 A model comes in two halves, because a prompt needs the body for every token but the head only for its last.
-Both take *packed* tokens: those of all requests end to end, with no padding. Only attention knows where one
-request ends, from the `Batch` in the forward context.
+Both take *packed* tokens: those of all requests end to end, with no padding. Only the layers that keep state
+know where one request ends, from the forward context.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,6 +12,7 @@ from torch import nn
 
 from graphcomp._reason import Reason
 from graphcomp.custom_ops import Attention
+from graphcomp.custom_ops._recurrent.slots import Recurrent
 
 
 class CausalLM(Protocol):
@@ -25,7 +26,11 @@ class CausalLM(Protocol):
 
     @property
     def layers(self) -> Sequence[Attention]:
-        """The layers that keep state between steps. The page pool is built from them."""
+        """The layers that keep keys and values between steps. The pool's pages are built from them."""
+
+    @property
+    def recurrent_layers(self) -> Sequence[Recurrent]:
+        """The layers that keep a fixed amount of state. The pool's slots are built from them."""
 
     @property
     def context(self) -> Mapping[str, Any]:

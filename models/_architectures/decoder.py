@@ -166,5 +166,9 @@ class Decoder(nn.Module):
         return [module for module in self.body.modules() if isinstance(module, Attention)]
 
     @property
+    def recurrent_layers(self) -> tuple[()]:
+        return ()
+
+    @property
     def module(self) -> nn.Module:
         return self

@@ -17,6 +17,7 @@ from graphcomp._compile.ahead import importing_dynamo
 from graphcomp._errors import GraphcompError
 from graphcomp._options import Options
 from graphcomp.custom_ops import AttentionBackend, KVCache, TorchBackend, TritonBackend, default_backend
+from graphcomp.custom_ops._recurrent.slots import SlotCache
 from graphcomp.models._architectures import shard
 from graphcomp.models._engine import memory
 from graphcomp.models._engine.features import Features
@@ -65,7 +66,9 @@ class Loader:
         needs = memory.Needs(0, KVCache.block_bytes(model.layers, block_size=1, dtype=dtype), 0)
         max_length, pages = self._plan(model.max_positions, needs)
         cache = KVCache(model.layers, pages, block_size=PAGE_TOKENS, dtype=dtype, device=self.device)
-        pool = PagePool(model, self._backend(cache))
+        slot_bytes = SlotCache.slot_bytes(model.recurrent_layers)
+        slots = memory.plan_slots(slot_bytes, self.device, min(self.max_batch, pages))
+        pool = PagePool(model, self._backend(cache), slots)
         return Runner(model, pool, max_batch=self.max_batch, options=self.options), max_length
 
     def _with_our_decoder(self, folder: Path) -> tuple[Runner, int]:

@@ -55,6 +55,11 @@ def plan(
     return min(length, blocks * PAGE_TOKENS - spare), blocks
 
 
+def plan_slots(slot_bytes: int, device: torch.device, most: int) -> int:
+    """How many requests get recurrent state at once. Call it after the KV cache is made."""
+    return max(1, min(most, available(device) // 2 // max(slot_bytes, 1)))
+
+
 def available(device: torch.device) -> int:
     """The bytes that this process can still take, as far as the system says."""
     if device.type == "cuda":

@@ -11,6 +11,7 @@ token shows it, and the request can still start again by itself.
 
 from dataclasses import dataclass, field
 
+from graphcomp._errors import GraphcompError
 from graphcomp._guards.snapshot import Snapshot
 from graphcomp.models._architectures import shard
 from graphcomp.models._architectures.contract import CausalLM
@@ -29,6 +30,11 @@ class PrefixOptions:
 
     def pages(self, pool: PagePool, model: CausalLM, *, decodes_exactly: bool) -> "Pages":
         """An answer's blocks are kept only if decoding gives the keys and values that a prefill would."""
+        if self.prefix_cache and model.recurrent_layers:
+            raise GraphcompError(
+                "prefix_cache cannot serve a model with recurrent layers, whose state is not kept for "
+                "earlier tokens. Leave it out."
+            )
         return SharedPages(pool, model, keeps_answers=decodes_exactly) if self.prefix_cache else Pages(pool)
 
 
@@ -44,16 +50,21 @@ class Pages:
         return self._pool.free_pages
 
     def take(self, request: Request) -> bool:
-        """Give a request all the pages that it can need, or none."""
+        """Give a request all the pages that it can need and any slot, or nothing."""
         needed = -(-(request.capacity + request.spare) // self._pool.cache.block_size) - len(request.pages)
-        if needed > self.free_pages:
+        if needed > self.free_pages or (self._pool.slots and not self._pool.free_slots):
             return False
+        if self._pool.slots:
+            request.slot = self._pool.take_slot()
         request.pages += tuple(self._allocate(needed))
         return True
 
     def release(self, request: Request) -> None:
         pages, request.pages = request.pages, ()
         self._pool.give_back(pages)
+        if request.slot >= 0:
+            self._pool.give_back_slot(request.slot)
+            request.slot = -1
 
     def check_model(self) -> None:
         """The model may have changed. This may be called during a step, and may wait for it."""

@@ -57,6 +57,7 @@ class Request:
         self.spare = 0  # further slots that its pages must have
         self.cached = 0  # tokens that launched steps write to the cache
         self.pages: tuple[int, ...] = ()
+        self.slot = -1  # of its recurrent state, while it holds one
         self.prefix: Any = None  # with the prefix cache, the first of them that others may share
         self.has_borrowed = False  # whether another request filled any of them
 

@@ -176,7 +176,8 @@ class Runner:
     def _context(
         self, requests: list[Request], cached: list[int], new: list[int], *, prefill: bool = False
     ) -> graphcomp.forward_context:
-        return self.pool.context([request.pages for request in requests], cached, new, prefill=prefill)
+        tables, slots = [each.pages for each in requests], [each.slot for each in requests]
+        return self.pool.context(tables, cached, new, slots, prefill=prefill)
 
     def _inputs(
         self, requests: list[Request], new: list[int], previous: Launch | None

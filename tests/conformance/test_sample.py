@@ -10,9 +10,10 @@ EXPECTED = {
     judge.FAST: """
         qwen3 gpt2 gemma3 gemma4 qwen2_5_vl qwen3_vl llava
         qwen3_moe mixtral gpt_oss glm4_moe llama4_text gemma4_text+experts
+        qwen3_5_text qwen3_next lfm2
     """,
     judge.FAST_GENERATE: "deepseek_v3",
-    judge.STOCK: "qwen3_5_text qwen3_next lfm2",
+    judge.STOCK: "bamba",
 }
 
 

@@ -54,7 +54,11 @@ def test_llama_gets_four_fused_kernels_a_layer():
 @pytest.mark.parametrize(
     ("family", "settings", "cause"),
     [
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "keys and values"),
+        (
+            "bamba",
+            {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8},
+            "state other than",
+        ),
         ("bloom", {}, "attention interface"),
     ],
 )

@@ -18,6 +18,10 @@ from graphcomp._runtime import copy_nodes
 from graphcomp.custom_ops import Attention, Batch, KVCache, TritonBackend, block_attention
 from graphcomp.custom_ops._attention import triton_backend
 from graphcomp.custom_ops._attention.tuning import Chip
+from graphcomp.custom_ops._recurrent.batch import SlotBatch
+from graphcomp.custom_ops._recurrent.kernels import run as recurrent_kernels
+from graphcomp.custom_ops._recurrent.ops import causal_convolution, gated_delta_net
+from graphcomp.custom_ops._recurrent.slots import Recurrent, SlotCache
 from graphcomp.custom_ops._sampling import kernels, penalty_kernels
 from graphcomp.custom_ops._sampling.penalty_state import PenaltyState
 
@@ -33,7 +37,7 @@ def pretend(capability, launch):
     stack = ExitStack()
     stack.enter_context(patch.object(Chip, "of", lambda device: Chip(132, hopper=capability == 90)))
     stack.enter_context(patch.object(triton_backend, "has_kernels", lambda device: True))
-    for module in (triton_backend, kernels, penalty_kernels):
+    for module in (triton_backend, kernels, penalty_kernels, recurrent_kernels):
         stack.enter_context(
             patch.multiple(module, launch=launch, dependent_launch=lambda _: capability >= 90)
         )
@@ -66,6 +70,15 @@ def decode_int8_block(layer, dtype):
         block_attention(layer, qkv, torch.tensor([0]), torch.empty(2, 1, 1, 1, layer.head_size))
 
 
+def recur(dtype):
+    layers = Recurrent(0, 512, 4), Recurrent(1, 512, 4, heads=2, key_size=128, value_size=128)
+    cache = SlotCache(layers, 2, torch.device("cpu"), kernels=True)
+    x, weight, gate, gain = (torch.empty(shape, dtype=dtype) for shape in ((3, 512), (512, 4), (3, 256), 128))
+    with graphcomp.forward_context(slots=SlotBatch(cache, [0, 0], [2, 1], [0, 1])):
+        causal_convolution(x, weight, None, True, 0)
+        gated_delta_net(x, weight, None, True, torch.empty(3, 2, 2), gate, gain, 1e-6, 256, 1)
+
+
 if __name__ == "__main__":
     with pretend(int(sys.argv[1]), compile_and_report):
         attend(Attention(0, 32, 8, 128), torch.bfloat16)
@@ -73,6 +86,7 @@ if __name__ == "__main__":
         attend(Attention(0, 8, 1, 512, chunk=8192, sinks=True), torch.bfloat16)
         attend(Attention(0, 16, 1, 256), torch.float32)
         decode_int8_block(Attention(0, 32, 8, 128), torch.bfloat16)
+        recur(torch.bfloat16)
         floats, integers = torch.ones(1), torch.ones(1, dtype=torch.int64)
         logits = torch.empty(1, 128_256, dtype=torch.bfloat16)
         state = PenaltyState.zeros(1, logits.shape[1], logits.device)

@@ -26,11 +26,12 @@ def test_kernels_compile_with_no_gpu(capability, shared_kib):
     pytest.importorskip("triton")
     lines = python(ROOT / "tests/ops/compile_kernels.py", str(capability)).splitlines()
     kernels = [json.loads(line) for line in lines]
-    copies = {"address_kernel", "copy_node_kernel", "copy_kernel"}  # which are plain launches everywhere
-    assert len({kernel["name"] for kernel in kernels}) == 7 + len(copies)
+    plain = {"address_kernel", "copy_node_kernel", "copy_kernel"}  # which are no dependent launches anywhere
+    plain |= {"convolution_kernel", "solve_kernel", "scan_kernel", "gated_norm_kernel"}
+    assert len({kernel["name"] for kernel in kernels}) == 9 + len(plain)
     for kernel in kernels:
         assert kernel["shared"] <= shared_kib * 1024, kernel
-        assert kernel["waits"] == (capability >= 90 and kernel["name"] not in copies), kernel
+        assert kernel["waits"] == (capability >= 90 and kernel["name"] not in plain), kernel
 
 
 def test_the_manuals_example_runs_without_triton_dynamo_or_cuda():

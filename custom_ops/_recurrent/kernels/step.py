@@ -128,7 +128,7 @@ def _load_window(
     window = ()
     for tap in tl.static_range(WIDTH - 1):
         column = (cached + 1 + tap) % WIDTH
-        window += (load(conv.windows + source + channel * WIDTH + column, live & (cached > 0)),)
+        window += (load(conv.windows + source + channel * WIDTH + column, live & (cached > 0)),)  # type: ignore[assignment]
     return window
 
 

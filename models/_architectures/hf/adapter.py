@@ -26,6 +26,7 @@ from graphcomp.models._architectures.hf.parts import (
     view,
     without_hooks,
 )
+from graphcomp.models._architectures.hf.recurrent import RecurrentLayers
 from graphcomp.models._architectures.hf.rope import ScaledRope
 
 
@@ -43,19 +44,25 @@ class TransformersLM:
         self.context: Mapping[str, Any] = {}
 
         with torch.no_grad(), core.only_autocast(()), without_hooks(modules):
+            self.recurrent = RecurrentLayers(self.trunk[-1], modules)
             stock = checks.StockRun(model, self.trunk, self.configs)
             self.decoder, self.result_type = stock.decoder, type(stock.result)
             self.body = TransformersBody(self.decoder, self.trunk, self.rope)
             self.head = TransformersHead(model, self.trunk, self.decoder, self.result_type)
             self.follow_length(stock.length)
-            # Stock's experts run here: ours round differently, which may tip a later router.
-            with overriding(self.configs, **ops.SWITCH), graphcomp.forward_context(**self.context):
+            # Stock's experts and recurrent layers run here: ours round differently, which may tip a router.
+            with (
+                overriding(self.configs, **ops.SWITCH),
+                self.recurrent.switched(),
+                self.recurrent.as_stock(checks.ROWS),
+            ):
                 found = stock.compare(self.body.run, self.head.run)
                 self.longest_cache = stock.longest_cache(self.body.run)
         self.fills_stock_cache = stock.caches_what_it_reads(found)
-        layers, self.attention_modules = list(found.layers.values()), found.modules
-        self.body.layers = ops.PagedLayers(layers, self.trunk[-1].dtype)
-        self.layers: Sequence[Attention] = list(dict.fromkeys(layers))
+        self.attention_modules = found.modules
+        self.body.layers = ops.PagedLayers(found.layers, self.trunk[-1].dtype)
+        self.layers: Sequence[Attention] = list(dict.fromkeys(found.layers.values()))
+        self.recurrent_layers = self.recurrent.layers
         self.hidden_size, self.vocab_size = stock.hidden.shape[-1], stock.logits.shape[-1]
         # Past a scaled RoPE's limit, the requests of a batch would change each other's frequencies.
         most = getattr(self.trunk[-1].config, "max_position_embeddings", None) or 2**31
@@ -69,8 +76,8 @@ class TransformersLM:
 
     @contextlib.contextmanager
     def switched(self) -> Iterator[None]:
-        """The model's configs name our attention and experts. The body runs only inside this."""
-        with overriding(self.configs, **ops.SWITCH), self.experts.switched():
+        """The model uses our attention, experts and recurrent layers. The body runs only inside this."""
+        with overriding(self.configs, **ops.SWITCH), self.experts.switched(), self.recurrent.switched():
             yield
 
     def switch_for_good(self) -> None:
@@ -78,6 +85,8 @@ class TransformersLM:
         for config in self.configs:
             vars(config).update(ops.SWITCH)
         self.experts.switch()
+        for module, forward in self.recurrent.forwards.items():
+            vars(module)["forward"] = forward
 
     @property
     def slow_paths(self) -> Sequence[Reason]:
@@ -96,7 +105,8 @@ class TransformersBody(nn.Module):
         self.layers: ops.PagedLayers | None = None  # the first run shows what they are
         self.view = view(decoder, trunk, {rope.module: ModuleView(rope.copy, {})} if rope else {})
 
-    def forward(self, input_ids: Tensor, positions: Tensor) -> Tensor:
+    def forward(self, input_ids: Tensor, positions: Tensor, mixers_run_stock: bool = False) -> Tensor:
+        """The flag repeats the forward context's. It keeps calls that meet other split ops apart."""
         # ids [tokens] or embeddings [tokens, hidden], and [tokens] or [tokens, axes] -> [tokens, hidden]
         return self.run(input_ids, positions, graphcomp_layers=self.layers)
 

@@ -9,25 +9,27 @@ nowhere else.
 import bisect
 import contextlib
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
 
 from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops import Attention
+from graphcomp.models._architectures.hf.mixers import CONVOLUTIONS
 from graphcomp.models._architectures.hf.ops import ATTENTION_KEY, differing
 from graphcomp.models._architectures.hf.parts import Unserved, overriding
 
-_ROWS, _COLUMNS = 2, 5
+ROWS, COLUMNS = 2, 5
 
 
 def check_model(model: Any, trunk: Sequence[Any], modules: Sequence[nn.Module]) -> None:
     """The checks that need no run."""
-    if not trunk or not trunk[-1].is_backend_compatible():
+    if not trunk or not uses_attention_interface(type(trunk[-1])):
         name = type(trunk[-1] if trunk else model).__name__
         raise Unserved(f"{name} does not use transformers' attention interface")
     decoder = trunk[-1]
@@ -42,16 +44,29 @@ def check_model(model: Any, trunk: Sequence[Any], modules: Sequence[nn.Module]) 
         raise Unserved("its config says that it is not causal")
     with refusing("its cache cannot be built"):
         cache = DynamicCache(config=decoder.config)
-    kv_layers(cache)
+    if cache.layers and not kv_layers(cache):
+        raise Unserved("it has no attention layer")
+
+
+def uses_attention_interface(kind: Any) -> bool:
+    """Some hybrid models use it without saying so."""
+    names = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+    is_hybrid = any(name in names for name in CONVOLUTIONS)
+    return kind.is_backend_compatible() or (is_hybrid and "ALL_ATTENTION_FUNCTIONS" in names)
 
 
 def kv_layers(cache: DynamicCache) -> dict[int, Any]:
-    """A cache's layers by their index, without the empty ones of layers that reuse another's keys."""
-    layers = {at: layer for at, layer in enumerate(cache.layers) if type(layer).__name__ != "DummyLayer"}
+    """A cache's layers by their index, without recurrent ones and those that reuse another's keys."""
+    others = ("DummyLayer", LinearAttentionLayer.__name__)
+    layers = {at: layer for at, layer in enumerate(cache.layers) if type(layer).__name__ not in others}
     for layer in layers.values():
         if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
             raise Unserved(f"its cache has a {type(layer).__name__}, and not plain keys and values")
     return layers
+
+
+def recurrent_layers(cache: DynamicCache) -> dict[int, Any]:
+    return {at: layer for at, layer in enumerate(cache.layers) if type(layer) is LinearAttentionLayer}
 
 
 def cache_keyword(module: nn.Module) -> str:
@@ -96,14 +111,14 @@ class LengthOnlyCache(DynamicCache):
 class StockRun:
     """A few tokens through the model as it is, and what came out of its decoder, its cache and its head."""
 
-    length = _ROWS + _COLUMNS - 1
+    length = ROWS + COLUMNS - 1
 
     def __init__(self, model: Any, trunk: Sequence[Any], configs: Sequence[Any]) -> None:
         self._config = trunk[-1].config
-        given = example_tokens(trunk[-1], _ROWS, _COLUMNS)
+        given = example_tokens(trunk[-1], ROWS, COLUMNS)
         (self._tokens,) = given.values()
-        columns = torch.arange(_COLUMNS, device=self._tokens.device)
-        self._positions = torch.stack([columns + row for row in range(_ROWS)])
+        columns = torch.arange(COLUMNS, device=self._tokens.device)
+        self._positions = torch.stack([columns + row for row in range(ROWS)])
         self._packed = self._tokens.flatten(0, 1), self._positions.flatten()
         self._cache = DynamicCache(config=self._config)
         given |= {"position_ids": self._positions, "attention_mask": torch.ones_like(self._positions)}
@@ -134,8 +149,8 @@ class StockRun:
         with refusing("its head does not run by itself"):
             logits = head(self.hidden) if self._has_head else self.hidden
 
-        kept = kv_layers(self._cache)
-        if list(found.layers) != list(range(len(found.layers))) or list(found.stored) != list(kept):
+        kept, indices = kv_layers(self._cache), sorted([*found.layers, *recurrent_layers(self._cache)])
+        if indices != list(range(len(indices))) or list(found.stored) != list(kept):
             raise Unserved("not every layer calls transformers' attention interface")
         if any(span(found.layers[i]) != getattr(layer, "sliding_window", None) for i, layer in kept.items()):
             raise Unserved("its attention masks differ from what its layers ask of attention")
@@ -201,7 +216,7 @@ class DenseLayers:
         if name := differing(layer, asked):
             raise GraphcompError(f"layer {index} reads the keys of layer {source} with another {name}")
 
-        settings, columns = layer.settings, torch.arange(_COLUMNS, device=q.device)
+        settings, columns = layer.settings, torch.arange(COLUMNS, device=q.device)
         q, k, v = (_by_row(x).repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (q, k, v))
         scores = q @ k.mT * settings.scale
         if settings.logit_cap:
@@ -209,14 +224,14 @@ class DenseLayers:
         is_hidden = (columns > columns[:, None]) | (columns < settings.oldest_seen(columns)[:, None])
         scores = scores.masked_fill(is_hidden, -torch.inf)
         if sinks is not None:
-            scores = torch.cat((scores, sinks[:, None, None].expand(_ROWS, -1, _COLUMNS, 1)), dim=-1)
-        attended = scores.softmax(-1, dtype=torch.float32)[..., :_COLUMNS].to(v.dtype) @ v
+            scores = torch.cat((scores, sinks[:, None, None].expand(ROWS, -1, COLUMNS, 1)), dim=-1)
+        attended = scores.softmax(-1, dtype=torch.float32)[..., :COLUMNS].to(v.dtype) @ v
         return attended.transpose(1, 2).flatten(0, 1)[:, None]
 
 
 def _by_row(x: Tensor) -> Tensor:
     # [rows * columns, heads, 1, size] -> [rows, heads, columns, size]
-    return x.squeeze(2).unflatten(0, (_ROWS, _COLUMNS)).transpose(1, 2)
+    return x.squeeze(2).unflatten(0, (ROWS, COLUMNS)).transpose(1, 2)
 
 
 @contextlib.contextmanager

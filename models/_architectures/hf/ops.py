@@ -26,16 +26,16 @@ _SETTINGS = AttentionSettings._fields
 class PagedLayers(nn.Module):
     """A model's attention layers, by transformers' `layer_idx`."""
 
-    def __init__(self, layers: list[Attention], dtype: torch.dtype) -> None:
+    def __init__(self, layers: dict[int, Attention], dtype: torch.dtype) -> None:
         """A layer that reuses an earlier one's keys and values is listed as that same `Attention`."""
         super().__init__()
-        self.layers, self.dtype = nn.ModuleList(layers), dtype
+        self.layers, self.dtype = nn.ModuleDict({str(at): each for at, each in layers.items()}), dtype
 
     def attend(
         self, module: Any, asked: dict[str, Any], q: Tensor, k: Tensor, v: Tensor, sinks: Any
     ) -> Tensor:
         # [tokens, heads, 1, size] each -> [tokens, 1, heads, value_size]
-        layer = self.layers[module.layer_idx]
+        layer: Any = self.layers[str(module.layer_idx)]
         if name := differing(layer, asked):
             raise GraphcompError(f"The {name} of an attention layer has changed. Call optimize again.")
         inputs = [x[:, :, 0].to(self.dtype) for x in (q, k, v)]  # autocast may give them in several dtypes
