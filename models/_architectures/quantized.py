@@ -3,32 +3,33 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+Layout = Literal["plain", "words", "nibbles", "fp4", "awq", "gptq", "gptq_v2", "stacked_fp4"]
 
 
 class Storage(NamedTuple):
-    """How we hold a quantised weight: the keywords of `QuantizedLinear` and of `Experts`."""
-
-    scheme: str
-    group_size: int | None
-    static_input: bool = False
-
-
-class Encoding(NamedTuple):
-    """How the files hold a quantised weight."""
+    """How we hold a quantised weight."""
 
     scheme: str
     group_size: int | None  # `None` gives each row one scale
-    layout: Literal["plain", "words", "nibbles", "blocks"]
-    zero_points: bool = False
+    static_input: bool = False
+    reordered: bool = False
 
-    @property
-    def tensors(self) -> tuple[str, ...]:
-        """The numbers, their scales, and whatever else belongs to them."""
-        if self.layout in ("nibbles", "blocks"):
-            return "weight", "weight_scale_inv"
-        others = ("weight_zero_point",) * self.zero_points + ("weight_shape",) * (self.layout == "words")
-        return "weight_packed" if self.layout == "words" else "weight", "weight_scale", *others
+    def keywords(self, columns: int) -> dict[str, Any]:
+        """Those of a `QuantizedLinear` or a `QuantizedWeight` with so many input channels."""
+        return self._replace(group_size=self.group_size or columns)._asdict()
+
+
+class Encoding(NamedTuple):
+    """How the files hold a quantised weight. `_loading/layouts.py` gives the tensors that this implies."""
+
+    scheme: str
+    group_size: int | None  # the columns that share a scale; `None` for all
+    layout: Layout
+    group_rows: int | None = 1  # and the rows
+    zero_points: bool = False
+    reordered: bool = False  # there must be a tensor that gives each column's group
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Declaration:
     static_experts: bool = False  # whether the experts' input scales are used, where the files have them
 
     def encoding(self, module: str, spelled: str) -> Encoding | None:
-        """That of a module, which the files may spell otherwise than we do."""
+        """That of a module, which the files may spell otherwise than the model does."""
         if any(pattern.match(spelled) for pattern in self.ignored):
             return None
         if (name := spelled if spelled in self.named else module) in self.named:

@@ -26,7 +26,8 @@ from graphcomp.models._engine.runner import Runner
 from graphcomp.models._engine.sparse import Sparsity
 from graphcomp.models._engine.speculation.files import build_drafter
 from graphcomp.models._engine.speculation.runner import SpeculativeRunner
-from graphcomp.models._loading import checkpoint, hf
+from graphcomp.models._extras import require
+from graphcomp.models._loading import checkpoint
 from graphcomp.models._loading.calibration import measure_bundled
 from graphcomp.models._loading.config import lacks, read_config
 from graphcomp.models._text import Tokenizer
@@ -61,7 +62,11 @@ class Loader:
             return self._with_transformers(folder) if lacks(folder) else self._with_our_decoder(folder)
 
     def _with_transformers(self, folder: Path) -> tuple[Runner, int]:
-        model = hf.load(folder, self.device, self._dtype(None), dummy_weights=self.dummy_weights)
+        require("transformers")
+        from graphcomp.models._loading import pretrained  # it imports transformers
+
+        how = self.device, self._dtype(None), self.features.weights
+        model = pretrained.serve(pretrained.load(folder, *how, dummy_weights=self.dummy_weights))
         dtype = model.module.get_input_embeddings().weight.dtype  # type: ignore[operator]
         needs = memory.Needs(0, KVCache.block_bytes(model.layers, block_size=1, dtype=dtype), 0)
         max_length, pages = self._plan(model.max_positions, needs)

@@ -18,9 +18,9 @@ from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 from graphcomp.models._architectures.config import ModelConfig
 from graphcomp.models._architectures.decoder import Decoder, rotary_table
 from graphcomp.models._loading.places import Placement, places
-from graphcomp.models._loading.quantization import encoding_of
-from graphcomp.models._loading.tensors import Tensors
-from graphcomp.models._loading.unpacking import input_scale, unpack
+from graphcomp.models._loading.quantization import stored_at
+from graphcomp.models._loading.tensors import Spec, Tensors, with_progress
+from graphcomp.models._loading.unpacking import idle_bias, input_scale, unpack
 
 Weight = Tensor | QuantizedWeight
 
@@ -30,11 +30,13 @@ def build(config: ModelConfig) -> Decoder:
     with torch.device("meta"):
         model = Decoder(config)
         for path, storage in config.storage:
-            old, how = model.get_submodule(path), storage._asdict()
+            old = model.get_submodule(path)
             if isinstance(old, Experts):
                 sizes = old.experts, old.hidden_size, old.intermediate_size
+                how = {name: value for name, value in storage._asdict().items() if name != "reordered"}
                 model.set_submodule(path, Experts(*sizes, first_expert=old.first_expert, **how))
             elif isinstance(old, nn.Linear):
+                how = storage.keywords(old.in_features)
                 new = QuantizedLinear(old.in_features, old.out_features, old.bias is not None, **how)
                 model.set_submodule(path, new)
     return model.eval().requires_grad_(False)
@@ -86,37 +88,37 @@ def load(model: Decoder, folder: Path) -> None:
     config, tensors, head = model.config, Tensors(folder), model.head.output
     if config.tied and "lm_head.weight" in tensors and "model.embed_tokens.weight" not in tensors:
         tensors.rename("lm_head.weight", "model.embed_tokens.weight")  # a saver may keep either name
-    if config.tied and ("lm_head.weight" in tensors or "lm_head.weight_packed" in tensors):
+    if config.tied and any(name.startswith("lm_head.") for name in tensors):
         # As in transformers, a head stored in a tied checkpoint wins over the embedding.
         head.weight = nn.Parameter(torch.empty_like(head.weight), requires_grad=False)
 
     work, expected = {}, []
     for name, weight in _weights(model):
-        is_static = isinstance(weight, QuantizedWeight) and weight.input_scale is not None
         for place in places(config, name):
-            encoding = encoding_of(config, tensors, place)
-            names = [f"{place.module}.{each}" for each in encoding.tensors] if encoding else [place.name]
-            scale = f"{place.module}.input_scale"
-            if is_static or (encoding and encoding.layout == "nibbles" and scale in tensors):
-                names.append(scale)
-            work[names[0]] = weight, place, encoding
-            expected += names
-    tensors.expect(expected)
+            stored = stored_at(config, tensors, place)
+            specs = list(stored.specs(tensors).values()) if stored else [Spec(place.name, place.shape)]
+            work[specs[0].name] = weight, place, stored
+            expected += specs + (idle_bias(tensors, stored) if stored else [])
+            if isinstance(weight, QuantizedWeight) and weight.input_scale is not None:
+                expected.append(Spec(f"{place.module}.input_scale", ()))
+    tensors.expect(spec.name for spec in expected)
+    for spec in sorted(expected, key=lambda spec: tensors.order(spec.name)):
+        tensors.check(*spec)
 
-    for name in sorted(work, key=tensors.order):
-        weight, place, encoding = work[name]
-        if encoding is None:
+    for name in with_progress(sorted(work, key=tensors.order), "Loading weights"):
+        weight, place, stored = work[name]
+        if stored is None:
             _fill(weight, place, tensors.read(name, place.shape))
         elif place.is_held:
-            unpacked = unpack(tensors, place, encoding, model.body.rotary.device)
+            unpacked = unpack(tensors, stored, model.body.rotary.device)
             if isinstance(weight, QuantizedWeight):
-                weight.fill_(*unpacked.part(place.cut, weight.group_size), place.start, place.expert)
+                unpacked.fill(weight, place.start, place.expert, place.cut)
             else:
                 _fill(weight, place, unpacked.floats())
 
     for name, weight in _weights(model):
         if isinstance(weight, QuantizedWeight) and weight.input_scale is not None:
-            weight.input_scale.fill_(input_scale(tensors, places(config, name)))
+            weight.input_scale.fill_(input_scale(tensors, [place.module for place in places(config, name)]))
     if config.tied and torch.equal(head.weight, model.body.embedding.weight):
         head.weight = model.body.embedding.weight
 

@@ -61,13 +61,10 @@ _MAX_EXPERTS = 1024
 
 def lacks(folder: Path) -> str | None:
     """The architecture or setting for which a checkpoint needs transformers, if our decoder cannot run it."""
-    fields = Fields.read(folder / "config.json")
     try:
-        _read_maths(fields)
+        _read_maths(Fields.read(folder / "config.json"))
     except UnsupportedSetting as error:
-        # transformers would not read it as our own readers of quantised weights do.
-        if fields.get("model_type") not in tuple(_FAMILIES) or not fields.get("quantization_config"):
-            return str(error)
+        return str(error)
     return None
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,13 @@ class Fields:
         if not isinstance(value, list) or not all(isinstance(each, str) for each in value):
             raise self.wrong(name, "a list of strings")
         return value
+
+    def pattern(self, text: str) -> re.Pattern[str]:
+        """Compile an expression that was found in here."""
+        try:
+            return re.compile(text)
+        except re.error as error:
+            raise GraphcompError(f"{self.source}: {text!r:.80} is no regular expression: {error}.") from None
 
     def section(self, name: str) -> "Fields":
         return Fields(self.get(name, {}), f"{self.source}: {name}")

@@ -8,9 +8,10 @@ from graphcomp._errors import GraphcompError
 from graphcomp.models._extras import require
 from graphcomp.models._loading.config import lacks, read_config
 from graphcomp.models._loading.fields import Fields
+from graphcomp.models._loading.formats import SIDE_FILES, read_declaration
 from graphcomp.models._loading.hf import auto_class
 
-_SETTINGS = ["config.json", "generation_config.json", "hf_quant_config.json"]
+_SETTINGS = ["config.json", "generation_config.json", *SIDE_FILES]
 _TOKENIZER = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 _WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
 PICKLE = "pytorch_model.bin"
@@ -35,6 +36,7 @@ def locate(name_or_dir: str | os.PathLike[str], *, weights: bool, is_draft: bool
     if weights and not _has_weights(folder):
         if not is_draft:  # refuse an unsupported model before its weights are fetched
             (auto_class if lacks(folder) else read_config)(folder)
+            read_declaration(Fields.read(folder / "config.json"), folder)
         folder = _download(name, _SETTINGS + _TOKENIZER + _WEIGHTS, quiet=False)
         if is_draft and not _has_safetensors(folder):
             return _download(name, [PICKLE], quiet=False)

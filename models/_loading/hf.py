@@ -1,12 +1,9 @@
-"""Load a checkpoint that our own decoder cannot run, with transformers."""
+"""Find the class of transformers that loads a checkpoint."""
 
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from graphcomp._errors import GraphcompError
-from graphcomp.models._architectures.contract import CausalLM
 from graphcomp.models._extras import require
 from graphcomp.models._loading.fields import Fields
 
@@ -27,38 +24,3 @@ def auto_class(folder: Path) -> Any:
         f"model_type {family!r:.80} is not supported. graphcomp runs the causal LMs of transformers that use "
         "its attention interface."
     )
-
-
-def load(folder: Path, device: torch.device, dtype: torch.dtype | None, *, dummy_weights: bool) -> CausalLM:
-    """By default the dtype is the checkpoint's."""
-    auto = auto_class(folder)
-    from graphcomp.models._architectures.hf.adapter import TransformersLM  # these import transformers
-    from graphcomp.models._architectures.hf.parts import Unserved
-
-    try:
-        config = require("transformers").AutoConfig.from_pretrained(folder)
-        dtype, missing = dtype or config.dtype or torch.float32, ()
-        if dummy_weights:
-            with device, torch.random.fork_rng([device] * (device.type == "cuda")):
-                torch.manual_seed(0)
-                model = auto.from_config(config, dtype=dtype)
-        else:
-            model, report = auto.from_pretrained(
-                folder, dtype=dtype, use_safetensors=True, output_loading_info=True
-            )
-            missing = report["missing_keys"]
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # its errors share no base class
-        reason = str(error).strip().partition("\n")[0]
-        raise GraphcompError(f"transformers could not load {folder}: {reason}") from None
-    if missing:
-        raise GraphcompError(
-            f"{folder} lacks the tensor {min(missing)}. Check that config.json belongs to it."
-        )
-    try:
-        served = TransformersLM(model.to(device).eval().requires_grad_(False))
-    except Unserved as reason:
-        raise GraphcompError(f"The Engine cannot run {type(model).__name__}, because {reason}.") from None
-    served.switch_for_good()
-    return served

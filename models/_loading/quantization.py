@@ -6,6 +6,7 @@ planned for what will really be held.
 
 import dataclasses
 import warnings
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,21 +15,22 @@ import torch
 from graphcomp._errors import GraphcompError, GraphcompWarning
 from graphcomp.custom_ops._quantized.formats import FORMATS, check_device, schemes_where
 from graphcomp.models._architectures.config import ModelConfig
-from graphcomp.models._architectures.quantized import Encoding, Storage
+from graphcomp.models._architectures.quantized import Storage
 from graphcomp.models._architectures.shard import Shard
+from graphcomp.models._loading.layouts import Stored
 from graphcomp.models._loading.places import Placement, places
 from graphcomp.models._loading.tensors import Tensors
+from graphcomp.models._loading.unpacking import column_order
 from graphcomp.models._options import option
 
 _AT_LOAD = [name for name, each in FORMATS.items() if each.at_load]
-_LEAST_GROUP = 64
 
 
 @dataclass(frozen=True, kw_only=True)
 class WeightOptions:
     quantize: str | None = option(None, f"Quantise the weights as they load: {', '.join(_AT_LOAD)}.")
     group_size: int | None = option(
-        None, "Input channels that share a weight scale: 128 or 64. Default: 128 at 4 bits, else a row."
+        None, "Input channels that share a weight scale: 128, 64 or 32. The default is the scheme's."
     )
 
     def __post_init__(self) -> None:
@@ -45,36 +47,41 @@ class WeightOptions:
                 f"group_size must be {' or '.join(map(str, sizes))}, got {self.group_size!r}."
             )
 
+    @property
+    def storage(self) -> Storage | None:
+        scheme = self.quantize
+        return Storage(scheme, self.group_size or FORMATS[scheme].group_sizes[0]) if scheme else None
+
     def applied(self, config: ModelConfig, folder: Path | None, device: torch.device) -> ModelConfig:
         """`config` with its storage. There is no `folder` if the weights will be random."""
         if config.declaration:
             storage = _as_declared(config, Tensors(folder) if folder else None)
-            self._check_agreement(set(storage.values()))
-        elif self.quantize:
-            chosen = Storage(self.quantize, self.group_size or FORMATS[self.quantize].group_sizes[0])
-            storage = dict.fromkeys(_modules(config), chosen)
+        elif self.storage:
+            storage = dict.fromkeys(_modules(config), self.storage)
         else:
             return config
-        for scheme in sorted({each.scheme for each in storage.values()}, reverse=True):
-            check_device(FORMATS[scheme], device)
-        fitted = ((module, _fitted(config, module, each)) for module, each in storage.items())
-        return dataclasses.replace(config, storage=tuple(fitted))
+        self.check(set(storage.values()), device)
+        fitting = ((module, _fitted_to_ranks(config, module, each)) for module, each in storage.items())
+        return dataclasses.replace(config, storage=tuple(fitting))
 
-    def _check_agreement(self, stored: set[Storage]) -> None:
+    def check(self, stored: Collection[Storage], device: torch.device) -> None:
+        """Refuse what these options contradict, and what the device cannot run."""
         fits = (
             self.quantize == each.scheme and self.group_size in (None, each.group_size) for each in stored
         )
         if self.quantize and not any(fits):
             names = sorted(
-                {f"{scheme} in groups of {size}" if size else scheme for scheme, size, _ in stored}
+                {f"{scheme} in groups of {size}" if size else scheme for scheme, size, *_ in stored}
             )
             raise GraphcompError(
                 f"This checkpoint is quantised already ({', '.join(names) or 'in part'}), and rounding it "
                 f"again to {self.quantize} would add to its error. Leave out quantize and group_size."
             )
+        for scheme in sorted({each.scheme for each in stored}, reverse=True):
+            check_device(FORMATS[scheme], device)
 
 
-def encoding_of(config: ModelConfig, tensors: Tensors | None, place: Placement) -> Encoding | None:
+def stored_at(config: ModelConfig, tensors: Tensors | None, place: Placement) -> Stored | None:
     """How the files hold a tensor, or `None` if it is floating.
 
     The files have the last word, as a target such as `Linear` also covers modules that the library skipped.
@@ -82,7 +89,65 @@ def encoding_of(config: ModelConfig, tensors: Tensors | None, place: Placement) 
     if config.declaration is None or len(place.shape) != 2 or (tensors and tensors.is_floating(place.name)):
         return None
     spelled = tensors.spelling(place.module) if tensors else place.module
-    return config.declaration.encoding(place.module, spelled)
+    encoding = config.declaration.encoding(place.module, spelled)
+    return encoding and Stored(place.module, place.shape, encoding)
+
+
+def shared_storage(
+    parts: Mapping[str, Stored | None], tensors: Tensors | None, *, are_experts: bool
+) -> Storage | str | None:
+    """How to hold modules that run as one product or, if they differ, the names of those that do."""
+    found: dict[tuple[Storage | None, bytes], str] = {}
+    for name, stored in parts.items():
+        order = column_order(tensors, stored) if stored and tensors else None
+        if order is not None and are_experts:
+            raise GraphcompError(
+                f"{name} has reordered input channels (desc_act, or actorder 'group'), which experts cannot "
+                "have. Use a checkpoint without, or with static groups."
+            )
+        storage = stored and Storage(*stored.encoding[:2], reordered=order is not None)
+        found[storage, b"" if order is None else order.numpy().tobytes()] = name
+    return " and ".join(found.values()) if len(found) > 1 else next(iter(found))[0]
+
+
+def warn_of_floating(causes: Sequence[str]) -> None:
+    """Each cause names modules, and says why they cannot be held quantised."""
+    if causes:
+        warnings.warn(
+            f"{causes[0]}, so they are held floating, which takes more memory and time "
+            f"({len(causes)} such products in all).",
+            GraphcompWarning,
+            stacklevel=4,
+        )
+
+
+def fitted(storage: Storage, module: str, width: int, share: int, *, is_declared: bool) -> Storage:
+    """A group may straddle neither the end of a row nor the cut between two ranks.
+
+    A checkpoint's groups can be split, each part with the same scale.
+    """
+    if storage.reordered and share != width:
+        raise GraphcompError(
+            f"{module} has reordered input channels (desc_act, or actorder 'group'), which cannot be cut "
+            "between ranks. Leave out tensor_parallel, or use a checkpoint with static groups."
+        )
+    if not (size := storage.group_size) or share % size == 0:
+        return storage
+    sizes = (each for each in FORMATS[storage.scheme].group_sizes if each and each < size)
+    smaller = next((each for each in sizes if share % each == 0), None)
+    if smaller and is_declared:
+        return storage._replace(group_size=smaller)
+    if smaller:
+        fix = f"Pass group_size={smaller} (--group-size {smaller})"
+    elif width % size == 0 or share != width:
+        fix = "Use fewer ranks, or a scheme without groups"
+    else:
+        fix = f"Quantise the model as {schemes_where(lambda each: not each.group_sizes[0])}, without groups"
+    channels = f"the {width}" if share == width else f"a rank's {share} of the {width}"
+    raise GraphcompError(
+        f"The group size of {storage.scheme}, {size}, does not divide {channels} input channels of {module}. "
+        f"{fix}."
+    )
 
 
 def _modules(config: ModelConfig) -> list[str]:
@@ -102,19 +167,13 @@ def _as_declared(config: ModelConfig, tensors: Tensors | None) -> dict[str, Stor
     storage, mixed = {}, []
     for module in _modules(config):
         parts = _places_of(config, module)
-        encodings = {part.module: encoding_of(config, tensors, part) for part in parts}
-        found = {each and Storage(each.scheme, each.group_size): name for name, each in encodings.items()}
-        if len(found) > 1:
-            mixed.append(" and ".join(found.values()))
-        elif only := next(iter(found)):
-            storage[module] = only._replace(static_input=_is_static(config, tensors, parts))
-    if mixed:
-        warnings.warn(
-            f"{mixed[0]} are quantised differently, but run as one product, so they are held floating "
-            f"({len(mixed)} such products in all). To save their memory, quantise them alike.",
-            GraphcompWarning,
-            stacklevel=4,
-        )
+        stored = {part.module: stored_at(config, tensors, part) for part in parts}
+        shared = shared_storage(stored, tensors, are_experts=module.endswith("experts"))
+        if isinstance(shared, str):
+            mixed.append(f"{shared} are quantised differently, but run as one product")
+        elif shared:
+            storage[module] = shared._replace(static_input=_is_static(config, tensors, parts))
+    warn_of_floating(mixed)
     return storage
 
 
@@ -125,33 +184,13 @@ def _is_static(config: ModelConfig, tensors: Tensors | None, parts: list[Placeme
     return any(part.expert is not None and f"{part.module}.input_scale" in tensors for part in parts)
 
 
-def _fitted(config: ModelConfig, module: str, storage: Storage) -> Storage:
-    """A group may straddle neither the end of a row nor the cut between two ranks."""
-    if not (size := storage.group_size):
-        return storage
+def _fitted_to_ranks(config: ModelConfig, module: str, storage: Storage) -> Storage:
+    if module.endswith("experts") and not storage.group_size:
+        # `Experts` takes one group size for rows of two lengths, so a row's scale may have to be repeated.
+        storage = storage._replace(group_size=FORMATS[storage.scheme].group_sizes[0])
     ranks = config.shard.ranks if config.shard else 1
     for rank in range(ranks):  # each rank checks every share, so that they all refuse or none does
         for part in _places_of(dataclasses.replace(config, shard=Shard(rank, ranks, "")), module):
             width, share = part.shape[1], part.cut[1].stop - part.cut[1].start
-            # A checkpoint's groups can be halved, each half with the same scale. FP8 blocks may be ragged.
-            can_halve = FORMATS[storage.scheme].numbers == "e4m3" or width % size == 0
-            if config.declaration and share % size and can_halve:
-                size = _LEAST_GROUP
-            if share % size:
-                raise _misfit(config, storage, part, share)
-    return storage._replace(group_size=size)
-
-
-def _misfit(config: ModelConfig, storage: Storage, part: Placement, share: int) -> GraphcompError:
-    width, is_divided = part.shape[1], part.shape[1] % (storage.group_size or 1) == 0
-    if not config.declaration and share % _LEAST_GROUP == 0:
-        fix = f"Pass group_size={_LEAST_GROUP} (--group-size {_LEAST_GROUP})"
-    elif is_divided:
-        fix = "Use fewer ranks, or a scheme without groups"
-    else:
-        fix = f"Quantise the model as {schemes_where(lambda each: None in each.group_sizes)}, without groups"
-    channels = f"a rank's {share} of the {width}" if is_divided else f"the {width}"
-    return GraphcompError(
-        f"The group size of {storage.scheme}, {storage.group_size}, does not divide {channels} input "
-        f"channels of {part.module}. {fix}."
-    )
+            storage = fitted(storage, part.module, width, share, is_declared=config.declaration is not None)
+    return storage

@@ -6,86 +6,141 @@ import torch
 from torch import Tensor
 
 from graphcomp._errors import GraphcompError
-from graphcomp.custom_ops._quantized.formats import DTYPES, FORMATS
-from graphcomp.models._architectures.quantized import Encoding
-from graphcomp.models._loading.formats import FP8_BLOCK
-from graphcomp.models._loading.places import Placement
-from graphcomp.models._loading.tensors import Tensors
+from graphcomp.custom_ops._quantized.formats import E2M1, FORMATS
+from graphcomp.custom_ops._quantized.weight import QuantizedWeight
+from graphcomp.models._loading.layouts import Stored
+from graphcomp.models._loading.tensors import Spec, Tensors
+
+_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of its eight rows lies
 
 
 class Unpacked(NamedTuple):
-    """A checkpoint's `[N, K]` weight, which is `(numbers + offsets) * scales`."""
+    """A checkpoint's `[N, K]` weight, which is `(numbers + offsets) * scales * global_scale`."""
 
-    numbers: Tensor  # int8 or e4m3 [N, K]
+    numbers: Tensor  # [N, K]: int8, e4m3, or the uint8 codes of e2m1
     scales: Tensor  # float32 [N, groups]
     offsets: Tensor | None  # like the scales
+    global_scale: Tensor | None
     group_size: int  # the last group may be shorter
+    order: Tensor | None  # the columns, group by group, if that is not how they lie
 
     def floats(self) -> Tensor:
-        weight = self.numbers.float()
-        for at, group in enumerate(weight.split(self.group_size, dim=1)):
-            if self.offsets is not None:
-                group += self.offsets[:, at, None]
-            group *= self.scales[:, at, None]
-        return weight
-
-    def part(self, cut: tuple[slice, ...], group_size: int) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Some numbers, with a scale and an offset for every `group_size` of their columns."""
-        rows, columns = cut
-        groups = [column // self.group_size for column in range(columns.start, columns.stop, group_size)]
-        offsets = None if self.offsets is None else self.offsets[rows, groups]
-        return self.numbers[rows, columns], self.scales[rows, groups], offsets
-
-
-def unpack(tensors: Tensors, place: Placement, encoding: Encoding, device: torch.device) -> Unpacked:
-    """The packed bytes go to the device first, where unpacking is quick."""
-    (rows, columns), format, layout = place.shape, FORMATS[encoding.scheme], encoding.layout
-    values, scale_name = (f"{place.module}.{name}" for name in encoding.tensors[:2])
-    group_size = encoding.group_size or columns
-    groups = -(-columns // group_size)
-
-    if layout == "words":
-        words = tensors.read(values, (rows, -(-columns * format.bits // 32)), [torch.int32])
-        numbers = _from_words(words.to(device), format.bits, columns)
-    elif layout == "nibbles":  # two's complement, the even column in the low bits
-        pairs = (
-            tensors.read(values, (rows, columns // 2), [torch.int8, torch.uint8]).view(torch.int8).to(device)
+        numbers, groups = self.numbers, self._group_index(self.group_size)
+        weight = (
+            self.scales.new_tensor(E2M1)[numbers.int()] if numbers.dtype == torch.uint8 else numbers.float()
         )
-        numbers = torch.stack((pairs << 4 >> 4, pairs >> 4), dim=-1).flatten(1)
-    else:
-        numbers = tensors.read(values, place.shape, [DTYPES[format.numbers]]).to(device)
+        if self.offsets is not None:
+            weight += self.offsets[:, groups]
+        scales = self.scales if self.global_scale is None else self.scales * self.global_scale
+        return weight.mul_(scales[:, groups])
 
-    block = FP8_BLOCK if layout == "blocks" else 1
-    scales = _finite(tensors, scale_name, (-(-rows // block), groups)).to(device)
-    scales = scales.repeat_interleave(block, dim=0)[:rows]
+    def fill(
+        self, weight: QuantizedWeight, start: int, expert: int | None, cut: tuple[slice, ...] = ()
+    ) -> None:
+        """Store the part `cut`, or all. The weight's groups may be smaller than the files'."""
+        rows, columns = cut or (slice(None), slice(0, self.numbers.shape[1]))
+        groups = [at // self.group_size for at in range(columns.start, columns.stop, weight.group_size)]
+        weight.fill_(
+            self.numbers[rows, columns],
+            self.scales[rows, groups],
+            None if self.offsets is None else self.offsets[rows, groups],
+            start,
+            expert,
+            global_scale=self.global_scale,
+            group_index=None if self.order is None else self._group_index(weight.group_size),
+        )
 
-    offsets, name = None, f"{place.module}.weight_zero_point"
-    if encoding.zero_points and layout == "words":  # these are packed down the rows
-        words = tensors.read(name, (-(-rows * format.bits // 32), groups), [torch.int32])
-        offsets = -_from_words(words.T, format.bits, rows).T.to(scales)
-    elif encoding.zero_points:
-        offsets = -tensors.read(name, (rows, groups), [torch.int8, torch.int32, torch.int64]).to(scales)
-    return Unpacked(numbers, scales, offsets, group_size)
+    def _group_index(self, size: int) -> Tensor:
+        if self.order is None:
+            return torch.arange(self.numbers.shape[1], device=self.numbers.device) // size
+        return self.order.argsort().to(self.numbers.device) // size
 
 
-def input_scale(tensors: Tensors, experts: list[Placement]) -> float:
+def unpack(tensors: Tensors, stored: Stored, device: torch.device, expert: int | None = None) -> Unpacked:
+    """`expert` picks one of a stack. The packed bytes go to the device first, where unpacking is quick."""
+    (rows, columns), encoding, specs = stored.shape[-2:], stored.encoding, stored.specs(tensors)
+    layout, bits = encoding.layout, FORMATS[encoding.scheme].bits
+
+    def read(role: str) -> Tensor:
+        return tensors.read(*specs[role])[... if expert is None else expert].to(device)
+
+    numbers, scales, zeros = read("numbers"), read("scales"), read("zeros") if "zeros" in specs else None
+    if layout == "awq" and zeros is not None:
+        numbers, zeros = (
+            _from_words(words, bits).unflatten(1, (-1, 8))[..., _AWQ_NIBBLES].flatten(1).T
+            for words in (numbers, zeros)
+        )
+        scales = scales.T
+    elif layout in ("gptq", "gptq_v2") and zeros is not None:
+        if layout == "gptq":  # one was taken from each zero point, and a 0 borrowed from its neighbour
+            zeros = zeros + (0x11111111 if bits == 4 else 0x01010101)
+        numbers, zeros, scales = _from_words(numbers.T, bits), _from_words(zeros, bits).T, scales.T
+        if not encoding.zero_points and zeros[:rows].any():
+            raise GraphcompError(
+                f"{tensors.source(specs['zeros'].name)} is off centre, though the checkpoint says that it is "
+                f"symmetric. Check sym and checkpoint_format ({layout!r}) in its quantization_config."
+            )
+    elif layout == "words":
+        numbers, zeros = _from_words(numbers, bits), None if zeros is None else _from_words(zeros.T, bits).T
+    elif layout == "nibbles":  # two's complement
+        numbers = _nibbles(numbers.view(torch.uint8)).view(torch.int8) << 4 >> 4
+    elif layout != "plain":
+        numbers = _nibbles(numbers.flatten(1))
+
+    if scales.dtype == torch.uint8:
+        scales = scales.view(torch.float8_e8m0fnu)
+    scales = _finite(scales.float(), tensors, specs["scales"].name).view(*scales.shape or (1, 1))
+    return Unpacked(
+        numbers[:rows, :columns],
+        scales.repeat_interleave(encoding.group_rows or rows, dim=0)[:rows],
+        None if zeros is None else -zeros[:rows].float(),
+        _finite(1 / read("divisor").float(), tensors, specs["divisor"].name) if "divisor" in specs else None,
+        stored.group_size,
+        column_order(tensors, stored),
+    )
+
+
+def column_order(tensors: Tensors, stored: Stored) -> Tensor | None:
+    """The columns group by group, or `None` if they lie so. The tensor decides, whatever is declared."""
+    if (spec := stored.specs(tensors).get("group_index")) is None:
+        return None
+    columns = torch.arange(stored.shape[-1], device="cpu")
+    groups, order = tensors.read(*spec).long().sort(stable=True)
+    if not torch.equal(groups, columns // stored.group_size):
+        raise GraphcompError(
+            f"{tensors.source(spec.name)} does not put {stored.group_size} input channels in each group. "
+            "Check group_size in the checkpoint's quantization_config."
+        )
+    return None if torch.equal(order, columns) else order
+
+
+def input_scale(tensors: Tensors, experts: list[str]) -> float:
     """One for a whole product: the largest that any of its experts stores, on whichever rank."""
-    names = [f"{place.module}.input_scale" for place in experts]
-    if (scale := max(_finite(tensors, name, ()).item() for name in names)) <= 0:
+    names = [f"{module}.input_scale" for module in experts]
+    if (scale := max(_finite(tensors.read(name, ()), tensors, name).item() for name in names)) <= 0:
         raise GraphcompError(f"{tensors.source(names[0])} and its like are not positive. Calibrate again.")
     return scale
 
 
-def _finite(tensors: Tensors, name: str, shape: tuple[int, ...]) -> Tensor:
-    scales = tensors.read(name, shape).float()
+def idle_bias(tensors: Tensors, stored: Stored) -> list[Spec]:
+    """For a layer that has no bias: AutoGPTQ stores one all the same, full of zeros."""
+    spec = Spec(f"{stored.module}.bias", stored.shape[:1])
+    is_idle = stored.encoding.layout == "gptq" and spec.name in tensors and not tensors.read(*spec).any()
+    return [spec] if is_idle else []
+
+
+def _finite(scales: Tensor, tensors: Tensors, name: str) -> Tensor:
     if not scales.isfinite().all():
         raise GraphcompError(f"{tensors.source(name)} holds a NaN or an infinity. Quantise the model again.")
     return scales
 
 
-def _from_words(words: Tensor, bits: int, count: int) -> Tensor:
-    """Each int32 holds several numbers, the first in the lowest bits, each raised to be unsigned."""
-    fields = words.flatten().view(torch.uint8).view(len(words), -1)
-    if bits == 4:
-        fields = torch.stack((fields & 15, fields >> 4), dim=-1).flatten(1)
-    return (fields[:, :count] - (1 << bits - 1)).view(torch.int8)
+def _from_words(words: Tensor, bits: int) -> Tensor:
+    """Each int32 holds several numbers of a row, the first in the lowest bits, each raised to be unsigned."""
+    fields = words.flatten().contiguous().view(torch.uint8).view(len(words), -1)
+    return ((_nibbles(fields) if bits == 4 else fields) - (1 << bits - 1)).view(torch.int8)
+
+
+def _nibbles(pairs: Tensor) -> Tensor:
+    """The even column is in the low bits."""
+    return torch.stack((pairs & 15, pairs >> 4), dim=-1).flatten(1)

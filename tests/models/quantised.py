@@ -113,28 +113,52 @@ def group(preset, *targets, format=None, **weights):
     return scheme
 
 
-def compress(model, folder, *groups, ignore=("lm_head",)):
+def compress(model, folder, *groups, ignore=("lm_head",), shard_size="100KB"):
     """Write `model` with compressed-tensors, and leave it with the weights that the library reads back."""
     from compressed_tensors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-    from compressed_tensors.quantization.utils import calculate_qparams
 
     named = {f"group_{index}": each for index, each in enumerate(groups)}
     apply_quantization_config(model, QuantizationConfig(config_groups=named, ignore=list(ignore)))
     quantised = [module for module in model.modules() if hasattr(module, "quantization_scheme")]
     for module in quantised:
-        how = module.quantization_scheme.weights
-        low, high = module.weight.unflatten(1, (module.weight_scale.shape[1], -1)).aminmax(dim=2)
-        module.weight_scale.data, module.weight_zero_point.data = calculate_qparams(low, high, how)
+        _calibrate(module)
 
+    # The library reads 4-bit floats back as bfloat16, which would round them again.
+    exact = {each: _rounded(each) for each in quantised if each.quantization_scheme.weights.type == "float"}
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
-    model.save_pretrained(folder, max_shard_size="100KB")  # so that a weight and its scales can part
+    model.save_pretrained(folder, max_shard_size=shard_size)  # so that a weight and its scales can part
     compressor.update_config(folder)
     compressor.decompress_model(model)
+    for module, weight in exact.items():
+        torch.testing.assert_close(module.weight.float(), weight, atol=0, rtol=2**-7)
+        del module.weight  # or the library would copy into it
+        module.weight = nn.Parameter(weight, requires_grad=False)
     for module in quantised:
         module.quantization_enabled = False  # the library's activations reach 127.5, and ours 127
     return model
+
+
+def _rounded(module):
+    from compressed_tensors.quantization import fake_quantize
+
+    how, overall = module.quantization_scheme.weights, getattr(module, "weight_global_scale", None)
+    return fake_quantize(module.weight, module.weight_scale, None, how, global_scale=overall)
+
+
+def _calibrate(module):
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    how, (rows, columns) = module.quantization_scheme.weights, (*module.weight_scale.shape, 1)[:2]
+    blocks = module.weight.unflatten(1, (columns, -1)).unflatten(0, (rows, -1))
+    low, high = (each.view(module.weight_scale.shape) for each in (blocks.amin((1, 3)), blocks.amax((1, 3))))
+    overall = None
+    if hasattr(module, "weight_global_scale"):
+        module.weight_global_scale.data = overall = generate_gparam(low.min(), high.max())
+    scales, module.weight_zero_point.data = calculate_qparams(low, high, how, overall)
+    # A checkpoint has scales of 16 bits, as its model does.
+    module.weight_scale.data = scales.half().float() if (how.num_bits, how.type) == (4, "int") else scales
 
 
 def write_w4afp8(source, folder, *, static=True, beside=False):

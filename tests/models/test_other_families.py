@@ -55,7 +55,6 @@ def test_a_family_gives_stocks_tokens_as_requests_join_and_leave(family, tmp_pat
     "feature",
     [
         {"tensor_parallel": True},
-        {"quantize": "w8a16"},
         {"kv_dtype": "int8"},
         {"draft": "other"},
         {"attention": "double-sparsity"},

@@ -169,7 +169,7 @@ def test_a_w4afp8_checkpoint(family, settings, sources, load, tmp_path):
     engine = load(tmp_path)
 
     assert len(held(engine)) == 8
-    assert all(scheme == ("w4a8" if "experts" in path else "fp8") for path, scheme in held(engine).items())
+    assert all(scheme == ("w4a8" if "experts" in path else "fp8a8") for path, scheme in held(engine).items())
     assert_same_weights(engine, model)
     assert_same_scores(engine.score, model)
 
@@ -181,7 +181,7 @@ def test_w4afp8_may_leave_modules_floating(sources, load, tmp_path):
 
     engine = load(tmp_path, dummy_weights=True)
 
-    assert held(engine) == {"0.gate_up": "fp8", "1.experts.w13": "w4a8", "1.experts.w2": "w4a8"}
+    assert held(engine) == {"0.gate_up": "fp8a8", "1.experts.w13": "w4a8", "1.experts.w2": "w4a8"}
 
 
 def test_the_hub_supplies_the_declaration_and_a_file_of_scales(sources, load, tmp_path, monkeypatch):
@@ -283,7 +283,7 @@ def test_the_floor_counts_quantised_bytes_and_the_chosen_experts(sources, load):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"quantize": "w4a16"}, "quantize must be one of w8a8, w8a16, w4a8, got 'w4a16'"),
+        ({"quantize": "nvfp4"}, "quantize must be one of w8a8, .*, got 'nvfp4'"),
         ({"quantize": True}, "got True"),
         (
             {"quantize": "w4a8"},
@@ -321,8 +321,8 @@ def test_a_gpu_without_fp8_is_refused(written, sources, monkeypatch):
 @pytest.mark.parametrize(
     ("path", "value", "message"),
     [
-        ("quant_method", "awq", "quant_method 'awq' is not supported"),
-        ("quant_method", None, "quant_method must be one of compressed-tensors, w4afp8"),
+        ("quant_method", "hqq", "quant_method 'hqq' is not supported"),
+        ("quant_method", None, "quant_method must be one of awq, compressed-tensors"),
         ("kv_cache_scheme", {"num_bits": 8}, "kv_cache_scheme"),
         ("transform_config", {"config_groups": {}}, "transform_config"),
         ("sparsity_config", {"format": "sparse-24-bitmask"}, "sparse-24-bitmask"),
@@ -331,16 +331,15 @@ def test_a_gpu_without_fp8_is_refused(written, sources, monkeypatch):
         ("ignore", ["re:("], "no regular expression"),
         ("ignore", ["re:.*"], "holds model.layers.0.*describes no place"),
         ("group format", "marlin-24", "'marlin-24' is not supported"),
-        ("group input_activations", None, "W4A16 is not supported"),
         ("group output_activations", {"num_bits": 8}, "output_activations"),
         ("group weights num_bits", 3, "W3A8 is not supported"),
-        ("group weights type", "float", "type 'float' is not supported"),
+        ("group weights type", "float", "format 'pack-quantized' is not supported"),
         ("group weights strategy", "block", "strategy 'block' is not supported"),
         ("group weights group_size", 96, "group_size 96 is not supported"),
         ("group weights group_size", 128.0, "group_size must be a whole number"),
         ("group weights group_size", 64, r"weight_scale has shape \[\d+, \d\], but"),
         ("group weights symmetric", False, "symmetric False is not supported"),
-        ("group weights actorder", "group", "actorder 'group' is not supported"),
+        ("group weights actorder", "group", "lacks .*weight_g_idx"),
         ("group input_activations dynamic", False, "dynamic False is not supported"),
         ("group input_activations num_bits", 4, "num_bits 4 is not supported"),
     ],
@@ -359,9 +358,9 @@ def test_an_unknown_scheme_is_refused_by_name(path, value, message, w4a8, load):
 
 
 def test_a_checkpoint_s_group_size_must_divide(w4a8, load):
-    checkpoints.edit_config(w4a8, intermediate_size=192)
+    checkpoints.edit_config(w4a8, intermediate_size=160)
 
-    with pytest.raises(GraphcompError, match="128, does not divide the 192 input channels"):
+    with pytest.raises(GraphcompError, match="128, does not divide the 160 input channels"):
         load(w4a8)
 
 

@@ -2,9 +2,11 @@
 
 transformers looks an experts function up by a name in the config. Ours calls the two products, with the
 module's own gate between them. So a trace guards the module like any other, and fusion recognises the gate.
+Quantised experts are one op, which is told the gate that was recognised when they were loaded.
 """
 
 import contextlib
+import copy
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -17,9 +19,10 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from graphcomp._reason import Kind, Reason
 from graphcomp._torch import core
 from graphcomp._torch.modules import children, has_hooks
-from graphcomp.custom_ops._moe import gates
+from graphcomp.custom_ops._moe import gated, gates
 from graphcomp.custom_ops._moe.experts import expert_linear
 from graphcomp.custom_ops._moe.padding import traced_real_rows
+from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 from graphcomp.models._architectures.hf.checks import agree, refusing
 from graphcomp.models._architectures.hf.ops import NAME
 from graphcomp.models._architectures.hf.parts import Unserved, overriding, without_hooks
@@ -42,7 +45,7 @@ def _parts(module: Any) -> _Parts:
     up, down = getattr(module, name), module.down_proj
     biases = (getattr(module, f"{name}_bias"), module.down_proj_bias) if module.has_bias else (None, None)
     post_norm = module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None
-    if module.is_transposed:
+    if module.is_transposed and not _is_quantized(module):
         up, down = up.transpose(1, 2), down.transpose(1, 2)
     return _Parts(up, down, gate, biases[0], biases[1], post_norm)
 
@@ -59,10 +62,48 @@ def _run(parts: _Parts, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
 
 
 def _experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    return _run(_parts(module), hidden_states, top_k_index, top_k_weights)
+    parts: Any = _parts(module)
+    if not _is_quantized(module):
+        return _run(parts, hidden_states, top_k_index, top_k_weights)
+    layer = parts.up, parts.down, [parts.up_bias, parts.down_bias], module._graphcomp_gate
+    return gated.quantized_experts(hidden_states, top_k_weights, top_k_index, *layer)
+
+
+def _is_quantized(module: Any) -> bool:
+    return isinstance(getattr(module, "down_proj", None), QuantizedWeight)
 
 
 ALL_EXPERTS_FUNCTIONS.register(NAME, _experts)
+
+
+def obstacle(module: Any) -> str | None:
+    """Why a module's stacks of weights cannot be quantised, if they cannot."""
+    if not hasattr(module, "_apply_gate"):
+        return "are used by code of the model's own"
+    cause = _slowness(_parts(module))
+    return cause and f"are those of a module that {cause}"
+
+
+def prepare_to_quantize(module: Any) -> None:
+    """Only our op will be able to run it, so its config names that for good."""
+    parts = _parts(module)
+    module._graphcomp_gate = gated.encode(gates.recognise(parts.gate, parts.up.shape[1]))  # type: ignore[arg-type]
+    vars(module.config)[_KEY] = NAME
+
+
+def check_quantized(module: Any) -> None:
+    """Compare with stock on a floating copy of two of the experts. Raises `Unserved`."""
+    twin = copy.copy(module)
+    vars(twin).update(_parameters={}, _modules={})
+    for name, child in module.named_children():
+        if isinstance(child, QuantizedWeight):
+            child = torch.stack([child.dequantize(expert) for expert in range(min(2, child.shape[0]))])
+            child = child.mT if module.is_transposed else child
+        setattr(twin, name, child)
+    for name, bias in module.named_parameters(recurse=False):
+        setattr(twin, name, bias[:2].float())
+    with torch.no_grad(), core.only_autocast(()):
+        _check_experts(twin)
 
 
 def _dense_parts(experts: Any) -> _Parts:
@@ -150,6 +191,8 @@ def _may_be_dense(block: Any) -> bool:
 
 def _check_experts(module: Any) -> tuple[bool, str | None]:
     """Whether our op runs it, which it must, and what makes it slow, if anything does."""
+    if _is_quantized(module):  # it was checked when it was loaded
+        return True, None
     with refusing(f"its {type(module).__name__} does not run on our experts"):
         parts = _parts(module)
         x = _tokens(parts.up)
