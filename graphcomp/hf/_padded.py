@@ -65,7 +65,7 @@ class StockBackend(AttentionBackend):
             with (
                 self._model.switched(),
                 self._model.recurrent.as_stock(len(mask), mask, cache),
-                graphcomp.forward_context(batch=batch, attention=self, **self._model.context),
+                graphcomp.forward_context(batch=batch, attention=self),
             ):
                 yield
         finally:

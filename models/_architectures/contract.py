@@ -5,8 +5,8 @@ Both take *packed* tokens: those of all requests end to end, with no padding. On
 know where one request ends, from the forward context.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Protocol
 
 from torch import nn
 
@@ -31,10 +31,6 @@ class CausalLM(Protocol):
     @property
     def recurrent_layers(self) -> Sequence[Recurrent]:
         """The layers that keep a fixed amount of state. The pool's slots are built from them."""
-
-    @property
-    def context(self) -> Mapping[str, Any]:
-        """Forward context fields that the model's own split ops read, besides attention's."""
 
     @property
     def slow_paths(self) -> Sequence[Reason]:

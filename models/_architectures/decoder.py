@@ -155,7 +155,6 @@ class Decoder(nn.Module):
         self.head = Head(config)
         if config.tied:
             self.head.output.weight = self.body.embedding.weight
-        self.context: dict[str, Any] = {}
         self.slow_paths = ()
         self.hidden_size, self.vocab_size = config.hidden_size, config.vocab_size
         self.max_positions, self.eos_token_ids = config.max_positions, config.eos_token_ids

@@ -96,7 +96,7 @@ class PagePool:
         """
         batch = Batch(tables, cached, new, prefill=prefill)
         fields = {"slots": SlotBatch(self.slots, cached, new, slots, targets)} if self.slots else {}
-        return graphcomp.forward_context(batch=batch, attention=self.backend, **fields, **self._model.context)
+        return graphcomp.forward_context(batch=batch, attention=self.backend, **fields)
 
     def _slot_cache(self, slots: int) -> SlotCache:
         kernels = isinstance(self.backend, TritonBackend) or None  # which a CPU has in Triton's interpreter

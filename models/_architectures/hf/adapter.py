@@ -6,7 +6,7 @@ decoder taken out, so each family finishes its logits in its own way.
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -41,7 +41,6 @@ class TransformersLM:
         self.configs = list({id(c): c for c in configs if hasattr(c, ops.ATTENTION_KEY)}.values())
         self.rope = ScaledRope.find(modules, self.trunk[-1])
         self.experts = ModelExperts(modules)
-        self.context: Mapping[str, Any] = {}
 
         with torch.no_grad(), core.only_autocast(()), without_hooks(modules):
             self.recurrent = RecurrentLayers(self.trunk[-1], modules)
