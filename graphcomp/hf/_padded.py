@@ -31,7 +31,7 @@ class StockBackend(AttentionBackend):
         text = model.trunk[-1]
         super().__init__(KVCache(model.layers, 1, block_size=1, dtype=text.dtype, device=text.device))
         self._model, self._config = model, text.config
-        self._modules = {module.layer_idx: module for module in model.attention_modules}
+        self._modules: dict[Any, Any] = {each.layer_idx: each for each in model.attention_modules}
         self._agrees: dict[str, bool] = {}  # with stock, for each implementation that has been tried
         self._call: Any = None
 
