@@ -43,8 +43,8 @@ def shared_weight(x: tl.tensor, gate: tl.tensor, H: tl.constexpr) -> tl.tensor:
     total = tl.zeros((1024,), tl.float32)
     for at in tl.static_range(0, H, 1024):
         h = at + tl.arange(0, 1024)
-        value = tl.load(x + h, h < H, 0.0, cache_modifier=".cg").to(tl.float32)
-        total += value * tl.load(gate + h, h < H, 0.0, cache_modifier=".cg").to(tl.float32)
+        value = tl.load(x + h, h < H, 0.0).to(tl.float32)
+        total += value * tl.load(gate + h, h < H, 0.0).to(tl.float32)
     return tl.sigmoid(tl.sum(total))
 
 

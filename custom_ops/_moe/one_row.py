@@ -1,9 +1,10 @@
 """The experts of a single token, in two kernels that only stream weights. Their reference is in `layer.py`.
 
 Nothing is sorted: each program works out from the logits which experts it needs. `up_kernel` lets the next
-kernel start only after its own wait, so whatever came before it is complete by then. `down_kernel` can
-therefore route, do the shared expert and fetch its first weights while `up_kernel` still runs. Those early
-reads bypass the L1 cache (`.cg`), which is only known to be current after a wait.
+kernel start only after its own wait, so the logits are complete by then. But CUDA promises that they are
+visible only to a kernel that has waited itself. So `down_kernel` routes twice: while `up_kernel` still runs,
+as a guess at which weights the L2 cache should fetch, and after its wait, for the result. Routing reads past
+the L1 cache (`.cg`), which would spoil the guess.
 """
 
 from typing import Any, NamedTuple
@@ -58,7 +59,7 @@ def up_kernel(
         result = _on_tensor_cores(values, expert, row, x, SIZES.hidden, STRIDES, TILES)
     else:
         tile = _first_tile(values, expert, row, SIZES.hidden, STRIDES, TILES.depth)
-        result = _product(tile, x, SIZES.hidden, STRIDES, TILES.depth, "")
+        result = _product(tile, x, SIZES.hidden, STRIDES, TILES.depth)
     if bias is not None:
         result += offset
     if GATE.interleaved:
@@ -102,30 +103,28 @@ def down_kernel(
         gdc_launch_dependents()
     part, h = tl.program_id(1), tl.program_id(0) * BN + tl.arange(0, BN)
     slot, begin = part // SPLIT, part % SPLIT * SPAN
-    expert, weight = _chosen(choice, slot, SIZES.top_k, first, SLOTS, SIZES, ROUTING, TILES)
     values += begin * STRIDES.column
     if PDL:
+        guess, _ = _chosen(choice, slot, SIZES.top_k, first, SLOTS, SIZES, ROUTING, TILES)
         for step in tl.static_range(PREFETCHED):
-            _prefetch(values, expert, h, (step + (TILES.stages == 0)) * BK, SPAN, STRIDES, BK)
+            _prefetch(values, guess, h, step * BK, SPAN, STRIDES, BK)
+        gdc_wait()
+        if TILES.launch_next == 1:
+            gdc_launch_dependents()
+
+    expert, weight = _chosen(choice, slot, SIZES.top_k, first, SLOTS, SIZES, ROUTING, TILES)
     total = tl.zeros((BN,), tl.float32)
     if part == 0:
         total = _addends(x, addends, h, SIZES, min(256 * TILES.warps, 16384 // BN))
     if bias is not None:
         offset = tl.load(bias + expert[:, None] * H + h[None, :], (expert[:, None] >= 0) & (begin == 0), 0.0)
-    if TILES.stages == 0:
-        tile = _first_tile(values, expert, h, SPAN, STRIDES, BK)
-    if PDL:
-        gdc_wait()
-        if TILES.launch_next == 1:
-            gdc_launch_dependents()
-
     if partials is not None:
         found = look(arrivals + tl.program_id(0))
     inner += slot * N + begin
     if TILES.stages > 0:
         result = _on_tensor_cores(values, expert, h, inner, SPAN, STRIDES, TILES)
     else:
-        result = _product(tile, inner, SPAN, STRIDES, BK, "")
+        result = _product(_first_tile(values, expert, h, SPAN, STRIDES, BK), inner, SPAN, STRIDES, BK)
     if PDL and TILES.launch_next == 2:
         gdc_launch_dependents()
     if bias is not None:
@@ -182,11 +181,11 @@ def _addends(
     if addends.shared is not None:
         STRIDES: tl.constexpr = SIZES.shared_strides
         tile = _first_tile(addends.shared_down, tl.zeros((1,), tl.int64), h, SIZES.shared, STRIDES, BK)
-        total = tl.sum(_product(tile, addends.shared, SIZES.shared, STRIDES, BK, ".cg"), 0)
+        total = tl.sum(_product(tile, addends.shared, SIZES.shared, STRIDES, BK), 0)
         if addends.shared_gate is not None:
             total *= shared_weight(x, addends.shared_gate, SIZES.hidden)
     if addends.residual is not None:
-        total += tl.load(addends.residual + h, cache_modifier=".cg").to(tl.float32)
+        total += tl.load(addends.residual + h).to(tl.float32)
     return total
 
 
@@ -221,18 +220,17 @@ def _product(
     K: tl.constexpr,
     STRIDES: tl.constexpr,
     BK: tl.constexpr,
-    CACHE: tl.constexpr,  # how the inputs are read
 ) -> tl.tensor:
     """`[slots, rows]`, by multiply-adds. Each step asks for the next tile before it uses the one in hand."""
     tile, pointers, is_held = first
     column = tl.arange(0, tile.shape[1])
     k = column % BK
     inputs += column // BK * K + k
-    value = tl.load(inputs, is_held & (k < K), 0.0, cache_modifier=CACHE)
+    value = tl.load(inputs, is_held & (k < K), 0.0)
     total = tl.zeros((tile.shape[0], tile.shape[1] // 8), tl.float32)
     for at in range(BK, K, BK):
         next_tile = _weights(pointers + at * STRIDES.column, is_held & (at + k < K))
-        next_value = tl.load(inputs + at, is_held & (at + k < K), 0.0, cache_modifier=CACHE)
+        next_value = tl.load(inputs + at, is_held & (at + k < K), 0.0)
         total += _multiplied(tile, value)
         tile, value = next_tile, next_value
     total += _multiplied(tile, value)
