@@ -143,8 +143,9 @@ class _Proof:
         first: Any = read[0] if read else None
         if torch.Tag.pointwise in node.target.tags or name in _ELEMENTWISE:  # type: ignore[union-attr]
             safe = True
-        elif name in _split_op.inlined:
-            safe = all(self.dim(tensor) in (None, 0) for tensor in read) and self.dim(first) == 0
+        elif name in _split_op.inlined:  # the rows, and any routing after them, must be padded together
+            dims = list(map(self.dim, read))
+            safe = set(dims[:2]) == {0} and set(dims) <= {None, 0}
         elif name == "all" and all(effects.name_of(user) == "_assert_async" for user in node.users):
             safe = True  # if the padded rows pass the check, which is asked next
         elif name == "arange":

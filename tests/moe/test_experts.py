@@ -137,3 +137,19 @@ def test_the_manuals_example_starts_again_with_no_compiler(empty_cache):
     cold, warm = (json.loads(subprocess.check_output(command, cwd=ROOT, env=os.environ)) for _ in range(2))
     assert cold[0] == 1
     assert warm == [0, [], cold[2]]
+
+
+@torch.no_grad()
+def test_tokens_are_not_padded_where_their_routing_would_not_be():
+    experts, (weights, ids) = make("float"), routing(3, 2, 0, 4)
+    x = torch.randn(3, 128, device=DEVICE)
+    compiled = graphcomp.compile(
+        lambda x: experts(x, weights, ids),
+        dynamic={"x": 0},
+        compiler="eager",
+        mode="full",
+        capture_sizes=(4,),
+    )
+
+    with pytest.warns(graphcomp.GraphcompWarning, match="experts"):
+        torch.testing.assert_close(compiled(x), experts(x, weights, ids))
