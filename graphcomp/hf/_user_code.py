@@ -50,7 +50,11 @@ def find_user_code(model: TransformersLM) -> UserCode:
             raise Unserved(f"its experts function, {name!r}, is code of your own")
 
     around.append(model.decoder)
-    kinds = {kind for kind in {type(m) for m in inside + around} if _class_packages(kind.forward) - {own}}
+    present = {type(m) for m in inside + around}
+    # It swaps its module's class and weight in every call, which no trace survives.
+    if any(kind.__name__ == "ParamWrapper" for kind in present):
+        raise Unserved("PEFT adapts a bare parameter of it, such as its experts'. Call merge_and_unload")
+    kinds = {kind for kind in present if _class_packages(kind.forward) - {own}}
 
     def is_patched(module: nn.Module) -> bool:
         forward = module.__dict__.get("forward")

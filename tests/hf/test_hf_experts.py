@@ -77,3 +77,17 @@ def test_an_experts_function_of_the_users_own_still_runs(monkeypatch):
 
     with pytest.warns(GraphcompWarning, match="'silent', is code of your own"):
         assert_same_logits(*twins(stock), **prompts(5), max_new_tokens=2)
+
+
+def test_lora_on_the_experts_runs_as_stock_until_it_is_merged():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(
+        target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False
+    )
+    ours, stock = twins(peft.get_peft_model(one_layer("mixtral"), config).eval())
+    with pytest.warns(GraphcompWarning, match="merge_and_unload"):
+        assert_same_logits(ours, stock, **prompts(5), max_new_tokens=2)
+
+    ours = ours.merge_and_unload()
+    assert_same_logits(ours, stock, **prompts(5), max_new_tokens=4)
+    assert graphcomp.stats(ours).graphs
