@@ -114,7 +114,7 @@ def load(model: Decoder, folder: Path) -> None:
             if isinstance(weight, QuantizedWeight):
                 unpacked.fill(weight, place.start, place.expert, place.cut)
             else:
-                _fill(weight, place, unpacked.floats())
+                _fill(weight, place, unpacked.floats(weight.dtype))
 
     for name, weight in _weights(model):
         if isinstance(weight, QuantizedWeight) and weight.input_scale is not None:

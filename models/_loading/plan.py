@@ -68,7 +68,7 @@ class Plan:
         state = {name: tensors.mapped(name) for name in tensors if name not in self._ours}
         for name, stored in self._floating.items():
             experts = range(stored.shape[0]) if len(stored.shape) == 3 else [None]
-            floats = [unpack(tensors, stored, _HOST, each).floats().to(shell.dtype) for each in experts]
+            floats = [unpack(tensors, stored, _HOST, each).floats(shell.dtype) for each in experts]
             state[name] = torch.stack(floats) if len(stored.shape) == 3 else floats[0]
         for target, sources in self._sources.by_parameter.items():
             if sources[0].name in self._floating and _is_transposed(shell, target):

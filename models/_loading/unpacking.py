@@ -11,6 +11,7 @@ from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 from graphcomp.models._loading.layouts import Stored
 from graphcomp.models._loading.tensors import Spec, Tensors
 
+_ROWS = 4096  # dequantised at a time, which bounds the float32 temporaries of a head
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of its eight rows lies
 
 
@@ -24,15 +25,17 @@ class Unpacked(NamedTuple):
     group_size: int  # the last group may be shorter
     order: Tensor | None  # the columns, group by group, if that is not how they lie
 
-    def floats(self) -> Tensor:
+    def floats(self, dtype: torch.dtype) -> Tensor:
         numbers, groups = self.numbers, self._group_index(self.group_size)
-        weight = (
-            self.scales.new_tensor(E2M1)[numbers.int()] if numbers.dtype == torch.uint8 else numbers.float()
-        )
-        if self.offsets is not None:
-            weight += self.offsets[:, groups]
+        weight = numbers.new_empty(numbers.shape, dtype=dtype)
         scales = self.scales if self.global_scale is None else self.scales * self.global_scale
-        return weight.mul_(scales[:, groups])
+        for start in range(0, len(weight), _ROWS):
+            part = numbers[rows := slice(start, start + _ROWS)]
+            part = scales.new_tensor(E2M1)[part.int()] if part.dtype == torch.uint8 else part.float()
+            if self.offsets is not None:
+                part += self.offsets[rows, groups]
+            weight[rows] = part * scales[rows, groups]
+        return weight
 
     def fill(
         self, weight: QuantizedWeight, start: int, expert: int | None, cut: tuple[slice, ...] = ()

@@ -29,7 +29,7 @@ FAMILIES = {
     "Qwen3Moe": {"num_experts": 3, "moe_intermediate_size": 128, **EXPERTS},
     "Mixtral": {"num_local_experts": 3, **EXPERTS},
     # Our own decoder runs none of these.
-    "Gemma2": SMALL,
+    "Gemma2": {"attn_logit_softcapping": None, **SMALL},
     "Qwen2Moe": {
         "num_experts": 3,
         "moe_intermediate_size": 128,
