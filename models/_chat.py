@@ -26,17 +26,20 @@ class ControlTokens:
         others = [each.content for each in words if not each.special and not each.content.strip().isalnum()]
         self._all = self._special + [token for token in others if token in template]
 
-    def mark(self, message: dict[str, str]) -> dict[str, str]:
-        # An earlier reply may hold what the model wrote, such as `<think>`, and templates look for that.
-        tokens = self._special if message["role"] == "assistant" else self._all
+    def mark_message(self, message: dict[str, Any]) -> dict[str, Any]:
+        marked = {key: value if key == "role" else self.mark(value) for key, value in message.items()}
+        if message["role"] == "assistant":
+            # An earlier reply may hold what the model wrote, such as `<think>`, and templates look for that.
+            marked["content"] = _marked(message["content"], self._special)
+        return marked
 
-        def marked(text: str) -> str:
-            for token in tokens:
-                while token in text:
-                    text = text.replace(token, token[0] + MARK + token[1:])
-            return text
-
-        return {key: value if key == "role" else marked(value) for key, value in message.items()}
+    def mark(self, value: Any) -> Any:
+        """A JSON value with marks in all its strings, keys included."""
+        if isinstance(value, dict):
+            return {self.mark(key): self.mark(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.mark(item) for item in value]
+        return _marked(value, self._all) if isinstance(value, str) else value
 
     def encode(self, text: str, unknown: int | None) -> list[int]:
         """The ids of a prompt that has marks. `unknown` is the id of characters outside the vocabulary."""
@@ -70,3 +73,10 @@ class ControlTokens:
             ]
         )
         return reader, {reader.token_to_id(token.content): each for each, token in self._added.items()}
+
+
+def _marked(text: str, tokens: list[str]) -> str:
+    for token in tokens:
+        while token in text:
+            text = text.replace(token, token[0] + MARK + token[1:])
+    return text

@@ -2,6 +2,7 @@
 
 import codecs
 import functools
+import inspect
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -57,29 +58,59 @@ class Tokenizer:
         text = self.chat(messages)
         return None if text is None else self.encode(text, special_tokens=False)
 
-    def chat(self, messages: list[dict[str, str]]) -> str | None:
+    def chat(
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]] | None = None,
+        variables: dict[str, Any] | None = None,
+    ) -> str | None:
         """The prompt that asks for the next reply, or `None` if the model has no chat template.
 
         Under `encode(prompt, special_tokens=False)`, only the template's own control tokens count as such.
         """
         if not self._loaded.chat_template:
             return None
-        jinja = require("jinja2")
+        require("jinja2")
+        if reserved := self._reserved.intersection(variables or ()):
+            raise GraphcompError(f"chat_template_kwargs cannot set {min(reserved)!r}. Leave it out.")
         try:
-            marked = [self._controls.mark(message) for message in messages]
+            template = self._loaded.get_chat_template(tools=tools).removeprefix("\N{BYTE ORDER MARK}")
+            used = {"tools": tools, "tool_calls": any("tool_calls" in message for message in messages)}
+            for name, is_used in used.items():
+                if is_used and not re.search(rf"\b{name}\b", template):
+                    raise ValueError(
+                        f"it has no place for {name}. Use a model that was trained to call tools."
+                    )
             return self._loaded.apply_chat_template(
-                marked, chat_template=self._template, add_generation_prompt=True, tokenize=False
+                [self._controls.mark_message(message) for message in messages],
+                tools=self._controls.mark(tools),
+                chat_template=template,
+                add_generation_prompt=True,
+                tokenize=False,
+                **self._controls.mark(variables or {}),
             )
-        except (jinja.TemplateError, ValueError) as error:
+        except (
+            Exception
+        ) as error:  # a template is a program, and a value of the wrong kind can raise anything
             raise GraphcompError(f"The chat template in {self._folder} failed: {error}") from None
 
-    @property
-    def _template(self) -> str:
-        return self._loaded.get_chat_template().removeprefix("\N{BYTE ORDER MARK}")
+    def response_parser(self, prompt: str, tools: list[dict[str, Any]], otherwise: dict[str, Any]) -> Any:
+        """transformers' parser for the reply to `prompt`, by the model's response template or `otherwise`."""
+        if self._loaded.response_template:
+            return self._loaded.get_response_parser(prefix=prompt, tools=tools)
+        return self._loaded.get_response_parser(otherwise, prefix="")
+
+    @functools.cached_property
+    def _reserved(self) -> set[str]:
+        """Names that would reach transformers itself, or replace what it gives the template."""
+        keywords = inspect.signature(self._loaded.apply_chat_template).parameters
+        return {*keywords, *self._loaded.special_tokens_map, "messages", "conversations"}
 
     @functools.cached_property
     def _controls(self) -> ControlTokens:
-        return ControlTokens(self._loaded.backend_tokenizer, self._template)
+        templates = self._loaded.chat_template  # a model may have another one for tools
+        text = "\n".join(templates.values()) if isinstance(templates, dict) else templates
+        return ControlTokens(self._loaded.backend_tokenizer, text)
 
     @functools.cached_property
     def special(self) -> dict[int, str]:
@@ -91,8 +122,8 @@ class Tokenizer:
     def size(self) -> int:
         return len(self._loaded)
 
-    def decode(self, token_ids: Sequence[int]) -> str:
-        return self._loaded.backend_tokenizer.decode(token_ids) if self.exists else ""
+    def decode(self, token_ids: Sequence[int], *, special_tokens: bool = False) -> str:
+        return self._loaded.backend_tokenizer.decode(token_ids, not special_tokens) if self.exists else ""
 
     def _spell(self, token: int, previous: tuple[int, ...]) -> bytes:
         """The UTF-8 that `token` adds, which may be part of a character.
@@ -111,14 +142,25 @@ class Transcript:
     """The text that a growing list of tokens adds to `prompt`, up to the first stop string.
 
     `text` only grows. It never ends inside a character, or with what may turn out to be a stop string.
-    It leaves out special tokens, though a stop string may name them.
+    Without `special_tokens` it leaves those out, though a stop string may name them. No stop string is
+    sought in the first `min_tokens` tokens.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), prompt: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stop: Sequence[str] = (),
+        prompt: Sequence[int] = (),
+        *,
+        min_tokens: int = 0,
+        special_tokens: bool = False,
+    ) -> None:
         self.text = ""
         self.stopped = False
         self._tokenizer = tokenizer
-        self._stop = stop
+        self._later_stop, self._min_tokens = stop, min_tokens
+        self._stop: Sequence[str] = ()
+        self._shows_special = special_tokens
         self._prompt = prompt
         self._count = 0  # of the tokens read
         self._previous: tuple[int, ...] = ()  # the last token that is not special
@@ -133,12 +175,14 @@ class Transcript:
         special = self._tokenizer.special
         if self._count == 0:
             self._previous = next(((each,) for each in reversed(self._prompt) if each not in special), ())
-        for token in token_ids[self._count : end]:
+        for place, token in enumerate(token_ids[self._count : end], self._count):
+            if place == self._min_tokens:
+                self._stop = self._later_stop
             if token not in special:
                 self._add(self._utf8.decode(self._tokenizer.spell(token, self._previous)))
                 self._previous = (token,)
-            elif any(special[token] in stop for stop in self._stop):
-                self._add(special[token], hidden=True)
+            elif self._shows_special or any(special[token] in stop for stop in self._stop):
+                self._add(special[token], hidden=not self._shows_special)
         self._count = end
         if final:
             self._add(self._utf8.decode(b"", final=True), final=True)

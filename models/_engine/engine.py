@@ -191,7 +191,7 @@ class Engine:
         if request.capacity == 0:
             return []
         self._complete([request])
-        scores = torch.cat(request.scores).cpu()
+        scores = torch.cat([part[0] for part in request.scores]).cpu()
         if scores.isnan().any():
             self.clear_prefix_cache()
             raise nan_error(self.dtype)

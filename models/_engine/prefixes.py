@@ -139,7 +139,7 @@ class SharedPages(Pages):
         return False
 
     def share(self, request: Request) -> None:
-        borrows = not request.scoring and request.cached < len(request.prompt)
+        borrows = not request.scores_prompt and request.cached < len(request.prompt)
         self._follow(request, request.prompt, borrows=borrows)
 
     def release(self, request: Request) -> None:
@@ -156,7 +156,7 @@ class SharedPages(Pages):
         """Go down the tree: use the blocks that it has, and add those that the request has filled."""
         size, prefix, pages = self._pool.cache.block_size, request.prefix, list(request.pages)
         # The rows whose logits are wanted have to be computed.
-        skippable = 0 if request.scoring else len(request.prompt) - 1
+        skippable = 0 if request.scores_prompt else len(request.prompt) - 1
         while (end := (prefix.blocks + 1) * size) <= min(len(tokens), max(request.cached, skippable)):
             block, place = tuple(tokens[end - size : end]), slice(prefix.blocks, prefix.blocks + 1)
             if block in prefix.children:

@@ -49,6 +49,7 @@ class Request:
         self.prompt = prompt
         self.settings = settings
         self.scoring = settings.max_new_tokens == 0
+        self.scores_prompt = self.scoring or settings.prompt_logprobs
         fresh = settings.seed is None and settings.temperature > 0
         self.seed = random.SystemRandom().getrandbits(63) if fresh else settings.seed or 0
         self.limit = min(settings.max_new_tokens, max_length - len(prompt))
@@ -63,7 +64,10 @@ class Request:
 
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
-        self.scores: list[Tensor] = []
+        self.likeliest: list[
+            Sequence[Any]
+        ] = []  # for each token, the highest log-probabilities and their ids
+        self.scores: list[tuple[Tensor, ...]] = []  # `log_probabilities` of each part of the prompt
         self.finish_reason: FinishReason | None = None
         self.error: BaseException | None = None
         self.got_nan = False  # a step had no token for it, which the scheduler then acts on
@@ -72,12 +76,15 @@ class Request:
         self._tokenizer = tokenizer
         self._transcript = self.transcript()
 
-    def accept(self, token: int, logprob: float | None = None) -> None:
+    def accept(self, token: int, logprobs: Sequence[Any] = ()) -> None:
+        """`logprobs` is this token's row of each result of `log_probabilities`."""
         self.got_nan |= token == NO_TOKEN
         if self.got_nan:
             return
-        if self.settings.logprobs and logprob is not None:
-            self.logprobs.append(logprob)
+        if self.settings.logprobs and logprobs:
+            self.logprobs.append(logprobs[0])
+            if self.settings.top_logprobs:
+                self.likeliest.append(logprobs[1:])
         self.token_ids.append(token)
         if token in self.stop_ids or (self.settings.stop_strings and self._spells_a_stop()):
             self.finish_reason, self.done = "stop", True

@@ -21,7 +21,7 @@ from graphcomp._options import Options
 from graphcomp.models._architectures.contract import CausalLM
 from graphcomp.models._engine.pool import PagePool
 from graphcomp.models._engine.request import Request
-from graphcomp.models._engine.sampler import Sampler, log_probabilities
+from graphcomp.models._engine.sampler import Logprobs, Sampler, log_probabilities
 from graphcomp.models._engine.settings import Settings
 from graphcomp.models._engine.step import decode_step
 from graphcomp.models._engine.transfer import Results, upload
@@ -111,9 +111,9 @@ class Runner:
             hidden = self.hidden(requests, new, previous)
         ready, last_rows = [], []
         for request, count, end in zip(requests, new, itertools.accumulate(new), strict=True):
-            if request.scoring:
-                request.scores += self._score(request, hidden[end - count : end])
-            elif request.cached >= len(request.prompt):
+            if request.scores_prompt:
+                self._score(request, hidden[end - count : end])
+            if request.cached >= len(request.prompt):
                 ready.append(request)
                 last_rows.append(end - 1)
         if not ready:
@@ -130,7 +130,7 @@ class Runner:
         served = []
         for row, request in enumerate(launch.requests):
             if not request.done:  # one that stopped a step ago was given a token too many
-                request.accept(tokens[row], logprobs[0][row] if logprobs else None)
+                request.accept(tokens[row], logprobs and [each[row] for each in logprobs])
                 served.append(request)
         return served
 
@@ -142,7 +142,7 @@ class Runner:
         for request, count in zip(requests, new, strict=True):
             request.cached += count
         # The head's graphs may share memory with the body's, and scoring calls the head many times.
-        return hidden.clone() if any(request.scoring for request in requests) else hidden
+        return hidden.clone() if any(request.scores_prompt for request in requests) else hidden
 
     def warmup(self) -> None:
         """Compile and capture every size. It leaves the cache as it is."""
@@ -203,11 +203,15 @@ class Runner:
             tokens = torch.where(tokens < 0, fed, tokens)
         return tokens
 
-    def _score(self, request: Request, hidden: Tensor) -> list[Tensor]:
-        """The log-probability of the token that follows each of the rows just read."""
-        following = upload(request.prompt[request.cached - len(hidden) + 1 : request.cached + 1], self.device)
-        parts = zip(hidden.split(self._size), following.split(self._size), strict=True)
-        return [log_probabilities(self.model.head(rows), tokens) for rows, tokens in parts]
+    def _score(self, request: Request, hidden: Tensor) -> None:
+        """Keep the log-probability of the prompt's token that follows each of the rows just read."""
+        if not (start := request.cached - len(hidden)):
+            request.scores = []  # it may be starting again
+        if ids := request.prompt[start + 1 : request.cached + 1]:
+            wanted: Logprobs = "top" if request.settings.top_logprobs else True
+            rows, following = hidden[: len(ids)].split(self._size), upload(ids, self.device).split(self._size)
+            for part, tokens in zip(rows, following, strict=True):
+                request.scores.append(log_probabilities(self.model.head(part), tokens, wanted))
 
     def _launch(self, requests: list[Request], chosen: Sequence[Tensor], *, decoded: bool) -> Launch:
         tokens, *for_host = chosen

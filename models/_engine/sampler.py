@@ -12,6 +12,7 @@ from graphcomp.custom_ops._sampling import penalties
 from graphcomp.custom_ops._sampling.sample import Sampling, checked_argmax
 from graphcomp.models._engine.penalties import PenaltySlots
 from graphcomp.models._engine.request import Request, Row
+from graphcomp.models._engine.settings import TOP_LOGPROBS
 from graphcomp.models._engine.transfer import staged
 
 # How tokens are chosen. Each can do all that those before it can, at a higher cost.
@@ -19,6 +20,8 @@ Pick = Literal["argmax", "sample", "filter"]
 # What tells one step's graph from another's. With penalties it has their slots' version too, because a
 # graph remembers the slots' address.
 Method = Pick | tuple[Pick, int]
+# Whether a step reports its tokens' log-probabilities, or those and the likeliest tokens' too.
+Logprobs = bool | Literal["top"]
 
 
 class Sampler:
@@ -38,7 +41,7 @@ class Sampler:
         # A GPU's sampler is as fast as an argmax, so greedy batches need no graphs of their own there.
         self.methods: tuple[Pick, ...] = get_args(Pick)[device.type == "cuda" and not draws_from_torch :]
         self.method: Method = self.methods[0]
-        self.logprobs = False
+        self.logprobs: Logprobs = False
 
     def fill(
         self, requests: Sequence[Request | Row], positions: Sequence[int], vocab_size: int, copies: int = 1
@@ -60,6 +63,8 @@ class Sampler:
                 rows[:, : count * copies] = rows[:, :count].repeat(copies, axis=1)
         self._block.copy_(staged(block, self._block.device), non_blocking=True)
         self.logprobs = any(each.logprobs for each in settings)
+        if self.logprobs and any(each.top_logprobs for each in settings):
+            self.logprobs = "top"
         pick: Pick = "sample" if any(each.temperature for each in settings) else self.methods[0]
         self.method = pick = "filter" if any(each.filtered for each in settings) else pick
         if any(each.penalties for each in settings):
@@ -70,8 +75,8 @@ class Sampler:
         for request in requests:
             self.slots.release(request)
 
-    def choose(self, logits: Tensor, method: Method, logprobs: bool) -> tuple[Tensor, ...]:
-        """Each row's next token for the device, the same for the host, and if asked its log-probability.
+    def choose(self, logits: Tensor, method: Method, logprobs: Logprobs) -> tuple[Tensor, ...]:
+        """Each row's next token for the device, the same for the host, and if asked `log_probabilities`.
 
         Only the host's can be `NO_TOKEN`: the next step embeds the device's before anyone has looked.
         """
@@ -90,7 +95,7 @@ class Sampler:
             tokens = sample(scores, *self.sampling(len(logits), pick), checked=checked, noise=noise)
         if is_penalized:
             penalties.count(tokens, self.slots.of_rows[: len(logits)], self.slots.state)
-        return (tokens, checked, log_probabilities(logits, tokens)) if logprobs else (tokens, checked)
+        return tokens, checked, *log_probabilities(logits, tokens, logprobs)
 
     def sampling(self, count: int, method: Method) -> Sampling:
         filters = (self._top_k, self._top_p, self._min_p)
@@ -100,6 +105,10 @@ class Sampler:
         )
 
 
-def log_probabilities(logits: Tensor, tokens: Tensor) -> Tensor:
-    # [rows, vocab_size], [rows] -> [rows]
-    return logits.log_softmax(-1, dtype=torch.float32).gather(1, tokens[:, None])[:, 0]
+def log_probabilities(logits: Tensor, tokens: Tensor, wanted: Logprobs) -> tuple[Tensor, ...]:
+    """Those of `tokens` `[rows]`. With "top", also the highest and their ids, each `[rows, TOP_LOGPROBS]`."""
+    if not wanted:
+        return ()
+    every = logits.log_softmax(-1, dtype=torch.float32)
+    chosen = every.gather(1, tokens[:, None])[:, 0]
+    return (chosen, *every.topk(TOP_LOGPROBS)) if wanted == "top" else (chosen,)

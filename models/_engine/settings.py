@@ -13,6 +13,8 @@ from graphcomp.models._options import flag, whole
 
 Stop = str | int | Iterable[str | int] | None
 
+TOP_LOGPROBS = 20  # a step finds this many or none, so the number that a request asks for needs no graph
+
 _MAX_STOPS = 1024
 _MAX_STOP_LENGTH = 4096
 _MAX_TOKEN_IDS = 2**20  # in one setting
@@ -45,6 +47,9 @@ class Settings:
     stop_strings: tuple[str, ...] = ()
     logprobs: bool = False
     ignore_eos: bool = False
+    # The server sets these, with `logprobs`.
+    top_logprobs: int = 0  # how many of the likeliest tokens to report at each place
+    prompt_logprobs: bool = False
 
     @classmethod
     def parse(
@@ -84,10 +89,10 @@ class Settings:
             temperature=float(temperature),
             top_k=0 if top_k is None else whole("top_k", top_k, 1, 2**31 - 1),
             top_p=float(top_p),
-            min_p=_number("min_p", min_p, 0, 1),
-            repetition_penalty=_number("repetition_penalty", repetition_penalty, 0.01, 100),
-            presence_penalty=_number("presence_penalty", presence_penalty, -2, 2),
-            frequency_penalty=_number("frequency_penalty", frequency_penalty, -2, 2),
+            min_p=number("min_p", min_p, 0, 1),
+            repetition_penalty=number("repetition_penalty", repetition_penalty, 0.01, 100),
+            presence_penalty=number("presence_penalty", presence_penalty, -2, 2),
+            frequency_penalty=number("frequency_penalty", frequency_penalty, -2, 2),
             logit_bias=() if logit_bias is None else _biases(logit_bias),
             allowed_token_ids=(
                 None
@@ -111,6 +116,8 @@ class Settings:
             ("A token of allowed_token_ids", self.allowed_token_ids or ()),
         ):
             whole(name, max(tokens, default=0), 0, vocab_size - 1)
+        if self.top_logprobs and vocab_size < TOP_LOGPROBS:
+            raise GraphcompError(f"top_logprobs needs a vocabulary of at least {TOP_LOGPROBS} tokens.")
         suppressed = {token for token, bias in self.logit_bias if bias == -math.inf}
         if self.min_new_tokens:
             suppressed |= self.ends(eos)
@@ -134,7 +141,7 @@ class Settings:
         return tuple(name for name in _PENALTIES if getattr(self, name) != getattr(Settings, name))
 
 
-def _number(name: str, value: object, least: float, most: float) -> float:
+def number(name: str, value: object, least: float, most: float) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not least <= value <= most:  # type: ignore[operator]
         raise GraphcompError(f"{name} must be a number from {least:,} to {most:,}, got {value!r:.60}.")
     return float(value)
@@ -154,7 +161,7 @@ def _biases(given: object) -> tuple[tuple[int, float], ...]:
         raise GraphcompError(f"logit_bias must be a dict from token ids to numbers, got {given!r:.60}.")
     name = "A value of logit_bias, unless it is -inf,"
     biases = {
-        token: -math.inf if bias == -math.inf else _number(name, bias, -_MAX_BIAS, _MAX_BIAS)
+        token: -math.inf if bias == -math.inf else number(name, bias, -_MAX_BIAS, _MAX_BIAS)
         for token, bias in zip(_token_ids("logit_bias", given), given.values(), strict=True)
     }
     return tuple(sorted(biases.items()))

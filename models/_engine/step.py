@@ -12,7 +12,7 @@ from torch import Tensor
 import graphcomp
 from graphcomp._options import Options
 from graphcomp.models._architectures.contract import CausalLM
-from graphcomp.models._engine.sampler import Method, Sampler
+from graphcomp.models._engine.sampler import Logprobs, Method, Sampler
 
 
 def decode_step(model: CausalLM, sampler: Sampler, options: Options) -> Any:
@@ -21,7 +21,7 @@ def decode_step(model: CausalLM, sampler: Sampler, options: Options) -> Any:
     choose, position, stride = sampler.choose, sampler.position, sampler.stride
 
     def step(
-        tokens: Tensor, method: Method | None, logprobs: bool, offsets: Tensor | None = None
+        tokens: Tensor, method: Method | None, logprobs: Logprobs, offsets: Tensor | None = None
     ) -> tuple[Tensor, ...]:
         """What the sampler chose or, with no `method`, the logits.
 

@@ -11,6 +11,15 @@ from torch import Tensor
 
 from graphcomp._runtime import copy_nodes
 from graphcomp._torch import core
+from graphcomp.models._engine.settings import TOP_LOGPROBS
+
+# Tokens, their log-probabilities, the highest log-probabilities, and those tokens.
+_COLUMNS: list[tuple] = [
+    (torch.int64,),
+    (torch.float32,),
+    (torch.float32, TOP_LOGPROBS),
+    (torch.int64, TOP_LOGPROBS),
+]
 
 
 def staged(array: np.ndarray, device: torch.device) -> Tensor:
@@ -29,8 +38,7 @@ class Results:
     def __init__(self, size: int, device: torch.device) -> None:
         cuda = device.type == "cuda"
         self._buffers = [
-            torch.empty(size, dtype=dtype, device="cpu", pin_memory=cuda)
-            for dtype in (torch.int64, torch.float32)
+            torch.empty((size, *row), dtype=dtype, device="cpu", pin_memory=cuda) for dtype, *row in _COLUMNS
         ]
         self._arrived = torch.cuda.Event() if cuda else None
         self._filled: list[Tensor] = []

@@ -16,8 +16,12 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from graphcomp._errors import GraphcompError
-from graphcomp.models._server.formats import ApiCall, Chat, Completions, Generate, Json, Served
+from graphcomp.models._server import tokenizing
+from graphcomp.models._server.chat import Chat
+from graphcomp.models._server.fields import Json, Served
+from graphcomp.models._server.formats import ApiCall, Completions, Generate
 from graphcomp.models._server.link import EngineClient, Refusal
+from graphcomp.models._server.metrics import Metrics
 
 MAX_BODY = 16 * 2**20
 
@@ -52,7 +56,9 @@ class Deadline:
             self._timeouts.discard(timeout)
 
 
-def build(link: EngineClient, served: Served, api_key: str | None, deadline: Deadline) -> FastAPI:
+def build(
+    link: EngineClient, served: Served, api_key: str | None, deadline: Deadline, metrics: Metrics
+) -> FastAPI:
     app = FastAPI(openapi_url=None)
     card = {
         "id": served.name,
@@ -74,7 +80,15 @@ def build(link: EngineClient, served: Served, api_key: str | None, deadline: Dea
             authorise(request)
             async with deadline.applied():
                 body = await _body(request)
-            return Answer(link, deadline, lambda: kind(body, served))
+            return Answer(link, deadline, metrics, lambda: kind(body, served))
+
+        return endpoint
+
+    def converting(convert: Callable[[bytes, Served], Json]) -> Callable[[Request], Awaitable[Response]]:
+        async def endpoint(request: Request) -> Response:
+            authorise(request)
+            async with deadline.applied():
+                return _json(await asyncio.to_thread(convert, await _body(request), served))
 
         return endpoint
 
@@ -95,7 +109,15 @@ def build(link: EngineClient, served: Served, api_key: str | None, deadline: Dea
         authorise(request)
         return _json(await link.stats())
 
+    async def scrape(request: Request) -> Response:
+        authorise(request)
+        body, media_type = metrics.page(await link.stats())
+        return Response(body, media_type=media_type)
+
     app.add_route("/health", health)
+    app.add_route("/metrics", scrape)
+    app.add_route("/tokenize", converting(tokenizing.tokenize), ["POST"])
+    app.add_route("/detokenize", converting(tokenizing.detokenize), ["POST"])
     app.add_route("/stats", stats)
     app.add_route("/v1/models", models)
     app.add_route("/v1/models/{name:path}", model)
@@ -110,9 +132,12 @@ def build(link: EngineClient, served: Served, api_key: str | None, deadline: Dea
 class Answer(Response):
     """Runs a call for as long as its client stays."""
 
-    def __init__(self, link: EngineClient, deadline: Deadline, parse: Callable[[], ApiCall]) -> None:
+    def __init__(
+        self, link: EngineClient, deadline: Deadline, metrics: Metrics, parse: Callable[[], ApiCall]
+    ) -> None:
         super().__init__()
         self._link, self._deadline, self._parse = link, deadline, parse
+        self._metrics, self._arrival = metrics, time.monotonic()
         self._is_streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -136,15 +161,28 @@ class Answer(Response):
         """In threads, so that the streams go on, and in turns, so that it stops when the client leaves."""
         self._link.check_room(1)
         call = await asyncio.to_thread(self._parse)
-        self._link.check_room(len(call.prompts))  # a full server does not tokenise
+        self._link.check_room(len(call.prompts) * call.n)  # a full server does not tokenise
         while not await asyncio.to_thread(call.tokenise):
             pass
         return call
 
     async def _run(self, call: ApiCall, send: Send) -> object:
         """Returns the whole reply or, having sent the others, a stream's last event."""
-        with self._link.job(call.prompts, call.settings, continues=call.continues) as job:
+        has_begun = False
+        with (
+            self._link.job(
+                call.prompts,
+                call.settings,
+                n=call.n,
+                continues=call.continues,
+                special_tokens=call.special_tokens,
+            ) as job,
+            self._metrics.counting(job.outputs, call.n, self._arrival),
+        ):
             async for grown in job.progress():
+                if not has_begun:
+                    self._metrics.first_token(self._arrival)
+                    has_begun = True
                 if not call.stream:
                     continue
                 if not self._is_streaming:
@@ -152,7 +190,11 @@ class Answer(Response):
                     self._is_streaming = True
                 if events := b"".join(_event(call.event(output, text)) for output, text in grown):
                     await send({"type": "http.response.body", "body": events, "more_body": True})
-        return call.last_event(job.outputs) if call.stream else call.reply(job.outputs)
+        if call.stream:
+            return call.last_event(job.outputs)
+        if call.settings.logprobs:  # there may be very many to spell
+            return await asyncio.to_thread(call.reply, job.outputs)
+        return call.reply(job.outputs)
 
 
 async def _expire_on_disconnect(timeout: asyncio.Timeout, receive: Receive) -> None:

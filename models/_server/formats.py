@@ -1,104 +1,25 @@
-"""What each generating endpoint reads and writes.
-
-A field is honoured, or has a value that changes nothing, or is refused by name. `null` counts as absent.
-"""
+"""What `/generate` and `/v1/completions` read and write, and what every generating endpoint shares."""
 
 import abc
-import json
+import dataclasses
 import math
 import time
 import uuid
 from collections import deque
-from dataclasses import dataclass
 from operator import length_hint
 from typing import Any
 
 from graphcomp._errors import GraphcompError
-from graphcomp.models._engine.prompts import PromptReader
-from graphcomp.models._engine.settings import Settings
+from graphcomp.models._engine.settings import TOP_LOGPROBS, Settings
 from graphcomp.models._options import flag, whole
-from graphcomp.models._server.link import PromptOutput, Refusal
+from graphcomp.models._server import sampling
+from graphcomp.models._server.fields import Json, RequestFields, Served, load
+from graphcomp.models._server.link import PromptOutput
+from graphcomp.models._server.logprobs import CompletionLogprobs
 
-Json = dict[str, Any]
-
-# The most strings, lists and objects in a request, and the most values of any kind. Python's parser holds
-# the interpreter until it is done, so a wider body would stall every other client.
-MAX_OBJECTS, MAX_VALUES = 2**18, 2**22
-# A parser that calls Python functions is slower, but lets other threads run between numbers.
-_YIELDING: Json = {"parse_int": lambda digits: int(digits), "parse_float": lambda digits: float(digits)}
+_MAX_N = 128
+_MAX_PROMPT_LOGPROBS = 2**22  # in one reply
 _TURN_SECONDS = 0.01  # how long a batch is tokenised before other requests get a turn
-
-# These label a request, or advise OpenAI on how to run it. No value changes the answer.
-_IGNORED = frozenset(
-    "user safety_identifier metadata store service_tier prediction parallel_tool_calls include_obfuscation "
-    "prompt_cache_key prompt_cache_options prompt_cache_retention".split()
-)
-# Clients send these by default. Each is accepted at the values that ask for nothing.
-_IDLE: dict[str, tuple] = {
-    **dict.fromkeys(["n", "best_of", "repetition_penalty"], (1,)),
-    **dict.fromkeys(["frequency_penalty", "presence_penalty", "min_p", "min_tokens", "top_logprobs"], (0,)),
-    **dict.fromkeys(["echo", "logprobs", "return_logprob"], (False,)),
-    **dict.fromkeys(["tools", "functions", "tool_calls", "annotations"], ([],)),
-    **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
-    "logit_bias": ({},),
-    "logprob_start_len": (-1,),
-    "modalities": (["text"],),
-    "response_format": ({"type": "text"},),
-    "skip_special_tokens": (True,),
-    "suffix": ("",),
-    "verbosity": ("medium",),
-}
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-
-
-@dataclass(frozen=True)
-class Served:
-    name: str
-    reader: PromptReader
-    max_requests: int
-
-    def check_name(self, name: object) -> None:
-        if name != self.name:
-            raise Refusal(
-                404, f"There is no model {name!r:.200} here. Ask for {self.name!r}.", "model_not_found"
-            )
-
-
-class RequestFields:
-    """A JSON object from a client. `finish` refuses whatever was not taken from it."""
-
-    def __init__(self, value: object, name: str) -> None:
-        if not isinstance(value, dict):
-            raise GraphcompError(f"{name} must be a JSON object, got {value!r:.60}.")
-        self._name = name
-        self._left = {key: item for key, item in value.items() if item is not None}
-
-    def take(self, key: str, default: Any = None) -> Any:
-        return self._left.pop(key, default)
-
-    def need(self, key: str) -> Any:
-        if key not in self._left:
-            raise GraphcompError(f"{self._name} needs the field {key!r}.")
-        return self.take(key)
-
-    def spelling(self, *keys: str) -> str:
-        """Which of several names for one field the client used."""
-        used = [key for key in keys if key in self._left] or keys[:1]
-        if len(used) > 1:
-            raise GraphcompError(f"{self._name} has both {' and '.join(used)}. Leave one out.")
-        return used[0]
-
-    def finish(self) -> None:
-        for key, value in self._left.items():
-            if key in _IGNORED:
-                continue
-            if key not in _IDLE:
-                raise GraphcompError(f"{self._name} has the unsupported field {key!r:.60}. Leave it out.")
-            idle = _IDLE[key]
-            # `logprobs: 0` asks for something, though it equals False.
-            if value not in idle or isinstance(value, bool) != isinstance(idle[0], bool):
-                allowed = " or ".join(map(json.dumps, idle))
-                raise GraphcompError(f"{key} is supported only as {allowed}, got {value!r:.60}.")
 
 
 class ApiCall(abc.ABC):
@@ -107,9 +28,11 @@ class ApiCall(abc.ABC):
     prompts: list
     settings: Settings
     continues = True  # whether the answer goes on from the prompt's text, or is a text of its own
+    special_tokens = False  # whether the text that `event` gets is to have them
+    _least = 1  # new tokens that a client may ask for
 
     def __init__(self, body: bytes, served: Served) -> None:
-        fields = RequestFields(_load(body), "The request")
+        fields = RequestFields(load(body), "The request")
         self._served = served
         self._id = uuid.uuid4().hex
         self.stream = flag("stream", fields.take("stream", False))
@@ -142,31 +65,24 @@ class ApiCall(abc.ABC):
                 break
         return not self._unread
 
-    def _accept(
-        self, prompts: list, fields: RequestFields, limit: str, default: int, temperature: float
-    ) -> None:
+    def _accept(self, prompts: list, fields: RequestFields, limit: str, defaults: Json) -> None:
         """Keep the prompts, and take the sampling settings, which are all that `fields` has left."""
         reader, asked = self._served.reader, fields.take(limit)
-        stop, stop_ids = fields.take("stop", []), fields.take("stop_token_ids", [])
-        top_k, top_p, seed = fields.take("top_k"), fields.take("top_p", 1.0), fields.take("seed")
-        if top_p == 0:  # only the likeliest token is left
-            top_k, top_p = 1, 1.0
-        self.settings = Settings.parse(
-            max_new_tokens=default if asked is None else whole(limit, asked, 1, reader.max_length - 1),
-            temperature=fields.take("temperature", temperature),
-            top_k=None if top_k in (-1, 0) else top_k,
-            top_p=top_p,
-            seed=None if seed is None else whole("seed", seed, -(2**63), 2**63 - 1) % 2**63,
-            stop=_listed("stop", stop, str) + _listed("stop_token_ids", stop_ids, int),
-            ignore_eos=fields.take("ignore_eos", False),
-        )
+        if asked is not None:
+            defaults = defaults | {"max_new_tokens": whole(limit, asked, self._least, reader.max_length - 1)}
+        self.settings = sampling.take(fields, defaults)
+        self.n = whole("n", fields.take("n", 1), 1, _MAX_N)
+        if (best_of := fields.take("best_of", 1)) not in (1, self.n):
+            raise GraphcompError(f"best_of is supported only as 1 or n, got {best_of!r:.60}.")
         fields.finish()
         if self.settings.stop_strings:
             reader.tokenizer.load()
-        whole("The number of prompts in one request", len(prompts), 1, self._served.max_requests)
+        count = len(prompts) * self.n
+        whole("The number of prompts in one request, times n,", count, 1, self._served.max_requests)
         self.prompts = prompts
         # A limit that the client set is met in full or refused. The default gives way to a long prompt.
-        self._room, self._beside = asked or 1, f", beside {limit} of {asked:,}," if asked else ""
+        name, room = (limit, asked) if asked else ("min_tokens", self.settings.min_new_tokens)
+        self._room, self._beside = room or 1, f", beside {name} of {room:,}," if room else ""
         # Those likeliest to be refused are read first: the empty ones, then the longest.
         sizes = [length_hint(prompt) or math.inf for prompt in prompts]
         self._unread = deque(sorted(range(len(prompts)), key=sizes.__getitem__, reverse=True))
@@ -179,11 +95,13 @@ class Generate(ApiCall):
         text, input_ids = fields.take("text"), fields.take("input_ids")
         if (text is None) == (input_ids is None):
             raise GraphcompError("The request needs exactly one of the fields 'text' and 'input_ids'.")
-        sampling = RequestFields(fields.take("sampling_params", {}), "sampling_params")
+        params = RequestFields(fields.take("sampling_params", {}), "sampling_params")
         fields.finish()
         given = input_ids if text is None else text
-        self._batched = _is_batch(given)
-        self._accept(given if self._batched else [given], sampling, "max_new_tokens", 128, 0.0)
+        self._accept(
+            given if _is_batch(given) else [given], params, "max_new_tokens", {"max_new_tokens": 128}
+        )
+        self._batched = _is_batch(given) or self.n > 1
 
     def event(self, output: PromptOutput, text: str) -> Json:
         info = {
@@ -204,117 +122,98 @@ class Generate(ApiCall):
         return results if self._batched else results[0]
 
 
-class Completions(ApiCall):
-    """`/v1/completions`. Its events carry the new text."""
+class OpenAiCall(ApiCall):
+    """What the `/v1` endpoints share. Their events carry the new text."""
 
-    _prefix, _reply_object, _event_object = "cmpl", "text_completion", "text_completion"
+    _prefix: str
+    _reply_object: str
+    _event_object: str
 
     def _parse(self, fields: RequestFields) -> None:
         self._served.check_name(model := fields.take("model", self._served.name))
         options = RequestFields(fields.take("stream_options", {}), "stream_options")
-        self._include_usage = flag("include_usage", options.take("include_usage", False))
+        self._include_usage, self._continuous_usage = (
+            flag(name, options.take(name, False)) for name in ("include_usage", "continuous_usage_stats")
+        )
         options.finish()
         self._head = {"id": f"{self._prefix}-{self._id}", "created": int(time.time()), "model": model}
         if self._include_usage:
             self._head["usage"] = None  # until the last event
+        self._defaults = self._served.defaults | {"temperature": 1.0}
         self._parse_prompts(fields)
 
-    def _parse_prompts(self, fields: RequestFields) -> None:
-        prompt = fields.need("prompt")
-        self._accept(prompt if _is_batch(prompt) else [prompt], fields, "max_tokens", 16, 1.0)
+    @abc.abstractmethod
+    def _parse_prompts(self, fields: RequestFields) -> None: ...
+
+    @abc.abstractmethod
+    def _choice(self, output: PromptOutput, text: str) -> Json | None:
+        """What is new in `output` since the last call. `None` if nothing is, and it has not finished."""
 
     def event(self, output: PromptOutput, text: str) -> Json | None:
-        if not text and not output.finish_reason:
+        if (choice := self._choice(output, text)) is None:
             return None
-        return {**self._head, "object": self._event_object, "choices": [self._choice(output, text)]}
+        event = {**self._head, "object": self._event_object, "choices": [choice]}
+        return event | {"usage": _usage([output], 1)} if self._continuous_usage else event
 
     def last_event(self, outputs: list[PromptOutput]) -> Json | None:
-        event = {**self._head, "object": self._event_object, "choices": [], "usage": _usage(outputs)}
+        event = {**self._head, "object": self._event_object, "choices": [], "usage": _usage(outputs, self.n)}
         return event if self._include_usage else None
 
     def reply(self, outputs: list[PromptOutput]) -> Json:
-        choices = [self._choice(output, output.text) for output in outputs]
-        return {**self._head, "object": self._reply_object, "choices": choices, "usage": _usage(outputs)}
+        choices, usage = [self._choice(output, output.text) for output in outputs], _usage(outputs, self.n)
+        return {**self._head, "object": self._reply_object, "choices": choices, "usage": usage}
 
-    def _choice(self, output: PromptOutput, text: str) -> Json:
-        ending = {"logprobs": None, "finish_reason": output.finish_reason}
-        return {"index": output.index, **self._content(text), **ending}
+    def _ask_for_logprobs(self, name: str, top: object, *, of_prompt: bool = False) -> None:
+        top = whole(name, top, 0, TOP_LOGPROBS)
+        self.settings = dataclasses.replace(
+            self.settings, logprobs=True, top_logprobs=top, prompt_logprobs=of_prompt
+        )
 
-    def _content(self, text: str) -> Json:
-        return {"text": text}
 
+class Completions(OpenAiCall):
+    """`/v1/completions`."""
 
-class Chat(Completions):
-    """`/v1/chat/completions`."""
-
-    _prefix, _reply_object, _event_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
-    _begun = continues = False
+    _prefix, _reply_object, _event_object = "cmpl", "text_completion", "text_completion"
+    _least = 0
 
     def _parse_prompts(self, fields: RequestFields) -> None:
-        messages = fields.need("messages")
-        if not isinstance(messages, list) or not messages:
-            raise GraphcompError(f"messages must be a list of at least one message, got {messages!r:.60}.")
-        whole("The number of messages", len(messages), 1, self._served.reader.max_length)
-        plain = [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
-        self._served.reader.check_size("".join(message["content"] for message in plain), "The chat")
-        if (prompt := self._served.reader.tokenizer.chat(plain)) is None:
-            raise GraphcompError(f"{self._served.name} has no chat template. Use /v1/completions.")
-        limit = fields.spelling("max_completion_tokens", "max_tokens")
-        # A request holds pages for all that it may write, so the default is not the model's whole length.
-        self._accept([prompt], fields, limit, 1024, 1.0)
+        prompt, top = fields.need("prompt"), fields.take("logprobs", False)
+        self._echo = flag("echo", fields.take("echo", False))
+        self._given: list[Any] = prompt if _is_batch(prompt) else [prompt]
+        self._accept(list(self._given), fields, "max_tokens", self._defaults | {"max_new_tokens": 16})
+        if top is not False:
+            self._ask_for_logprobs("logprobs", top, of_prompt=self._echo)
+        self._begun: dict[int, CompletionLogprobs | None] = {}
 
-    def _content(self, text: str) -> Json:
-        message = {"content": text} if self._begun else {"role": "assistant", "content": text}
-        self._begun = True
-        return {"delta" if self.stream else "message": message}
+    def tokenise(self) -> bool:
+        if (is_done := super().tokenise()) and self.settings.prompt_logprobs:
+            count = sum(map(len, self.prompts)) * self.n * (1 + self.settings.top_logprobs)
+            whole("The number of prompts' log-probabilities in one reply", count, 0, _MAX_PROMPT_LOGPROBS)
+        return is_done
 
+    def _choice(self, output: PromptOutput, text: str) -> Json | None:
+        if (self._echo or self.settings.logprobs) and output.index not in self._begun:
+            text = self._begin(output.index) + text
+        writer = self._begun.get(output.index)
+        if not (text or output.finish_reason or writer):
+            return None
+        ending = {"logprobs": writer and writer.take(output), "finish_reason": output.finish_reason}
+        return {"index": output.index, "text": text, **ending}
 
-def _load(body: bytes) -> object:
-    try:
-        text = body.decode("utf-8-sig")
-        # With the escapes gone, every second piece between quotes lies outside the strings.
-        pieces = text.replace("\\\\", "").replace('\\"', "").split('"', 2 * MAX_OBJECTS + 2)
-        syntax = "".join(pieces[::2])
-        objects = len(pieces) // 2 + syntax.count("[") + syntax.count("{")
-        if objects <= MAX_OBJECTS and syntax.count(",") < MAX_VALUES:
-            return json.loads(text, **_YIELDING if len(syntax) > 2**20 else {})
-    except (ValueError, RecursionError) as error:
-        raise GraphcompError(f"The request is not valid JSON: {error}") from None
-    raise Refusal(
-        413,
-        f"The request has more than {MAX_OBJECTS:,} strings, lists and objects, or more than "
-        f"{MAX_VALUES:,} values. Split it up.",
-    )
-
-
-def _message(value: object, name: str) -> dict[str, str]:
-    fields = RequestFields(value, name)
-    role, content = fields.need("role"), fields.need("content")
-    if not isinstance(role, str) or role not in _ROLES:
-        raise GraphcompError(f"{name}: role must be one of {', '.join(_ROLES)}, got {role!r:.60}.")
-    author = fields.take("name")
-    if not isinstance(author, str | None):
-        raise GraphcompError(f"{name}: name must be a string, got {author!r:.60}.")
-    fields.finish()
-    parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
-    for part in parts:
-        if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
-            raise GraphcompError(f"{name}: content must be a string or text parts, got {content!r:.60}.")
-    message = {"role": _ROLES[role], "content": "\n".join(part["text"] for part in parts)}
-    return message | {"name": author} if author else message
+    def _begin(self, index: int) -> str:
+        """Returns the text that comes before the choice's own."""
+        tokenizer = self._served.reader.tokenizer
+        given, ids = self._given[index // self.n], self.prompts[index // self.n]
+        text = given if isinstance(given, str) else tokenizer.decode(ids, special_tokens=True)
+        writer = CompletionLogprobs(tokenizer, ids, text, echo=self._echo) if self.settings.logprobs else None
+        self._begun[index] = writer
+        return text if self._echo else ""
 
 
 def _is_batch(prompt: object) -> bool:
     return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], str | list)
 
 
-def _listed(name: str, value: object, kind: type) -> list:
-    items = value if isinstance(value, list) else [value]
-    if not all(type(item) is kind for item in items):
-        raise GraphcompError(f"{name} must be a list of {kind.__name__}, got {value!r:.60}.")
-    return items
-
-
-def _usage(outputs: list[PromptOutput]) -> Json:
-    read, written = sum(each.prompt_tokens for each in outputs), sum(each.count for each in outputs)
+def _usage(outputs: list[PromptOutput], n: int) -> Json:
+    read, written = sum(each.prompt_tokens for each in outputs[::n]), sum(each.count for each in outputs)
     return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}

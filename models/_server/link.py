@@ -44,6 +44,8 @@ class PromptOutput:
     def __init__(self, key: int, index: int, prompt_tokens: int, transcript: Transcript) -> None:
         self.key, self.index, self.prompt_tokens = key, index, prompt_tokens
         self.token_ids: list[int] = []
+        self.scores: list[wire.Score] = []  # if asked for: of the prompt from its second token, and of these
+        self.is_wanted = True  # False if the client asked for no tokens
         self.ending: FinishReason | None = None  # the Engine's, which knows nothing of stop strings
         self.count = 0
         self.finish_reason: FinishReason | None = None
@@ -55,6 +57,9 @@ class PromptOutput:
 
     def advance(self) -> str:
         """Read the tokens that have come, and return the text that they add."""
+        if not self.is_wanted:
+            self.finish_reason = "length"
+            return ""
         before, last = len(self.text), len(self.token_ids)
         # Stop strings are sought token by token, so that `count` does not depend on timing.
         for count in range(self.count + 1, last + 1):
@@ -108,6 +113,7 @@ class EngineClient(asyncio.Protocol):
         loop = asyncio.get_running_loop()
         self.ready: asyncio.Future[PromptReader] = loop.create_future()
         self.closed: asyncio.Future[None] = loop.create_future()
+        self.takes_penalties = True  # known once it is ready
         self._tokenizer = tokenizer
         self._max_requests = max_requests
         self._received = bytearray()
@@ -116,20 +122,35 @@ class EngineClient(asyncio.Protocol):
         self._asking: deque[asyncio.Future[dict[str, int]]] = deque()
 
     @contextlib.contextmanager
-    def job(self, prompts: list[list[int]], settings: Settings, *, continues: bool) -> Iterator[Generation]:
-        """Start the prompts, and cancel what is left of them on the way out.
+    def job(
+        self, prompts: list[list[int]], settings: Settings, *, n: int, continues: bool, special_tokens: bool
+    ) -> Iterator[Generation]:
+        """Start each prompt `n` times, and cancel what is left of them on the way out.
 
         With `continues`, each text goes on from its prompt's, and so may begin with a space.
         """
-        self.check_room(len(prompts))
-        keyed = {next(self._keys): prompt for prompt in prompts}
-        outputs = []
-        for index, (key, prompt) in enumerate(keyed.items()):
-            transcript = Transcript(self._tokenizer, settings.stop_strings, prompt if continues else ())
-            outputs.append(PromptOutput(key, index, len(prompt), transcript))
+        self.check_room(len(prompts) * n)
+        outputs: list[PromptOutput] = []
+        for prompt in prompts:
+            for _ in range(n):
+                transcript = Transcript(
+                    self._tokenizer,
+                    settings.stop_strings,
+                    prompt if continues else (),
+                    min_tokens=settings.min_new_tokens,
+                    special_tokens=special_tokens,
+                )
+                output = PromptOutput(next(self._keys), len(outputs), len(prompt), transcript)
+                output.is_wanted = settings.max_new_tokens > 0
+                outputs.append(output)
         job = Generation(self, outputs)
         self._live |= {output.key: (job, output) for output in outputs}
-        self._transport.write(wire.pack("submit", keyed, dataclasses.replace(settings, stop_strings=())))
+        # A prompt's scores come with its first token, so one is made even if none is wanted.
+        sent = dataclasses.replace(settings, stop_strings=(), max_new_tokens=settings.max_new_tokens or 1)
+        for choice in range(n):
+            keyed = {output.key: prompt for output, prompt in zip(outputs[choice::n], prompts, strict=True)}
+            seed = None if sent.seed is None else (sent.seed + choice) % 2**63
+            self._transport.write(wire.pack("submit", keyed, dataclasses.replace(sent, seed=seed)))
         try:
             yield job
         finally:
@@ -169,11 +190,14 @@ class EngineClient(asyncio.Protocol):
                     for key, token_ids, ending in news:
                         if found := self._live.pop(key, None) if ending else self._live.get(key):
                             found[0].receive(found[1], token_ids, ending)
+                case "scores", key, scores if key in self._live:
+                    self._live[key][1].scores += scores
                 case "failed", keys, status, why:
                     self._fail(keys, status, why)
                 case "stats", values:
                     self._asking.popleft().set_result(values)
-                case "ready", *limits if not self.ready.cancelled():
+                case "ready", takes_penalties, *limits if not self.ready.cancelled():
+                    self.takes_penalties = takes_penalties
                     self.ready.set_result(PromptReader(self._tokenizer, *limits))
                 case "unusable", why if not self.ready.cancelled():
                     self.ready.set_exception(GraphcompError(why))

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import multiprocessing
 import socket
+import warnings
 from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +12,11 @@ from typing import Any
 
 import uvicorn
 
-from graphcomp._errors import GraphcompError
-from graphcomp.models._server import app, worker
-from graphcomp.models._server.formats import Served
+from graphcomp._errors import GraphcompError, GraphcompWarning
+from graphcomp.models._server import app, sampling, worker
+from graphcomp.models._server.fields import Served
 from graphcomp.models._server.link import EngineClient
+from graphcomp.models._server.metrics import Metrics
 from graphcomp.models._text import Tokenizer
 
 DRAIN_SECONDS = 60
@@ -69,15 +71,19 @@ async def front_end(
     api_key: str | None = None,
 ) -> AsyncIterator[Running]:
     """Serve from when the Engine is warm. Leaving the block waits for the requests in progress."""
-    tokenizer = Tokenizer(folder)
+    tokenizer, defaults, metrics = Tokenizer(folder), sampling.checkpoint_defaults(folder), Metrics()
     if tokenizer.exists:
         tokenizer.encode("")  # the first use is slow, and is not safe in several threads
     link = EngineClient(tokenizer, max_requests)
     transport, _ = await asyncio.get_running_loop().create_connection(lambda: link, sock=connection)
     with contextlib.closing(transport):
-        served, deadline = Served(name, await link.ready, max_requests), app.Deadline()
+        reader = await link.ready
+        if not link.takes_penalties and (penalty := defaults.pop("repetition_penalty", 1)) != 1:
+            message = f"The checkpoint's repetition_penalty of {penalty} is not applied: --draft allows none."
+            warnings.warn(message, GraphcompWarning, stacklevel=1)
+        served, deadline = Served(name, reader, max_requests, defaults), app.Deadline()
         config = uvicorn.Config(
-            app.build(link, served, api_key, deadline),
+            app.build(link, served, api_key, deadline, metrics),
             lifespan="off",
             log_config=None,
             access_log=False,

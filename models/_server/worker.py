@@ -5,6 +5,7 @@ While there is work it never waits for the front end, and it handles no text. It
 
 import contextlib
 import gc
+import math
 import multiprocessing
 import os
 import select
@@ -20,7 +21,7 @@ import torch
 
 from graphcomp._errors import GraphcompError
 from graphcomp.models._engine.engine import Engine
-from graphcomp.models._engine.request import Request
+from graphcomp.models._engine.request import Request, nan_error
 from graphcomp.models._engine.settings import Settings
 from graphcomp.models._server import wire
 
@@ -64,11 +65,20 @@ class Worker:
         """Serve until the front end closes the connection."""
         model = self._engine._model
         self._connection.setblocking(False)
-        self._send("ready", self._engine.max_length, model.vocab_size, model.max_positions)
+        self._send(
+            "ready", self._takes_penalties(), self._engine.max_length, model.vocab_size, model.max_positions
+        )
         with contextlib.suppress(ConnectionError):
             while self._exchange():
                 if self._scheduler.busy:
                     self._step()
+
+    def _takes_penalties(self) -> bool:
+        try:
+            self._scheduler.runner.check_settings(Settings(max_new_tokens=1, repetition_penalty=2))
+        except GraphcompError:
+            return False
+        return True
 
     def _send(self, *message: object) -> None:
         self._unsent += wire.pack(*message)
@@ -112,6 +122,8 @@ class Worker:
         reported, news = self._reported, []
         for request in served:
             key, count = reported[request]
+            if request.settings.logprobs and request.error is None:
+                self._send_scores(request, key, count)
             if request.error is None:
                 news.append((key, request.token_ids[count:], request.finish_reason))
             else:  # its logits were NaN
@@ -122,6 +134,23 @@ class Worker:
                 reported[request] = key, len(request.token_ids)
         if news:
             self._send("tokens", news)
+
+    def _send_scores(self, request: Request, key: int, start: int) -> None:
+        """Those of the tokens from `start` on. The prompt's come before the first."""
+        rows: list[Any] = []
+        for part in request.scores:
+            rows += zip(*(column.tolist() for column in part), strict=True)
+        request.scores = []
+        if any(math.isnan(row[0]) for row in rows):
+            request.error = nan_error(self._engine.dtype)
+            self._scheduler.cancel(request)
+            self._engine.clear_prefix_cache()
+            return
+        top = request.settings.top_logprobs
+        for place in range(start, len(request.logprobs)):
+            rows.append((request.logprobs[place], *(request.likeliest[place] if top else ())))
+        scores = [(row[0], list(zip(row[2][:top], row[1], strict=False)) if top else []) for row in rows]
+        self._send("scores", key, scores)
 
     def _fail(self, error: Exception) -> None:
         traceback.print_exception(error)

@@ -54,6 +54,11 @@ class Address:
         with contextlib.closing(self.send(path, {**body, "stream": True})) as connection:
             return events(connection.getresponse())
 
+    def client(self):
+        import openai
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+
     def is_idle(self):
         stats = self.ask("/stats")[1]
         return stats["requests"] == 0 and stats["free_pages"] == stats["pages"]

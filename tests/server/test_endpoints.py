@@ -1,24 +1,27 @@
 import json
+from collections import Counter
 
 import openai
 import pytest
 import tokenizers
 import transformers
 from openai.types import ErrorObject
+from prometheus_client.parser import text_string_to_metric_families
 
 from graphcomp.models import Engine
 from graphcomp.models._server.app import MAX_BODY
-from graphcomp.models._server.formats import MAX_OBJECTS, MAX_VALUES
+from graphcomp.models._server.fields import MAX_OBJECTS, MAX_VALUES
 from tests.models import checkpoints
 from tests.server import servers
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "hi"}]
+SEEDED = {"temperature": 1, "seed": 1}
 
 
 @pytest.fixture(scope="module")
 def client(server):
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as client:
+    with server.client() as client:
         yield client
 
 
@@ -28,10 +31,7 @@ def test_the_model_is_listed_and_healthy(server, client):
 
 
 def test_the_model_can_be_retrieved_by_a_name_with_a_slash(solo, tiny):
-    with (
-        servers.around(solo, tiny, name="us/tiny") as server,
-        openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as client,
-    ):
+    with servers.around(solo, tiny, name="us/tiny") as server, server.client() as client:
         assert client.models.retrieve("us/tiny") == client.models.list().data[0]
         with pytest.raises(openai.NotFoundError) as refusal:
             client.models.retrieve("tiny")
@@ -105,6 +105,102 @@ def test_a_stop_ends_a_request_where_the_engine_would(field, server, solo):
 
     assert (result["text"], result["output_ids"]) == (expected.text, expected.token_ids)
     assert result["meta_info"]["finish_reason"] == {"type": "stop"}
+
+
+def test_sampling_settings_equal_the_engines_in_a_shared_batch(server, solo):
+    cases = [
+        {},
+        {"presence_penalty": -2, "frequency_penalty": -2},
+        {"repetition_penalty": 0.5, "min_p": 0.3},
+        {"logit_bias": {checkpoints.EOS: 100}, "min_new_tokens": 3},
+    ]
+    sent = [
+        server.send("/generate", {"text": "hi", "sampling_params": {"max_new_tokens": 12, **SEEDED, **case}})
+        for case in cases
+    ]
+    results = [json.load(each.getresponse())["output_ids"] for each in sent]
+
+    assert results == [
+        solo.generate("hi", max_new_tokens=12, **SEEDED, **case)[0].token_ids for case in cases
+    ]
+    assert len(set(map(tuple, results))) == len(cases)
+
+
+def test_min_tokens_puts_off_a_stop_string(server, solo):
+    [token] = solo._tokenizer.encode("a")
+
+    _, reply = server.ask(
+        COMPLETIONS, {"prompt": "hi", "logit_bias": {token: 100}, "stop": "a", "min_tokens": 3}
+    )
+
+    assert (reply["choices"][0]["text"], reply["choices"][0]["finish_reason"]) == ("aaa", "stop")
+
+
+def test_a_checkpoints_defaults_fill_in_what_openais_api_leaves_open(solo, copy):
+    defaults = {"top_k": 3, "repetition_penalty": 0.5}
+    (copy / "generation_config.json").write_text(json.dumps(defaults | {"temperature": 0.01, "top_p": 0.01}))
+    with servers.around(solo, copy) as server:
+        replies = [
+            server.ask(COMPLETIONS, {"prompt": "hi", "seed": 1, **own})[1]["choices"][0]["text"]
+            for own in ({}, {"top_k": -1, "repetition_penalty": 1})
+        ]
+
+    assert replies == [
+        solo.generate("hi", max_new_tokens=16, **SEEDED, **each)[0].text for each in (defaults, {})
+    ]
+    assert replies[0] != replies[1]
+
+
+def test_n_gives_each_prompt_several_choices_and_counts_it_once(client, solo):
+    expected = [
+        solo.generate(prompt, max_new_tokens=5, temperature=1, seed=seed)[0]
+        for prompt in ("a", "bc")
+        for seed in (1, 2)
+    ]
+
+    reply = client.completions.create(model="tiny", prompt=["a", "bc"], n=2, max_tokens=5, **SEEDED)
+    chunks = client.chat.completions.create(
+        model="tiny",
+        messages=HELLO,
+        n=2,
+        max_tokens=5,
+        stream=True,
+        stream_options={"continuous_usage_stats": True},
+        **SEEDED,
+    )
+    seen = [
+        (each.choices[0].index, each.choices[0].delta.role, each.usage.completion_tokens) for each in chunks
+    ]
+
+    assert [(each.index, each.text) for each in reply.choices] == list(enumerate(e.text for e in expected))
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (3, 20)
+    assert sorted(index for index, role, _ in seen if role) == [0, 1]
+    assert {index: count for index, _, count in seen} == {0: 5, 1: 5}
+
+
+def test_tokenize_and_detokenize_undo_each_other(server):
+    _, plain = server.ask("/tokenize", {"prompt": "é<end>" * 200})
+    _, chat = server.ask("/tokenize", {"messages": HELLO})
+
+    assert (plain["count"], plain["max_model_len"]) == (600, 512)
+    assert server.ask("/detokenize", {"tokens": plain["tokens"]}) == (200, {"prompt": "é<end>" * 200})
+    assert server.ask("/detokenize", {"tokens": chat["tokens"]}) == (200, {"prompt": "<user>hi<reply>"})
+
+
+def test_metrics_count_a_request(server):
+    def scrape():
+        text = server.send("/metrics").getresponse().read().decode()
+        samples = [each for family in text_string_to_metric_families(text) for each in family.samples]
+        return Counter({(each.name, *each.labels.values()): each.value for each in samples})
+
+    before = scrape()
+    server.ask(COMPLETIONS, {"prompt": "abc", "n": 2, "max_tokens": 2, "ignore_eos": True})
+    added = scrape() - before
+
+    assert before["graphcomp_pages",] > 0
+    assert (added["graphcomp_prompt_tokens_total",], added["graphcomp_completion_tokens_total",]) == (3, 4)
+    assert added["graphcomp_choices_total", "length"] == 2
+    assert added["graphcomp_time_to_first_token_seconds_count",] == 1
 
 
 def test_fields_that_ask_for_nothing_are_accepted(server):
@@ -192,13 +288,21 @@ def test_the_default_length_gives_way_to_a_long_prompt(server):
         (COMPLETIONS, {"prompt": "x" * 10**6}, 400, "too long: it has 1,000,000 characters"),
         (COMPLETIONS, {"prompt": "x" * 500, "max_tokens": 13}, 400, "beside max_tokens of 13, is too long"),
         (COMPLETIONS, {"prompt": ["a"] * 17}, 400, "The number of prompts"),
-        (COMPLETIONS, {"prompt": "a", "max_tokens": 0}, 400, "max_tokens must be"),
+        (COMPLETIONS, {"prompt": "a", "max_tokens": -1}, 400, "max_tokens must be"),
         (COMPLETIONS, {"prompt": "a", "temperature": float("nan")}, 400, "temperature"),
         (COMPLETIONS, {"prompt": "a", "stream": "yes"}, 400, "stream must be"),
         (COMPLETIONS, {"prompt": "a", "stop": [1]}, 400, "stop must be"),
         (COMPLETIONS, {"prompt": "a", "stop_token_ids": [264], "stream": True}, 400, "A stop token"),
-        (COMPLETIONS, {"prompt": "a", "n": 2}, 400, "n is supported only as 1"),
-        (COMPLETIONS, {"prompt": "a", "logprobs": 0}, 400, "logprobs"),
+        (COMPLETIONS, {"prompt": "a", "n": 129}, 400, "n must be"),
+        (COMPLETIONS, {"prompt": ["a"] * 9, "n": 2}, 400, "The number of prompts"),
+        (COMPLETIONS, {"prompt": "a", "best_of": 2}, 400, "best_of"),
+        (COMPLETIONS, {"prompt": "a", "logprobs": 21}, 400, "logprobs must be"),
+        (COMPLETIONS, {"prompt": "a", "min_tokens": 17}, 400, "min_tokens must be"),
+        (COMPLETIONS, {"prompt": "x" * 510, "min_tokens": 3}, 400, "beside min_tokens of 3"),
+        (COMPLETIONS, {"prompt": "a", "presence_penalty": 3}, 400, "presence_penalty must be"),
+        (COMPLETIONS, {"prompt": "a", "logit_bias": {"a": 1}}, 400, "logit_bias must map"),
+        (COMPLETIONS, {"prompt": "a", "logit_bias": {"1": 101}}, 400, "A value of logit_bias"),
+        (COMPLETIONS, {"prompt": "a", "logit_bias": {"264": 1}}, 400, "A token of logit_bias"),
         (COMPLETIONS, {"prompt": "a", "suffix": "b"}, 400, "suffix is supported only as"),
         (COMPLETIONS, {"prompt": "a", "model": "other"}, 404, "Ask for 'tiny'"),
         (COMPLETIONS, {"prompt": ["x" * 600, "x" * 700]}, 400, "Prompt 1 is too long"),
@@ -206,9 +310,17 @@ def test_the_default_length_gives_way_to_a_long_prompt(server):
         (CHAT, {"messages": HELLO, "tool_choice": "required"}, 400, 'only as "none" or "auto"'),
         (CHAT, {"messages": HELLO * 513}, 400, "The number of messages"),
         (CHAT, {"messages": []}, 400, "messages must be"),
-        (CHAT, {"messages": [{"role": "tool", "content": "a"}]}, 400, "messages[0]: role"),
+        (CHAT, {"messages": [{"role": "function", "content": "a"}]}, 400, "messages[0]: role"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "text parts"),
-        (CHAT, {"messages": HELLO, "tools": [{"type": "function"}]}, 400, "tools"),
+        (CHAT, {"messages": HELLO, "tools": [{"type": "function"}]}, 400, "tools[0] needs"),
+        (CHAT, {"messages": HELLO, "tools": [{"function": {"name": "f"}}]}, 400, "no place for tools"),
+        (CHAT, {"messages": HELLO, "tools": [{"function": {"name": "f", "strict": True}}]}, 400, "strict"),
+        (CHAT, {"messages": HELLO, "response_format": {"type": "json_object"}}, 400, "response_format"),
+        (CHAT, {"messages": HELLO, "chat_template_kwargs": {"chat_template": "a"}}, 400, "cannot set"),
+        (CHAT, {"messages": HELLO, "top_logprobs": 1}, 400, "top_logprobs needs logprobs"),
+        (CHAT, {"messages": HELLO, "max_tokens": 0}, 400, "max_tokens must be"),
+        ("/tokenize", {"prompt": [1]}, 400, "prompt must be a string"),
+        ("/detokenize", {"tokens": [-1]}, 400, "vocabulary"),
         (CHAT, {"messages": HELLO, "max_tokens": 1, "max_completion_tokens": 2}, 400, "both"),
         ("/generate", {"text": "a", "input_ids": [1]}, 400, "exactly one"),
         ("/generate", {"text": "a", "sampling_params": {"regex": "a"}}, 400, "unsupported field 'regex'"),
@@ -246,12 +358,14 @@ def test_a_wide_body_is_refused_but_brackets_in_text_do_not_count(server):
 
 def test_a_key_guards_everything_but_health(solo, tiny):
     readable = ["/v1/models", "/v1/models/tiny", "/stats"]
+    posted = [(COMPLETIONS, {"prompt": "a"}), ("/tokenize", {"prompt": "a"}), ("/detokenize", {"tokens": []})]
     with servers.around(solo, tiny, api_key="secret") as server:
-        for path, body in [*((path, None) for path in readable), (COMPLETIONS, {"prompt": "a"})]:
+        for path, body in [*((path, None) for path in readable), *posted]:
             for wrong in ("", "secret", "Basic secret", "Bearer secre", "Bearer secrets", "Bearer é"):
                 assert server.ask(path, body, {"authorization": wrong})[0] == 401
             assert server.ask(path, body)[0] == 401
             assert server.ask(path, body, {"authorization": "bearer secret"})[0] == 200
+        assert server.ask("/metrics")[0] == 401
         assert server.ask("/health")[0] == 200
 
 

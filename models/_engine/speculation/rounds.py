@@ -14,7 +14,7 @@ from graphcomp.custom_ops._drafting.records import Accepted, Thresholds, Tree
 from graphcomp.custom_ops._drafting.verifying import accept, relax
 from graphcomp.custom_ops._sampling.sample import checked_argmax
 from graphcomp.models._architectures.decoder import Decoder
-from graphcomp.models._engine.sampler import Method, Sampler, log_probabilities
+from graphcomp.models._engine.sampler import Logprobs, Method, Sampler, log_probabilities
 from graphcomp.models._engine.speculation.drafters import Drafter
 from graphcomp.models._engine.speculation.options import SpeculationOptions
 
@@ -37,7 +37,7 @@ class Rounds:
     def seat(self, seats: Tensor, lengths: Tensor, roots: Tensor, states: Tensor) -> None:
         self._lengths[seats], self._roots[seats], self._states[seats] = lengths, roots, states
 
-    def run(self, seats: Tensor, method: Method, logprobs: bool) -> tuple[Tensor, ...]:
+    def run(self, seats: Tensor, method: Method, logprobs: Logprobs) -> tuple[Tensor, ...]:
         """As `Sampler.choose`, with `steps + 1` rows a request. The host's are padded with `PAST_END`."""
         model, drafter, count = self._model, self._drafter, len(seats)
         lengths = self._lengths[seats]
@@ -61,7 +61,7 @@ class Rounds:
         self.seat(seats, lengths + accepted.counts + 1, accepted.following[:, -1], last)
         self._lengths[self.padding :].zero_()
         emitted = accepted.emitted.flatten()
-        return (tokens, emitted, log_probabilities(logits[rows], tokens)) if logprobs else (tokens, emitted)
+        return tokens, emitted, *(log_probabilities(logits[rows], tokens, logprobs) if logprobs else ())
 
     def _draft(self, roots: Tensor, states: Tensor, lengths: Tensor) -> Draft:
         drafter, options, count = self._drafter, self._options, len(roots)

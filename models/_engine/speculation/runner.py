@@ -131,7 +131,7 @@ class SpeculativeRunner(Runner):
                 if request.done or tokens[at] == PAST_END:
                     break
                 request.cached += at > first
-                request.accept(tokens[at], logprobs[0][at] if logprobs else None)
+                request.accept(tokens[at], logprobs and [each[at] for each in logprobs])
                 self._emitted += 1
         self._served += len(served)
         return served

@@ -1,0 +1,97 @@
+"""Find the tool calls in a reply as it grows.
+
+Text passes through until a call begins. The rest is held until the reply ends, and then comes out as calls
+if all of them are whole and well formed, and otherwise as the text that it was.
+"""
+
+import json
+import uuid
+from typing import Any
+
+from graphcomp.models._server.fields import Json
+from graphcomp.models._text import Tokenizer
+
+# The response template of a model that has none: <tool_call>{"name": ..., "arguments": {...}}</tool_call>
+_JSON_IN_TAGS = {
+    "start_anchor": "assistant",  # required, though this template never sees a prompt
+    "fields": {
+        "content": {"content": "text"},
+        "tool_calls": {
+            "open_pattern": r"\s{0,4}<tool_call>",
+            "close": "</tool_call>",
+            "content": "json",
+            "repeats": True,
+        },
+    },
+}
+
+
+class CallReader:
+    """Its input has special tokens, which may delimit a call. Its output has none."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: str, tools: list[Json], *, parallel: bool) -> None:
+        self._parser = tokenizer.response_parser(prompt, tools, _JSON_IN_TAGS)
+        self._special = tokenizer.special.values()
+        self._names, self._parallel = {tool["function"]["name"] for tool in tools}, parallel
+        self._unsent = ""  # all that follows the last text that was passed on
+        self._held: list[Json] = []  # the parser's events, from the first call on
+        self._has_failed = False
+
+    def read(self, text: str, finish_reason: str | None) -> Json:
+        """The fields of the message that `text` adds to."""
+        self._unsent += text
+        message: Json = {}
+        if not self._has_failed:
+            try:
+                # By lines, so that a bad call does not take the events before it along.
+                for line in text.splitlines(keepends=True):
+                    self._sort(self._parser.feed(line), message)
+                if finish_reason:
+                    self._finish(finish_reason, message)
+            except Exception:  # the parser raises whatever a template's steps do
+                self._has_failed = True
+        if self._has_failed:
+            self._write(message, "content", self._unsent)
+            self._unsent = ""
+        return message
+
+    def _sort(self, events: list[Json], message: Json) -> None:
+        for event in events:
+            if self._held or event["field"] == "tool_calls":
+                self._held.append(event)
+            elif event["type"] == "region_chunk":
+                self._unsent = self._unsent.split(event["text"], 1)[-1]
+                self._write(message, event["field"], event["text"])
+
+    def _finish(self, finish_reason: str, message: Json) -> None:
+        is_open = self._held and self._held[-1]["field"] == "tool_calls" and "value" not in self._held[-1]
+        if is_open and finish_reason == "length":
+            raise ValueError("The call was cut off, though what there is of it may parse.")
+        self._sort(self._parser.finalize()[1], message)
+        values = [each["value"] for each in self._held if each["field"] == "tool_calls" and "value" in each]
+        calls = [self._call(each) for value in values for each in (value if type(value) is list else [value])]
+        if self._held and not calls:
+            raise ValueError("There is no call.")
+        later = [each for each in self._held if each["field"] != "tool_calls" and "text" in each]
+        if "".join(each["text"] for each in later).strip():
+            for each in later:
+                self._write(message, each["field"], each["text"])
+        if calls:
+            message["tool_calls"] = calls if self._parallel else calls[:1]
+
+    def _call(self, value: Any) -> Json:
+        function = value.get("function", value)
+        name, arguments = function["name"], function.get("arguments", {})
+        is_plain = function.keys() <= {"name", "arguments", "id", "type"}  # no arguments under another name
+        if name not in self._names or not isinstance(arguments, dict) or not is_plain:
+            raise ValueError("This is no call of one of the tools.")
+        function = {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False, allow_nan=False)}
+        # Mistral's templates take only ids of nine letters and digits.
+        return {"id": uuid.uuid4().hex[:9], "type": "function", "function": function}
+
+    def _write(self, message: Json, field: str, text: str) -> None:
+        for token in self._special:
+            text = text.replace(token, "")
+        if text:
+            key = "content" if field == "content" else "reasoning_content"
+            message[key] = message.get(key, "") + text
