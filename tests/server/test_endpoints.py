@@ -8,6 +8,7 @@ import transformers
 from openai.types import ErrorObject
 from prometheus_client.parser import text_string_to_metric_families
 
+from graphcomp import GraphcompWarning
 from graphcomp.models import Engine
 from graphcomp.models._server.app import MAX_BODY
 from graphcomp.models._server.fields import MAX_OBJECTS, MAX_VALUES
@@ -149,6 +150,15 @@ def test_a_checkpoints_defaults_fill_in_what_openais_api_leaves_open(solo, copy)
         solo.generate("hi", max_new_tokens=16, **SEEDED, **each)[0].text for each in (defaults, {})
     ]
     assert replies[0] != replies[1]
+
+
+def test_with_a_draft_a_checkpoints_penalty_is_left_out_with_a_warning(copy):
+    (copy / "generation_config.json").write_text('{"repetition_penalty": 1.1}')
+    engine = Engine.from_pretrained(copy, device="cpu", draft=copy, **checkpoints.EAGER)
+
+    with pytest.warns(GraphcompWarning, match="repetition_penalty"), servers.around(engine, copy) as server:
+        assert server.ask(COMPLETIONS, {"prompt": "a", "max_tokens": 2})[0] == 200
+        assert server.ask(COMPLETIONS, {"prompt": "a", "repetition_penalty": 1.1})[0] == 400
 
 
 def test_n_gives_each_prompt_several_choices_and_counts_it_once(client, solo):
