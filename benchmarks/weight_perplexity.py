@@ -14,6 +14,8 @@ from pydoc_data.topics import topics
 
 from graphcomp.models import Engine
 
+GROUPED = ["fp8", "w4a16", "w4a8"]
+SCHEMES = ["w8a16", "w8a8", *GROUPED]
 TARGETS = {"w8a16": "under +2%"}
 
 
@@ -23,7 +25,8 @@ def main() -> None:
     parser.add_argument("textfile", nargs="?", type=Path, help="UTF-8 text")
     parser.add_argument("--windows", type=int, default=8, help="how many, spread evenly over the text")
     parser.add_argument("--length", type=int, default=512, help="the tokens scored in each")
-    parser.add_argument("--group-size", type=int, default=64, help="of w4a8")
+    parser.add_argument("--schemes", nargs="+", default=SCHEMES, choices=SCHEMES)
+    parser.add_argument("--group-size", type=int, default=64, help=f"of {', '.join(GROUPED)}")
     args = parser.parse_args()
     if min(args.windows, args.length) < 1:
         parser.error("--windows and --length must be positive")
@@ -32,7 +35,7 @@ def main() -> None:
     )
 
     def perplexity(scheme: str | None) -> float:
-        options = {"quantize": scheme, "group_size": args.group_size if scheme == "w4a8" else None}
+        options = {"quantize": scheme, "group_size": args.group_size if scheme in GROUPED else None}
         engine = Engine.from_pretrained(
             args.model, compiler=None, mode="none", max_length=args.length + 1, max_batch=1, **options
         )
@@ -47,7 +50,7 @@ def main() -> None:
 
     plain = perplexity(None)
     print(f"floating {plain:8.3f}", flush=True)
-    for scheme in ("w8a16", "w8a8", "w4a8"):
+    for scheme in args.schemes:
         found, target = perplexity(scheme), f"  (target: {TARGETS[scheme]})" if scheme in TARGETS else ""
         print(f"{scheme:8} {found:8.3f}  {found / plain - 1:+.2%}{target}", flush=True)
 

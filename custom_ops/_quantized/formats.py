@@ -59,6 +59,16 @@ class WeightFormat:
         """Whether a product adds up each group apart. FP8 tensor cores are too coarse for a long sum."""
         return (group_size < depth and not self.is_decoded) or self.activations == "e4m3"
 
+    def holds_row(self, depth: int, dtype: torch.dtype) -> bool:
+        """Whether `one_row.py` takes a single row. It keeps that in registers, and would round float32."""
+        most = 16384 if self.numbers == "e4m3" else 32768
+        is_exact = self.activations is not None or dtype != torch.float32
+        return depth <= most and is_exact and self.product != "e4m3 x e4m3"
+
+    def offsets_per_row(self, groups: int) -> int:
+        """The last size of `Packed.offsets`."""
+        return 1 if self.has_row_scales else groups
+
     def run(self, group_size: int) -> int:
         """The columns that `pack` takes together."""
         return group_size if self.activations else 2

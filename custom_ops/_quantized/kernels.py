@@ -1,8 +1,8 @@
 """Triton parts of a quantised product on tensor cores. Their references are in `formats.py`.
 
-Every format is the same sum over groups of columns: `(numbers . x + offset * sum(x)) * scale`. The weights
-are the left operand, which tensor cores take from registers, so they are unpacked on the way.
-`FORMAT` is a `WeightFormat`.
+The weights are the left operand, which tensor cores take from registers, so they are unpacked on the way.
+Some formats are scaled there too, in `decoding.py`. The others are the same sum over groups of columns:
+`(numbers . x + offset * sum(x)) * scale`. `FORMAT` is a `WeightFormat`.
 """
 
 import torch
@@ -11,6 +11,7 @@ import triton.language as tl
 
 from graphcomp.custom_ops._device import INTERPRETED
 from graphcomp.custom_ops._quantized import formats
+from graphcomp.custom_ops._quantized.decoding import decoded_product, e4m3_to_float, store_planes
 
 TINY = tl.constexpr(formats.TINY)
 EXPONENT = tl.constexpr(0x7F800000)  # of a float32
@@ -21,7 +22,8 @@ def empty_rows(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Room for what `store_row` makes of each row of `x`: its `out` and its `row_stats`."""
     out = x.new_empty(x.shape, dtype=torch.int8 if format.activations else x.dtype)
-    return out, x.new_empty((1 + groups * format.has_offsets, len(x)), dtype=torch.float32)
+    sums = groups if format.has_offsets and not format.is_decoded else 0
+    return out, x.new_empty((1 + sums, len(x)), dtype=torch.float32)
 
 
 @triton.jit
@@ -69,18 +71,15 @@ def store_row(
 ) -> None:
     """Leave one row of activations as `product` reads it."""
     k, scale = tl.arange(0, value.shape[0]), 1.0
-    if FORMAT.activations is None:  # even columns first, then odd ones, as the weights are unpacked
-        pair = tl.arange(0, value.shape[0] // 2)
-        even, odd = tl.split(tl.reshape(value, (value.shape[0] // 2, 2)))
-        tl.store(out + pair, even, pair < K // 2)
-        tl.store(out + K // 2 + pair, odd, pair < K // 2)
+    if FORMAT.activations is None:
+        store_planes(value, out, K, 16 // FORMAT.bits)
     else:
         value, scale = quantize(
             value, tl.max(magnitudes(value)).to(tl.float32, bitcast=True), input_scale, FORMAT
         )
         tl.store(out + k, value if FORMAT.activations == "int8" else _e4m3_bits(value), k < K)
-    tl.store(row_stats, scale * 512 if FORMAT.bits == 4 else scale)  # see `_nibbles`
-    if FORMAT.has_offsets:
+    tl.store(row_stats, scale * 512 if FORMAT.product == "int4 x e4m3" else scale)  # see `_nibbles`
+    if FORMAT.has_offsets and not FORMAT.is_decoded:
         SIZE: tl.constexpr = GROUP if GROUP < K else value.shape[0]
         group = tl.arange(0, value.shape[0] // SIZE)
         sums = tl.sum(tl.reshape(value, (value.shape[0] // SIZE, SIZE)), 1)
@@ -109,10 +108,36 @@ def product(
     SPAN: tl.constexpr,
     GROUP: tl.constexpr,
     PAIRED: tl.constexpr,
-    BK: tl.constexpr,  # divides SPAN, and holds whole groups
+    BK: tl.constexpr,  # unless the format is decoded, it divides SPAN and holds whole groups
     STAGES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Products on tensor cores, `[BN, BM]` each."""
+    if FORMAT.is_decoded:
+        a, b = decoded_product(x, is_live, first, second, start, FORMAT, K, SPAN, GROUP, PAIRED, BK)
+    else:
+        a, b = _by_groups(
+            x, row_stats, is_live, first, second, start, rows, FORMAT, K, SPAN, GROUP, PAIRED, BK, STAGES
+        )
+    return a, b
+
+
+@triton.jit
+def _by_groups(
+    x: tl.tensor,
+    row_stats: tl.tensor,
+    is_live: tl.tensor,
+    first: tl.tuple,
+    second: tl.tuple,
+    start: tl.tensor,
+    rows: tl.tensor,
+    FORMAT: tl.constexpr,
+    K: tl.constexpr,
+    SPAN: tl.constexpr,
+    GROUP: tl.constexpr,
+    PAIRED: tl.constexpr,
+    BK: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     GROUPED: tl.constexpr = FORMAT.sums_by_group(GROUP, K)
     STEP: tl.constexpr = GROUP if GROUPED else BK
     FLOATING: tl.constexpr = FORMAT.activations is None  # the weights are read in pairs
@@ -216,8 +241,7 @@ def concat(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 @triton.jit
 def _e4m3(bits: tl.tensor) -> tl.tensor:
     if INTERPRETED:
-        wide = bits.to(tl.int32)
-        return ((wide & 127) << 20 | (wide & 128) << 24).to(tl.float32, bitcast=True) * 2.0**120
+        return e4m3_to_float(bits)
     return bits.to(tl.float8e4nv, bitcast=True)
 
 

@@ -18,10 +18,11 @@ from tests.ops.test_portability import ROOT, python
 
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
 MANY = 130 if DEVICE == "cuda" else 2  # the interpreter takes its time over each row
-FORMATS = [  # of each format, its default and its smallest group
-    (name, size)
+FORMATS = [  # of each format, its default, its smallest group and any whole row
+    (name, size or "row")
     for name, each in formats.FORMATS.items()
-    for size in dict.fromkeys((each.group_sizes[0], each.group_sizes[-1]))
+    for size in each.group_sizes
+    if size in (each.group_sizes[0], None, min(n or math.inf for n in each.group_sizes))
 ]
 
 
@@ -29,10 +30,12 @@ def make(scheme, group, rows, epilogue, depth=256, width=64, dtype=HALF, norm=""
     def random(*shape):
         return torch.randn(shape).to(DEVICE, dtype)
 
+    group = depth if group == "row" else group
     weights = [QuantizedWeight((width, depth), scheme, group_size=group, device=DEVICE) for _ in range(3)]
     weights = weights[: {"rope": 3, "gate": 2, "add": 1}[epilogue]]
     for weight in weights:
         weight.quantize_((random(width, depth) + 0.2) / math.sqrt(depth))
+    nudge = 0.25 if scheme == "w8a16" else 0  # whose offsets need not be whole
     operands = layer.Operands(
         x=(random(rows, depth + 8) ** 3)[:, :depth],  # with outliers, as real activations have
         weights=[weight.values for weight in weights],
@@ -42,7 +45,7 @@ def make(scheme, group, rows, epilogue, depth=256, width=64, dtype=HALF, norm=""
         residual=random(rows, width) if epilogue == "add" else None,
         tables=list(random(rows, 4, 16).unbind(1)) if epilogue == "rope" else [],
         scales=[weight.scales for weight in weights],
-        offsets=[weight.offsets + 0.25 for weight in weights if weight.offsets is not None],
+        offsets=[weight.offsets + nudge for weight in weights if weight.offsets is not None],
         input_scale=torch.tensor([0.02], device=DEVICE) if static and weights[0].format.activations else None,
     )
     return operands, layer.LayerConfig(
@@ -148,7 +151,7 @@ def test_activations_round_exactly_as_the_reference_does(scheme, peak, rows):
 
 @pytest.mark.filterwarnings("ignore:invalid value", "ignore:overflow")
 @pytest.mark.parametrize("rows", [1, 3])
-@pytest.mark.parametrize("scheme", ["w8a8", "w8a16", "w4a8"])
+@pytest.mark.parametrize("scheme", ["w8a8", "w8a16", "w4a8", "w4a16", "fp8", "mxfp4"])
 def test_zeros_give_zeros_and_a_nan_spoils_its_own_row_alone(scheme, rows):
     operands, config = make(scheme, None, rows, "add")
     operands.x.zero_()

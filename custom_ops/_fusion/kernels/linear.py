@@ -105,8 +105,9 @@ def linear_kernel(
         scales, offsets = weights.scales, weights.scales if weights.offsets is None else weights.offsets
         one = weight, pick(part, scales), scales[0] if weights.offsets is None else pick(part, offsets)
         other = (weights.data[1], scales[1], offsets[1]) if CONFIG.gated else one
-        first_weights = first_rows, one[1] + first * (K // GROUP), one[2] + first * (K // GROUP)
-        second_weights = second_rows, other[1] + second * (K // GROUP), other[2] + second * (K // GROUP)
+        OFFSETS: tl.constexpr = FORMAT.offsets_per_row(K // GROUP)
+        first_weights = first_rows, one[1] + first * (K // GROUP), one[2] + first * OFFSETS
+        second_weights = second_rows, other[1] + second * (K // GROUP), other[2] + second * OFFSETS
     first_rows, second_rows = first_rows + start // PACKING * STRIDE, second_rows + start // PACKING * STRIDE
 
     # Ask for the first weights, u and v, and the norm's gain, g. Then wait for the kernel before.

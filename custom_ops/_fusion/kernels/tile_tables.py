@@ -126,3 +126,8 @@ QUANTIZED: dict[str, dict[int, dict[str, dict[float, Tiles]]]] = {
         MANY_ROWS: _roles(_many(64, 128), _many(128, 128, 4, warps=8), _many(64, 128), _many(64, 128, 4)),
     },
 }
+# For formats that are decoded, by their bits. These are borrowed from the measured tiles that move as many bytes.
+DECODED = {
+    8: QUANTIZED["int8 x float"],
+    4: QUANTIZED["int8 x float"] | {rows: QUANTIZED["int4 x e4m3"][rows] for rows in (1, 16)},
+}

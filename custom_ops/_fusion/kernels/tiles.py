@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from graphcomp._codegen.launch import power_of_two
-from graphcomp.custom_ops._fusion.kernels.tile_tables import FLOATING, MANY_ROWS, QUANTIZED, Tiles
+from graphcomp.custom_ops._fusion.kernels.tile_tables import DECODED, FLOATING, MANY_ROWS, QUANTIZED, Tiles
 from graphcomp.custom_ops._fusion.layer import LayerConfig, Operands
 from graphcomp.custom_ops._quantized.formats import WeightFormat, check_device
 
@@ -61,9 +61,7 @@ class Shape(NamedTuple):
             role = role if weights[0].stride(1) == 1 else "transposed"
             has_post_norm = operands.skip is not None and not operands.downs
             return cls(rows, widths, depth, role, x.dtype, x.device, has_post_norm=has_post_norm)
-        # One row is held in registers as int16, which suits neither e4m3 weights nor unrounded float32.
-        is_held = rows == 1 and depth <= MAX_NORM_DEPTH * 2 and format.numbers != "e4m3"
-        is_held = is_held and (format.activations, x.dtype) != (None, torch.float32)
+        is_held = rows == 1 and format.holds_row(depth, x.dtype)
         # With under 16 rows, Triton would emulate FP8.
         rows = 1 if is_held else min(max(16, power_of_two(rows)), MANY_ROWS)
         group = depth // operands.scales[0].shape[1]
@@ -139,7 +137,9 @@ def _holding_row(tiles: Tiles, shape: Shape) -> Tiles:
 
 def _table_for(shape: Shape) -> dict[str, dict[float, Tiles]]:
     table = FLOATING
-    if shape.format:  # Groups need a second accumulator, as those of 4-bit weights do.
+    if shape.format and shape.format.is_decoded:
+        table = DECODED[shape.format.bits]
+    elif shape.format:  # Groups need a second accumulator, as those of 4-bit weights do.
         table = QUANTIZED["int4 x e4m3" if shape.is_grouped and shape.rows > 1 else shape.format.product]
     return next(roles for rows, roles in table.items() if shape.rows <= rows)
 
@@ -152,6 +152,8 @@ def _fitted(tiles: Tiles, shape: Shape) -> Tiles:
     is_gpu = shape.device.type == "cuda"
     sms = torch.cuda.get_device_properties(shape.device).multi_processor_count if is_gpu else 16
     step = shape.group if shape.is_grouped else DEPTH_STEP
+    if shape.format and shape.format.is_decoded and shape.group < shape.depth:
+        step = max(step, shape.group)
     if tiles.block_n == 64 and rows > 1:
         programs = math.ceil(sum(shape.widths) / columns) * (shape.rows // rows)
         # One program unpacks its weights too slowly to keep its share of memory busy.
@@ -198,6 +200,8 @@ def _fit_shared_memory(tiles: Tiles, shape: Shape, format: WeightFormat, step: i
     weights = tiles.block_n * (2 if shape.role in ("rope", "gated") else 1) * format.bits // 8
     each_column = weights + tiles.block_m * (1 if format.activations else shape.dtype.itemsize)
     depth, stages = max(step, math.gcd(tiles.block_k, shape.depth // tiles.split_k)), tiles.stages
+    if format.is_decoded:  # whose steps may be part of a group, and may run past the end
+        depth, step = tiles.block_k, DEPTH_STEP
     while stages > 1 and stages * depth * each_column > 0.85 * shared_bytes:  # the scales take some too
         depth, stages = (depth // 2, stages) if depth > step else (depth, stages - 1)
     return tiles._replace(block_k=depth, stages=stages)
