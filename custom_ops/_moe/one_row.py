@@ -17,6 +17,7 @@ from graphcomp.custom_ops._arrivals import arrive, look
 from graphcomp.custom_ops._fusion.kernels.products import dot
 from graphcomp.custom_ops._moe.kernels import activate, follow, shared_weight
 from graphcomp.custom_ops._moe.routing_kernels import rank_experts
+from graphcomp.custom_ops._quantized import one_row as quantized
 
 
 class Choice(NamedTuple):
@@ -33,10 +34,14 @@ class Choice(NamedTuple):
 def up_kernel(
     x: tl.tensor,  # [H]
     choice: Choice,
-    values: tl.tensor,  # [held, 2 * N, H], or [held, N, H] with no up
+    values: tl.tensor,  # [held, 2 * N, H], or [held, N, H] with no up; see `Packed`
+    scales: tl.tensor,
+    offsets: tl.tensor,
     bias: tl.tensor,  # one for each row of the weight, or None
     inner: tl.tensor,  # [top_k, N]
     first: tl.tensor,  # the id of the first expert held
+    FORMAT: tl.constexpr,  # a `WeightFormat` that is decoded, or None for floating weights
+    GROUP: tl.constexpr,
     SIZES: tl.constexpr,
     STRIDES: tl.constexpr,
     ROUTING: tl.constexpr,
@@ -55,7 +60,20 @@ def up_kernel(
     if bias is not None:
         at = expert[:, None] * (2 * N if GATE.has_up else N) + row[None, :]
         offset = tl.load(bias + at, expert[:, None] >= 0, 0.0).to(tl.float32)
-    if TILES.stages > 0:
+    if FORMAT is not None:
+        H: tl.constexpr = SIZES.hidden
+        STEP: tl.constexpr = 2 if GATE.interleaved else 1
+        weight = values, scales, scales if offsets is None else offsets
+        i = _first_row(expert, ROWS // BN * N, start * STEP)
+        j = i + (1 if GATE.interleaved else N)
+        u = _fetch(weight, i, FORMAT, H, GROUP, TILES, STEP)
+        v = _fetch(weight, j, FORMAT, H, GROUP, TILES, STEP) if GATE.has_up else u
+        gate, up = _quantized(x, weight, i, j, u, v, FORMAT, H, GROUP, GATE.has_up, TILES, STEP)
+        if GATE.has_up:
+            both = tl.join(gate, up)
+            gate = tl.reshape(both if GATE.interleaved else tl.permute(both, (0, 2, 1)), (1, ROWS))
+        result = gate
+    elif TILES.stages > 0:
         result = _on_tensor_cores(values, expert, row, x, SIZES.hidden, STRIDES, TILES)
     else:
         tile = _first_tile(values, expert, row, SIZES.hidden, STRIDES, TILES.depth)
@@ -76,6 +94,8 @@ def down_kernel(
     x: tl.tensor,  # [H]
     choice: Choice,
     values: tl.tensor,  # [held, H, N]
+    scales: tl.tensor,
+    offsets: tl.tensor,
     bias: tl.tensor,  # [held, H], or None
     inner: tl.tensor,  # [top_k, N]
     addends: tl.tuple,  # see `Addends`
@@ -84,6 +104,8 @@ def down_kernel(
     arrivals: tl.tensor,  # [H / rows], int64, likewise
     first: tl.tensor,
     factor: tl.tensor,
+    FORMAT: tl.constexpr,
+    GROUP: tl.constexpr,
     SIZES: tl.constexpr,
     STRIDES: tl.constexpr,
     ROUTING: tl.constexpr,
@@ -107,7 +129,7 @@ def down_kernel(
     if PDL:
         guess, _ = _chosen(choice, slot, SIZES.top_k, first, SLOTS, SIZES, ROUTING, TILES)
         for step in tl.static_range(PREFETCHED):
-            _prefetch(values, guess, h, step * BK, SPAN, STRIDES, BK)
+            _prefetch(values, guess, h, step * BK, SPAN if FORMAT is None else STRIDES.row, STRIDES, BK)
         gdc_wait()
         if TILES.launch_next == 1:
             gdc_launch_dependents()
@@ -121,7 +143,12 @@ def down_kernel(
     if partials is not None:
         found = look(arrivals + tl.program_id(0))
     inner += slot * N + begin
-    if TILES.stages > 0:
+    if FORMAT is not None:
+        packed = values, scales, scales if offsets is None else offsets
+        i = _first_row(expert, H, tl.program_id(0) * BN)
+        u = _fetch(packed, i, FORMAT, N, GROUP, TILES, 1)
+        result, _ = _quantized(inner, packed, i, i, u, u, FORMAT, N, GROUP, False, TILES, 1)
+    elif TILES.stages > 0:
         result = _on_tensor_cores(values, expert, h, inner, SPAN, STRIDES, TILES)
     else:
         result = _product(_first_tile(values, expert, h, SPAN, STRIDES, BK), inner, SPAN, STRIDES, BK)
@@ -171,6 +198,48 @@ def _chosen(
             given, weight = tl.max(given, 0, keep_dims=True), tl.sum(weight, 0, keep_dims=True) / COPIES
     is_held = (given >= first) & (given - first < SIZES.held)
     return tl.where(is_held, given - first, -1).to(tl.int64), weight
+
+
+@triton.jit
+def _first_row(expert: tl.tensor, ROWS: tl.constexpr, start: tl.tensor) -> tl.tensor:
+    """Among those of all experts. The first expert stands in for one that is not held, and is not added."""
+    return tl.maximum(tl.max(expert), 0) * ROWS + start
+
+
+@triton.jit
+def _fetch(
+    weight: tl.tuple,
+    row: tl.tensor,
+    FORMAT: tl.constexpr,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    TILES: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    return quantized.fetch(weight, row, True, FORMAT, K, GROUP, TILES.lanes, TILES.rows_per_load, STEP)
+
+
+@triton.jit
+def _quantized(
+    x: tl.tensor,
+    weight: tl.tuple,
+    i: tl.tensor,
+    j: tl.tensor,
+    u: tl.tuple,
+    v: tl.tuple,
+    FORMAT: tl.constexpr,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    PAIRED: tl.constexpr,
+    TILES: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """`[1, rows]` each. See `quantized.product`."""
+    held = quantized.prepare(x, 1.0, None, FORMAT, K, GROUP, TILES.lanes, False, 0.0)
+    a, b = quantized.product(
+        held, weight, weight, i, j, u, v, FORMAT, K, GROUP, PAIRED, TILES.rows, STEP, TILES.warps
+    )
+    return tl.trans(a), tl.trans(b)
 
 
 @triton.jit

@@ -66,8 +66,12 @@ def product_kernel(
         result = _floating(x, is_live, values, K, STRIDES.column, BK)
     else:
         values += row * (K * FORMAT.bits // 8)
-        groups = row * (K // GROUP)
-        weight = (values, scales + groups, (scales if offsets is None else offsets) + groups)
+        OFFSETS: tl.constexpr = FORMAT.offsets_per_row(K // GROUP)
+        weight = (
+            values,
+            scales + row * (K // GROUP),
+            (scales if offsets is None else offsets) + row * OFFSETS,
+        )
         result, _ = product(
             x, row_stats + source, is_live, weight, weight, 0, rows, FORMAT, K, K, GROUP, False, BK, STAGES
         )

@@ -18,7 +18,13 @@ from graphcomp.custom_ops._moe.one_row import Choice, down_kernel, up_kernel
 from graphcomp.custom_ops._moe.products import product_kernel, rows_kernel
 from graphcomp.custom_ops._moe.routing_kernels import route_kernel, router_kernel
 from graphcomp.custom_ops._moe.scores import Routing, Scores
-from graphcomp.custom_ops._moe.tiles import ExpertTiles, depth_for, for_one_row, for_pairs
+from graphcomp.custom_ops._moe.tiles import (
+    ExpertTiles,
+    depth_for,
+    for_one_quantized_row,
+    for_one_row,
+    for_pairs,
+)
 from graphcomp.custom_ops._quantized.formats import Packed, WeightFormat
 from graphcomp.custom_ops._quantized.kernels import empty_rows
 
@@ -92,7 +98,7 @@ def experts(
         pairs = _sort(ids, len(layer.w13.values), layer.first_expert, real, tiles.pairs)
         # What is about to be quantised is not rounded to 16 bits first.
         dtype = torch.float32 if format and format.activations else x.dtype
-        inner = x.new_empty((ids.numel(), layer.w13.values.shape[1] // (1 + layer.gate.has_up)), dtype=dtype)
+        inner = x.new_empty((ids.numel(), _inner_size(layer)), dtype=dtype)
         results = x.new_empty((ids.numel(), x.shape[1]))
         _product(x, layer.w13, layer.bias13, inner, format, pairs, tiles, layer.gate)
         _product(inner, layer.w2, layer.bias2, results, format, pairs, tiles, None)
@@ -138,17 +144,29 @@ def _side_by_side(launches: Callable[[], Tensor], *kind: Hashable) -> Tensor:
 
 
 def _is_one_row(x: Tensor, layer: Layer, top_k: int) -> bool:
-    return len(x) == 1 and layer.format is None and top_k <= _MAX_SLOTS
+    format, depth = layer.format, max(x.shape[1], _inner_size(layer))
+    is_held = format is None or (format.is_decoded and format.holds_row(depth, x.dtype))
+    return len(x) == 1 and is_held and top_k <= _MAX_SLOTS
+
+
+def _inner_size(layer: Layer) -> int:
+    return layer.w13.values.shape[1] // (1 + layer.gate.has_up)
 
 
 def _one_row(x: Tensor, choice: Choice, routing: Routing | None, layer: Layer, addends: Addends) -> Tensor:
     w13, w2, pdl = layer.w13.values, layer.w2.values, dependent_launch(x.device)
-    held, hidden, width = w2.shape
+    (held, hidden, _), width, format = w2.shape, _inner_size(layer), layer.format
     top_k, count = (routing.top_k, choice.logits.shape[1]) if routing else (choice.ids.shape[1], 1)
     shared = 0 if addends.shared is None else addends.shared.shape[1]
     block = max(32, power_of_two(count))
     sizes = _RowSizes(hidden, width, shared, _Strides(0, shared, 1), top_k, held, count, block)
-    up, down = for_one_row("up", w13, width, 1), for_one_row("down", w2, hidden, top_k)
+    if format is None:
+        up, down = for_one_row("up", w13, width, 1), for_one_row("down", w2, hidden, top_k)
+        groups = hidden, width
+    else:
+        up = for_one_quantized_row("up", format, width, hidden)
+        down = for_one_quantized_row("down", format, hidden, width)
+        groups = hidden // layer.w13.scales.shape[2], width // layer.w2.scales.shape[2]
     inner, out, partials, arrivals = x.new_empty((top_k, width)), x.new_empty(x.shape), None, None
     if down.split:
         partials = x.new_empty((top_k * down.split, hidden), dtype=torch.float32)
@@ -156,20 +174,22 @@ def _one_row(x: Tensor, choice: Choice, routing: Routing | None, layer: Layer, a
 
     def launches() -> Tensor:
         launch(
-            up_kernel, (width // up.rows, top_k), x, choice, w13, layer.bias13, inner, layer.first_expert,
+            up_kernel, (width // up.rows, top_k), x, choice, *layer.w13[:3], layer.bias13, inner,
+            layer.first_expert, FORMAT=format, GROUP=groups[0],
             SIZES=sizes, STRIDES=_Strides(*w13.stride()), ROUTING=routing, GATE=layer.gate, TILES=up,
             PDL=pdl, num_warps=up.warps, num_stages=up.stages or 1,
         )  # fmt: skip
         launch(
-            down_kernel, (hidden // down.rows, top_k * down.split or 1), x, choice, w2, layer.bias2, inner,
-            addends, out, partials, arrivals, layer.first_expert, layer.factor,
+            down_kernel, (hidden // down.rows, top_k * down.split or 1), x, choice, *layer.w2[:3],
+            layer.bias2, inner, addends, out, partials, arrivals, layer.first_expert, layer.factor,
+            FORMAT=format, GROUP=groups[1],
             SIZES=sizes, STRIDES=_Strides(*w2.stride()), ROUTING=routing, TILES=down,
             SLOTS=1 if down.split else power_of_two(top_k), PDL=pdl, num_warps=down.warps,
             num_stages=down.stages or 1,
         )  # fmt: skip
         return out
 
-    return _side_by_side(launches, sizes, routing, x.dtype, x.device)
+    return _side_by_side(launches, sizes, format, groups, routing, x.dtype, x.device)
 
 
 def _sort(ids: Tensor, held: int, first: int, real: Tensor | None, size: int) -> _Sorted:

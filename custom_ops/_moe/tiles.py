@@ -54,6 +54,12 @@ _TABLE: dict[str, dict[float, ExpertTiles]] = {
         math.inf: ExpertTiles(64, 128, 128, 4, 4),
     },
     "e4m3 x e4m3": {10: ExpertTiles(16, 64, 256, 4, 3, 1), math.inf: ExpertTiles(64, 128, 128, 4, 4)},
+    # Not measured. A program needs more threads than rows, as in `_fusion/kernels/tile_tables.py`.
+    "decoded": {
+        10: ExpertTiles(16, 64, 256, 4, 3, 1),
+        56: ExpertTiles(64, 128, 128, 8, 3),
+        math.inf: ExpertTiles(128, 128, 64, 8, 4),
+    },
     "float32": {math.inf: ExpertTiles(16, 64, 32, 4, 3)},  # tensor cores would round it
 }
 
@@ -65,6 +71,8 @@ def for_pairs(
     kind = format.product if format else "floating"
     if dtype == torch.float32 and not (format and format.activations):
         kind = "float32"
+    elif format and format.is_decoded:
+        kind = "decoded"
     elif f"{kind} in groups" in _TABLE and any(weight.scales.shape[2] > 1 for weight in weights):
         kind += " in groups"
     tiles = next(tiles for most, tiles in _TABLE[kind].items() if pairs <= most * len(values))
@@ -74,9 +82,11 @@ def for_pairs(
 
 
 def depth_for(tiles: ExpertTiles, format: WeightFormat | None, depth: int, group: int) -> int:
-    """A quantised product takes whole steps, of whole groups."""
+    """Unless it is decoded, a quantised product takes whole steps, of whole groups."""
     if format is None:
         return tiles.depth
+    if format.is_decoded:
+        return max(64, min(tiles.depth, power_of_two(depth)))
     step = math.gcd(tiles.depth, depth)
     return max(step, group) if format.sums_by_group(group, depth) else step
 
@@ -91,6 +101,8 @@ class RowTiles(NamedTuple):
     split: int = 0  # programs that share one expert's depth; with 0, one program takes all the experts
     l2_prefetch: int = 0  # steps of weights that it asks the L2 cache for before its wait
     launch_next: int = 0  # the next kernel may start: 0 at once, 1 after the wait, 2 after the product
+    lanes: int = 0  # these two are for quantised weights: see `_quantized/one_row.py`
+    rows_per_load: int = 0
 
 
 # By the product, and by whether the weight is stored as `[K, N]`.
@@ -115,3 +127,13 @@ def for_one_row(product: str, weight: Tensor, width: int, slots: int) -> RowTile
         depth=max(16, min(step, power_of_two(depth))),
         split=1 if tiles.split and depth % (16 * tiles.split) else tiles.split,
     )
+
+
+def for_one_quantized_row(product: str, format: WeightFormat, width: int, depth: int) -> RowTiles:
+    """A program holds one expert's whole input in registers, a lane to a thread, as a dense layer's does."""
+    lanes = max(32, power_of_two(depth) * format.bits // 128)
+    warps = min(max(1, power_of_two(depth) // 1024), lanes // 32, 16)
+    held = lanes // (32 * warps) * (2 if product == "up" else 1)  # lanes of a thread, for each row
+    rows = math.gcd(16 if product == "up" else 32, width)
+    tiles = RowTiles(rows, 16 * lanes, warps, lanes=lanes, rows_per_load=min(rows, max(1, 8 // held)))
+    return tiles if product == "up" else tiles._replace(split=1, l2_prefetch=1)  # its depth is in bytes

@@ -31,7 +31,7 @@ class Recipe:
 
     @property
     def assembly(self) -> str:
-        """Decodes the two words in $1, adds the shifts in $3 to integers, and multiplies by the scales in $2."""
+        """Decodes the two words in $1, adds the shifts in $3 to integers, and applies the scales in $2."""
         fma, one = ("fma.rn.f16x2", 0x3C00) if self.is_half else ("fma.rn.bf16x2", 0x3F80)
         both = 0x10001
         steps = [
@@ -62,6 +62,12 @@ def _recipe(numbers: str, is_half: bool, plane: int) -> Recipe:
         is_half, place - bits * plane, 2 ** (bits - 1) - 1 << place, 16 - bits * (plane + 1), 0x8000,
         early=2.0**early, late=2.0 ** (bias - own_bias - early),
     )  # fmt: skip
+
+
+@triton.jit
+def concat(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """Two matrices side by side. Each thread keeps what it holds."""
+    return tl.reshape(tl.permute(tl.join(left, right), (0, 2, 1)), (left.shape[0], 2 * left.shape[1]))
 
 
 @triton.jit
@@ -122,112 +128,113 @@ def decoded_product(
     PLANES: tl.constexpr = 16 // FORMAT.bits
     STEP: tl.constexpr = min(BK, 128)  # columns
     WORDS: tl.constexpr = STEP // PLANES
-    TYPE: tl.constexpr = x.dtype.element_ty
-    word = tl.arange(0, WORDS)
-    x = x[None, :] + start // PLANES + word[:, None]
+    dtype: tl.constexpr = x.dtype.element_ty
+    word, k = tl.arange(0, WORDS), tl.arange(0, STEP)
+    x = x[None, :] + start // PLANES + (k // WORDS * (K // PLANES) + k % WORDS)[:, None]
     a_words = first[0].to(tl.pointer_type(tl.int16))[:, None] + start // PLANES + word[None, :]
     b_words = second[0].to(tl.pointer_type(tl.int16))[:, None] + start // PLANES + word[None, :]
     a = tl.zeros((first[0].shape[0], x.shape[1]), tl.float32)
     b = a
-    # Scales are fetched a turn ahead into registers, which is quicker than through the loop's pipeline.
-    a_terms, b_terms = _terms(first, start, FORMAT, K, GROUP, BK), _terms(second, start, FORMAT, K, GROUP, BK)
     for turn in range((SPAN + BK - 1) // BK):
-        ahead = start + (turn + 1) * BK
-        a_next, b_next = (
-            _terms(first, ahead, FORMAT, K, GROUP, BK),
-            _terms(second, ahead, FORMAT, K, GROUP, BK),
-        )
         for step in tl.static_range(BK // STEP):
             at = (turn * (BK // STEP) + step) * WORDS
-            is_inside = word < (WORDS if SPAN % BK == 0 else SPAN // PLANES - at)
-            u = tl.load(a_words + at, is_inside[None, :], 0)
-            u_terms = _of_step(a_terms, step * STEP, TYPE, FORMAT, K, GROUP, STEP)
+            left, column = WORDS if SPAN % BK == 0 else SPAN // PLANES - at, start + at * PLANES
+            inputs = tl.load(x + at, is_live[None, :] & (k % WORDS < left)[:, None], 0.0)
+            u = tl.load(a_words + at, word[None, :] < left, 0)
+            a = tl.dot(_decoded(u, first, column, dtype, FORMAT, K, GROUP), inputs, a, input_precision="ieee")
             if PAIRED:
-                v = tl.load(b_words + at, is_inside[None, :], 0)
-                v_terms = _of_step(b_terms, step * STEP, TYPE, FORMAT, K, GROUP, STEP)
-            for plane in tl.static_range(PLANES):
-                inputs = tl.load(x + plane * (K // PLANES) + at, is_live[None, :] & is_inside[:, None], 0.0)
-                a = tl.dot(_decoded(u, u_terms, plane, TYPE, FORMAT), inputs, a, input_precision="ieee")
-                if PAIRED:
-                    b = tl.dot(_decoded(v, v_terms, plane, TYPE, FORMAT), inputs, b, input_precision="ieee")
-        a_terms, b_terms = a_next, b_next
-    return _finished(a, first, TYPE, FORMAT, GROUP == K), _finished(b, second, TYPE, FORMAT, GROUP == K)
+                v = tl.load(b_words + at, word[None, :] < left, 0)
+                b = tl.dot(
+                    _decoded(v, second, column, dtype, FORMAT, K, GROUP), inputs, b, input_precision="ieee"
+                )
+    return _finished(a, first, dtype, FORMAT, GROUP == K), _finished(b, second, dtype, FORMAT, GROUP == K)
+
+
+@triton.jit
+def _decoded(
+    words: tl.tensor,  # [BN, WORDS]
+    weight: tl.tuple,
+    column: tl.tensor,  # of the first
+    dtype: tl.constexpr,
+    FORMAT: tl.constexpr,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tensor:
+    """The scaled weights, one plane after another."""
+    WORDS: tl.constexpr = words.shape[1]
+    GROUPS: tl.constexpr = max(WORDS * 16 // FORMAT.bits // GROUP, 1) if GROUP < K else 1
+    terms = _terms(weight, column // GROUP, dtype, FORMAT, K // GROUP, GROUPS, WORDS)
+    weights = concat(_plane(words, terms, 0, dtype, FORMAT), _plane(words, terms, 1, dtype, FORMAT))
+    if FORMAT.bits == 4:
+        rest = concat(_plane(words, terms, 2, dtype, FORMAT), _plane(words, terms, 3, dtype, FORMAT))
+        weights = concat(weights, rest)
+    return weights
 
 
 @triton.jit
 def _terms(
     weight: tl.tuple,
-    column: tl.tensor,
+    group: tl.tensor,  # the first of GROUPS, which share WORDS equally
+    dtype: tl.constexpr,
     FORMAT: tl.constexpr,
-    K: tl.constexpr,
-    GROUP: tl.constexpr,
-    BK: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """The stored scale of each group in BK columns, each followed by any offset: `[BN, 1]` each."""
-    terms: tl.tuple = ()
-    for index in tl.static_range(max(BK // GROUP, 1)):
-        group = tl.minimum(column // GROUP + index, K // GROUP - 1) if GROUP < K else 0
-        terms += (tl.load(weight[1][:, None] + group),)
-        if FORMAT.has_offsets:
-            terms += (tl.load(weight[2][:, None] + group),)
-    return terms
-
-
-@triton.jit
-def _of_step(
-    terms: tl.tuple,
-    COLUMN: tl.constexpr,  # the step's first, among those of `terms`
-    TYPE: tl.constexpr,
-    FORMAT: tl.constexpr,
-    K: tl.constexpr,
-    GROUP: tl.constexpr,
-    STEP: tl.constexpr,
+    IN_ROW: tl.constexpr,  # groups
+    GROUPS: tl.constexpr,
+    WORDS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """What multiplies each of a step's words, and what is added to them before that."""
-    RECIPE: tl.constexpr = _recipe(FORMAT.numbers, TYPE == tl.float16, 0)
-    EACH: tl.constexpr = 2 if FORMAT.has_offsets else 1
-    FIRST: tl.constexpr = COLUMN // GROUP if GROUP < K else 0
-    columns = tl.arange(0, STEP * FORMAT.bits // 16)[None, :] * (16 // FORMAT.bits)
-    scales = tl.zeros((terms[0].shape[0], columns.shape[1]), TYPE)
-    shifts = scales
-    for index in tl.static_range(max(STEP // GROUP, 1) if GROUP < K else 1):
-        scale = tl.full(terms[0].shape, RECIPE.early, tl.float32)
-        if GROUP < K:
-            scale *= as_scales(terms[(FIRST + index) * EACH], FORMAT)
-        shift = tl.full(terms[0].shape, -RECIPE.excess, tl.float32)
+    """What multiplies each word, and what is added to it before that.
+
+    These must follow from small loads and constants alone. With a range among them, or a value from the
+    turn before, Triton would decode the weights in another layout, and move them through shared memory.
+    """
+    if GROUPS > 1:
+        left = _terms(weight, group, dtype, FORMAT, IN_ROW, GROUPS // 2, WORDS // 2)
+        right = _terms(weight, group + GROUPS // 2, dtype, FORMAT, IN_ROW, GROUPS // 2, WORDS // 2)
+        scales, shifts = concat(left[0], right[0]), concat(left[1], right[1])
+    else:
+        RECIPE: tl.constexpr = _recipe(FORMAT.numbers, dtype == tl.float16, 0)
+        BN: tl.constexpr = weight[1].shape[0]
+        group = tl.minimum(group, IN_ROW - 1)
+        scales, shifts = (
+            tl.full((BN, 1), RECIPE.early, tl.float32),
+            tl.full((BN, 1), -RECIPE.excess, tl.float32),
+        )
+        if IN_ROW > 1:
+            scales *= as_scales(tl.load(weight[1][:, None] + group), FORMAT)
         if FORMAT.has_offsets:
-            shift += terms[(FIRST + index) * EACH + 1].to(tl.float32)
-        scales = tl.where(columns >= index * GROUP, scale.to(TYPE), scales)
-        shifts = tl.where(columns >= index * GROUP, shift.to(TYPE), shifts)
+            shifts += tl.load(weight[2][:, None] + group).to(tl.float32)
+        scales = tl.broadcast_to(scales.to(dtype), (BN, WORDS))
+        shifts = tl.broadcast_to(shifts.to(dtype), (BN, WORDS))
     return scales, shifts
 
 
 @triton.jit
-def _decoded(
-    words: tl.tensor, terms: tl.tuple, PLANE: tl.constexpr, TYPE: tl.constexpr, FORMAT: tl.constexpr
+def _plane(
+    words: tl.tensor, terms: tl.tuple, PLANE: tl.constexpr, dtype: tl.constexpr, FORMAT: tl.constexpr
 ) -> tl.tensor:
-    RECIPE: tl.constexpr = _recipe(FORMAT.numbers, TYPE == tl.float16, PLANE)
+    RECIPE: tl.constexpr = _recipe(FORMAT.numbers, dtype == tl.float16, PLANE)
     scales, shifts = terms
-    if INTERPRETED or TYPE == tl.float32:
+    if INTERPRETED or dtype == tl.float32:
         wide = words.to(tl.int32)
         bits = wide << RECIPE.shift if RECIPE.shift > 0 else wide >> -RECIPE.shift
         bits = bits & RECIPE.mask | wide << RECIPE.sign_shift & RECIPE.sign | RECIPE.base
-        if TYPE == tl.float16:
+        if dtype == tl.float16:
             numbers = bits.to(tl.int16).to(tl.float16, bitcast=True)
         else:
             numbers = (bits << 16).to(tl.float32, bitcast=True)
-        weights = ((numbers + shifts) * scales).to(TYPE)
+        weights = ((numbers + shifts) * scales).to(dtype)
     else:
         ASSEMBLY: tl.constexpr = RECIPE.assembly
-        weights = tl.inline_asm_elementwise(ASSEMBLY, "=r,r,r,r", [words, scales, shifts], TYPE, True, 2)
+        weights = tl.inline_asm_elementwise(
+            ASSEMBLY, "=r,r,r,r", [words, scales, shifts], scales.dtype, True, 2
+        )
     return weights
 
 
 @triton.jit
 def _finished(
-    total: tl.tensor, weight: tl.tuple, TYPE: tl.constexpr, FORMAT: tl.constexpr, IS_ONE_GROUP: tl.constexpr
+    total: tl.tensor, weight: tl.tuple, dtype: tl.constexpr, FORMAT: tl.constexpr, IS_ONE_GROUP: tl.constexpr
 ) -> tl.tensor:
-    RECIPE: tl.constexpr = _recipe(FORMAT.numbers, TYPE == tl.float16, 0)
+    RECIPE: tl.constexpr = _recipe(FORMAT.numbers, dtype == tl.float16, 0)
     total *= RECIPE.late
     if IS_ONE_GROUP:
         total *= as_scales(tl.load(weight[1]), FORMAT)[:, None]

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from graphcomp.custom_ops._device import INTERPRETED
 from graphcomp.custom_ops._quantized import formats
-from graphcomp.custom_ops._quantized.decoding import decoded_product, e4m3_to_float, store_planes
+from graphcomp.custom_ops._quantized.decoding import concat, decoded_product, e4m3_to_float, store_planes
 
 TINY = tl.constexpr(formats.TINY)
 EXPONENT = tl.constexpr(0x7F800000)  # of a float32
@@ -230,12 +230,6 @@ def _scaled(
     if FORMAT.has_offsets:
         result += tl.load(weight[2] + group)[:, None] * sums[None, :]
     return result * scales[:, None]
-
-
-@triton.jit
-def concat(left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    """Two matrices side by side. Each thread keeps what it holds."""
-    return tl.reshape(tl.permute(tl.join(left, right), (0, 2, 1)), (left.shape[0], 2 * left.shape[1]))
 
 
 @triton.jit

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 
 from graphcomp.custom_ops._device import INTERPRETED
-from graphcomp.custom_ops._quantized.decoding import as_scales, tiny_e4m3
-from graphcomp.custom_ops._quantized.kernels import EXPONENT, concat, magnitudes, quantize
+from graphcomp.custom_ops._quantized.decoding import as_scales, concat, tiny_e4m3
+from graphcomp.custom_ops._quantized.kernels import EXPONENT, magnitudes, quantize
 
 
 @triton.jit

@@ -1,6 +1,6 @@
-"""Compile quantised layers for a GPU that need not be present, and print each kernel's shared memory.
+"""Compile quantised layers for GPUs that need not be present, and print each kernel's shared memory.
 
-Usage: python tests/fusion/compile_quantized.py CAPABILITY SHARED_BYTES SCHEME:ROWS[:GROUP]..., with
+Usage: python tests/fusion/compile_quantized.py CAPABILITY SHARED_BYTES [experts:]SCHEME:ROWS[:GROUP]..., with
 TRITON_INTERPRET unset.
 """
 
@@ -13,16 +13,24 @@ import torch
 from graphcomp._codegen import binaries
 from graphcomp.custom_ops._fusion import layer
 from graphcomp.custom_ops._fusion.kernels import run, tiles
+from graphcomp.custom_ops._moe import run as moe
+from graphcomp.custom_ops._moe.gates import Gate
+from graphcomp.custom_ops._moe.layer import Layer
 from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 
 
 def compile_and_report(kernel, grid, *args, **constants):
-    kinds = tuple(binaries._kind(arg, is_fake=True) for arg in args)
-    print(binaries.compile_for(kernel, kinds, constants, CAPABILITY).shared)
+    if constants.get("FORMAT"):
+        kinds = tuple(binaries._kind(arg, is_fake=True) for arg in args)
+        print(binaries.compile_for(kernel, kinds, constants, CAPABILITY).shared)
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def gated(scheme, rows, group_size=None):
-    x = torch.empty(rows, 4096, dtype=torch.bfloat16, device="meta")
+    x = empty(rows, 4096)
     values, scales, offsets, _ = QuantizedWeight(
         (14336, 4096), scheme, group_size=group_size, device="meta"
     ).packed
@@ -36,13 +44,26 @@ def gated(scheme, rows, group_size=None):
     )
 
 
+def experts(scheme, rows, group_size=None):
+    """As gpt-oss has them."""
+    w13, w2 = (
+        QuantizedWeight((32, n, 2880), scheme, group_size=group_size, device="meta") for n in (5760, 2880)
+    )
+    gate = Gate(interleaved=True, slope=1.702, limit=7.0, up_offset=1.0)
+    held = Layer(w13.packed, w2.packed, w2.format, 0, 1.0, gate, empty(32, 5760), empty(32, 2880))
+    moe.experts(empty(rows, 2880), empty(rows, 4), empty(rows, 4, dtype=torch.int32), held, None)
+
+
 if __name__ == "__main__":
     CAPABILITY = int(sys.argv[1])
     gpu = SimpleNamespace(multi_processor_count=132, shared_memory_per_block_optin=int(sys.argv[2]))
+    launching = {"launch": compile_and_report, "dependent_launch": lambda _: CAPABILITY >= 90}
     with (
-        patch.multiple(run, launch=compile_and_report, dependent_launch=lambda _: CAPABILITY >= 90),
+        patch.multiple(run, **launching),
+        patch.multiple(moe, **launching, _side_by_side=lambda launches, *_: launches()),
         patch.object(torch.cuda, "get_device_properties", lambda _: gpu),
         patch.object(tiles, "check_device"),
     ):
-        for scheme, *numbers in (case.split(":") for case in sys.argv[3:]):
-            gated(scheme, *map(int, numbers))
+        for case in sys.argv[3:]:
+            scheme, *numbers = case.removeprefix("experts:").split(":")
+            (experts if case.startswith("experts:") else gated)(scheme, *map(int, numbers))

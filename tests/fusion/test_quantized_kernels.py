@@ -162,10 +162,40 @@ def test_zeros_give_zeros_and_a_nan_spoils_its_own_row_alone(scheme, rows):
         assert not result[0].isfinite().any() and torch.equal(result[1:], operands.residual[1:])
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32] + [torch.bfloat16] * (DEVICE == "cuda"))
+@pytest.mark.parametrize(("scheme", "group"), [("w4a16", 32), ("fp8", 128), ("nvfp4", 16), ("mxfp4", 32)])
+def test_every_number_is_decoded_exactly(scheme, group, dtype):
+    """Through rows of an identity matrix: subnormal numbers, both signs, and each place in a word."""
+    weight = QuantizedWeight((64, 256), scheme, group_size=group, device=DEVICE)
+    weight.fill_(
+        torch.zeros(64, 256).to(formats.DTYPES[weight.format.numbers]),
+        2.0 ** -torch.randint(4, (64, 256 // group)),
+    )
+    codes = (torch.arange(256).view(64, 4, 1) + torch.arange(weight.values.shape[1] // 4)).flatten(1) % 256
+    weight.values.copy_(codes.masked_fill((codes % 128 == 127) & (scheme == "fp8"), 0).byte())
+    columns = [0, 64, 128, 192, 37, 102, 255]
+    x, config = (
+        torch.eye(256, dtype=dtype, device=DEVICE)[columns],
+        layer.LayerConfig(strides=(64,), scheme=scheme),
+    )
+    offsets = [] if weight.offsets is None else [weight.offsets]
+    for rows in (slice(None), slice(4, 5)):
+        operands = layer.Operands(x[rows], [weight.values], scales=[weight.scales], offsets=offsets)
+        assert torch.equal(compute(operands, config)[0].float(), weight.dequantize().T[columns][rows])
+
+
+# Each GPU gets every product that it has the hardware for, or an older one does. The tiles are the largest.
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("capability", "shared_kib", "cases"), [(86, 99, "w8a16:64"), (90, 227, "w4a8:1 w4a8:16")]
+    ("capability", "shared_kib", "cases"),
+    [
+        (80, 163, "w8a8:16 w4a16:1 fp8:1 nvfp4:1 fp8:64 experts:mxfp4:8"),
+        (89, 99, "w8a16:64 w4a16:16 fp8a8:16 experts:fp8:256:64"),
+        (90, 227, "w4a8:1 w4a8:16"),
+        (120, 99, "w4a8:16 fp8:16 nvfp4:64 experts:mxfp4:1"),
+    ],
 )
-def test_the_assembly_that_the_interpreter_skips_compiles(capability, shared_kib, cases):
+def test_the_kernels_build_within_a_gpus_shared_memory(capability, shared_kib, cases):
     script = ROOT / "tests/fusion/compile_quantized.py"
     shared = python(script, str(capability), str(shared_kib * 1024), *cases.split()).split()
     assert len(shared) >= 2 and max(map(int, shared)) <= shared_kib * 1024
@@ -174,13 +204,16 @@ def test_the_assembly_that_the_interpreter_skips_compiles(capability, shared_kib
 @pytest.mark.gpu
 @pytest.mark.sanitize
 @pytest.mark.parametrize("rows", [1, 5, 130])
-@pytest.mark.parametrize("scheme", ["w8a16", "w4a8"])
+@pytest.mark.parametrize("scheme", ["w8a16", "w4a8", "w4a16", "fp8", "nvfp4", "mxfp4"])
 def test_a_depth_that_fills_no_tile_touches_only_its_own_memory(scheme, rows):
-    assert_matches_reference(*make(scheme, 64, rows, "rope", depth=576, width=96, norm="rms", prefetch=True))
+    group = None if scheme.endswith("fp4") else 64
+    assert_matches_reference(
+        *make(scheme, group, rows, "rope", depth=576, width=96, norm="rms", prefetch=True)
+    )
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("rows", "depth"), [(1, 28672), (1, 53248), (3, 28672), (2200, 1024)])
-@pytest.mark.parametrize("scheme", ["w8a8", "w4a8"])
+@pytest.mark.parametrize("scheme", ["w8a8", "w4a8", "w4a16", "fp8"])
 def test_the_deepest_layers_and_several_bands_of_rows(scheme, rows, depth):
     assert_matches_reference(*make(scheme, None, rows, "add", depth=depth, width=256))

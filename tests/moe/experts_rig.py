@@ -16,7 +16,11 @@ KINDS = {
     "w8a16-groups": {"scheme": "w8a16", "group_size": 64},
     "w4a8": {"scheme": "w4a8"},
     "w4a8-static": {"scheme": "w4a8", "group_size": 64, "static_input": True},
-    "fp8": {"scheme": "fp8"},
+    "fp8a8": {"scheme": "fp8a8"},
+    "fp8": {"scheme": "fp8", "group_size": 64},
+    "w4a16": {"scheme": "w4a16", "group_size": 32},
+    "nvfp4": {"scheme": "nvfp4"},
+    "mxfp4": {"scheme": "mxfp4"},
 }
 
 
@@ -73,7 +77,7 @@ def _matrix(weight, expert):
 
 
 def _rounded(rows, scheme, weight):
-    if scheme in (None, "w8a16"):
+    if scheme is None or not FORMATS[scheme].activations:
         return rows
     peak = rows.abs().amax(1, keepdim=True).clamp_min(1e-10)
     if scheme == "w8a8":
@@ -85,7 +89,7 @@ def _rounded(rows, scheme, weight):
 def assert_near(actual, expected, kind):
     """An activation on the edge between two numbers may round either way, so errors are judged as a whole."""
     bound = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}[actual.dtype]
-    if KINDS[kind].get("scheme", "w8a16") != "w8a16":
+    if FORMATS[KINDS[kind].get("scheme", "w8a16")].activations:
         bound = max(bound, 3e-3 if kind == "w8a8" else 2e-2)
     assert actual.shape == expected.shape
     error, size = (actual.double() - expected.double()).norm(dim=1), expected.double().norm(dim=1)

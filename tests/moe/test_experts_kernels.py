@@ -6,9 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphcomp.custom_ops._moe.experts import Experts
+from graphcomp.custom_ops._moe.gates import Gate
 from graphcomp.custom_ops._moe.layer import reference
 from graphcomp.custom_ops._moe.routing import route
 from graphcomp.custom_ops._moe.scores import Routing, Scores, route_reference
+from graphcomp.custom_ops._quantized.formats import Packed
 from tests.moe.experts_rig import DEVICE, KINDS, assert_near, layer_of, make, routing, written_out
 
 run = pytest.importorskip("graphcomp.custom_ops._moe.run")
@@ -32,7 +34,8 @@ def test_padding_that_holds_nan_reads_no_expert_and_changes_no_real_row(kind):
     x, (weights, ids) = torch.randn(5, 256, device=DEVICE).half(), routing(5, 2, -1, 2)
     ids[0], ids[1], ids[3:] = 1, -1, 2
     x[3], x[4], weights[3:] = torch.nan, 6e4, torch.nan
-    (experts.w13 if kind == "float" else experts.w13.scales)[2] = torch.nan
+    poisoned = experts.w13 if kind == "float" else experts.w13.scales
+    poisoned[2] = torch.nan if poisoned.is_floating_point() else -1  # the bits of NaN in 8
 
     padded = agree(experts, kind, x, weights, ids, torch.tensor([3], dtype=torch.int32, device=DEVICE))
     assert torch.equal(padded[:3], agree(experts, kind, x[:3], weights[:3], ids[:3]))
@@ -43,7 +46,7 @@ def test_padding_that_holds_nan_reads_no_expert_and_changes_no_real_row(kind):
 @given(st.data())
 def test_any_routing_of_any_shape(data):
     kind, dtype = data.draw(st.sampled_from(list(KINDS))), data.draw(st.sampled_from(DTYPES))
-    sizes = (7, 48, 200) if kind == "float" else (128, 384) if kind in ("w4a8", "fp8") else (64, 192)
+    sizes = (7, 48, 200) if kind == "float" else (128, 384) if kind in ("w4a8", "fp8a8") else (64, 192)
     hidden, inner = data.draw(st.sampled_from(sizes)), data.draw(st.sampled_from(sizes[:2]))
     count, first = data.draw(st.integers(1, 3)), data.draw(st.sampled_from((0, 2)))
     tokens, top_k = data.draw(st.integers(1, 9)), data.draw(st.integers(1, 3))
@@ -60,6 +63,29 @@ def test_a_crowded_expert_takes_several_tiles(count, tokens):
     weights, ids = routing(tokens, 2, -1, 2)
     ids[:, 0] = count - 1
     agree(experts, "float", torch.randn(tokens, 32, device=DEVICE).half(), weights, ids)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("kind", "tokens", "gate"),
+    [
+        ("mxfp4", 1, Gate(interleaved=True, slope=1.702, limit=2.0, up_offset=1.0)),
+        ("mxfp4", 3, Gate(interleaved=True, slope=1.702, limit=2.0, up_offset=1.0)),
+        ("nvfp4", 1, Gate()),
+        ("w4a16", 1, Gate(activation="gelu")),
+        ("fp8", 1, Gate(activation="relu2", has_up=False)),
+    ],
+)
+def test_weight_only_experts_take_biases_and_any_gate(kind, tokens, gate):
+    dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float16
+    layer = layer_of(make(kind, count=2, hidden=192, inner=64))
+    if not gate.has_up:
+        layer = layer._replace(w13=Packed(*(t if t is None else t[:, :64].contiguous() for t in layer.w13)))
+    bias13, bias2 = (torch.randn(w.values.shape[:2], device=DEVICE).to(dtype) for w in layer[:2])
+    layer = layer._replace(gate=gate, bias13=bias13, bias2=bias2)
+    x, (weights, ids) = torch.randn(tokens, 192, device=DEVICE).to(dtype), routing(tokens, 2, 0, 2)
+    ids[0, 0], ids[0, 1] = (-1, 1) if kind == "nvfp4" else (1, 0)
+    assert_near(run.experts(x, weights, ids, layer, None), reference(x, weights, ids, layer, None), kind)
 
 
 @pytest.mark.parametrize("kind", ["w8a8", "w4a8"])

@@ -126,8 +126,10 @@ QUANTIZED: dict[str, dict[int, dict[str, dict[float, Tiles]]]] = {
         MANY_ROWS: _roles(_many(64, 128), _many(128, 128, 4, warps=8), _many(64, 128), _many(64, 128, 4)),
     },
 }
-# For formats that are decoded, by their bits. These are borrowed from the measured tiles that move as many bytes.
-DECODED = {
-    8: QUANTIZED["int8 x float"],
-    4: QUANTIZED["int8 x float"] | {rows: QUANTIZED["int4 x e4m3"][rows] for rows in (1, 16)},
+# Formats that are decoded, by their bits. Their tiles are adapted from those above, not timed. A program
+# needs more threads than `block_n`, or Triton moves the weights through shared memory once more.
+_WIDE_TILES = _many(128, 64, 4, warps=8)
+_DECODED = QUANTIZED["int8 x float"] | {
+    MANY_ROWS: _roles(_many(64, 64), _many(64, 64), _WIDE_TILES, _WIDE_TILES)
 }
+DECODED = {8: _DECODED, 4: _DECODED | {1: QUANTIZED["int4 x e4m3"][1], 16: _roles(*[_few(256, 4)] * 4)}}
