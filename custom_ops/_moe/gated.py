@@ -17,7 +17,7 @@ from graphcomp.custom_ops._moe.gates import Gate
 from graphcomp.custom_ops._moe.layer import can_inline, contiguous, reference, uses_kernels
 from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 
-GATED_EXPERTS = "graphcomp::gated_experts"
+GATED_EXPERTS = "graphcomp::experts_with_gate"  # fusion finds mixtures by how their ops' names begin
 
 
 def encode(gate: Gate) -> str:

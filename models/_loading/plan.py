@@ -40,7 +40,7 @@ class Plan:
     ) -> None:
         self._shell, self._declaration, self._device = shell, declaration, device
         self._tensors: Any = tensors
-        self._sources: Any = tensors and Sources(shell, tensors, declaration)
+        self._sources: Any = Sources(shell, tensors, declaration) if tensors else None
         self._held: list[tuple[Product, Storage]] = []
         self._pieces: dict[str, list[Piece]] = {}  # of the matrices that we fill from the files
         self._floating: dict[str, Stored] = {}  # quantised in the files, and floating in the model
@@ -48,7 +48,7 @@ class Plan:
 
         causes = []
         for product in quantized.products(shell):
-            pieces = {each.name: tensors and self._sources.pieces(each) for each in product.matrices}
+            pieces = {each.name: self._sources.pieces(each) for each in product.matrices} if tensors else {}
             storage = self._as_declared(product, pieces) if declaration else options.storage
             if storage and (product.obstacle or isinstance(storage, str)):
                 causes.append(f"The weights of {product.path} {product.obstacle or storage}")
@@ -106,7 +106,7 @@ class Plan:
         if self._tensors is None:
             name = f"{product.path}.0.down_proj" if product.is_experts else product.path
             encoding = self._declaration and self._declaration.encoding(name, name)
-            return encoding and Storage(*encoding[:2])
+            return Storage(*encoding[:2]) if encoding else None
         if not all(pieces.values()):
             sources = (each for name in pieces for each in self._sources.by_parameter.get(name, ()))
             return "are rearranged as they load" if any(each.stored for each in sources) else None

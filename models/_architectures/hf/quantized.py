@@ -59,8 +59,8 @@ def products(model: Any) -> Iterator[Product]:
         own = dict(module.named_parameters(recurse=False))
         if isinstance(module, nn.Linear | Conv1D):
             weights, is_transposed = {"weight": module.weight}, isinstance(module, Conv1D)
-            is_read = words[-1] in _weights_read_by(type(model.get_submodule(path.rpartition(".")[0])))
-            is_plain = type(module) in (nn.Linear, Conv1D) and not is_read
+            parent: type = type(model.get_submodule(path.rpartition(".")[0]))
+            is_plain = type(module) in (nn.Linear, Conv1D) and words[-1] not in _weights_read_by(parent)
             obstacle = None if is_plain else "are used by code of the model's own"
         elif "experts" in words[-1] and (weights := {n: each for n, each in own.items() if each.dim() == 3}):
             is_transposed, obstacle = getattr(module, "is_transposed", False), experts.obstacle(module)
