@@ -1,12 +1,11 @@
 """Prove, op by op, that padding a call with extra rows cannot change its real rows.
 
-A tensor has at most one dimension that follows the token count, and its real rows come first. An op is
-safe if it keeps that true and computes real rows from real rows alone. Whatever is not known to be safe
-is refused, as is an op that could fail on what the padded rows hold.
+A tensor has at most one dimension that follows the token count, and its real rows come first, or first in
+each block (`row_order.py`). An op is safe if it keeps that true and computes real rows from real rows alone.
+Whatever is not known to be safe is refused, as is an op that could fail on what the padded rows hold.
 """
 
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from torch import Tensor, fx
 from graphcomp import _lines, _split_op
 from graphcomp._splitting import effects, padded_values
 from graphcomp._splitting.padded_values import Holds, PaddedValues
+from graphcomp._splitting.row_order import RESHAPES, RowOrder
 from graphcomp._torch import core, symbolic
 from graphcomp._tracing.shapes import Spec, varies
 
@@ -44,7 +44,6 @@ _ELEMENTWISE = _names(
     t transpose permute expand unsqueeze squeeze _assert_tensor_metadata
     _c10d_functional::all_reduce _c10d_functional::wait_tensor"""
 )
-_RESHAPES = _names("view _unsafe_view reshape _reshape_alias")
 _ALONG_DIM = _names(
     """sum mean prod amax amin max min argmax argmin any all var std var_mean std_mean logsumexp
     linalg_vector_norm _softmax _log_softmax _safe_softmax cumsum cumprod logcumsumexp sort topk flip roll glu
@@ -56,11 +55,13 @@ _PRODUCTS = {  # with the place of the left operand, which a bias may come befor
     **dict.fromkeys(_names("mm bmm mv _int_mm _scaled_mm graphcomp::_quantized_linear"), 0),
     **dict.fromkeys(_names("addmm baddbmm"), 1),
 }
-_LINEARS = _names("mm addmm graphcomp::_quantized_linear")
 _BATCHED = _names(
     """convolution max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d upsample_nearest2d
     upsample_bilinear2d native_group_norm _native_batch_norm_legit_no_training native_batch_norm
-    cudnn_batch_norm _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
+    cudnn_batch_norm"""
+)
+_ATTENTION = _names(
+    """_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
     _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention"""
 )
 _SIZE_ARGUMENTS = _names("size shape stride N")
@@ -72,24 +73,32 @@ def prove(module: fx.GraphModule, given: Sequence[PaddedValues], expr: Callable[
     proof = _Proof(expr)
     for tensor, values in zip(inputs, given, strict=True):
         proof.add_padding(tensor, values)
-    for node in effects.ops_in(module):
-        if problem := proof.step(node):
-            raise Unpaddable(f"`{effects.name_of(node)}` {problem}", _lines.of_node(node))
+    for node, problem in proof.problems(module):
+        raise Unpaddable(f"`{effects.name_of(node)}` {problem}", _lines.of_node(node))
     outputs = effects.tensors_of(module.graph.output_node().args)
     return Proved(list(map(proof.padding_of, inputs)), list(map(proof.padding_of, outputs)), proof.conditions)
 
 
 def problems(module: fx.GraphModule, expr: Callable[[Any], Any]) -> Iterator[tuple[fx.Node, str]]:
     """Every op that is refused even if the piece's inputs are padded with copies, and why."""
-    proof = _Proof(expr)
-    return ((node, problem) for node in effects.ops_in(module) if (problem := proof.step(node)))
+    return _Proof(expr).problems(module)
 
 
 class _Proof:
     def __init__(self, expr: Callable[[Any], Any]) -> None:
         self._expr = expr
         self._padding: dict[int, PaddedValues] = {}
+        self._order = RowOrder(expr)
         self.conditions: set[str] = set()
+
+    def problems(self, module: fx.GraphModule) -> Iterator[tuple[fx.Node, str]]:
+        yield from ((node, problem) for node in effects.ops_in(module) if (problem := self.step(node)))
+        # Split ops and callers take the first rows for the real ones.
+        for output in module.graph.output_node().all_input_nodes:
+            if not self._order.is_plain(output) and any(
+                self.dim(t) is not None for t in effects.tensors_of(output)
+            ):
+                yield self._order.folded_by(output), "folds the tokens into an earlier dimension"
 
     def padding_of(self, tensor: Tensor) -> PaddedValues:
         return self._padding.get(core.storage_id(tensor), padded_values.COPIES)
@@ -118,6 +127,8 @@ class _Proof:
             return None
         if not all(Spec.of(tensor, self._expr).is_rows for tensor in (*read, *made)):
             return "has a shape that is no plain multiple of the token count"
+        if not self._order.follow(node):
+            return "mixes tokens"
         if problem := self._mixing(node, name, named) or self._failing(node):
             return problem
 
@@ -127,6 +138,10 @@ class _Proof:
         if name == "slice" and not rows:
             self.add_padding(read[0], padded_values.STATE)
         elif written or not node.target.is_view:
+            own = effects.tensors_of(
+                self._own_rows(named)
+            )  # they pick padding for padding, whatever it holds
+            rows = [tensor for tensor in rows if not any(tensor is index for index in own)]
             given = functools.reduce(PaddedValues.__or__, map(self.padding_of, rows), padded_values.COPIES)
             for tensor in (*written, *made):
                 self.add_padding(tensor, padded_values.after(node, given, tensor, self._expr))
@@ -146,12 +161,13 @@ class _Proof:
         elif name in _split_op.inlined:  # the rows, and any routing after them, must be padded together
             dims = list(map(self.dim, read))
             safe = set(dims[:2]) == {0} and set(dims) <= {None, 0}
+            safe = safe and self._order.is_plain(node)
         elif name == "all" and all(effects.name_of(user) == "_assert_async" for user in node.users):
             safe = True  # if the padded rows pass the check, which is asked next
         elif name == "arange":
             safe = not isinstance(named.get("step", 1), float)
-        elif name in _RESHAPES:
-            safe = self._outer(first) == self._outer(made[0]) or self._is_around_product(node)
+        elif name in RESHAPES:
+            safe = True  # it has kept the order of the rows
         elif name == "slice" and self.dim(first) in (None, named["dim"] % first.dim()):
             whole = self.dim(first) is None or self._shape(first) == self._shape(made[0])
             start = named["start"] or 0
@@ -170,9 +186,9 @@ class _Proof:
             safe = self.dim(left) != left.dim() - 1
         elif name in _BATCHED:
             learns = name.endswith("batch_norm") and named["training"]
-            weights = [] if "attention" in name else read[1:]
-            safe = not learns and all(self.dim(t) in (None, 0) for t in read) and self.dim(first) == 0
-            safe = safe and all(self.dim(tensor) is None for tensor in weights)
+            safe = not learns and self.dim(first) == 0 and all(self.dim(t) is None for t in read[1:])
+        elif name in _ATTENTION:
+            safe = self._attends_apart(named, read)
         elif name in ("tril", "triu"):
             safe = self.dim(first) in range(first.dim() - 2)
         elif name == "bucketize":
@@ -184,10 +200,9 @@ class _Proof:
         elif name in ("index", "_unsafe_index", "index_put"):
             indexed = [dim for dim, index in enumerate(named["indices"]) if index is not None]
             indices = effects.tensors_of(named["indices"])
-            safe = self.dim(first) not in indexed and not any(
-                t.dtype in (torch.bool, torch.uint8) for t in indices
-            )
-            safe = safe and (name != "index_put" or all(self.dim(index) is None for index in indices))
+            stays_apart = all(self.dim(index) is None for index in indices) or name != "index_put"
+            safe = bool(self._own_rows(named)) or (self.dim(first) not in indexed and stays_apart)
+            safe = safe and not any(index.dtype in (torch.bool, torch.uint8) for index in indices)
         elif name == "repeat":
             extra = len(named["repeats"]) - first.dim()
             safe = self.dim(first) is not None and named["repeats"][extra + self.dim(first)] == 1  # type: ignore[operator]
@@ -197,6 +212,29 @@ class _Proof:
         else:
             return "is not known to keep tokens apart"
         return None if safe else "mixes tokens"
+
+    def _attends_apart(self, named: dict[str, Any], read: list[Tensor]) -> bool:
+        """The tokens are the batch or, as in cross-attention, queries of keys that are no tokens."""
+        query, key, value, *masks = map(self._dim_from_end, read)
+        if query == -4:
+            return {key, value, *masks} <= {None, -4}
+        is_cross = query == -2 and key is None and value is None
+        return is_cross and set(masks) <= {None, -2} and not named["is_causal"]
+
+    def _own_rows(self, named: dict[str, Any]) -> list[fx.Node]:
+        """Any index with which each row picks itself, as in `x[arange(len(x)), columns]`."""
+        indices, source = named.get("indices"), effects.value_of(named.get("self"))
+        if not isinstance(indices, list | tuple) or (dim := self.dim(source)) is None:
+            return []
+        if len(set(map(self._dim_from_end, effects.tensors_of(indices))) - {None}) > 1:
+            return []  # broadcasting would pair each row with every other row's index
+        return [
+            index for index in indices[dim : dim + 1] if self._order.numbers_rows(index, source.shape[dim])
+        ]
+
+    def _dim_from_end(self, tensor: Tensor) -> int | None:
+        dim = self.dim(tensor)
+        return None if dim is None else dim - tensor.dim()
 
     def _fills_a_mask(self, target: Tensor, named: dict[str, Any]) -> bool:
         """Whether this is `target[mask] = number`, which is elementwise."""
@@ -242,30 +280,5 @@ class _Proof:
                     return f"has {length} entries to pick from, but a padded row may ask for number {end - 1}"
         return None
 
-    def _is_around_product(self, node: fx.Node) -> bool:
-        """Whether a reshape folds the rows of a linear layer, or puts each back in its place after it."""
-
-        def rows_of(linear: Any) -> Any:
-            name = effects.name_of(linear)
-            return linear.args[_PRODUCTS[name]] if name in _LINEARS else None
-
-        chain: list[Any] = [rows_of(node.args[0]) or node]
-        while len(chain) < 3 and len(chain[-1].users) == 1:
-            chain += chain[-1].users
-        if len(chain) < 3 or node not in chain or not {effects.name_of(n) for n in chain[::2]} <= _RESHAPES:
-            return False
-        fold, product, unfold = chain
-        if rows_of(product) is not fold:
-            return False
-        before, after = (self._shape(effects.value_of(each)) for each in (fold.args[0], unfold))
-        others = effects.tensors_of([arg for arg in product.args if arg is not fold])
-        keeps_rows = before[:-1] == after[:-1] and before[-1:] == self._shape(effects.value_of(fold))[-1:]
-        return keeps_rows and all(self.dim(tensor) is None for tensor in others)
-
     def _shape(self, tensor: Any) -> tuple[Any, ...]:
         return Spec.of(tensor, self._expr).shape
-
-    def _outer(self, tensor: Any) -> Any:
-        """How many blocks of rows a tensor has. A reshape that keeps this keeps real rows first in each."""
-        dim = self.dim(tensor)
-        return None if dim is None else self._expr(math.prod(tensor.shape[:dim]))

@@ -62,7 +62,7 @@ def choose(
     given = {path: tensor for path, tensor in given.items() if not isinstance(tensor, torch.nn.Parameter)}
     beside = tensors_in(context, "context")
     if options.dynamic is None:
-        named = [[(tensor, 0)] for tensor in list(given.values())[:1]]
+        named = [_batch(given, earlier_shapes)] if given else []
     else:
         named = _declared(function, args, kwargs, options)
 
@@ -82,6 +82,26 @@ def choose(
         changed = [dim for dim, (size, before) in enumerate(sizes) if size and size != before]
         guessed += [(tensor, dim) for dim in {*alike, *changed}]
     return Dims(named, guessed), {path: tensor.shape for path, tensor in (given | beside).items()}
+
+
+def _batch(given: dict[Path, Tensor], earlier_shapes: Mapping[Path, torch.Size]) -> list[Dim]:
+    """Dimension 0 of the first tensor, and of those that come with it as a mask comes with its ids.
+
+    A trace seldom shows that those are equal, since a mask is read by index. Two floating matrices are not
+    tied, because one may be a table that has as many rows by chance.
+    """
+    (start, first), *others = given.items()
+
+    def comes_with_first(path: Path, tensor: Tensor) -> bool:
+        has_differed = earlier_shapes.get(path, tensor.shape)[0] != earlier_shapes.get(start, first.shape)[0]
+        are_floats = tensor.is_floating_point() and first.is_floating_point()
+        return (
+            min(tensor.dim(), first.dim()) > 1
+            and len(tensor) == len(first)
+            and not (are_floats or has_differed)
+        )
+
+    return [(first, 0), *((tensor, 0) for path, tensor in others if comes_with_first(path, tensor))]
 
 
 def _declared(

@@ -40,6 +40,28 @@ def masked(x):
     return y
 
 
+def in_blocks(x):
+    """As `[batch, tokens, width]` is flattened: each half of the rows has padding of its own."""
+    return torch.stack([x, x.cos()]).view(-1, 8)
+
+
+def one_of_each_row(x):
+    y = x.clone()
+    y[positions(x), x.argmax(1)] = x.mean(1)
+    return y
+
+
+def all_of_each_row(x):
+    y = x.clone()
+    y[positions(x)[:, None], through(running_sum, x).argmax(1)] = x.new_ones(())
+    return y
+
+
+def cross_attention(x, **settings):
+    memory = SQUARE.view(1, 2, 4, 8)
+    return F.scaled_dot_product_attention(x.expand(1, 2, -1, 8), memory, memory, **settings)
+
+
 MIXING = {
     "triangle": lambda x: x.tril(),
     "mean": lambda x: x - x.mean(0),
@@ -69,6 +91,16 @@ MIXING = {
     "tokens last in a linear layer": lambda x: (x.t().contiguous().view(-1, 8) @ SQUARE).view(8, -1),
     "a write into a fixed buffer": into_buffer,
     "a scatter by every token": scattered,
+    "a flattened batch as the result": lambda x: in_blocks(x).sin(),
+    "a flattened batch restored the wrong way": lambda x: in_blocks(x).view(-1, 2, 8),
+    "a flattened batch beside plain rows": lambda x: (in_blocks(x) + x.repeat(1, 2).view(-1, 8)).view(
+        2, -1, 8
+    ),
+    "each row written at every row's index": all_of_each_row,
+    "rows picked in reverse": lambda x: x[-1 - positions(x), x.argmax(1)],
+    "rows picked by their values": lambda x: x[x[:, :2].argmax(1), positions(x)],
+    "every other row, twice": lambda x: x[positions(x) // 2 * 2],
+    "causal cross-attention": lambda x: cross_attention(x, is_causal=True),
 }
 
 ROW_WISE = {
@@ -96,6 +128,14 @@ ROW_WISE = {
     "a linear layer over heads": lambda x: F.linear(
         x.view(-1, 2, 4).transpose(0, 1).contiguous(), TABLE[:, :4]
     ),
+    "a batch flattened and restored": lambda x: (
+        F.layer_norm(in_blocks(x) @ SQUARE, (8,)).relu().topk(3).values.view(2, -1, 3)
+    ),
+    "one of each row": lambda x: x[positions(x), x.argmax(1)] + one_of_each_row(x).sum(1),
+    "a mask read by index": lambda x: (x > 0)[positions(x)[:, None, None], positions(TABLE)[None, None]],
+    "indices read by index": lambda x: TABLE[(x > 0).long()[positions(x), x.argmax(1)]],
+    "a mask from lengths": lambda x: x * (positions(SQUARE) < x.argmax(1)[:, None]),
+    "cross-attention": lambda x: cross_attention(x, attn_mask=x[:, :4]),
     "in place": lambda x: torch.zeros_like(x).add_(x).masked_fill_(x > 0, 1.0),
     "images": lambda x: F.max_pool2d(F.conv2d(x.view(-1, 2, 2, 2), TABLE.view(7, 2, 2, 2), padding=1), 2),
 }
@@ -146,6 +186,18 @@ def test_a_size_that_must_follow_the_tokens_is_named_until_it_is_declared():
     with pytest.warns(GraphcompWarning, match="dimension 0 of .* has to grow with the token count"):
         assert assert_function(function, *calls).graphs == 2
     assert assert_function(function, *calls, dynamic={"x": 0, "mask": 0}, strict=True).graphs == 1
+
+
+def test_a_mask_is_padded_with_its_ids_unless_their_rows_have_differed(empty_cache):
+    def function(ids, mask):
+        return TABLE[ids] * mask[positions(ids)[:, None], positions(ids.t())][..., None]
+
+    def call(count, masks):
+        return torch.randint(7, (count, 3), device=DEVICE), rows(masks, 3) > 0
+
+    stats = assert_function(function, call(5, 5), call(6, 6), call(7, 7), strict=True)
+    assert (stats.traces, stats.graphs) == (1, 1)
+    assert_function(function, call(5, 5), call(5, 6), call(6, 9))
 
 
 def test_an_expanded_argument_is_not_padded_and_says_so():
