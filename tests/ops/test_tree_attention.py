@@ -23,6 +23,7 @@ class Rig:
         self.cache = KVCache([layer], len(lengths) * pages, block_size=block_size, dtype=dtype, device=DEVICE)
         self.layer, self.tables = layer, torch.randperm(self.cache.blocks).view(-1, pages)
         self.lengths = torch.tensor([*lengths, 0], device=DEVICE)
+        self.sinks = self.random(layer.heads) + 3 if layer.settings.sinks else None
         for stored in self.cache.tensors(0):
             stored.fill_(torch.nan)
             for request, length in enumerate(lengths):
@@ -52,7 +53,10 @@ class Rig:
             torch.cat(pair)[-(layer.window or 10**9) :].double() for pair in zip(old, (k, v), strict=True)
         )
         scores = torch.einsum("kgd,lkd->kgl", query.double().unflatten(0, (layer.kv_heads, -1)), k)
-        return torch.einsum("kgl,lkd->kgd", (scores * layer.scale).softmax(-1), v).flatten()
+        scores = scores * layer.scale
+        if self.sinks is not None:
+            scores = torch.cat((scores, self.sinks.view(layer.kv_heads, -1, 1)), -1)
+        return torch.einsum("kgl,lkd->kgd", scores.softmax(-1)[..., : len(v)], v).flatten()
 
 
 def random_trees(requests, nodes):
@@ -73,7 +77,8 @@ def check_passes(rig, passes, tolerance):
         for count in passes:
             these = slice(held, held := held + count)
             begin_pass(rig.lengths, positions[:, these].contiguous(), visible[:, these, :held].contiguous())
-            outputs.append(layer(*qkv[:, these].flatten(0, 1).split(heads, 1)).view(requests, count, -1))
+            output = layer(*qkv[:, these].flatten(0, 1).split(heads, 1), sinks=rig.sinks)
+            outputs.append(output.view(requests, count, -1))
 
     q, k, v = qkv.split(heads, 2)
     for request, output in enumerate(torch.cat(outputs, 1)[:-1]):
@@ -95,8 +100,9 @@ def check_passes(rig, passes, tolerance):
         (Attention(0, 6, 2, 24), [1, 37], [7], 5),
         (Attention(0, 2, 1, 16), [300], [18, 2, 3], 16),
         (Attention(0, 1, 1, 16, window=20), [3, 70], [3, 3], 16),
+        (Attention(0, 4, 2, 16, sinks=True), [300], [1], 16),
     ],
-    ids=["odd sizes", "splits and held nodes", "window"],
+    ids=["odd sizes", "splits and held nodes", "window", "sinks and a root alone"],
 )
 def test_a_node_sees_the_cache_and_its_ancestors(backend, layer, lengths, passes, block_size):
     check_passes(Rig(backend, layer, lengths, block_size=block_size), passes, 1e-5)
@@ -110,6 +116,7 @@ def test_a_node_sees_the_cache_and_its_ancestors(backend, layer, lengths, passes
         (Attention(0, 15, 5, 64, window=300), [5, 513, 2000], [64]),
         (Attention(0, 32, 8, 128), [600, 3, 64, 65, 200, 7, 8, 9, 300], [16]),
         (Attention(0, 28, 4, 128), [130, 1, 700], [4, 4, 4]),
+        (Attention(0, 64, 8, 64, sinks=True), [130, 2000], [9]),
     ],
 )
 def test_real_shapes_in_bfloat16(layer, lengths, passes):

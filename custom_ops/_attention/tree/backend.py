@@ -51,10 +51,12 @@ class TreeBackend(AttentionBackend):
         verifying: The layers whose nodes `compact` moves. They have equal shapes.
     """
 
+    supported_settings = ("window", "logit_cap", "sinks")
+
     def __init__(self, cache: KVCache, *, requests: int, pages: int, verifying: Sequence[int]) -> None:
         super().__init__(cache)
         with torch.inference_mode(False):
-            self._tables = torch.full((requests, pages), -1, dtype=torch.int32, device=cache.device)
+            self.tables = torch.full((requests, pages), -1, dtype=torch.int32, device=cache.device)
         self._moved = [tensor for layer_id in verifying for tensor in cache.tensors(layer_id)]
         self._batch = Batch([], [], [])
         self._pass: TreePass | None = None
@@ -64,12 +66,12 @@ class TreeBackend(AttentionBackend):
     def prepare(self, batch: Batch) -> None:
         if batch is not self._batch:
             rows = max(len(batch.block_tables), len(self._batch.block_tables))
-            tables = np.full((rows, self._tables.shape[1]), -1, dtype=np.int32)
+            tables = np.full((rows, self.tables.shape[1]), -1, dtype=np.int32)
             for row, table in zip(tables, batch.block_tables, strict=False):
                 row[: len(table)] = table
             source = torch.from_numpy(tables)
-            source = source.pin_memory() if self._tables.is_cuda else source  # so that the copy does not wait
-            self._tables[:rows].copy_(source, non_blocking=True)
+            source = source.pin_memory() if self.tables.is_cuda else source  # so that the copy does not wait
+            self.tables[:rows].copy_(source, non_blocking=True)
             self._batch = batch
 
     def graph_key(self, batch: Batch) -> Hashable | None:
@@ -85,11 +87,20 @@ class TreeBackend(AttentionBackend):
 
     def end(self, batch: Batch, lengths: Tensor, rows: Tensor, counts: Tensor) -> None:
         self.prepare(batch)
-        self._compact(lengths, rows, counts)
+        if self._moved and rows.shape[1] > 1:  # a root is in its place already
+            self._compact(lengths, rows, counts)
         self._pass = self._seen = None
 
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, output: Tensor, layer: Attention, batch: Batch, save: bool
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        output: Tensor,
+        layer: Attention,
+        batch: Batch,
+        save: bool,
+        sinks: Tensor | None = None,
     ) -> None:
         assert self._pass is not None
         real = len(batch.block_tables)
@@ -115,6 +126,7 @@ class TreeBackend(AttentionBackend):
             values[blocks, :, offsets].transpose(1, 2),
             torch.cat((sees, visible), 2)[:, None],
             layer,
+            sinks,
         )
         output[:rows], output[rows:] = result.reshape(rows, *output.shape[1:]), 0
 
@@ -129,4 +141,4 @@ class TreeBackend(AttentionBackend):
 
     def _slots(self, places: Tensor) -> tuple[Tensor, Tensor]:
         # [real requests, n] -> the block and the offset of each
-        return self._tables.gather(1, places // self.cache.block_size), places % self.cache.block_size
+        return self.tables.gather(1, places // self.cache.block_size), places % self.cache.block_size

@@ -14,6 +14,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from graphcomp.custom_ops._attention.kernels.arguments import SplitScratch, Tokens
 from graphcomp.custom_ops._attention.kernels.tiles import (
     SPLIT_TOKENS,
+    add_sinks,
     attend_tile,
     empty_state,
     load_rows,
@@ -31,6 +32,7 @@ def tree_attention_kernel(
     tokens: Tokens,  # of requests * NODES rows; the output is contiguous
     keys: tl.tensor,  # [blocks, KV_HEADS, BLOCK, QK]
     values: tl.tensor,  # [blocks, KV_HEADS, BLOCK, V]
+    sinks: tl.tensor,  # [KV_HEADS * GROUP], or None
     scratch: SplitScratch,  # each [programs, splits, ROWS, ...], but the arrivals [programs], zero at first
     lengths: tl.tensor,  # [requests]
     positions: tl.tensor,  # [requests, NODES]
@@ -114,6 +116,9 @@ def tree_attention_kernel(
             tile_keys = load_rows(keys + tile * QK, position < end, QK)
             tile_values = load_rows(values + tile * V, position < end, V)
             state = attend_tile(state, query, tile_keys, tile_values, _sees(position, end, oldest), SETTINGS)
+
+    if SETTINGS.sinks:  # which only one split counts
+        state = add_sinks(state, tl.load(sinks + head, is_row & is_last, float("-inf")))
 
     top, total, weighted = state
     total = tl.maximum(total, 1e-30)  # a window can hide a whole split from a deep node

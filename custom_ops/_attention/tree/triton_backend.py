@@ -24,14 +24,22 @@ class TritonTreeBackend(TreeBackend):
 
         self._kernels, self._is_capturable = kernels, True
         self._room = 2 * Chip.of(cache.device).multiprocessors  # programs that run at once
-        first = self._moved[0]
-        distances = [(tensor.data_ptr() - first.data_ptr()) // first.itemsize for tensor in self._moved]
+        moved = self._moved
+        distances = [(tensor.data_ptr() - moved[0].data_ptr()) // tensor.itemsize for tensor in moved]
         with torch.inference_mode(False):
             self._distances = torch.tensor(distances, device=cache.device)
             self._arrivals = torch.zeros(self._room, dtype=torch.int32, device=cache.device)
 
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, output: Tensor, layer: Attention, batch: Batch, save: bool
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        output: Tensor,
+        layer: Attention,
+        batch: Batch,
+        save: bool,
+        sinks: Tensor | None = None,
     ) -> None:
         assert self._pass is not None
         lengths, _, visible = self._pass
@@ -46,9 +54,10 @@ class TritonTreeBackend(TreeBackend):
         launch(
             self._kernels.tree_attention_kernel,
             (*grid, splits),
-            *(self._tables, Tokens.of(q, k, v, output), *self.cache.tensors(layer.layer_id)),
+            *(self.tables, Tokens.of(q, k, v, output), *self.cache.tensors(layer.layer_id)),
+            None if sinks is None else sinks.contiguous(),
             *(SplitScratch(partials, log_totals, self._arrivals), *self._pass),
-            *(self._tables.stride(0), lengths.stride(0), visible.stride(0), members - nodes),
+            *(self.tables.stride(0), lengths.stride(0), visible.stride(0), members - nodes),
             NODES=nodes,
             GROUP=group,
             KV_HEADS=layer.kv_heads,
@@ -75,8 +84,8 @@ class TritonTreeBackend(TreeBackend):
         launch(
             self._kernels.compact_kernel,
             (len(rows), len(self._moved), heads),
-            *(self._moved[0], self._distances, self._tables, lengths, rows, counts),
-            *(self._tables.stride(0), lengths.stride(0)),
+            *(self._moved[0], self._distances, self.tables, lengths, rows, counts),
+            *(self.tables.stride(0), lengths.stride(0)),
             PATH=rows.shape[1],
             KV_HEADS=heads,
             SIZE=size,
