@@ -52,7 +52,7 @@ def main() -> None:
     sizes = {"max_batch": max(args.batch_sizes), "max_length": max(args.input_lens) + 2 * STEPS}
 
     seconds = []
-    for options in ({}, {"draft": args.draft, **TREE}):
+    for options in ({}, {"draft": args.draft, "draft_max_batch": sizes["max_batch"], **TREE}):
         engine = Engine.from_pretrained(args.model, dummy_weights=True, strict=True, **sizes, **options)
         seconds.append([step_seconds(engine, *case) for case in cases])
         del engine

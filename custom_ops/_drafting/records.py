@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 PAST_END = -2  # pads a path's tokens, and is not the sampler's `NO_TOKEN`
+LONGEST = 16  # a lookup's matches of this many tokens or more count as equal
 
 
 class Candidates(NamedTuple):

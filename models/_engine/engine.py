@@ -112,7 +112,7 @@ class Engine:
 
     @property
     def tokens_per_round(self) -> float | None:
-        """With a `draft`, the tokens that a request has gained from a round, on average since loading."""
+        """With a `draft`, the tokens that a request has gained from a round or a plain step, on average."""
         return self._scheduler.runner.tokens_per_round
 
     def generate(

@@ -64,7 +64,9 @@ class Features:
 
     def need_our_decoder(self) -> list[str]:
         """Those in use that reach into the layers or the loader of our own decoder."""
-        names = _given(self.kv, self.sparse, self.speculation)
+        names = _given(self.kv, self.sparse)
+        if not self.speculation.is_lookup:
+            names += _given(self.speculation)
         return ["double-sparsity"] * self.is_sparse + names
 
     @property

@@ -19,11 +19,13 @@ from graphcomp._options import Options
 from graphcomp.custom_ops import AttentionBackend, KVCache, TorchBackend, TritonBackend, default_backend
 from graphcomp.custom_ops._recurrent.slots import SlotCache
 from graphcomp.models._architectures import shard
+from graphcomp.models._architectures.contract import CausalLM
 from graphcomp.models._engine import memory
 from graphcomp.models._engine.features import Features
 from graphcomp.models._engine.pool import PAGE_TOKENS, PagePool
 from graphcomp.models._engine.runner import Runner
 from graphcomp.models._engine.sparse import Sparsity
+from graphcomp.models._engine.speculation.drafters import Drafter
 from graphcomp.models._engine.speculation.files import build_drafter
 from graphcomp.models._engine.speculation.runner import SpeculativeRunner
 from graphcomp.models._extras import require
@@ -68,13 +70,15 @@ class Loader:
         how = self.device, self._dtype(None), self.features.weights
         model = pretrained.serve(pretrained.load(folder, *how, dummy_weights=self.dummy_weights))
         dtype = model.module.get_input_embeddings().weight.dtype  # type: ignore[operator]
-        needs = memory.Needs(0, KVCache.block_bytes(model.layers, block_size=1, dtype=dtype), 0)
+        needs = memory.Needs(
+            0, KVCache.block_bytes(model.layers, block_size=1, dtype=dtype), self.features.speculation.spare
+        )
         max_length, pages = self._plan(model.max_positions, needs)
         cache = KVCache(model.layers, pages, block_size=PAGE_TOKENS, dtype=dtype, device=self.device)
         slot_bytes = SlotCache.slot_bytes(model.recurrent_layers)
         slots = memory.plan_slots(slot_bytes, self.device, min(self.max_batch, pages))
         pool = PagePool(model, self._backend(cache), slots)
-        return Runner(model, pool, max_batch=self.max_batch, options=self.options), max_length
+        return self._runner(model, None, pool, max_length), max_length
 
     def _with_our_decoder(self, folder: Path) -> tuple[Runner, int]:
         features, device, is_dummy = self.features, self.device, self.dummy_weights
@@ -118,10 +122,14 @@ class Loader:
         calibrate = functools.partial(measure_bundled, model, Tokenizer(folder), is_dummy)
         features.kv.apply(model, cache, scales, calibrate)
         pool = PagePool(model, sparsity.backend(cache, calibrate) if sparsity else self._backend(cache))
+        return self._runner(model, drafter, pool, max_length), max_length
+
+    def _runner(self, model: CausalLM, drafter: Drafter | None, pool: PagePool, max_length: int) -> Runner:
+        speculation = self.features.speculation
         shared: dict[str, Any] = {"max_batch": self.max_batch, "options": self.options}
-        if drafter:
-            return SpeculativeRunner(model, drafter, pool, features.speculation, **shared), max_length
-        return Runner(model, pool, **shared), max_length
+        if speculation.draft is None:
+            return Runner(model, pool, **shared)
+        return SpeculativeRunner(model, drafter, pool, speculation, max_length=max_length, **shared)
 
     def _dtype(self, checkpoints: torch.dtype | None) -> torch.dtype | None:
         return self.dtype or (checkpoints if self.device.type == "cuda" else torch.float32)

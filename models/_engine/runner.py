@@ -82,7 +82,7 @@ class Runner:
             check_again(part)
 
     def check_settings(self, settings: Settings) -> None:
-        """Raise if a step could not follow them."""
+        """Warn if they make steps slower."""
 
     def release(self, request: Request) -> None:
         """No further step will have this request, unless it starts again from its prompt."""

@@ -113,7 +113,6 @@ class EngineClient(asyncio.Protocol):
         loop = asyncio.get_running_loop()
         self.ready: asyncio.Future[PromptReader] = loop.create_future()
         self.closed: asyncio.Future[None] = loop.create_future()
-        self.takes_penalties = True  # known once it is ready
         self._tokenizer = tokenizer
         self._max_requests = max_requests
         self._received = bytearray()
@@ -196,8 +195,7 @@ class EngineClient(asyncio.Protocol):
                     self._fail(keys, status, why)
                 case "stats", values:
                     self._asking.popleft().set_result(values)
-                case "ready", takes_penalties, *limits if not self.ready.cancelled():
-                    self.takes_penalties = takes_penalties
+                case "ready", *limits if not self.ready.cancelled():
                     self.ready.set_result(PromptReader(self._tokenizer, *limits))
                 case "unusable", why if not self.ready.cancelled():
                     self.ready.set_exception(GraphcompError(why))

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import multiprocessing
 import socket
-import warnings
 from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 
 import uvicorn
 
-from graphcomp._errors import GraphcompError, GraphcompWarning
+from graphcomp._errors import GraphcompError
 from graphcomp.models._server import app, sampling, worker
 from graphcomp.models._server.fields import Served
 from graphcomp.models._server.link import EngineClient
@@ -78,9 +77,6 @@ async def front_end(
     transport, _ = await asyncio.get_running_loop().create_connection(lambda: link, sock=connection)
     with contextlib.closing(transport):
         reader = await link.ready
-        if not link.takes_penalties and (penalty := defaults.pop("repetition_penalty", 1)) != 1:
-            message = f"The checkpoint's repetition_penalty of {penalty} is not applied: --draft allows none."
-            warnings.warn(message, GraphcompWarning, stacklevel=1)
         served, deadline = Served(name, reader, max_requests, defaults), app.Deadline()
         config = uvicorn.Config(
             app.build(link, served, api_key, deadline, metrics),

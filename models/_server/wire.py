@@ -1,7 +1,7 @@
 """Messages between the front end and the Engine's process: pickled tuples, each after its length.
 
 To the Engine:    ("submit", {key: prompt ids}, settings), ("cancel", keys), ("stats",)
-To the front end: ("ready", takes penalties, max_length, vocab_size, max_positions), ("unusable", why),
+To the front end: ("ready", max_length, vocab_size, max_positions), ("unusable", why),
                   ("tokens", [(key, new ids, finish reason)]), ("failed", keys, status, why),
                   ("scores", key, [Score]) ahead of the tokens that they belong to, ("stats", values)
 

@@ -65,20 +65,11 @@ class Worker:
         """Serve until the front end closes the connection."""
         model = self._engine._model
         self._connection.setblocking(False)
-        self._send(
-            "ready", self._takes_penalties(), self._engine.max_length, model.vocab_size, model.max_positions
-        )
+        self._send("ready", self._engine.max_length, model.vocab_size, model.max_positions)
         with contextlib.suppress(ConnectionError):
             while self._exchange():
                 if self._scheduler.busy:
                     self._step()
-
-    def _takes_penalties(self) -> bool:
-        try:
-            self._scheduler.runner.check_settings(Settings(max_new_tokens=1, repetition_penalty=2))
-        except GraphcompError:
-            return False
-        return True
 
     def _send(self, *message: object) -> None:
         self._unsent += wire.pack(*message)

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 
-from graphcomp import GraphcompError
+from graphcomp import GraphcompError, GraphcompWarning
 from graphcomp.models._engine.settings import Settings
 from tests.models import checkpoints
 from tests.models.checkpoints import EOS, VOCABULARY, token_ids
@@ -111,14 +111,15 @@ def test_a_slot_is_made_on_first_need_and_freed_however_its_request_ends(load):
     assert failing.error and token_ids([restarted]) == expected and not slots_of(engine).taken
 
 
-def test_a_drafter_follows_min_p_and_refuses_penalties(engine, load, tiny):
+def test_a_drafter_follows_min_p_and_penalties(engine, load, tiny):
     drafted = load(draft=str(tiny), draft_steps=1, draft_width=2)
     settings = {"max_new_tokens": 6, "temperature": 3.0, "seed": 1}
 
     filtered = drafted.generate([OTHER], **settings, min_p=0.7)
     assert filtered == engine.generate([OTHER], **settings, min_p=0.7) != engine.generate([OTHER], **settings)
-    with pytest.raises(GraphcompError, match="presence_penalty, logit_bias cannot be combined with draft"):
-        drafted.generate([OTHER], presence_penalty=1, logit_bias={1: 1})
+    settings |= {"presence_penalty": 1, "logit_bias": {1: 6}}
+    with pytest.warns(GraphcompWarning, match="presence_penalty, logit_bias runs"):
+        assert drafted.generate([OTHER], **settings) == engine.generate([OTHER], **settings)
 
 
 def test_a_bad_setting_is_refused_by_name(engine):

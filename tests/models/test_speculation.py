@@ -274,7 +274,9 @@ def resample_from_every_token(tree, choices, logits, sampling, thresholds):
 def test_samples_follow_the_target_unless_the_rule_is_changed(options, rule, fits, load, drafts, monkeypatch):
     monkeypatch.setattr(rounds, "relax", rule)
     small, shape = drafts["model"], {"draft_steps": 2, "draft_width": 2, "draft_nodes": 4}
-    engine = load(small, draft=small, **shape, **options, max_batch=1024, prefill_chunk=4096)
+    engine = load(
+        small, draft=small, **shape, **options, draft_max_batch=1024, max_batch=1024, prefill_chunk=4096
+    )
 
     distance = misfit(engine, small)
 

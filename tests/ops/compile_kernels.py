@@ -18,6 +18,7 @@ from graphcomp._runtime import copy_nodes
 from graphcomp.custom_ops import Attention, Batch, KVCache, TritonBackend, block_attention
 from graphcomp.custom_ops._attention import triton_backend
 from graphcomp.custom_ops._attention.tuning import Chip
+from graphcomp.custom_ops._drafting import lookup_kernels
 from graphcomp.custom_ops._recurrent.batch import SlotBatch
 from graphcomp.custom_ops._recurrent.kernels import run as recurrent_kernels
 from graphcomp.custom_ops._recurrent.ops import causal_convolution, gated_delta_net
@@ -41,7 +42,8 @@ def pretend(capability, launch):
         stack.enter_context(
             patch.multiple(module, launch=launch, dependent_launch=lambda _: capability >= 90)
         )
-    stack.enter_context(patch.object(copy_nodes, "launch", launch))
+    for module in (copy_nodes, lookup_kernels):
+        stack.enter_context(patch.object(module, "launch", launch))
     return stack
 
 
@@ -95,4 +97,6 @@ if __name__ == "__main__":
             scores, floats, integers, floats, integers, integers, integers, min_p=floats
         )
         penalty_kernels.count(integers, integers, state)
+        texts = torch.zeros((1, 64), dtype=torch.int64)
+        lookup_kernels.look_up(integers, texts[:, :9], integers, texts, texts.int(), 8)
         copy_nodes._launch_idle(torch.device("cpu"))

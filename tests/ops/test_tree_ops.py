@@ -4,12 +4,13 @@ import pytest
 import torch
 from attention_rig import DEVICE
 
-from graphcomp.custom_ops._drafting import drafting, verifying
+from graphcomp.custom_ops._drafting import drafting, lookup, verifying
 from graphcomp.custom_ops._drafting.drafting import Draft
 from graphcomp.custom_ops._drafting.records import PAST_END, Thresholds, Tree
 from graphcomp.custom_ops._sampling.sample import NO_TOKEN, Sampling, sample_reference
 
 drafting_kernels = pytest.importorskip("graphcomp.custom_ops._drafting.drafting_kernels")
+lookup_kernels = pytest.importorskip("graphcomp.custom_ops._drafting.lookup_kernels")
 verifying_kernels = pytest.importorskip("graphcomp.custom_ops._drafting.verifying_kernels")
 
 # NumPy, which the interpreter computes with, warns of infinities.
@@ -200,3 +201,45 @@ def test_the_largest_tree_grows_from_a_real_vocabulary():
     shape = {"width": 10, "nodes": 128, "lengths": tensor([1, 2, 3])}
 
     torch.testing.assert_close(grow(KERNELS, logits, **shape), grow(REFERENCES, logits, **shape))
+
+
+@pytest.mark.parametrize(
+    "look_up", [lookup.look_up_reference, lookup_kernels.look_up], ids=["reference", "kernel"]
+)
+def test_lookup_proposes_what_followed_the_longest_and_latest_match(look_up, monkeypatch):
+    def by_hand(text):
+        def match(end):
+            most = min(end + 1, lookup.LONGEST)
+            return next((back for back in range(most) if text[end - back] != text[-1 - back]), most)
+
+        length, end = max((match(end), end) for end in range(len(text) - 1))
+        return (text[end + 1 :] * 5)[:5], length
+
+    if DEVICE == "cpu":
+        monkeypatch.setattr(lookup_kernels, "_TILE", 16)
+    generator, longest = torch.Generator().manual_seed(0), 50 if DEVICE == "cpu" else 5000
+    wanted = [torch.randint(3, (n,), generator=generator).tolist() for n in (9, 17, 33, longest)]
+    wanted += [[1, 1], [1, 2], list(range(40)), [at % 7 for at in range(50)], [*range(20), 3, *range(20)]]
+    pages = longest // 8 + 1
+    tables = torch.randperm(len(wanted) * pages, generator=generator).view(-1, pages).to(DEVICE)
+    texts = torch.full((tables.numel(), 8), 99, device=DEVICE)
+    counts = [request % min(3, len(text) - 1) for request, text in enumerate(wanted)]
+    old = [text[: -count - 1] for text, count in zip(wanted, counts, strict=True)]
+    for table, text in zip(tables, old, strict=True):
+        texts[table] = tensor(text + [99] * (8 * pages - len(text))).view(-1, 8)
+    following = [(text[-count - 1 :] * 3)[:3] for text, count in zip(wanted, counts, strict=True)]
+
+    proposals, matches = look_up(  # the last request is padding
+        tensor([len(text) - 1 for text in old] + [0]),
+        tensor([*following, [5, 5, 5]]),
+        tensor([*counts, 2]),
+        texts,
+        torch.cat((tables, torch.full_like(tables[:1], -1))).int(),
+        5,
+    )
+
+    assert list(zip(proposals.tolist(), matches.tolist(), strict=True)) == [
+        *map(by_hand, wanted),
+        ([0] * 5, 0),
+    ]
+    assert [[each for each in text if each != 99] for text in texts[tables].flatten(1).tolist()] == wanted

@@ -152,13 +152,14 @@ def test_a_checkpoints_defaults_fill_in_what_openais_api_leaves_open(solo, copy)
     assert replies[0] != replies[1]
 
 
-def test_with_a_draft_a_checkpoints_penalty_is_left_out_with_a_warning(copy):
-    (copy / "generation_config.json").write_text('{"repetition_penalty": 1.1}')
-    engine = Engine.from_pretrained(copy, device="cpu", draft=copy, **checkpoints.EAGER)
+def test_with_a_draft_a_checkpoints_penalty_holds_and_warns(copy, solo):
+    (copy / "generation_config.json").write_text('{"repetition_penalty": 1.5}')
+    engine = Engine.from_pretrained(copy, device="cpu", draft="lookup", **checkpoints.EAGER)
 
     with pytest.warns(GraphcompWarning, match="repetition_penalty"), servers.around(engine, copy) as server:
-        assert server.ask(COMPLETIONS, {"prompt": "a", "max_tokens": 2})[0] == 200
-        assert server.ask(COMPLETIONS, {"prompt": "a", "repetition_penalty": 1.1})[0] == 400
+        (choice,) = server.ask(COMPLETIONS, {"prompt": "hi", "seed": 1})[1]["choices"]
+
+    assert choice["text"] == solo.generate("hi", max_new_tokens=16, **SEEDED, repetition_penalty=1.5)[0].text
 
 
 def test_n_gives_each_prompt_several_choices_and_counts_it_once(client, solo):

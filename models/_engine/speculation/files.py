@@ -32,11 +32,13 @@ def build_drafter(
     *,
     weights: bool,
 ) -> Drafter | None:
-    """The drafter that `options` name, with shapes but no storage."""
+    """The drafter that `options` name, with shapes but no storage. A lookup has none."""
     if options.draft is None:
         return None
     if target.shard:
         raise GraphcompError("draft cannot be combined with tensor_parallel. Leave out one of them.")
+    if options.is_lookup:
+        return None
     folder = locate(options.draft, weights=weights, is_draft=True)
     fields = Fields.read(folder / "config.json")
     tensors = (Pickled if is_pickled(folder) else Tensors)(folder) if weights else None
@@ -54,9 +56,6 @@ def build_drafter(
             shards(source)  # which refuses a pickle: only a head may be one
         drafter = SmallModel(WeightOptions().applied(config, source, device), source, target)
 
-    for window in filter(None, (*target.windows, *drafter.config.windows)):
-        if window <= options.draft_steps:
-            raise GraphcompError(f"draft_steps must be less than the sliding window, which is {window}.")
     size = min(fields.count("draft_vocab_size", drafter.config.vocab_size), target.vocab_size)
     if options.draft_width > size:
         raise GraphcompError(

@@ -1,80 +1,91 @@
-"""One round on the device: draft a tree, verify it, keep the accepted path, and let the drafter read that.
+"""One round on the device: propose a tree, verify it, keep the accepted path, and let the proposer read that.
 
-Nothing in a round depends on a value that the host has seen, so it is one recording, and the next can be
-launched before it has run. What a request carries from round to round waits on the device, in its seat.
+A *plain step* is a round whose tree is only its root. The proposer reads its token too, so either can follow
+the other. Neither depends on a value that the host has seen, so each is one recording, and the next can be
+launched before it has run. What a request carries from one to the next waits on the device, in its seat.
 """
+
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from graphcomp.custom_ops import sample
-from graphcomp.custom_ops._attention.tree.backend import begin_pass, compact
-from graphcomp.custom_ops._drafting.drafting import Draft
+from graphcomp._codegen.launch import has_kernels
+from graphcomp._errors import GraphcompError
+from graphcomp.custom_ops import Attention, TritonBackend, sample
+from graphcomp.custom_ops._attention.tree.backend import TreeBackend, begin_pass, compact
+from graphcomp.custom_ops._attention.tree.triton_backend import TritonTreeBackend
 from graphcomp.custom_ops._drafting.records import Accepted, Thresholds, Tree
 from graphcomp.custom_ops._drafting.verifying import accept, relax
 from graphcomp.custom_ops._sampling.sample import checked_argmax
-from graphcomp.models._architectures.decoder import Decoder
+from graphcomp.models._architectures.contract import CausalLM
+from graphcomp.models._engine.pool import PagePool
 from graphcomp.models._engine.sampler import Logprobs, Method, Sampler, log_probabilities
-from graphcomp.models._engine.speculation.drafters import Drafter
 from graphcomp.models._engine.speculation.options import SpeculationOptions
+from graphcomp.models._engine.speculation.proposers import Proposer
 
 
 class Rounds:
+    """`run` and `step` return what `Sampler.choose` does, with a row for each place in a request's path.
+
+    The host's tokens are padded with `PAST_END`, and followed by any `Followed.matches`.
+    """
+
     def __init__(
-        self, model: Decoder, drafter: Drafter, options: SpeculationOptions, *, seats: int, requests: int
+        self,
+        model: CausalLM,
+        proposer: Proposer,
+        options: SpeculationOptions,
+        sampler: Sampler,
+        *,
+        seats: int,
+        requests: int,
     ) -> None:
-        like, path = model.body.rotary, options.draft_steps + 1
-        self._model, self._drafter, self._options = model, drafter, options
-        self.sampler = Sampler(requests * options.nodes, like.device)  # one for each node
+        """Plain steps choose with `sampler`. A round has up to `requests`."""
+        device, size = sampler.position.device, len(sampler.position)
+        self._model, self._proposer, self._options = model, proposer, options
+        # Not the sampler itself: the compiler would take the growth of its slots for a change to the model.
+        self._choose, self._position = sampler.choose, sampler.position
+        self.sampler = Sampler(requests * options.nodes, device)  # a row for each node
         self.padding = seats  # the seat that all padding shares
-        # The tokens in the target's cache, the token after them, and the drafter's state after that.
-        self._lengths, self._roots = torch.zeros((2, seats + 1), dtype=torch.int64, device=like.device)
-        self._states = like.new_zeros((seats + 1, drafter.config.hidden_size))
-        self._requests = torch.arange(requests, device=like.device)[:, None]
-        self._depths = torch.arange(path, device=like.device)
-        self._causal = (self._depths <= self._depths[:, None]).expand(requests, -1, -1)
+        # The tokens in the model's cache, the token after them, and the proposer's state after that.
+        self._lengths, self._roots = torch.zeros((2, seats + 1), dtype=torch.int64, device=device)
+        self._states = proposer.blank(seats + 1)
+        self._rows = torch.arange(size, device=device)[:, None]
+        self._zeros = torch.zeros(size, dtype=torch.int64, device=device)
+        self._itself = torch.ones((size, 1, 1), dtype=torch.bool, device=device)
 
     def seat(self, seats: Tensor, lengths: Tensor, roots: Tensor, states: Tensor) -> None:
         self._lengths[seats], self._roots[seats], self._states[seats] = lengths, roots, states
 
     def run(self, seats: Tensor, method: Method, logprobs: Logprobs) -> tuple[Tensor, ...]:
-        """As `Sampler.choose`, with `steps + 1` rows a request. The host's are padded with `PAST_END`."""
-        model, drafter, count = self._model, self._drafter, len(seats)
         lengths = self._lengths[seats]
-        drafted = lengths + drafter.lead if drafter.lead else lengths
-        tree = self._draft(self._roots[seats], self._states[seats], drafted).best(
-            self._options.nodes, lengths
-        )
-
-        begin_pass(lengths, tree.positions, tree.visible)
-        hidden, features = hidden_and_features(model.body(tree.tokens.flatten(), tree.positions.flatten()))
-        logits = model.head(hidden)
+        tree = self._proposer.propose(self._roots[seats], self._states[seats], lengths)
+        logits, features = self._forward(lengths, tree.tokens, tree.positions, tree.visible)
         accepted = self._verify(tree, logits, method)
-        rows, tokens = accepted.rows.flatten(), accepted.following.flatten()
+        chosen = tokens, _ = self._keep(seats, lengths, accepted, features)
+        if not logprobs:
+            return chosen
+        return *chosen, *log_probabilities(logits[accepted.rows.flatten()], tokens, logprobs)
 
-        # What the drafter stored for the path came from its own guesses at the target's states.
-        positions = drafted[:, None] + self._depths
-        begin_pass(drafted, positions, self._causal[:count])
-        states = drafter(tokens, positions.flatten(), drafter.absorb(features[rows]))
-        compact(lengths, accepted.rows, accepted.counts)
-        last = states.unflatten(0, (count, -1))[self._requests[:count, 0], accepted.counts]
-        self.seat(seats, lengths + accepted.counts + 1, accepted.following[:, -1], last)
-        self._lengths[self.padding :].zero_()
-        emitted = accepted.emitted.flatten()
-        return tokens, emitted, *(log_probabilities(logits[rows], tokens, logprobs) if logprobs else ())
+    def step(self, seats: Tensor, method: Method, logprobs: Logprobs) -> tuple[Tensor, ...]:
+        count, lengths = len(seats), self._lengths[seats]
+        self._position[:count] = lengths
+        logits, features = self._forward(lengths, self._roots[seats], lengths[:, None], self._itself[:count])
+        tokens, checked, *odds = self._choose(logits, method, logprobs)
+        accepted = Accepted(self._rows[:count], tokens[:, None], checked[:, None], self._zeros[:count])
+        return *self._keep(seats, lengths, accepted, features), *odds
 
-    def _draft(self, roots: Tensor, states: Tensor, lengths: Tensor) -> Draft:
-        drafter, options, count = self._drafter, self._options, len(roots)
-        draft = Draft(roots, steps=options.draft_steps, width=options.draft_width)
-        draft.expand(drafter.logits(states), drafter.vocabulary)
-        for _ in range(options.draft_steps - 1):
-            frontier = draft.advance(lengths)
-            # The parents are the last pass's nodes, so their negative numbers index its states from the end.
-            inherited = states.unflatten(0, (count, -1))[self._requests[:count], frontier.parents]
-            begin_pass(lengths, frontier.positions, frontier.visible)
-            states = drafter(frontier.tokens.flatten(), frontier.positions.flatten(), inherited.flatten(0, 1))
-            draft.expand(drafter.logits(states), drafter.vocabulary)
-        return draft
+    def _forward(
+        self, lengths: Tensor, tokens: Tensor, positions: Tensor, visible: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        model = self._model
+        begin_pass(lengths, positions, visible)
+        # Nodes past a request's end are never used, but a table of learned positions has no rows for them.
+        positions = positions.flatten().clamp(max=model.max_positions - 1)
+        hidden, features = hidden_and_features(model.body(tokens.flatten(), positions))
+        return model.head(hidden), features
 
     def _verify(self, tree: Tree, logits: Tensor, method: Method) -> Accepted:
         if method == "argmax":
@@ -85,9 +96,41 @@ class Rounds:
             sample(logits, *sampling, checked=choices)
             if self._options.thresholds != Thresholds():
                 choices = relax(tree, choices, logits, sampling, self._options.thresholds)
-        return accept(tree, choices, self._options.draft_steps)
+        return accept(tree, choices, self._options.steps)
+
+    def _keep(
+        self, seats: Tensor, lengths: Tensor, accepted: Accepted, features: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        states, matches = self._proposer.follow(lengths, accepted, features)
+        compact(lengths, accepted.rows, accepted.counts)
+        self.seat(seats, lengths + accepted.counts + 1, accepted.following[:, -1], states)
+        self._lengths[self.padding :].zero_()
+        emitted = accepted.emitted.flatten()
+        return accepted.following.flatten(), emitted if matches is None else torch.cat((emitted, matches))
 
 
 def hidden_and_features(output: Tensor | tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
     """Of what the body returns: what its head reads, and what a drafter reads."""
     return output if isinstance(output, tuple) else (output, output)
+
+
+def tree_backend(pool: PagePool, **sizes: Any) -> TreeBackend:
+    """Tree attention over the pool's cache, in kernels if the pool's own attention is."""
+    is_triton = isinstance(pool.backend, TritonBackend) and has_kernels(pool.cache.device)
+    return (TritonTreeBackend if is_triton else TreeBackend)(pool.cache, **sizes)
+
+
+def check_layers(model: CausalLM, layers: Iterable[Attention], steps: int) -> None:
+    """Refuse a model that cannot read a tree, or take back its nodes. `layers` has any drafter's too."""
+    if model.recurrent_layers:
+        raise GraphcompError(
+            "draft cannot serve a model with recurrent layers, whose state cannot take back a rejected "
+            "token. Leave it out."
+        )
+    for layer in layers:
+        if lacking := set(layer.settings.in_use()) - set(TreeBackend.supported_settings):
+            raise GraphcompError(f"draft cannot serve attention with a {min(lacking)}. Leave it out.")
+        if layer.window and layer.window <= steps:
+            raise GraphcompError(
+                f"draft_steps must be less than the sliding window, which is {layer.window}."
+            )
