@@ -13,6 +13,7 @@ from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriter
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from graphcomp.hf._decoding import Decoding
+from graphcomp.hf._lookup import LookupDecoding, LookupSteps, why_no_rounds
 from graphcomp.hf._runner import DecoderRunner, unseen_cache
 from graphcomp.hf._settings import translate
 from graphcomp.hf._steps import Steps
@@ -44,6 +45,7 @@ def with_our_loop(
         }:
             raise Unserved(f"the model overrides {name}")
     config = _merged_config(model, kwargs)
+    config.prompt_lookup_num_tokens = None  # which our loop has too
     if (mode := config.get_generation_mode().value) not in ("greedy_search", "sample"):
         raise Unserved(f"the call asks for {mode.replace('_', ' ')}")
     for name in ("output_attentions", "output_hidden_states", "token_healing"):
@@ -95,21 +97,28 @@ def _loop(
     **model_kwargs: Any,
 ) -> Any:
     model_kwargs.pop("streamer", None)
+    settings = (input_ids, logits_processor, stopping_criteria, generation_config)
     if input_ids.device != runner.device:
         note_slow(f"the input is on {input_ids.device}, and the model on {runner.device}")
-        settings = (input_ids, logits_processor, stopping_criteria, generation_config)
         return model._sample(*settings, streamer=streamer, **model_kwargs)
 
     plan = translate(
         logits_processor, stopping_criteria, generation_config, input_ids, runner.model.vocab_size
     )
+    drafts = generation_config.prompt_lookup_num_tokens is not None
+    if drafts and (reason := why_no_rounds(runner, plan, generation_config, input_ids)):
+        note_slow(reason)
+        return model._assisted_decoding(*settings, streamer=streamer, inputs_tensor=input_ids, **model_kwargs)
+
     columns = []
     with lock:
         step = runner.borrow_step(len(input_ids))
     token = unseen_cache.set(None if shows_cache else model_kwargs.get(runner.cache_name))
     try:
-        steps = Steps(runner, step, plan.rows, model_kwargs, lock, note_slow)
-        decoding = Decoding(runner, step, steps, plan, generation_config, input_ids)
+        steps = (LookupSteps if drafts else Steps)(runner, step, plan.rows, model_kwargs, lock, note_slow)
+        decoding = (LookupDecoding if drafts else Decoding)(
+            runner, step, steps, plan, generation_config, input_ids
+        )
         with contextlib.closing(decoding.columns()) as made:  # type: ignore[type-var]
             for column, is_last in made:
                 columns.append(column)

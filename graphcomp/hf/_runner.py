@@ -10,6 +10,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -83,7 +84,11 @@ class DecoderRunner:
         self.parts: list[Any] = [
             graphcomp.compile(part, **{**options, "frozen": True}) for part in (lm.body, lm.head)
         ]
+        # Padded rows would draw random numbers that stock does not.
+        self.step_options = dataclasses.replace(self._options, padding="never", frozen=True)
         self._idle_steps: list[StepGraph] = []
+        # Those of `_lookup.py`, by the pool's backend, so that none keeps an outgrown cache alive.
+        self.idle_lookups: WeakKeyDictionary[Any, dict[Any, list[Any]]] = WeakKeyDictionary()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given, lm = dict(zip(self._names, args, strict=False)) | kwargs, self.model
@@ -191,9 +196,7 @@ class DecoderRunner:
         with torch.inference_mode(False):  # or the buffers could not be written outside that mode
             sampler = Sampler(size, self.device, draws_from_torch=True)
             results = Results(size, self.device), Results(size, self.device)
-        # Padded rows would draw random numbers that stock does not.
-        options = dataclasses.replace(self._options, padding="never", frozen=True)
-        self.parts.append(run := decode_step(self.model, sampler, options))
+        self.parts.append(run := decode_step(self.model, sampler, self.step_options))
         return StepGraph(run, sampler, results)
 
     def return_step(self, step: StepGraph) -> None:

@@ -39,8 +39,7 @@ class Steps:
             note_slow,
         )
         self._model, self._kwargs = runner.model.module, kwargs
-        prepare = getattr(self._model.prepare_inputs_for_generation, "__func__", None)
-        self._overrides = prepare is not GenerationMixin.prepare_inputs_for_generation
+        self._overrides = prepares_its_own_steps(self._model)
         self._outputs: Any = {}  # of the latest stock call
         self._inputs: dict[str, Any] = {}  # of the next
         self._has_given_up = False
@@ -156,6 +155,11 @@ class Steps:
         self._step.sampler.fill(self._rows, [row[0] for row in positions], self._vocab_size)
         if call.positions.dim() == 3:
             self._offsets = upload([[at - row[0] for at in row] for row in positions], runner.device)
+
+
+def prepares_its_own_steps(model: Any) -> bool:
+    prepare = getattr(model.prepare_inputs_for_generation, "__func__", None)
+    return prepare is not GenerationMixin.prepare_inputs_for_generation
 
 
 def _one_column_on(kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -276,7 +276,7 @@ def test_embeddings_can_be_the_prompt(models):
 def test_drafted_tokens_can_be_taken_back(shared):
     ids = prompts(4)["input_ids"].repeat(1, 3)
 
-    assert_same_tokens(*shared, input_ids=ids, prompt_lookup_num_tokens=3)
+    assert_same_tokens(*shared, input_ids=ids, prompt_lookup_num_tokens=3, repetition_penalty=0.8)
     assert_same_tokens(*shared, input_ids=ids, assistant_model=build(num_hidden_layers=1))
 
 
