@@ -28,6 +28,8 @@ class Rig:
             stored.fill_(torch.nan)
             for request, length in enumerate(lengths):
                 stored[self.slots(request, length)] = self.random(length, layer.kv_heads, layer.head_size)
+                if layer.window:  # what a cache that was taken over from transformers lacks
+                    stored[self.slots(request, max(0, length - layer.window + 1))] = torch.nan
         batch = Batch(self.tables.tolist(), lengths, [1] * len(lengths))
         attention = backend(self.cache, requests=len(lengths) + 1, pages=pages, verifying=[0])
         self.context = graphcomp.forward_context(batch=batch, attention=attention)
@@ -88,7 +90,8 @@ def check_passes(rig, passes, tolerance):
         ]
         torch.testing.assert_close(output.double(), torch.stack(expected), atol=tolerance, rtol=tolerance)
     assert all(output[-1].isfinite().all() for output in outputs)
-    written = sum(rig.lengths.tolist()) + (requests - 1) * nodes
+    kept = rig.lengths.clamp(max=layer.window - 1) if layer.window else rig.lengths
+    written = sum(kept.tolist()) + (requests - 1) * nodes
     assert all(pages[:, 0, :, 0].isfinite().sum() == written for pages in rig.cache.tensors(0))
 
 

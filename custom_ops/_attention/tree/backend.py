@@ -115,7 +115,8 @@ class TreeBackend(AttentionBackend):
             cached >= layer.settings.oldest_seen(positions)[:, :, None]
         )
 
-        blocks, offsets = self._slots(self._seen)
+        # Slots before a window may hold NaN, so the oldest one in it stands in for them.
+        blocks, offsets = self._slots(self._seen.maximum(layer.settings.oldest_seen(lengths)[:, None]))
         keys, values = self.cache.tensors(layer.layer_id)
         for pages, fresh in ((keys, k), (values, v)):
             by_head = fresh[:rows].reshape(real, nodes, layer.kv_heads, -1)

@@ -75,9 +75,10 @@ def tree_attention_kernel(
     start += split * share
     end = tl.minimum(start + share, length)
     early = start + tl.arange(0, FIRST)
-    slot = slots(table, early, early < end, kv_head, KV_HEADS, BLOCK)
-    first_keys = load_rows(keys + slot * QK, early < end, QK)
-    first_values = load_rows(values + slot * V, early < end, V)
+    is_live = (early < end) & (early >= oldest_seen(length, SETTINGS))  # a slot before a window may hold NaN
+    slot = slots(table, early, is_live, kv_head, KV_HEADS, BLOCK)
+    first_keys = load_rows(keys + slot * QK, is_live, QK)
+    first_values = load_rows(values + slot * V, is_live, V)
     if PDL:
         gdc_wait()
 
