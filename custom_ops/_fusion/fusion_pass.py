@@ -20,10 +20,16 @@ class Fusion:
         """A condition on the sizes under which nothing in `piece` fuses, or None if something may."""
         if "graphcomp::_quantized_linear" in piece.ops:
             return None
-        if piece.ops.isdisjoint(("mm", "addmm", "bmm")):
+        if piece.ops.isdisjoint(("mm", "addmm", "bmm")) and not _may_attend(piece):
             return "True"
         is_gpu = any(spec.device.type == "cuda" for spec in piece.inputs)
         return f"s[0] > {tiles.MAX_ROWS}" if is_gpu and sizes[0] > tiles.MAX_ROWS else None
+
+    def prepare(self, module: fx.GraphModule, piece: Piece, symbols: Any, sizes: tuple[int, ...]) -> None:
+        if _may_attend(piece):
+            from graphcomp.custom_ops._fusion.patterns.rewrite import prepare  # it loads sympy
+
+            prepare(module, symbols, sizes)
 
     def rewrite(
         self, module: fx.GraphModule, piece: Piece, symbols: Any, sizes: tuple[int, ...]
@@ -31,3 +37,7 @@ class Fusion:
         from graphcomp.custom_ops._fusion.patterns.rewrite import rewrite  # it loads sympy
 
         return rewrite(module, piece, symbols, sizes)
+
+
+def _may_attend(piece: Piece) -> bool:
+    return any(name.startswith("_scaled_dot_product") or name.endswith("_softmax") for name in piece.ops)

@@ -12,6 +12,7 @@ from torch import Tensor
 from graphcomp._codegen import binaries
 from graphcomp._codegen.launch import has_kernels, interpreted
 from graphcomp._errors import GraphcompWarning
+from graphcomp.custom_ops._attention.dense import op as dense
 from graphcomp.custom_ops._fusion import heads
 from graphcomp.custom_ops._fusion.heads import HeadsConfig, HeadsOperands
 from graphcomp.custom_ops._fusion.kernels import tiles
@@ -51,11 +52,15 @@ def _compute_heads(*args: Any) -> list[Tensor]:
     return run(*_parse_heads(args))
 
 
+def _compute_linear(*args: Any) -> list[Tensor]:
+    return compute(*_parse(args))
+
+
 def compile_ahead(target: Any, *args: Any) -> None:
     """Start compiling an op's kernels for these fake operands, while the compiler goes on to other pieces."""
     if not interpreted():
         with binaries.compiling_ahead():
-            _compute_heads(*args) if target is fused_heads else compute(*_parse(args))
+            _KERNELS[target](*args)
 
 
 def quantized_linear(x: Tensor, *args: Any) -> Tensor:
@@ -90,8 +95,9 @@ _library.define(
 )
 _library.impl("_fused_heads", _compute_heads, "CompositeExplicitAutograd")
 _library.impl("_fused_heads", lambda *args: heads.empty_outputs(*_parse_heads(args)), "Meta")
-_library.impl("_fused_linear", lambda *args: compute(*_parse(args)), "CompositeExplicitAutograd")
+_library.impl("_fused_linear", _compute_linear, "CompositeExplicitAutograd")
 _library.impl("_fused_linear", lambda *args: empty_outputs(*_parse(args)), "Meta")
 _library.impl("_quantized_linear", quantized_linear, "CUDA")
 fused_linear = torch.ops.graphcomp._fused_linear.default
 fused_heads = torch.ops.graphcomp._fused_heads.default
+_KERNELS: dict[Any, Any] = {fused_linear: _compute_linear, fused_heads: _compute_heads, **dense.KERNELS}

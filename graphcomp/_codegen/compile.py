@@ -80,6 +80,8 @@ class Compilation:
                     module = _apply(user_pass, module, examples)
                 code, fusions, is_all_fused = Code.of(module), Counter[str](), False
                 calls: tuple[FusedCall, ...] = ()
+                if fusion:
+                    fusion.prepare(module, piece, symbols, self.sizes)
                 pure = _pure(module, examples) if fusion else None
                 if fusion and pure and (fusions := fusion.rewrite(pure, piece, symbols, self.sizes)):
                     code, is_all_fused = Code.of(pure), _is_all_fused(pure, piece)
@@ -170,7 +172,7 @@ def _pure(module: fx.GraphModule, examples: list[Any]) -> fx.GraphModule | None:
     writers = [node for node in writers if effects.launches(node)]
     if any("::" in effects.name_of(node) or isinstance(node.target, core.HigherOrderOp) for node in writers):
         return None
-    return symbolic.without_mutation(module, examples) if writers else module
+    return symbolic.without_mutation(module, examples) if any(map(effects.written_by, writers)) else module
 
 
 def _apply(user_pass: Callable[..., Any], module: fx.GraphModule, examples: list[Any]) -> fx.GraphModule:

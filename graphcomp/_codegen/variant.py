@@ -26,6 +26,9 @@ class FusionPass(Protocol):
     def rules_out(self, piece: Piece, sizes: Sizes) -> str | None:
         """A condition, true at `sizes`, under which nothing would fuse. It spares lowering the piece."""
 
+    def prepare(self, module: fx.GraphModule, piece: Piece, symbols: Any, sizes: Sizes) -> None:
+        """The part of fusion that must see the ops that write in place. `rewrite` must follow."""
+
     def rewrite(self, module: fx.GraphModule, piece: Piece, symbols: Any, sizes: Sizes) -> Counter[str]:
         """Fuse `module` in place, and count the fusions by name. Choose by size with `symbols.decide`."""
 

@@ -23,7 +23,6 @@ from graphcomp.custom_ops._attention.kernels.int8_tiles import (
     unfold,
 )
 from graphcomp.custom_ops._attention.kernels.tiles import (
-    SPLIT_TOKENS,
     add_sinks,
     cap_scores,
     empty_state,
@@ -31,6 +30,8 @@ from graphcomp.custom_ops._attention.kernels.tiles import (
     merge_splits,
     oldest_seen,
     read_entry,
+    score_one,
+    share_of,
     slots,
     store_rows,
     tile_slots,
@@ -67,7 +68,7 @@ def decode_kernel(
     items, tables = tl.load(plan), tl.load(plan + 2)
     row, cached, table_start, split, splits = read_entry(plan, item)
     oldest = oldest_seen(cached, SETTINGS)
-    start, end, active = _share(oldest // TILE * TILE, cached, split, splits, TILE)
+    start, end, active = share_of(oldest // TILE * TILE, cached, split, splits, TILE)
     if (item >= items) | (split >= active):
         if PDL and item == 0:  # the other idle programs make room at once
             gdc_wait()
@@ -103,11 +104,7 @@ def decode_kernel(
         stored_key, new_key = quantise(new_key, of_keys, cached > 0)
         stored_value, new_value = quantise(new_value, of_values, cached > 0)
 
-    if query.dtype == tl.float32 or max(QK, V) > 256:  # for wide heads the product below is too large
-        score = tl.sum(query.to(tl.float32) * new_key.to(tl.float32), 1, keep_dims=True)
-    else:  # tensor cores give the score once per output channel, which spares a sum across warps
-        score = tl.dot(query, tl.broadcast_to(tl.trans(new_key), [padded(QK), padded(V)]))
-    score = cap_scores(score, SETTINGS) * (SETTINGS.scale * LOG2_E)
+    score = cap_scores(score_one(query, new_key, QK, V), SETTINGS) * (SETTINGS.scale * LOG2_E)
     score = tl.where(split == 0, score, float("-inf"))  # the first split counts the new token
 
     state = attend_cached(state, folded, first_keys, first_values, live[None, :], SETTINGS)
@@ -143,14 +140,3 @@ def decode_kernel(
             tl.store(arrivals + first, 0)
             target = out + row * out_stride + first_head * V
             merge_splits(target, partials + first * V, log_totals + first, active, HEADS, PACK, V)
-
-
-@triton.jit
-def _share(
-    start: tl.tensor, end: tl.tensor, split: tl.tensor, splits: tl.tensor, TILE: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """This split's positions, and how many splits have any. A window may leave some of the plan's idle."""
-    wanted = tl.maximum(tl.minimum(splits, tl.cdiv(end - start, SPLIT_TOKENS)), 1)
-    length = tl.maximum(tl.cdiv(tl.cdiv(end - start, TILE), wanted), 1) * TILE
-    active = tl.maximum(tl.cdiv(end - start, length), 1)
-    return start + split * length, tl.minimum(start + (split + 1) * length, end), active

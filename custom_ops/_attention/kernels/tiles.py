@@ -143,6 +143,16 @@ def weigh(
 
 
 @triton.jit
+def score_one(q: tl.tensor, key: tl.tensor, QK: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+    # q: [m, qk], key: [1, qk] -> [m, 1], or that repeated to [m, v]
+    if q.dtype == tl.float32 or max(QK, V) > 256:  # for wide heads the product below is too large
+        score = tl.sum(q.to(tl.float32) * key.to(tl.float32), 1, keep_dims=True)
+    else:  # tensor cores give the score once per output channel, which spares a sum across warps
+        score = tl.dot(q, tl.broadcast_to(tl.trans(key), [padded(QK), padded(V)]))
+    return score
+
+
+@triton.jit
 def add_sinks(state: tl.tuple, sinks: tl.tensor) -> tuple[tl.tensor, ...]:
     """Count one more score in each row, which is neither scaled nor capped, and has no value."""
     top, total, weighted = state
@@ -150,6 +160,17 @@ def add_sinks(state: tl.tuple, sinks: tl.tensor) -> tuple[tl.tensor, ...]:
     new_top = tl.maximum(top, score)
     decay = tl.exp2(top - new_top)
     return new_top, total * decay + tl.exp2(score - new_top), weighted * decay[:, None]
+
+
+@triton.jit
+def share_of(
+    start: tl.tensor, end: tl.tensor, split: tl.tensor, splits: tl.tensor, TILE: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """This split's positions, and how many splits have any. A window or a mask may leave some idle."""
+    wanted = tl.maximum(tl.minimum(splits, tl.cdiv(end - start, SPLIT_TOKENS)), 1)
+    length = tl.maximum(tl.cdiv(tl.cdiv(end - start, TILE), wanted), 1) * TILE
+    active = tl.maximum(tl.cdiv(end - start, length), 1)
+    return start + split * length, tl.minimum(start + (split + 1) * length, end), active
 
 
 @triton.jit

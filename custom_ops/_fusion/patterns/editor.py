@@ -1,13 +1,15 @@
 """Replace the nodes of a pattern by one call of a fused op."""
 
 import operator
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
-from graphcomp._splitting.effects import value_of
+from graphcomp._splitting.effects import launches, value_of
+from graphcomp._torch import core
 from graphcomp._tracing.shapes import evaluate
 from graphcomp.custom_ops._fusion import op
 from graphcomp.custom_ops._fusion.heads import HeadsConfig, HeadsOperands
@@ -103,10 +105,24 @@ class GraphEditor:
         for node in self._graph.find_nodes(op="call_function", target=aten.bmm.default):
             if self._views.text(value_of(node.args[0]).shape[2]) == 1:
                 with self._graph.inserting_before(node):
-                    product = self._emit(aten.mul.Tensor, *node.args)
+                    product = emit(aten.mul.Tensor, *node.args)
                 if self._views.layout(node).matches(*self._views.layout(product)[:2]):
                     node.replace_all_uses_with(product)
         self._graph.eliminate_dead_code()
+
+    def store_shared_tables(self, calls: list[Call]) -> None:
+        """Have Inductor store a computed table once. It would compute each layer's view of it anew."""
+        tables = [call.operands(*call.node.args[:-1]).tables for call in calls]
+        readers = Counter(base for each in tables for base in {self._views.resolve(t).base for t in each})
+        for node in (
+            node for node, count in readers.items() if count > 1 and isinstance(node.target, core.Op)
+        ):
+            users = list(node.users)
+            if launches(node) and self._views.is_contiguous(node):
+                with self._graph.inserting_before(node.next):
+                    stored = self._like(node, node, 0)
+                for user in users:
+                    user.replace_input_with(node, stored)
 
     def _inserting(self) -> Any:
         # The graph ends by writing to the inputs that it changes, and a kernel must read them before that.
@@ -115,10 +131,10 @@ class GraphEditor:
 
     def _replace(self, replaced: Sequence[dict[fx.Node, int]], target: Any, *args: Any) -> fx.Node:
         """Call an op. For each output, `replaced` has the nodes that become views of it, with offsets."""
-        fused = self._emit(target, *args)
+        fused = emit(target, *args)
         fused.meta["fused"] = True
         for index, offsets in enumerate(replaced):
-            result = self._emit(operator.getitem, fused, index)
+            result = emit(operator.getitem, fused, index)
             for node, offset in offsets.items():
                 node.replace_all_uses_with(self._like(node, result, offset))
         return fused
@@ -127,14 +143,9 @@ class GraphEditor:
         _put_in_order(self._graph)
         self._graph.eliminate_dead_code()
 
-    def _emit(self, target: Any, *args: Any) -> fx.Node:
-        node = self._graph.call_function(target, args)
-        node.meta["val"] = target(*fx.node.map_arg(args, value_of))
-        return node
-
     def _rows(self, node: fx.Node) -> fx.Node:
         value = value_of(node)
-        return node if value.dim() == 2 else self._emit(aten.view.default, node, [-1, value.shape[-1]])
+        return node if value.dim() == 2 else emit(aten.view.default, node, [-1, value.shape[-1]])
 
     def _uncopied(self, node: Any) -> fx.Node:
         """Dropout leaves a copy, even when it drops nothing."""
@@ -144,10 +155,10 @@ class GraphEditor:
 
     def _slice(self, node: fx.Node, dim: int, start: int, stop: int) -> fx.Node:
         is_whole = (start, stop) == (0, value_of(node).shape[dim])
-        return node if is_whole else self._emit(aten.slice.Tensor, node, dim, start, stop)
+        return node if is_whole else emit(aten.slice.Tensor, node, dim, start, stop)
 
     def _row_major(self, linear: Linear) -> fx.Node:
-        return linear.weight if linear.scheme else self._emit(aten.t.default, linear.weight)
+        return linear.weight if linear.scheme else emit(aten.t.default, linear.weight)
 
     def _slices(self, parts: list[Columns], name: str) -> list[fx.Node]:
         """Each part's slice of its layer's bias, scales or offsets. Empty if the layers have none."""
@@ -157,20 +168,29 @@ class GraphEditor:
     def _table(self, table: Table) -> fx.Node:
         channels = table.channels
         return self._rows(
-            self._emit(aten.slice.Tensor, table.node, -1, channels.start, channels.stop, channels.step)
+            emit(aten.slice.Tensor, table.node, -1, channels.start, channels.stop, channels.step)
         )
 
     def _like(self, node: fx.Node, result: fx.Node, offset: int) -> fx.Node:
         """A view of `result` with exactly the layout of `node`, so that all that follows stays valid."""
         old: Tensor = value_of(node)
         shape, strides = ([self._size(size) for size in sizes] for sizes in (old.shape, old.stride()))
-        view = self._emit(aten.as_strided.default, result, shape, strides, offset)
+        view = emit(aten.as_strided.default, result, shape, strides, offset)
         view.meta["stack_trace"] = node.meta.get("stack_trace")
         return view
 
     def _size(self, size: Any) -> Any:
         text = self._views.text(size)
-        return self._emit(evaluate, text, self._sizes) if isinstance(text, str) else text
+        return emit(evaluate, text, self._sizes) if isinstance(text, str) else text
+
+
+def emit(target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    """Add a call, with its fake value, where its arguments' graph is inserting."""
+    sources: list[fx.Node] = []
+    fx.node.map_arg(args, sources.append)
+    node = sources[0].graph.call_function(target, args, kwargs)
+    node.meta["val"] = target(*fx.node.map_arg(args, value_of), **kwargs)
+    return node
 
 
 def _norm_settings(norm: Norm | None) -> dict[str, Any]:

@@ -12,8 +12,11 @@ from graphcomp._splitting.effects import value_of
 from graphcomp._splitting.program import Piece
 from graphcomp._torch import symbolic
 from graphcomp._tracing.shapes import Sizes, Spec
+from graphcomp.custom_ops._attention.dense.op import dense_plan
 from graphcomp.custom_ops._fusion import op
 from graphcomp.custom_ops._fusion.kernels import tiles
+from graphcomp.custom_ops._fusion.patterns import dense
+from graphcomp.custom_ops._fusion.patterns.duplicates import merge_duplicates
 from graphcomp.custom_ops._fusion.patterns.editor import Call, GraphEditor
 from graphcomp.custom_ops._fusion.patterns.formulas import Norm
 from graphcomp.custom_ops._fusion.patterns.groups import MAX_PARTS, Group, next_group
@@ -23,10 +26,18 @@ from graphcomp.custom_ops._fusion.patterns.rope import Rope, find_ropes
 from graphcomp.custom_ops._fusion.patterns.views import Views, ancestors
 
 
+def prepare(module: fx.GraphModule, symbols: symbolic.Symbols, sizes: Sizes) -> None:
+    if dense.place_attention(module.graph, Views(symbols), lambda claim: symbols.decide(claim, sizes)):
+        module.recompile()
+
+
 def rewrite(module: fx.GraphModule, piece: Piece, symbols: symbolic.Symbols, sizes: Sizes) -> Counter[str]:
     """Fuse all that can be fused in `module`, start compiling the kernels, and count them by name."""
     graph, views = module.graph, Views(symbols)
+    attention = dense.complete_attention(graph)
     graph.eliminate_dead_code()
+    if attention:  # a piece then holds many layers
+        merge_duplicates(graph, views)
     editor, fusions, calls = GraphEditor(graph, views, len(symbols.values)), Counter[str](), list[Call]()
 
     def is_worth_fusing(linear: Linear) -> bool:
@@ -47,20 +58,30 @@ def rewrite(module: fx.GraphModule, piece: Piece, symbols: symbolic.Symbols, siz
         post, norm = find_prologue(group, views)
         calls.append(editor.replace_group(group, post, norm))
         fusions[" + ".join(_steps(group, post, norm))] += 1
+    fusions.update(
+        "cache write + attention" if effects.written_by(node) else "attention" for node in attention
+    )
     if fusions:
         editor.replace_outer_products()
+        editor.store_shared_tables(calls)
 
     settled = {graph.find_nodes(op="placeholder")[len(symbols.values) + index] for index in piece.settled}
     ops = set(effects.ops_in(module))
-    for node, kind, config in calls:
-        operands = kind(*node.args[:-1])
+
+    def is_settled(node: fx.Node, stored: Iterable[Any]) -> bool:
         # A program's first kernel cannot know what the caller has just launched, so it waits first.
         follows_a_kernel = not piece.is_first or any(
             map(effects.launches, ancestors(node.all_input_nodes) & ops)
         )
-        may_prefetch = follows_a_kernel and all(
-            views.resolve(item).base in settled for item in operands.stored
-        )
+        return follows_a_kernel and all(views.resolve(item).base in settled for item in stored)
+
+    for node in attention:
+        dense.allow_prefetch(node, attention, is_settled(node, node.args[1:3]), views)
+    for node in (*graph.find_nodes(op="call_function", target=dense_plan), *attention):
+        op.compile_ahead(node.target, *_examples(node, views, sizes))
+    for node, kind, config in calls:
+        operands = kind(*node.args[:-1])
+        may_prefetch = is_settled(node, operands.stored)
         node.args = (*node.args[:-1], op.encode(dataclasses.replace(config, prefetch=may_prefetch)))
         # A quantised piece serves a single token too, with kernels of its own.
         serves_one = getattr(config, "scheme", "") and views.text(value_of(operands.x).shape[0]) == "s[0]"
