@@ -49,7 +49,9 @@ def quantized_experts(
     return _gated_experts(*shared, biases, gate)
 
 
-def _empty(x: Tensor, *rest: Any) -> Tensor:
+def _empty(x: Tensor, weights: Tensor, ids: Tensor, real: Any, *stored: Any) -> Tensor:
+    w13, w2, scheme, *_ = stored
+    experts.checked_layer(x, weights, ids, w13, w2, scheme, 0, 1.0)  # fusion trusts what was traced
     return x.new_empty(x.shape)
 
 

@@ -21,7 +21,7 @@ from graphcomp._tracing.shapes import Sizes, evaluate
 from graphcomp.custom_ops._fusion.kernels import tiles
 from graphcomp.custom_ops._fusion.patterns.formulas import find_norm
 from graphcomp.custom_ops._fusion.patterns.views import Views, ancestors, is_copy
-from graphcomp.custom_ops._moe import fused
+from graphcomp.custom_ops._moe import fused, gated
 from graphcomp.custom_ops._moe.experts import EXPERT_LINEAR, EXPERTS, checked_layer
 from graphcomp.custom_ops._moe.formulas import find_gate, find_routing
 from graphcomp.custom_ops._moe.fused import ExpertsConfig, RouterConfig
@@ -69,6 +69,10 @@ def rewrite(module: fx.GraphModule, piece: Piece, symbols: symbolic.Symbols, siz
 def _find_mixture(node: fx.Node, views: Views) -> _Mixture | None:
     """The experts whose weighted sum `node` is."""
     args: Any = node.args
+    if name_of(node) == gated.GATED_EXPERTS:
+        x, weights, ids, real, w13, w2, scheme, biases, text = args
+        config = ExpertsConfig(gate=gated.decode(text), scheme=scheme)
+        return _Mixture(node, x, [weights, ids], real, w13, w2, biases, config)
     if name_of(node) == EXPERTS:
         x, weights, ids, real, w13, w2, scheme, first, factor = args
         try:

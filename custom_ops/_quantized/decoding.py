@@ -12,6 +12,8 @@ import triton.language as tl
 
 from graphcomp.custom_ops._device import INTERPRETED
 
+RUN = tl.constexpr(64)  # activations that are sorted into planes together: a line of the cache
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -73,13 +75,7 @@ def concat(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 @triton.jit
 def e4m3_to_float(bits: tl.tensor) -> tl.tensor:
     """From int8."""
-    return tiny_e4m3(bits.to(tl.int32) << 24) * 2.0**120
-
-
-@triton.jit
-def tiny_e4m3(words: tl.tensor) -> tl.tensor:
-    """The top byte of each int32, as a float32 that is 2^120 times too small."""
-    return (words >> 4 & ~0x780FFFFF).to(tl.float32, bitcast=True)
+    return (bits.to(tl.int32) << 20 & ~0x78000000).to(tl.float32, bitcast=True) * 2.0**120
 
 
 @triton.jit
@@ -95,8 +91,10 @@ def as_scales(stored: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def store_planes(value: tl.tensor, out: tl.tensor, K: tl.constexpr, PLANES: tl.constexpr) -> None:
-    """A row of activations, one plane after another."""
+def store_planes(
+    value: tl.tensor, out: tl.tensor, K: tl.constexpr, PLANES: tl.constexpr, SIZE: tl.constexpr
+) -> None:
+    """A row of activations. Within each run of SIZE columns, one plane follows another."""
     COUNT: tl.constexpr = value.shape[0] // PLANES
     k = tl.arange(0, COUNT)
     if PLANES == 2:
@@ -107,7 +105,13 @@ def store_planes(value: tl.tensor, out: tl.tensor, K: tl.constexpr, PLANES: tl.c
         second, fourth = tl.split(odd)
         planes = first, second, third, fourth
     for plane in tl.static_range(PLANES):
-        tl.store(out + plane * (K // PLANES) + k, planes[plane], k < K // PLANES)
+        tl.store(out + _place(plane, k, PLANES, SIZE), planes[plane], k < K // PLANES)
+
+
+@triton.jit
+def _place(plane: tl.tensor, word: tl.tensor, PLANES: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
+    WORDS: tl.constexpr = SIZE // PLANES
+    return word // WORDS * SIZE + plane * WORDS + word % WORDS
 
 
 @triton.jit
@@ -128,9 +132,10 @@ def decoded_product(
     PLANES: tl.constexpr = 16 // FORMAT.bits
     STEP: tl.constexpr = min(BK, 128)  # columns
     WORDS: tl.constexpr = STEP // PLANES
-    dtype: tl.constexpr = x.dtype.element_ty
+    # The interpreter multiplies bfloat16 wrongly.
+    dtype: tl.constexpr = tl.float32 if INTERPRETED and x.dtype.element_ty.is_bf16() else x.dtype.element_ty
     word, k = tl.arange(0, WORDS), tl.arange(0, STEP)
-    x = x[None, :] + start // PLANES + (k // WORDS * (K // PLANES) + k % WORDS)[:, None]
+    x = x[None, :] + start + _place(k // WORDS, k % WORDS, PLANES, RUN)[:, None]
     a_words = first[0].to(tl.pointer_type(tl.int16))[:, None] + start // PLANES + word[None, :]
     b_words = second[0].to(tl.pointer_type(tl.int16))[:, None] + start // PLANES + word[None, :]
     a = tl.zeros((first[0].shape[0], x.shape[1]), tl.float32)
@@ -139,7 +144,7 @@ def decoded_product(
         for step in tl.static_range(BK // STEP):
             at = (turn * (BK // STEP) + step) * WORDS
             left, column = WORDS if SPAN % BK == 0 else SPAN // PLANES - at, start + at * PLANES
-            inputs = tl.load(x + at, is_live[None, :] & (k % WORDS < left)[:, None], 0.0)
+            inputs = tl.load(x + at * PLANES, is_live[None, :] & (k % WORDS < left)[:, None], 0.0).to(dtype)
             u = tl.load(a_words + at, word[None, :] < left, 0)
             a = tl.dot(_decoded(u, first, column, dtype, FORMAT, K, GROUP), inputs, a, input_precision="ieee")
             if PAIRED:

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from graphcomp.custom_ops._device import INTERPRETED
 from graphcomp.custom_ops._quantized import formats
-from graphcomp.custom_ops._quantized.decoding import concat, decoded_product, e4m3_to_float, store_planes
+from graphcomp.custom_ops._quantized.decoding import RUN, concat, decoded_product, e4m3_to_float, store_planes
 
 TINY = tl.constexpr(formats.TINY)
 EXPONENT = tl.constexpr(0x7F800000)  # of a float32
@@ -72,7 +72,7 @@ def store_row(
     """Leave one row of activations as `product` reads it."""
     k, scale = tl.arange(0, value.shape[0]), 1.0
     if FORMAT.activations is None:
-        store_planes(value, out, K, 16 // FORMAT.bits)
+        store_planes(value, out, K, 16 // FORMAT.bits, RUN if FORMAT.is_decoded else K)
     else:
         value, scale = quantize(
             value, tl.max(magnitudes(value)).to(tl.float32, bitcast=True), input_scale, FORMAT

@@ -4,15 +4,16 @@ A *lane* is 16 bytes of each row of weights. A program normalises and quantises 
 thread keeps the columns of its lanes in registers while the rows of weights stream past. It keeps them as
 int16, in units of a power of two that suits the lane, because one instruction then multiplies two of them by
 two bytes, and no weight is ever converted. A value loses only what lies 15 bits below its lane's largest.
-Weights of e2m1 are doubled to make bytes of them. Only those of e4m3 are multiplied as floats.
+Weights of e2m1 are doubled to make bytes of them. Those of e4m3 become float16, and are multiplied in pairs
+too. A lane's sum then has three bits more than a bfloat16, and lanes are added up in float32.
 """
 
 import triton
 import triton.language as tl
 
-from graphcomp.custom_ops._device import INTERPRETED
-from graphcomp.custom_ops._quantized.decoding import as_scales, concat, tiny_e4m3
+from graphcomp.custom_ops._quantized.decoding import as_scales, concat
 from graphcomp.custom_ops._quantized.kernels import EXPONENT, magnitudes, quantize
+from graphcomp.custom_ops._quantized.words import by_lane, dot, e4m3_products, two_halves, word_products
 
 
 @triton.jit
@@ -100,19 +101,33 @@ def prepare(
     value, scale = x.to(tl.float32), 1.0
     if RMS:
         value *= tl.rsqrt(tl.sum(tl.sum(value * value, 1)) / K + EPS)
-        value = (value * gain).to(x.dtype).to(tl.float32)
+        value *= gain
     if FORMAT.activations is not None:
+        value = value.to(x.dtype).to(tl.float32) if RMS else value  # as several rows would be stored
         peak = tl.max(tl.max(magnitudes(value), 1)).to(tl.float32, bitcast=True)
         value, scale = quantize(value, peak, input_scale, FORMAT)
-    return _as_floats(value) if FORMAT.numbers == "e4m3" else _as_pairs(value, scale, FORMAT)
+    return _as_halves(value) if FORMAT.numbers == "e4m3" else _as_pairs(value, scale, FORMAT)
 
 
 @triton.jit
-def _as_floats(value: tl.tensor) -> tuple[tuple[tl.tensor, ...], tl.tensor, tl.tensor]:
-    """One for each byte of a word. They make up half of what `tiny_e4m3` lacks, and the unit the rest."""
-    even, odd = tl.split(tl.reshape(value * 2.0**60, (value.shape[0], 8, 2)))
-    units = tl.full((1, value.shape[0]), 2.0**60, tl.float32)
-    return _by_word(even) + _by_word(odd), tl.zeros_like(units), units
+def _as_halves(value: tl.tensor) -> tuple[tuple[tl.tensor, ...], tl.tensor, tl.tensor]:
+    """Pairs of float16, small enough that eight products cannot overflow."""
+    power = _powers(value)
+    even, odd = tl.split(tl.reshape(value * _inverses(power, 10), (value.shape[0], 8, 2)))
+    units = power.to(tl.float32, bitcast=True)[None, :] * 2.0 ** (8 - 10)  # see `e4m3_products`
+    return _by_word(two_halves(even, odd)), tl.zeros_like(units), units
+
+
+@triton.jit
+def _powers(value: tl.tensor) -> tl.tensor:
+    """Each lane's largest magnitude, rounded down to a power of two, as the bits of a float32."""
+    return tl.maximum(tl.max(magnitudes(value), 1) & EXPONENT, 15 << 23)
+
+
+@triton.jit
+def _inverses(power: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """`2^BITS / power`, as a column."""
+    return (((254 + BITS) << 22) - (power >> 1) << 1).to(tl.float32, bitcast=True)[:, None]
 
 
 @triton.jit
@@ -121,17 +136,13 @@ def _as_pairs(
 ) -> tuple[tuple[tl.tensor, ...], tl.tensor, tl.tensor]:
     """Pairs of int16, each of which meets two bytes."""
     LANES: tl.constexpr = value.shape[0]
-    if FORMAT.activations == "int8":
-        power = tl.full((LANES,), (127 + 14) << 23, tl.int32)
-    else:
-        power = tl.maximum(tl.max(magnitudes(value), 1) & EXPONENT, 15 << 23)
-    inverse = (((254 + 14) << 22) - (power >> 1) << 1).to(tl.float32, bitcast=True)  # 2^14 / power
-    whole = (value * inverse[:, None] + 1.5 * 2.0**23).to(tl.int32, bitcast=True)  # in its low bits
+    power = tl.full((LANES,), (127 + 14) << 23, tl.int32) if FORMAT.activations == "int8" else _powers(value)
+    whole = (value * _inverses(power, 14) + 1.5 * 2.0**23).to(tl.int32, bitcast=True)  # in its low bits
     if FORMAT.numbers == "e2m1":  # a word's first four columns, then its last four
         low, high = tl.split(tl.permute(tl.reshape(_paired(whole), (4 * LANES, 2, 2)), (0, 2, 1)))
         pairs = _by_word(tl.reshape(low, (LANES, 8))) + _by_word(tl.reshape(high, (LANES, 8)))
         twelves = tl.full(pairs[0].shape, 0x0C0C0C0C, tl.int32)  # see `_doubled`
-        pairs += (-_dot(twelves, pairs[0], pairs[1], _dot(twelves, pairs[2], pairs[3], 0, False), False),)
+        pairs += (-dot(twelves, pairs[0], pairs[1], dot(twelves, pairs[2], pairs[3], 0, False), False),)
         scale *= 0.5
     elif FORMAT.bits == 4 and FORMAT.is_decoded:
         low, high = tl.split(tl.reshape(whole, (LANES, 16, 2)))
@@ -144,7 +155,7 @@ def _as_pairs(
     ones = tl.full(pairs[0].shape, 0x11111111 if FORMAT.bits == 4 else 0x01010101, tl.int32)
     return (
         pairs,
-        _by_lane(_word_products(ones, pairs, FORMAT)),
+        by_lane(word_products(ones, pairs, FORMAT)),
         (power.to(tl.float32, bitcast=True) * 2.0**-14 * scale)[None, :],
     )
 
@@ -223,12 +234,15 @@ def _add_rows(
     pairs, sums, units = held
     ROWS: tl.constexpr = words.shape[0]
     WARPS: tl.constexpr = totals.shape[0]
-    products = _word_products(words, pairs, FORMAT)
     if len(fetched) > 2 and not FORMAT.has_offsets:
+        products = word_products(words, pairs, FORMAT)
         low, high = tl.split(tl.sum(tl.reshape(products, (ROWS, sums.shape[1], 2, 2)), 3).to(tl.float32))
         values = low * as_scales(fetched[1], FORMAT) + high * as_scales(fetched[2], FORMAT)
     else:
-        products = _by_lane(products)
+        if FORMAT.numbers == "e4m3":
+            products = e4m3_products(words, pairs)
+        else:
+            products = by_lane(word_products(words, pairs, FORMAT))
         if FORMAT.numbers == "int4":
             products -= 8 * sums
         values = products.to(tl.float32)
@@ -240,64 +254,3 @@ def _add_rows(
     by_warp = tl.sum(tl.sum(values, 1), 2)[:, :, None]
     is_place = tl.arange(0, totals.shape[1])[None, None, :] - at == tl.arange(0, ROWS)[:, None, None]
     return totals + tl.sum(tl.where(is_place, by_warp, 0.0), 0)
-
-
-@triton.jit
-def _word_products(words: tl.tensor, pairs: tl.tuple, FORMAT: tl.constexpr) -> tl.tensor:
-    if FORMAT.numbers == "e4m3":
-        products = tiny_e4m3(words << 24) * pairs[0] + tiny_e4m3(words << 16) * pairs[2]
-        products = products + tiny_e4m3(words << 8) * pairs[1] + tiny_e4m3(words) * pairs[3]
-    elif FORMAT.numbers == "e2m1":
-        products = _dot(_doubled(words), pairs[0], pairs[1], pairs[4], False)
-        products = _dot(_doubled(words >> 16), pairs[2], pairs[3], products, False)
-    elif FORMAT.numbers == "int4":  # The high nibbles stay where they are, and so count 16 times.
-        products = _dot(words & ~0x0F0F0F0F, pairs[2], pairs[3], 0, False) >> 4
-        products = _dot(words & 0x0F0F0F0F, pairs[0], pairs[1], products, False)
-    else:
-        products = _dot(words, pairs[0], pairs[1], 0, True)
-    return products
-
-
-@triton.jit
-def _by_lane(products: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.reshape(products, (products.shape[0], products.shape[1] // 4, 4)), 2)
-
-
-@triton.jit
-def _doubled(codes: tl.tensor) -> tl.tensor:
-    """The four low nibbles, of e2m1, as bytes: twice each number, plus 12."""
-    return _sizes(codes) + 0x0C0C0C0C - _sizes(codes ^ 0x8888)
-
-
-@triton.jit
-def _sizes(codes: tl.tensor) -> tl.tensor:
-    """Each nibble picks a byte from a table. One whose top bit is set gets that byte's sign, which is 0."""
-    if INTERPRETED:
-        sizes = tl.zeros_like(codes)
-        for index in tl.static_range(4):
-            code = codes >> 4 * index & 15
-            size = tl.where(code & 4 == 0, 0x03020100, 0x0C080604) >> 8 * (code & 3) & 255
-            sizes |= tl.where(code < 8, size, 0) << 8 * index
-    else:
-        sizes = tl.inline_asm_elementwise(
-            "prmt.b32 $0, 0x03020100, 0x0c080604, $1;", "=r,r", [codes], tl.int32, True, 1
-        )
-    return sizes
-
-
-@triton.jit
-def _dot(
-    words: tl.tensor, front: tl.tensor, back: tl.tensor, total: tl.tensor, SIGNED: tl.constexpr
-) -> tl.tensor:
-    """`total` plus each word's four bytes times four int16."""
-    if INTERPRETED:
-        for index in tl.static_range(4):
-            byte, pair = words << (24 - 8 * index) >> 24, front if index < 2 else back
-            total += (byte if SIGNED else byte & 255) * (pair << (16 - index % 2 * 16) >> 16)
-    else:
-        TYPES: tl.constexpr = "s32.s32" if SIGNED else "s32.u32"
-        total = tl.inline_asm_elementwise(
-            "{ .reg .b32 t; dp2a.lo." + TYPES + " t, $2, $1, $4; dp2a.hi." + TYPES + " $0, $3, $1, t; }",
-            "=r,r,r,r,r", [words, front, back, total + tl.zeros_like(words)], tl.int32, True, 1,
-        )  # fmt: skip
-    return total

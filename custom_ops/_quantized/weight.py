@@ -113,7 +113,8 @@ class QuantizedWeight(nn.Module):
         step = max(1, _CHUNK // self.shape[-1])
         self._rows(weight, start, expert)
         for at in range(0, len(weight), step):
-            groups = weight[at : at + step].to(self.values.device).float().unflatten(1, (-1, self.group_size))
+            floats = weight[at : at + step].to(self.values.device).float().contiguous()
+            groups = floats.unflatten(1, (-1, self.group_size))
             low, high = groups.aminmax(dim=2)
             if not (high - low).isfinite().all():
                 raise GraphcompError(

@@ -10,10 +10,11 @@ from torch import nn
 import graphcomp
 from graphcomp._codegen import fused_calls
 from graphcomp.custom_ops._moe import fused
+from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 
 pytest.importorskip("triton")
 transformers = pytest.importorskip("transformers")
-from graphcomp.models._architectures.hf.experts import ModelExperts  # noqa: E402
+from graphcomp.models._architectures.hf.experts import ModelExperts, prepare_to_quantize  # noqa: E402
 from tests.hf.families import DEVICE, SHAPE  # noqa: E402
 
 SOME = {"num_experts_per_tok": 3, "moe_intermediate_size": 32}
@@ -44,10 +45,11 @@ class Block(nn.Module):
         return x + (result[0] if isinstance(result, tuple) else result)
 
 
-def fusions_of(stock, dtype=torch.float32):
+def fusions_of(stock, dtype=torch.float32, change=lambda block: None):
     """Run the block on the kernels, at one row and at a few, and hold it to stock in float32."""
     ours = deepcopy(stock).to(DEVICE, dtype).eval()
     stock = deepcopy(ours).float()
+    change(ours)
     ModelExperts(list(ours.modules())).switch()
     graphcomp.compile(ours, dynamic={"x": 0}, mode="none", strict=True)
     with torch.no_grad(), mock.patch.object(fused, "uses_kernels", lambda *_: True):
@@ -64,6 +66,26 @@ def test_a_mixture_fuses_whole_and_gives_what_stock_does(family):
     shared = {"2 linears + gated silu": 1} if name == SHARED else {}
 
     assert fusions_of(Block(family, **settings), torch.float16) == {"rms norm + router": 1, name: 1} | shared
+
+
+def test_quantised_experts_with_a_gate_and_biases_fuse_whole():
+    stock = Block("gpt_oss", **BLOCKS["gpt_oss"][0] | {"intermediate_size": 64})
+    weights = {}
+    for name in ("gate_up_proj", "down_proj"):
+        floats = getattr(stock.mlp.experts, name).data.mT
+        weights[name] = weight = QuantizedWeight(floats.shape, "mxfp4")
+        for expert, each in enumerate(floats):
+            weight.quantize_(each, 0, expert)
+        floats.copy_(weight.dequantize())
+
+    def quantize(block):
+        prepare_to_quantize(block.mlp.experts)
+        for name, weight in weights.items():
+            delattr(block.mlp.experts, name)
+            setattr(block.mlp.experts, name, weight.to(DEVICE))
+
+    name = "routing + mxfp4 experts + residual"
+    assert fusions_of(stock, torch.float16, quantize) == {"rms norm + router": 1, name: 1}
 
 
 @pytest.mark.parametrize(("tokens", "kernels"), [(1, 3), (3, 5)])

@@ -148,7 +148,8 @@ def _fitted(tiles: Tiles, shape: Shape) -> Tiles:
     """Shrink tiles to a small layer. Split K where wide tiles would leave most of the GPU idle."""
     columns, split_k = shape.columns(tiles.block_n), 1
     # Groups with offsets take more registers.
-    rows = min(shape.rows, 64 if shape.format and shape.format.has_offsets and shape.is_grouped else 128)
+    has_sums = shape.format and shape.format.has_offsets and shape.is_grouped
+    rows = min(shape.rows, 64 if has_sums else max(tiles.block_m, 128))
     is_gpu = shape.device.type == "cuda"
     sms = torch.cuda.get_device_properties(shape.device).multi_processor_count if is_gpu else 16
     step = shape.group if shape.is_grouped else DEPTH_STEP
