@@ -8,9 +8,10 @@ device and filled, one tensor at a time.
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 from graphcomp.models._architectures.hf import quantized
 from graphcomp.models._architectures.hf.quantized import Product
@@ -53,8 +54,9 @@ class Plan:
             if storage and (product.obstacle or isinstance(storage, str)):
                 causes.append(f"The weights of {product.path} {product.obstacle or storage}")
             elif isinstance(storage, Storage):
+                may_split = declaration is not None or options.may_split
                 for name, (*_, width), _ in product.matrices:
-                    storage = fitted(storage, name, width, width, is_declared=declaration is not None)
+                    storage = fitted(storage, name, width, width, may_split=may_split)
                 self._held.append((product, storage))
                 self._pieces |= {name: found for name, found in pieces.items() if found}
         options.check({storage for _, storage in self._held}, device)
@@ -78,8 +80,20 @@ class Plan:
             state[name] = torch.zeros((), dtype=like.dtype, device=_HOST).expand(like.shape)
         return state
 
+    def random_model(self) -> Any:
+        """The shell, initialised on the device, without the weights that `quantize` will make."""
+        for product, _ in self._held:
+            for name, shape, _ in product.matrices:
+                self._set(name, [0] * len(shape))
+        self._shell.to_empty(device=self._device).init_weights()
+        return self._shell
+
     def quantize(self, model: Any) -> None:
+        generator = torch.Generator(self._device).manual_seed(0)
         for product, storage in with_progress(self._held, "Loading quantised weights"):
+            for name, (*stack, n, k), is_transposed in product.matrices if self._tensors is None else ():
+                floats = self._set(name, [*stack, k, n] if is_transposed else [*stack, n, k])
+                floats.normal_(std=k**-0.5, generator=generator)
             made = quantized.replace(model, product, storage, self._device)
             for matrix, (weight, floats) in zip(product.matrices, made, strict=True):
                 if matrix.name in self._pieces:
@@ -87,10 +101,17 @@ class Plan:
                         self._fill(weight, piece)
                 elif product.is_experts:
                     for expert, each in enumerate(floats):
-                        weight.quantize_(each.contiguous(), 0, expert)
+                        weight.quantize_(each, 0, expert)
                 else:
                     weight.quantize_(floats)
         quantized.finish(model.to(self._device), [product for product, _ in self._held])
+
+    def _set(self, name: str, shape: list[int]) -> Tensor:
+        """Replace a parameter of the shell by an uninitialised one."""
+        path, _, end = name.rpartition(".")
+        floats = torch.empty(shape, dtype=self._shell.get_parameter(name).dtype, device=self._device)
+        setattr(self._shell.get_submodule(path), end, nn.Parameter(floats, requires_grad=False))
+        return floats
 
     def _fill(self, weight: QuantizedWeight, piece: Piece) -> None:
         if piece.stored is None:
@@ -142,6 +163,11 @@ class Plan:
         }
         for key in self._sources.unused if self._declaration else ():
             owner, _, end = key.rpartition(".")
+            if key.endswith((".act.scales", ".gelu_impl.scales")):
+                raise GraphcompError(
+                    f"{tensors.source(key)} scales an activation, as AWQ does where an MLP has no gate, and "
+                    "that is not supported. Use a GPTQ or compressed-tensors checkpoint of this model."
+                )
             if key not in self._ours and owner in owners and end not in ("inv_freq", "masked_bias"):
                 raise tensors.unexpected(key)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.initialization import meta_device_safe_creation_ops
 
 from graphcomp._errors import GraphcompError
 from graphcomp.models._architectures.contract import CausalLM
@@ -36,7 +37,7 @@ def load(
             vars(each).pop("quantization_config", None)
         dtype, plan = dtype or config.dtype or torch.float32, None
         if declaration or options.quantize:
-            with torch.device("meta"), transformers.initialization.meta_device_safe_creation_ops():
+            with torch.device("meta"), meta_device_safe_creation_ops():
                 shell = auto.from_config(config, dtype=dtype)
             tensors = None if dummy_weights else Tensors(folder, as_stored=True)
             plan = Plan(shell, tensors, declaration, options, device)
@@ -45,7 +46,7 @@ def load(
         if dummy_weights:
             with device, torch.random.fork_rng([device] * (device.type == "cuda")):
                 torch.manual_seed(0)
-                model, report = auto.from_config(config, dtype=dtype), {}
+                model, report = plan.random_model() if plan else auto.from_config(config, dtype=dtype), {}
         elif plan:
             how |= {"config": shell.config, "generation_config": _generation_config(folder)}
             model, report = type(shell).from_pretrained(None, state_dict=plan.state_dict(), **how)

@@ -52,6 +52,11 @@ class WeightOptions:
         scheme = self.quantize
         return Storage(scheme, self.group_size or FORMATS[scheme].group_sizes[0]) if scheme else None
 
+    @property
+    def may_split(self) -> bool:
+        """Whether a layer that the default groups do not divide gets smaller ones."""
+        return self.quantize is not None and self.group_size is None and FORMATS[self.quantize].is_decoded
+
     def applied(self, config: ModelConfig, folder: Path | None, device: torch.device) -> ModelConfig:
         """`config` with its storage. There is no `folder` if the weights will be random."""
         if config.declaration:
@@ -61,7 +66,8 @@ class WeightOptions:
         else:
             return config
         self.check(set(storage.values()), device)
-        fitting = ((module, _fitted_to_ranks(config, module, each)) for module, each in storage.items())
+        may_split = config.declaration is not None or self.may_split
+        fitting = ((name, _fitted_to_ranks(config, name, each, may_split)) for name, each in storage.items())
         return dataclasses.replace(config, storage=tuple(fitting))
 
     def check(self, stored: Collection[Storage], device: torch.device) -> None:
@@ -121,7 +127,7 @@ def warn_of_floating(causes: Sequence[str]) -> None:
         )
 
 
-def fitted(storage: Storage, module: str, width: int, share: int, *, is_declared: bool) -> Storage:
+def fitted(storage: Storage, module: str, width: int, share: int, *, may_split: bool) -> Storage:
     """A group may straddle neither the end of a row nor the cut between two ranks.
 
     A checkpoint's groups can be split, each part with the same scale.
@@ -135,7 +141,7 @@ def fitted(storage: Storage, module: str, width: int, share: int, *, is_declared
         return storage
     sizes = (each for each in FORMATS[storage.scheme].group_sizes if each and each < size)
     smaller = next((each for each in sizes if share % each == 0), None)
-    if smaller and is_declared:
+    if smaller and may_split:
         return storage._replace(group_size=smaller)
     if smaller:
         fix = f"Pass group_size={smaller} (--group-size {smaller})"
@@ -184,7 +190,7 @@ def _is_static(config: ModelConfig, tensors: Tensors | None, parts: list[Placeme
     return any(part.expert is not None and f"{part.module}.input_scale" in tensors for part in parts)
 
 
-def _fitted_to_ranks(config: ModelConfig, module: str, storage: Storage) -> Storage:
+def _fitted_to_ranks(config: ModelConfig, module: str, storage: Storage, may_split: bool) -> Storage:
     if module.endswith("experts") and not storage.group_size:
         # `Experts` takes one group size for rows of two lengths, so a row's scale may have to be repeated.
         storage = storage._replace(group_size=FORMATS[storage.scheme].group_sizes[0])
@@ -192,5 +198,5 @@ def _fitted_to_ranks(config: ModelConfig, module: str, storage: Storage) -> Stor
     for rank in range(ranks):  # each rank checks every share, so that they all refuse or none does
         for part in _places_of(dataclasses.replace(config, shard=Shard(rank, ranks, "")), module):
             width, share = part.shape[1], part.cut[1].stop - part.cut[1].start
-            storage = fitted(storage, part.module, width, share, is_declared=config.declaration is not None)
+            storage = fitted(storage, part.module, width, share, may_split=may_split)
     return storage

@@ -196,6 +196,34 @@ def test_quantize_rounds_any_family_s_layers(family, scheme, count, source):
     assert assert_twins(source(family), twin, **options) == [scheme] * count
 
 
+@pytest.mark.parametrize("family", ["Llama", "Gemma2"])
+def test_the_default_groups_shrink_to_divide_a_layer(family, tmp_path):
+    checkpoints.write(tmp_path, family, **FAMILIES[family] | {"intermediate_size": 192})
+    model = engine_of(tmp_path, quantize="w4a16").model
+
+    sizes = {(each.shape[1], each.group_size) for each in model.modules() if hasattr(each, "packed")}
+    assert (192, 64) in sizes and (128, 128) in sizes
+    with pytest.raises(GraphcompError, match="Pass group_size=64"):
+        engine_of(tmp_path, quantize="w4a16", group_size=128)
+
+
+@pytest.mark.parametrize("family", ["GptOss", "Gemma2", "GPT2"])
+def test_random_weights_are_the_same_each_time(family, source):
+    first, second = (engine_of(source(family), dummy_weights=True, quantize="w8a16") for _ in range(2))
+
+    assert len(set(first.score(PROMPT))) > 1 and first.score(PROMPT) == second.score(PROMPT)
+    assert set(schemes(first.model)) == {"w8a16"}
+
+
+def test_awq_s_scaled_activations_are_refused(tmp_path):
+    source = checkpoints.write(tmp_path / "source", "Starcoder2", **SMALL)
+    writers.write(checkpoints.reference(source), tmp_path, awq)
+    writers.edit_tensors(tmp_path, lambda t: t.update({"model.layers.0.mlp.act.scales": torch.rand(256)}))
+
+    with pytest.raises(GraphcompError, match=r"act\.scales scales an activation"):
+        model_of(tmp_path)
+
+
 def test_transformers_never_holds_the_floating_weights(source, tmp_path, monkeypatch):
     writers.write(separated(source("Qwen3Moe")), tmp_path, awq)
     quantize, sizes = plan.Plan.quantize, []
