@@ -1,76 +1,231 @@
-"""Each quantisation scheme beside bfloat16, through `Engine.generate`, on random weights.
+"""Quantised models beside bfloat16, through `Engine.generate`, on random weights.
 
-python benchmarks/quantized.py --shape llama-3.1-8b --batch-sizes 1 16
+    python benchmarks/quantized.py llama-3.1-8b llama-3.1-8b:w4a8 qwen3-8b:awq
 
-The engines are loaded one after another, so the largest alone has to fit.
+A case is a shape, and after a colon either a scheme for `quantize=` or the format of a checkpoint: awq, gptq,
+fp8 or mxfp4. For those, the memory that loading takes is measured on the first layers of a file with holes
+in place of weights. Loading goes tensor by tensor, so more layers would add nothing.
 """
 
 import argparse
-import gc
+import json
+import math
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 import torch
+import workers
+from workers import PROCESS_BYTES, Row
 
 from graphcomp._cli.bench import measure
+from graphcomp.custom_ops._quantized.formats import FORMATS
 from graphcomp.models import Engine
+from graphcomp.models._loading.fields import Fields
+from graphcomp.models._loading.formats import read_declaration
+from graphcomp.models._loading.layouts import Stored
 
 SHAPES = Path(__file__).parent / "shapes"
-TARGETS = {"w4a8": 2.2, "w8a8": 1.6, "w8a16": 1.6}  # times as fast as bfloat16, on the 8B shape at batch 1
+CASES = ("qwen3-8b", "qwen3-8b:awq", "qwen3-8b:fp8", "gpt-oss-20b:mxfp4")
+DECLARED: dict[str, dict[str, Any]] = {
+    "awq": {"bits": 4, "group_size": 128},
+    "gptq": {"bits": 4, "group_size": 128, "checkpoint_format": "gptq_v2"},
+    "fp8": {"weight_block_size": [128, 128]},
+    "mxfp4": {},
+}
 INPUT_LEN = 128
+_HEADER_TYPES = {
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.int32: "I32",
+    torch.uint8: "U8",
+}
 
 
-def figures(scheme: str | None, args: argparse.Namespace) -> dict[str, float]:
-    longest = max(INPUT_LEN + args.output_len, args.prompt_len + 1)
-    engine = Engine.from_pretrained(
-        SHAPES / args.shape,
-        device=args.device,
-        dtype=torch.bfloat16,
-        dummy_weights=True,
-        quantize=scheme,
-        max_length=longest,
-        cache_tokens=longest + max(args.batch_sizes) * (INPUT_LEN + args.output_len + 64),
+@dataclass(frozen=True)
+class Job:
+    shape: str
+    format: str  # empty for bfloat16
+    args: argparse.Namespace
+
+    def __str__(self) -> str:
+        return f"{self.shape} {self.format or 'bfloat16'}"
+
+    @property
+    def config(self) -> dict[str, Any]:
+        config = json.loads((SHAPES / self.shape / "config.json").read_text())
+        if self.format in DECLARED:
+            config["quantization_config"] = {"quant_method": self.format, **DECLARED[self.format]}
+        return config
+
+    def memory(self) -> int:
+        """An estimate, which takes the layers to be of Llama's kind."""
+        config = self.config
+        hidden, experts = (
+            config["hidden_size"],
+            config.get("num_local_experts") or config.get("num_experts", 1),
+        )
+        inner = config.get("moe_intermediate_size") or config["intermediate_size"]
+        layers = config["num_hidden_layers"] * hidden * (3 * experts * inner + 4 * hidden)
+        bits = FORMATS[self.format].bits + 0.5 if self.format in FORMATS else 5 if self.format else 16
+        return round(layers * bits / 8) + 4 * hidden * config["vocab_size"] + 2 * PROCESS_BYTES
+
+    def prepare(self) -> Any:
+        return Contender(self)
+
+
+class Loading(Job):
+    """Reads a checkpoint of zeros, which takes no room on the disk."""
+
+    def memory(self) -> int:
+        return 3 * PROCESS_BYTES
+
+    def prepare(self) -> Any:
+        with tempfile.TemporaryDirectory() as folder:
+            config = self.config | {"num_hidden_layers": 2, "vocab_size": 1024, "pad_token_id": 0}
+            write_hollow(Path(folder), config | {"layer_types": config.get("layer_types", [])[:2] or None})
+            engine = Engine.from_pretrained(
+                folder, device=self.args.device, dtype=torch.bfloat16, max_length=64, cache_tokens=64
+            )
+        excess = math.nan
+        if engine.device.type == "cuda":
+            excess = (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / 1e9
+        return SimpleNamespace(rows=lambda: [{"peak while reading files, GB above the result": excess}])
+
+
+class Contender:
+    def __init__(self, job: Job) -> None:
+        self.args = args = job.args
+        longest = max(INPUT_LEN + args.output_len, args.prompt_len + 1)
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(job.config))
+            self.engine = Engine.from_pretrained(
+                folder,
+                device=args.device,
+                dtype=torch.bfloat16,
+                dummy_weights=True,
+                quantize=None if job.format in DECLARED else job.format or None,
+                max_length=longest,
+                cache_tokens=longest + max(args.batch_sizes) * (INPUT_LEN + args.output_len + 64),
+            )
+        self.calls = {f"decode at batch {size}, ms": (size, INPUT_LEN) for size in args.batch_sizes}
+        for sizes in self.calls.values():
+            measure.warm(measure.generator(self.engine, *sizes), min(args.output_len, 8))
+        if args.prompt_len:
+            measure.warm(measure.generator(self.engine, 1, args.prompt_len), 1)
+
+    def rows(self) -> Iterator[Row]:
+        args, engine = self.args, self.engine
+        yield {"weights, GB": sum(tensor.nbytes for tensor in engine.model.state_dict().values()) / 1e9}
+        calls = {name: measure.generator(engine, *sizes) for name, sizes in self.calls.items()}
+        for name, generate in calls.items():
+            generate(args.output_len)  # wakes the device after the wait
+            yield {
+                name: 1e3
+                * measure.time_generate(generate, args.output_len, args.runs)["generate_step_latency"]
+            }
+        if args.prompt_len:
+            calls[name := f"first token after {args.prompt_len}, ms"] = measure.generator(
+                engine, 1, args.prompt_len
+            )
+            yield {name: 1e3 * measure.time_generate(calls[name], 1, args.runs)["first_token_latency"]}
+        for name, generate in calls.items() if args.profile else ():
+            yield {f"kernels of {name.removesuffix(', ms')}": kernels(generate, 4 if "decode" in name else 0)}
+
+
+def write_hollow(folder: Path, config: dict[str, Any]) -> None:
+    import transformers
+
+    (folder / "config.json").write_text(json.dumps(config))
+    declaration = read_declaration(Fields(config, "config"), folder)
+    floating = {key: value for key, value in config.items() if key != "quantization_config"}
+    with torch.device("meta"):
+        shell = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**floating))
+    header, end = {}, 0
+    for name, weight in shell.named_parameters():
+        module, specs = name.removesuffix(".weight"), [(name, weight.shape, (torch.bfloat16,))]
+        if module.endswith("_proj") and (encoding := declaration.encoding(module, module)):
+            shape = weight.mT.shape if encoding.layout == "stacked_fp4" else weight.shape
+            specs = Stored(module, tuple(shape), encoding).specs(()).values()
+        for key, shape, (dtype, *_) in specs:
+            start, end = end, end + math.prod(shape) * dtype.itemsize
+            header[key] = {"dtype": _HEADER_TYPES[dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)
+
+
+def kernels(generate: measure.Generate, steps: int) -> str:
+    """Each kernel's share of a step or, with no `steps`, of the prompt."""
+    shares = timeline(generate, 1 + steps)
+    if steps:
+        for name, prompt in timeline(generate, 1).items():
+            shares[name] = shares[name][len(prompt) :]
+    longest, count = sorted(shares.items(), key=lambda item: -sum(item[1]))[:16], steps or 1
+    return "".join(
+        f"\n  {sum(times) / count:8.1f} us = {len(times) / count:g} x {statistics.fmean(times):.1f}  {name}"
+        for name, times in longest
+        if times
     )
-    found = {
-        f"{name}, GB": sum(tensor.nbytes for tensor in part.state_dict().values()) / 1e9
-        for name, part in (("all weights", engine.model), ("layers' weights", engine.model.body.layers))
-    }
-    for batch_size in args.batch_sizes:
-        generate = measure.generator(engine, batch_size, INPUT_LEN)
-        measure.warm(generate, args.output_len)
-        step = measure.time_generate(generate, args.output_len, args.runs)["generate_step_latency"]
-        found[f"decode at batch {batch_size}, ms"] = step * 1e3
-    if args.prompt_len:
-        generate = measure.generator(engine, 1, args.prompt_len)
-        measure.warm(generate, 1)
-        first = measure.time_generate(generate, 1, args.runs)["first_token_latency"]
-        found[f"first token after {args.prompt_len}, ms"] = first * 1e3
-    return found
 
 
-def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", default="llama-3.1-8b")
-    parser.add_argument("--schemes", nargs="+", default=list(TARGETS), choices=list(TARGETS))
-    parser.add_argument("--batch-sizes", nargs="+", type=int, default=[1, 16])
-    parser.add_argument("--output-len", type=int, default=128)
-    parser.add_argument("--prompt-len", type=int, default=1024, help="for the first token; 0 skips it")
-    parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--device", type=torch.device, default="cuda")
-    args = parser.parse_args(arguments)
+def timeline(generate: measure.Generate, tokens: int) -> dict[str, list[float]]:
+    """Microseconds by kernel. Those of a chain overlap, so each counts from the end of the one before."""
+    with torch.profiler.profile() as profile:
+        generate(tokens)
+    with tempfile.TemporaryDirectory() as folder:
+        profile.export_chrome_trace(path := f"{folder}/trace.json")
+        events = [
+            each for each in json.loads(Path(path).read_text())["traceEvents"] if each.get("cat") == "kernel"
+        ]
+    shares, last = defaultdict(list), 0.0
+    for event in sorted(events, key=lambda each: each["ts"] + each["dur"]):
+        start, last = max(last, event["ts"]), event["ts"] + event["dur"]
+        launch = (event["args"].get(key) for key in ("grid", "block", "shared memory"))
+        shares[" ".join(map(str, (event["name"][:40], *launch)))].append(last - start)
+    return shares
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add = parser.add_argument
+    add("cases", nargs="*", default=CASES, help="SHAPE or SHAPE:FORMAT; a shape may be a folder")
+    add("--batch-sizes", nargs="+", type=int, default=[1, 8])
+    add("--output-len", type=int, default=128)
+    add("--prompt-len", type=int, default=1024, help="for the first token; 0 skips it")
+    add("--runs", type=int, default=2)
+    add("--profile", action="store_true", help="list the kernels of each figure")
+    add("--timeout", type=float, default=300, help="seconds for a group to compile, and for one to be timed")
+    add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    args = parser.parse_args()
+    jobs = [Job(*case.partition(":")[::2], args) for case in args.cases]
+    if unknown := {job.format for job in jobs} - {"", *DECLARED, *FORMATS}:
+        parser.error(f"{min(unknown)} is neither a scheme nor one of {', '.join(DECLARED)}")
+    jobs += [Loading(job.shape, job.format, args) for job in jobs if job.format in DECLARED]
 
     print(measure.machine(args.device))
-    plain: dict[str, float] = {}
-    for scheme in (None, *args.schemes):
-        found = figures(scheme, args)
-        gc.collect()
-        torch.cuda.empty_cache()
-        plain = plain or found
-        for name, value in found.items():
-            ratio = f", bfloat16 takes {plain[name] / value:.2f} x that" if scheme else ""
-            has_target = scheme and args.shape == "llama-3.1-8b" and name == "decode at batch 1, ms"
-            target = f" (target {TARGETS[scheme]})" if has_target else ""
-            print(f"{scheme or 'bfloat16'} {name}: {value:.3f}{ratio}{target}", flush=True)
+    start, plain, failed = time.perf_counter(), {}, False
+    for job, row in workers.results(jobs, args.device, args.timeout):
+        ((name, value),), failed = row.items(), failed or "error" in row
+        text = value if isinstance(value, str) else f"{value:.3f}"
+        if not job.format:
+            plain[job.shape, name] = value
+        elif not isinstance(value, str) and (job.shape, name) in plain:
+            text += f", which is {value / plain[job.shape, name]:.2f} of bfloat16's"
+        print(f"[{time.perf_counter() - start:4.0f} s] {job}, {name}: {text}", flush=True)
+    return int(failed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
