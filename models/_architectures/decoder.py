@@ -146,7 +146,7 @@ class Head(nn.Module):
 
 
 class Decoder(nn.Module):
-    """Our own `CausalLM`. It alone has tensor parallelism, quantised weights and drafters."""
+    """Our own `CausalLM`. It alone has tensor parallelism and drafters."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
