@@ -41,7 +41,8 @@ class Plan:
     ) -> None:
         self._shell, self._declaration, self._device = shell, declaration, device
         self._tensors: Any = tensors
-        self._sources: Any = tensors and Sources(shell, tensors, declaration)
+        if tensors:
+            self._sources = Sources(shell, tensors, declaration)
         self._held: list[tuple[Product, Storage]] = []
         self._pieces: dict[str, list[Piece]] = {}  # of the matrices that we fill from the files
         self._floating: dict[str, Stored] = {}  # quantised in the files, and floating in the model
