@@ -49,6 +49,8 @@ class RowOrder:
             return not sources
         blocks = orders[0]
         if effects.name_of(node) in RESHAPES:
+            if not self._rows_of(node):  # it drops a single token's dimension, as assigning to an index may
+                return False
             (before, dim), (after, new_dim) = self._rows_of(sources[0])[0], self._rows_of(node)[0]
             total, outer = blocks + self._factors(before.shape[:dim]), self._factors(after.shape[:new_dim])
             blocks = total - outer
