@@ -56,7 +56,7 @@ def decoded_scores(engine: Engine, ids: list[int], context: int, rows: int) -> T
         if isinstance(backend, DoubleSparsityBackend) and not backend._plan(batch)[0].sparse:
             raise SystemExit("Decode is dense. Raise --context, or lower ds_sparse_decode_threshold.")
         logits = model.head(hidden(batch, positions))
-        scores.append(log_probabilities(logits, text[positions + 1]))
+        scores.append(log_probabilities(logits, text[positions + 1], True)[0])
     cache.free({block for table in tables for block in table})
     return torch.stack(scores, 1).flatten()
 

@@ -100,7 +100,7 @@ class CopyNodes:
 
 
 def copy(source: Tensor, target: Tensor) -> None:
-    """Copy one dense vector to another, which may be in pinned memory, outside any graph."""
+    """Copy one contiguous tensor to another, which may be in pinned memory, outside any graph."""
     size = source.nbytes
     arguments = source.view(torch.uint8), target.view(torch.uint8), size, size, 8
     launch(_kernels().copy_kernel, (math.ceil(size / _BLOCK),), *arguments, BLOCK=_BLOCK, num_warps=4)

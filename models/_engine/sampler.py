@@ -9,6 +9,7 @@ from torch import Tensor
 
 from graphcomp.custom_ops import sample
 from graphcomp.custom_ops._sampling import penalties
+from graphcomp.custom_ops._sampling.logprobs import logprobs_of
 from graphcomp.custom_ops._sampling.sample import Sampling, checked_argmax
 from graphcomp.models._engine.penalties import PenaltySlots
 from graphcomp.models._engine.request import Request, Row
@@ -107,8 +108,4 @@ class Sampler:
 
 def log_probabilities(logits: Tensor, tokens: Tensor, wanted: Logprobs) -> tuple[Tensor, ...]:
     """Those of `tokens` `[rows]`. With "top", also the highest and their ids, each `[rows, TOP_LOGPROBS]`."""
-    if not wanted:
-        return ()
-    every = logits.log_softmax(-1, dtype=torch.float32)
-    chosen = every.gather(1, tokens[:, None])[:, 0]
-    return (chosen, *every.topk(TOP_LOGPROBS)) if wanted == "top" else (chosen,)
+    return logprobs_of(logits, tokens, TOP_LOGPROBS if wanted == "top" else 0) if wanted else ()

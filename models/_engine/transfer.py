@@ -61,7 +61,11 @@ class Results:
         The first on each stream is torch's, so that it waits for that stream before it reuses the memory.
         """
         target = self._buffers[index][: tensor.shape[0]]
-        is_alike = (tensor.shape, tensor.stride(), tensor.dtype) == (target.shape, (1,), target.dtype)
+        is_alike = (tensor.shape, tensor.stride(), tensor.dtype) == (
+            target.shape,
+            target.stride(),
+            target.dtype,
+        )
         if tensor.is_cuda and is_alike and len(target):
             key = (index, core.raw_stream(self._device.index))
             if key in self._known and copy_nodes.runs_on(self._device):

@@ -23,7 +23,7 @@ from graphcomp.custom_ops._recurrent.batch import SlotBatch
 from graphcomp.custom_ops._recurrent.kernels import run as recurrent_kernels
 from graphcomp.custom_ops._recurrent.ops import causal_convolution, gated_delta_net
 from graphcomp.custom_ops._recurrent.slots import Recurrent, SlotCache
-from graphcomp.custom_ops._sampling import kernels, penalty_kernels
+from graphcomp.custom_ops._sampling import kernels, logprob_kernels, penalty_kernels
 from graphcomp.custom_ops._sampling.penalty_state import PenaltyState
 
 
@@ -42,7 +42,7 @@ def pretend(capability, launch):
         stack.enter_context(
             patch.multiple(module, launch=launch, dependent_launch=lambda _: capability >= 90)
         )
-    for module in (copy_nodes, lookup_kernels):
+    for module in (copy_nodes, logprob_kernels, lookup_kernels):
         stack.enter_context(patch.object(module, "launch", launch))
     return stack
 
@@ -97,6 +97,7 @@ if __name__ == "__main__":
             scores, floats, integers, floats, integers, integers, integers, min_p=floats
         )
         penalty_kernels.count(integers, integers, state)
+        logprob_kernels.logprobs(logits, integers, 20)
         texts = torch.zeros((1, 64), dtype=torch.int64)
         lookup_kernels.look_up(integers, texts[:, :9], integers, texts, texts.int(), 8)
         copy_nodes._launch_idle(torch.device("cpu"))
