@@ -1,6 +1,9 @@
 """What `graphcomp serve` costs beside the Engine alone, and whether it lasts under changing traffic.
 
-    python benchmarks/serving.py
+    python benchmarks/serving.py [--parts engine soak settings] [--baseline CHECKOUT]
+
+"engine" compares the server with the Engine alone. "settings" compares plain requests with those that have
+penalties and five log-probabilities and, with --baseline, with another checkout's server.
 
 The shape has dummy weights and no tokenizer, so this writes one with a word for every id. Prompts are then
 really tokenised, and every token is really spelled. Clients stream from /v1/completions.
@@ -11,6 +14,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import os
 import random
 import statistics
 import string
@@ -24,6 +28,7 @@ from typing import Any
 
 import psutil
 import tokenizers
+import torch
 
 from graphcomp._cli import common
 from graphcomp._cli.bench import clients, measure, serving, workloads
@@ -32,11 +37,15 @@ from graphcomp.models._text import Tokenizer
 
 PATH = "/v1/completions"
 SAMPLING = [{}, {"temperature": 0.8}, {"temperature": 1.0, "top_p": 0.9, "top_k": 50}, {"stop": "#"}]
+PENALISED = {"presence_penalty": 0.5, "frequency_penalty": 0.5, "repetition_penalty": 1.1, "logprobs": 5}
+PARTS = ["engine", "soak", "settings"]
 
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--shape", type=Path, default=Path(__file__).parent / "shapes/llama-3.2-1b")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--baseline", type=Path, help="a folder that holds another version of graphcomp")
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--input-len", type=int, default=128)
     parser.add_argument("--output-len", type=int, default=256)
@@ -59,37 +68,49 @@ def with_tokenizer(shape: Path, folder: Path) -> None:
 
 
 class Bench:
-    """A server and an Engine of the same shape. One is idle while the other is timed."""
+    """Servers and an Engine of the same shape. The others are idle while one is timed."""
 
-    def __init__(self, args: argparse.Namespace, folder: Path, server: subprocess.Popen[str]) -> None:
-        self.args, self.model, self.server = args, str(folder), server
+    def __init__(self, args: argparse.Namespace, folder: Path, servers: list[subprocess.Popen[str]]) -> None:
+        self.args, self.model, self.server = args, str(folder), servers[0]
         tokenizer, draw = Tokenizer(folder), random.Random(0)
         lengths = args.input_len, args.output_len
         self.even = workloads.random_samples(tokenizer, draw, args.clients * args.runs, *lengths, 1)
-        self.ragged = workloads.random_samples(tokenizer, draw, args.soak, 4 * lengths[0], lengths[1] // 2, 0)
-        self.engine = Engine.from_pretrained(folder, dummy_weights=True, cache_tokens=args.cache_tokens)
-        self.alone, self.together = (
-            measure.generator(self.engine, count, args.input_len) for count in (1, args.clients)
-        )
-        for generate in (self.alone, self.together):
-            measure.warm(generate, args.output_len)
-        if not (ready := server.stdout.readline()):
-            raise SystemExit("The server did not start.")
-        self.url = ready.split()[-1]
+        if "soak" in args.parts:
+            self.ragged = workloads.random_samples(
+                tokenizer, draw, args.soak, 4 * lengths[0], lengths[1] // 2, 0
+            )
+        if "engine" in args.parts:
+            engine = Engine.from_pretrained(folder, dummy_weights=True, cache_tokens=args.cache_tokens)
+            self.alone, self.together = (
+                measure.generator(engine, count, args.input_len) for count in (1, args.clients)
+            )
+            for generate in (self.alone, self.together):
+                measure.warm(generate, args.output_len)
+        if not all(lines := [server.stdout.readline() for server in servers]):
+            raise SystemExit("A server did not start.")
+        self.urls = [line.split()[-1] for line in lines]
 
     async def run(self) -> None:
-        print(f"{self.args.shape.name}, {', torch '.join(measure.machine(self.engine.device).values())}")
-        async with clients.connect(self.url) as client:
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        print(f"{self.args.shape.name}, {', torch '.join(measure.machine(device).values())}")
+        async with contextlib.AsyncExitStack() as stack:
+            client, *baseline = [await stack.enter_async_context(clients.connect(url)) for url in self.urls]
             warm = await client.fetch("/stats")
-            await self.one_client(client)
-            await self.many_clients(client)
-            await self.soak(client, warm)
+            if "engine" in self.args.parts:
+                await self.one_client(client)
+                await self.many_clients(client)
+            if "soak" in self.args.parts:
+                await self.soak(client, warm)
+            for count in (1, self.args.clients) if "settings" in self.args.parts else ():
+                await self.settings(count, client, *baseline)
 
     def body(self, sample: workloads.Sample) -> dict[str, Any]:
         return serving.request_body(PATH, self.model, sample, stream=True, ignore_eos=True)
 
-    async def send(self, client: clients.Client, count: int) -> tuple[list[clients.Exchange], float]:
-        bodies = [self.body(sample) for sample in self.even[: count * self.args.runs]]
+    async def send(
+        self, client: clients.Client, count: int, **settings: Any
+    ) -> tuple[list[clients.Exchange], float]:
+        bodies = [self.body(sample) | settings for sample in self.even[: count * self.args.runs]]
         exchanges, duration = await serving.send_all(client, PATH, bodies, [0] * len(bodies), count)
         if errors := [each.error for each in exchanges if each.error]:
             raise SystemExit(errors[0])
@@ -117,6 +138,24 @@ class Bench:
             f"Engine.generate {own:,.0f}: {rate / own:.0%} (target 70% at least); "
             f"{per_event(exchanges):.2f} tokens an event"
         )
+
+    async def settings(
+        self, count: int, client: clients.Client, baseline: clients.Client | None = None
+    ) -> None:
+        """The contenders take turns. Their first turns capture graphs and fill caches, and do not count."""
+        contenders = {"plain": (client, {}), "penalised": (client, PENALISED)}
+        contenders |= {"baseline": (baseline, {})} if baseline else {}
+        rates: dict[str, list[float]] = {name: [] for name in contenders}
+        for _, (name, (server, settings)) in itertools.product(range(4), contenders.items()):
+            exchanges, duration = await self.send(server, count, **settings)
+            rates[name].append(sum(each.tokens for each in exchanges) / duration)
+        rate = {name: statistics.median(turns[1:]) for name, turns in rates.items()}
+        print(f"{count} at once, tokens/s in each turn:")
+        for name, turns in rates.items():
+            print(f"  {name}:", *(f"{each:,.0f}" for each in turns))
+        print(f"  penalties and five log-probabilities: {rate['penalised'] / rate['plain']:.1%} (target 80%)")
+        if baseline:
+            print(f"  plain beside the baseline: {rate['plain'] / rate['baseline']:.1%} (target 98%)")
 
     async def soak(self, client: clients.Client, warm: dict[str, int]) -> None:
         draw, gate, errors = random.Random(0), asyncio.Semaphore(2 * self.args.clients), []
@@ -177,15 +216,28 @@ def per_event(exchanges: list[clients.Exchange]) -> float:
 @contextlib.contextmanager
 def prepared(args: argparse.Namespace) -> Iterator[Bench]:
     common.messages.quiet = True
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         with_tokenizer(args.shape, Path(folder))
-        flags = ["--dummy-weights", "--port", "0", "--cache-tokens", str(args.cache_tokens)]
-        command = [sys.executable, "-m", "graphcomp", "serve", folder, *flags]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-            try:
-                yield Bench(args, Path(folder), server)
-            finally:
-                server.terminate()
+        checkouts = [Path(__file__).parents[1], *filter(None, [args.baseline])]
+        servers = [stack.enter_context(serving_from(each.resolve(), folder, args)) for each in checkouts]
+        yield Bench(args, Path(folder), servers)
+
+
+@contextlib.contextmanager
+def serving_from(checkout: Path, folder: str, args: argparse.Namespace) -> Iterator[subprocess.Popen[str]]:
+    if not (checkout / "graphcomp/models").is_dir():
+        raise SystemExit(f"{checkout} is no checkout of graphcomp, or has lost its symbolic links.")
+    flags = ["--dummy-weights", "--port", "0", "--cache-tokens", str(args.cache_tokens)]
+    command = [sys.executable, "-m", "graphcomp", "serve", folder, *flags]
+    path = os.pathsep.join(filter(None, [str(checkout), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path}
+    with subprocess.Popen(
+        command, cwd=checkout, env=environment, stdout=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            yield server
+        finally:
+            server.terminate()
 
 
 if __name__ == "__main__":
