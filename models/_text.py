@@ -89,10 +89,8 @@ class Tokenizer:
                 tokenize=False,
                 **self._controls.mark(variables or {}),
             )
-        except (
-            Exception
-        ) as error:  # a template is a program, and a value of the wrong kind can raise anything
-            raise GraphcompError(f"The chat template in {self._folder} failed: {error}") from None
+        except Exception as error:  # a template is a program, so it can raise anything
+            raise GraphcompError(f"The model's chat template failed: {error}") from None
 
     def response_parser(self, prompt: str, tools: list[dict[str, Any]], otherwise: dict[str, Any]) -> Any:
         """transformers' parser for the reply to `prompt`, by the model's response template or `otherwise`."""

@@ -1,5 +1,7 @@
 """Give requests their pages of the KV cache, and let those that begin alike share them.
 
+The choices for one prompt always share its pages. With the prefix cache all requests do, and pages are kept.
+
 Full blocks form a tree, keyed by their tokens themselves, so two prefixes never collide. A block joins the
 tree once a launched step has filled it, and is never written again. Steps run in the order of their launch,
 so later ones can read it at once.
@@ -10,6 +12,7 @@ token shows it, and the request can still start again by itself.
 """
 
 from dataclasses import dataclass, field
+from weakref import WeakSet
 
 from graphcomp._errors import GraphcompError
 from graphcomp._guards.snapshot import Snapshot
@@ -35,7 +38,9 @@ class PrefixOptions:
                 "prefix_cache cannot serve a model with recurrent layers, whose state is not kept for "
                 "earlier tokens. Leave it out."
             )
-        return SharedPages(pool, model, keeps_answers=decodes_exactly) if self.prefix_cache else Pages(pool)
+        if self.prefix_cache:
+            return PrefixCache(pool, model, keeps_answers=decodes_exactly)
+        return Pages(pool) if model.recurrent_layers else SharedPages(pool)
 
 
 class Pages:
@@ -75,6 +80,10 @@ class Pages:
     def share(self, request: Request) -> None:
         """A running request is about to read more of its prompt, or has just done so."""
 
+    def waits(self, request: Request) -> bool:
+        """Whether a running request should read nothing yet, since another will fill its pages."""
+        return False
+
     def forget(self) -> None:
         """What the cache holds can no longer be trusted."""
 
@@ -85,7 +94,7 @@ class Pages:
         return self._pool.take(count)
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Prefix:
     """A run of full blocks from position 0, the last of which holds `tokens`."""
 
@@ -98,34 +107,32 @@ class Prefix:
 
 
 class SharedPages(Pages):
-    def __init__(self, pool: PagePool, model: CausalLM, *, keeps_answers: bool) -> None:
+    """The choices for a prompt have a tree of their own. A request that has no `prefix` shares nothing."""
+
+    def __init__(self, pool: PagePool) -> None:
         super().__init__(pool)
-        self._keeps_answers = keeps_answers
-        self._model = model
-        self._remember_model()
-        self._root = Prefix()
+        self._roots: WeakSet[Prefix] = WeakSet()
         self._idle: dict[Prefix, None] = {}  # the least recently used first, and a block before its parent
 
     @property
     def free_pages(self) -> int:
         return self._pool.free_pages + len(self._idle)
 
-    def check_model(self) -> None:
-        is_same = self._snapshot.holds() and self._fingerprint.holds()
-        if self._model.is_sharded:  # a write may touch one rank's share alone, and all must share alike
-            is_same = all(shard.least([is_same], self._pool.cache.device))
-        if not is_same:
-            self.forget()
-            self._remember_model()
-
     def arrive(self, *requests: Request) -> None:
         for request in requests:
-            request.prefix = self._root
+            if leader := request.leader:
+                request.prefix = leader.prefix = leader.prefix or self._new_root()
+
+    def waits(self, request: Request) -> bool:
+        leader, size = request.leader, self._pool.cache.block_size
+        if leader is None or request.scores_prompt or leader.done or not leader.pages:
+            return False
+        return leader.cached < (len(request.prompt) - 1) // size * size
 
     def forget(self) -> None:
-        # Earlier requests keep the old root, and its blocks are evicted in their turn.
-        self._root.children.clear()
-        self._root = Prefix()
+        # Earlier requests keep their roots, whose blocks are evicted in their turn.
+        for root in list(self._roots):
+            root.children.clear()
 
     def isolate(self, request: Request) -> None:
         request.prefix, request.has_borrowed = Prefix(), False
@@ -139,18 +146,16 @@ class SharedPages(Pages):
         return False
 
     def share(self, request: Request) -> None:
-        borrows = not request.scores_prompt and request.cached < len(request.prompt)
-        self._follow(request, request.prompt, borrows=borrows)
+        if request.prefix is not None:
+            borrows = not request.scores_prompt and request.cached < len(request.prompt)
+            self._follow(request, request.prompt, borrows=borrows)
 
     def release(self, request: Request) -> None:
-        if self._keeps_answers and request.error is None and not request.got_nan:
-            # The answer is the start of a chat's next prompt. Its last token was never read.
-            self._follow(request, request.prompt + request.token_ids[:-1], borrows=True)
         self._let_go(request)
 
-    def _remember_model(self) -> None:
-        self._snapshot = Snapshot(self._model.module)
-        self._fingerprint = Fingerprint(self._snapshot.tensors)
+    def _new_root(self) -> Prefix:
+        self._roots.add(root := Prefix())
+        return root
 
     def _follow(self, request: Request, tokens: list[int], *, borrows: bool) -> None:
         """Go down the tree: use the blocks that it has, and add those that the request has filled."""
@@ -176,7 +181,9 @@ class SharedPages(Pages):
         request.prefix, request.pages = prefix, tuple(pages)
 
     def _let_go(self, request: Request) -> None:
-        prefix = request.prefix
+        if (prefix := request.prefix) is None:
+            super().release(request)
+            return
         self._pool.give_back(request.pages[prefix.blocks :])
         while prefix.parent is not None:
             prefix.users -= 1
@@ -192,3 +199,40 @@ class SharedPages(Pages):
             oldest.parent.children.pop(oldest.tokens, None)  # type: ignore[union-attr]
             self._pool.give_back([oldest.page])
         return self._pool.take(count)
+
+
+class PrefixCache(SharedPages):
+    """All requests have one tree, for as long as the model stays the same."""
+
+    def __init__(self, pool: PagePool, model: CausalLM, *, keeps_answers: bool) -> None:
+        super().__init__(pool)
+        self._keeps_answers = keeps_answers
+        self._model = model
+        self._remember_model()
+        self._root = self._new_root()
+
+    def check_model(self) -> None:
+        is_same = self._snapshot.holds() and self._fingerprint.holds()
+        if self._model.is_sharded:  # a write may touch one rank's share alone, and all must share alike
+            is_same = all(shard.least([is_same], self._pool.cache.device))
+        if not is_same:
+            self.forget()
+            self._remember_model()
+
+    def arrive(self, *requests: Request) -> None:
+        for request in requests:
+            request.prefix = self._root
+
+    def forget(self) -> None:
+        super().forget()
+        self._root = self._new_root()
+
+    def release(self, request: Request) -> None:
+        if self._keeps_answers and request.error is None and not request.got_nan:
+            # The answer is the start of a chat's next prompt. Its last token was never read.
+            self._follow(request, request.prompt + request.token_ids[:-1], borrows=True)
+        super().release(request)
+
+    def _remember_model(self) -> None:
+        self._snapshot = Snapshot(self._model.module)
+        self._fingerprint = Fingerprint(self._snapshot.tensors)

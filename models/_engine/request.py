@@ -59,14 +59,13 @@ class Request:
         self.cached = 0  # tokens that launched steps write to the cache
         self.pages: tuple[int, ...] = ()
         self.slot = -1  # of its recurrent state, while it holds one
-        self.prefix: Any = None  # with the prefix cache, the first of them that others may share
+        self.prefix: Any = None  # the first of them, which others may share
         self.has_borrowed = False  # whether another request filled any of them
+        self.leader: Request | None = None  # an earlier choice for the same prompt, which reads it for both
 
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
-        self.likeliest: list[
-            Sequence[Any]
-        ] = []  # for each token, the highest log-probabilities and their ids
+        self.likeliest: list[tuple[list[float], list[int]]] = []  # for each token, its `top_logprobs`
         self.scores: list[tuple[Tensor, ...]] = []  # `log_probabilities` of each part of the prompt
         self.finish_reason: FinishReason | None = None
         self.error: BaseException | None = None
@@ -76,6 +75,15 @@ class Request:
         self._tokenizer = tokenizer
         self._transcript = self.transcript()
 
+    def choice(self, index: int) -> "Request":
+        """Another request for this prompt, with a seed of its own. Submit them together, this one first."""
+        max_length = len(self.prompt) + self.limit
+        other = Request(
+            self.prompt, self.settings, max_length=max_length, eos=self.stop_ids, tokenizer=self._tokenizer
+        )
+        other.leader, other.seed = self, (self.seed + index) % 2**63
+        return other
+
     def accept(self, token: int, logprobs: Sequence[Any] = ()) -> None:
         """`logprobs` is this token's row of each result of `log_probabilities`."""
         self.got_nan |= token == NO_TOKEN
@@ -83,8 +91,8 @@ class Request:
             return
         if self.settings.logprobs and logprobs:
             self.logprobs.append(logprobs[0])
-            if self.settings.top_logprobs:
-                self.likeliest.append(logprobs[1:])
+            if top := self.settings.top_logprobs:
+                self.likeliest.append((logprobs[1][:top], logprobs[2][:top]))
         self.token_ids.append(token)
         if token in self.stop_ids or (self.settings.stop_strings and self._spells_a_stop()):
             self.finish_reason, self.done = "stop", True

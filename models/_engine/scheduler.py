@@ -127,7 +127,7 @@ class Scheduler:
         for request in self._running:
             self.pages.share(request)
             count = min(budget, min(len(request.prompt), request.capacity) - request.cached)
-            if count > 0:
+            if count > 0 and not self.pages.waits(request):
                 requests.append(request)
                 new.append(count)
                 budget -= count

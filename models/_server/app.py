@@ -185,10 +185,12 @@ class Answer(Response):
                     has_begun = True
                 if not call.stream:
                     continue
+                events = b"".join(_event(call.event(output, text)) for output, text in grown)
                 if not self._is_streaming:
                     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
                     self._is_streaming = True
-                if events := b"".join(_event(call.event(output, text)) for output, text in grown):
+                    events = b"".join(map(_event, call.first_events(job.outputs))) + events
+                if events:
                     await send({"type": "http.response.body", "body": events, "more_body": True})
         if call.stream:
             return call.last_event(job.outputs)

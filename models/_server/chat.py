@@ -28,11 +28,16 @@ class Chat(OpenAiCall):
         elif top != 0:
             raise GraphcompError("top_logprobs needs logprobs to be true.")
         self.special_tokens = bool(chat.tools)
-        self._begun: set[int] = set()
-        self._logprobs = [ChatLogprobs(tokenizer) for _ in range(self.n) if logprobs]
+        self._logprobs = [ChatLogprobs(self._served.spellings) for _ in range(self.n) if logprobs]
         self._readers = [
             CallReader(tokenizer, prompt, chat.tools, parallel=parallel) for _ in range(self.n) if chat.tools
         ]
+
+    def first_events(self, outputs: list[PromptOutput]) -> list[Json]:
+        """Clients that piece a stream together expect each choice to open in turn, with only its role."""
+        logprobs: Json | None = {"content": [], "refusal": None} if self._logprobs else None
+        opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": logprobs, "finish_reason": None}
+        return [self._chunk(output, {"index": output.index, **opening}) for output in outputs]
 
     def _choice(self, output: PromptOutput, text: str) -> Json | None:
         index = output.index
@@ -44,8 +49,7 @@ class Chat(OpenAiCall):
             reason = "tool_calls" if reason == "stop" else reason
             if self.stream:
                 message["tool_calls"] = [{"index": at, **call} for at, call in enumerate(calls)]
-        if index not in self._begun:
-            self._begun.add(index)
+        if not self.stream:
             message = {"role": "assistant", "content": None if calls else "", **message}
         ending = {"logprobs": self._logprobs[index].take(output) if self._logprobs else None}
         return {

@@ -10,6 +10,7 @@ from typing import Any
 from graphcomp._errors import GraphcompError
 from graphcomp.models._engine.prompts import PromptReader
 from graphcomp.models._server.link import Refusal
+from graphcomp.models._server.logprobs import Spellings
 
 Json = dict[str, Any]
 
@@ -26,9 +27,10 @@ _IGNORED = frozenset(
 )
 # Clients send these by default. An endpoint that lacks one accepts the values that ask for nothing.
 _IDLE: dict[str, tuple] = {
-    **dict.fromkeys(["echo", "logprobs", "return_logprob"], (False,)),
+    **dict.fromkeys(["echo", "logprobs", "return_logprob", "continue_final_message"], (False,)),
     **dict.fromkeys(["tools", "functions", "tool_calls", "annotations"], ([],)),
     **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
+    "add_generation_prompt": (True,),
     "best_of": (1,),
     "logprob_start_len": (-1,),
     "modalities": (["text"],),
@@ -47,6 +49,7 @@ class Served:
     reader: PromptReader
     max_requests: int
     defaults: Json  # the checkpoint's sampling settings
+    spellings: Spellings
 
     def check_name(self, name: object) -> None:
         if name != self.name:

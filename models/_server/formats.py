@@ -49,6 +49,9 @@ class ApiCall(abc.ABC):
     def reply(self, outputs: list[PromptOutput]) -> Json | list[Json]:
         """The whole answer to a request that does not stream."""
 
+    def first_events(self, outputs: list[PromptOutput]) -> list[Json]:
+        return []
+
     def last_event(self, outputs: list[PromptOutput]) -> Json | None:
         return None
 
@@ -150,8 +153,10 @@ class OpenAiCall(ApiCall):
         """What is new in `output` since the last call. `None` if nothing is, and it has not finished."""
 
     def event(self, output: PromptOutput, text: str) -> Json | None:
-        if (choice := self._choice(output, text)) is None:
-            return None
+        choice = self._choice(output, text)
+        return choice and self._chunk(output, choice)
+
+    def _chunk(self, output: PromptOutput, choice: Json) -> Json:
         event = {**self._head, "object": self._event_object, "choices": [choice]}
         return event | {"usage": _usage([output], 1)} if self._continuous_usage else event
 
@@ -202,10 +207,10 @@ class Completions(OpenAiCall):
 
     def _begin(self, index: int) -> str:
         """Returns the text that comes before the choice's own."""
-        tokenizer = self._served.reader.tokenizer
+        tokenizer, spellings = self._served.reader.tokenizer, self._served.spellings
         given, ids = self._given[index // self.n], self.prompts[index // self.n]
         text = given if isinstance(given, str) else tokenizer.decode(ids, special_tokens=True)
-        writer = CompletionLogprobs(tokenizer, ids, text, echo=self._echo) if self.settings.logprobs else None
+        writer = CompletionLogprobs(spellings, ids, text, echo=self._echo) if self.settings.logprobs else None
         self._begun[index] = writer
         return text if self._echo else ""
 

@@ -146,10 +146,9 @@ class EngineClient(asyncio.Protocol):
         self._live |= {output.key: (job, output) for output in outputs}
         # A prompt's scores come with its first token, so one is made even if none is wanted.
         sent = dataclasses.replace(settings, stop_strings=(), max_new_tokens=settings.max_new_tokens or 1)
-        for choice in range(n):
-            keyed = {output.key: prompt for output, prompt in zip(outputs[choice::n], prompts, strict=True)}
-            seed = None if sent.seed is None else (sent.seed + choice) % 2**63
-            self._transport.write(wire.pack("submit", keyed, dataclasses.replace(sent, seed=seed)))
+        keys = [output.key for output in outputs]
+        choices = [(keys[n * index : n * (index + 1)], prompt) for index, prompt in enumerate(prompts)]
+        self._transport.write(wire.pack("submit", choices, sent))
         try:
             yield job
         finally:
@@ -189,8 +188,10 @@ class EngineClient(asyncio.Protocol):
                     for key, token_ids, ending in news:
                         if found := self._live.pop(key, None) if ending else self._live.get(key):
                             found[0].receive(found[1], token_ids, ending)
-                case "scores", key, scores if key in self._live:
-                    self._live[key][1].scores += scores
+                case "scores", news:
+                    for key, scores in news:
+                        if found := self._live.get(key):
+                            found[1].scores += scores
                 case "failed", keys, status, why:
                     self._fail(keys, status, why)
                 case "stats", values:

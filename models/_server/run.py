@@ -15,6 +15,7 @@ from graphcomp._errors import GraphcompError
 from graphcomp.models._server import app, sampling, worker
 from graphcomp.models._server.fields import Served
 from graphcomp.models._server.link import EngineClient
+from graphcomp.models._server.logprobs import Spellings
 from graphcomp.models._server.metrics import Metrics
 from graphcomp.models._text import Tokenizer
 
@@ -77,7 +78,7 @@ async def front_end(
     transport, _ = await asyncio.get_running_loop().create_connection(lambda: link, sock=connection)
     with contextlib.closing(transport):
         reader = await link.ready
-        served, deadline = Served(name, reader, max_requests, defaults), app.Deadline()
+        served, deadline = Served(name, reader, max_requests, defaults, Spellings(tokenizer)), app.Deadline()
         config = uvicorn.Config(
             app.build(link, served, api_key, deadline, metrics),
             lifespan="off",

@@ -5,6 +5,7 @@ While there is work it never waits for the front end, and it handles no text. It
 
 import contextlib
 import gc
+import itertools
 import math
 import multiprocessing
 import os
@@ -94,14 +95,17 @@ class Worker:
                     self._send("stats", self._stats())
         return bool(data)
 
-    def _submit(self, prompts: dict[int, list[int]], settings: Settings) -> None:
+    def _submit(self, prompts: list[tuple[list[int], list[int]]], settings: Settings) -> None:
+        keys, requests = [key for keys, _ in prompts for key in keys], list[Request]()
         try:
-            requests = self._engine._requests(prompts.values(), settings)
+            leaders = self._engine._requests([ids for _, ids in prompts], settings)
+            for leader, (choices, _) in zip(leaders, prompts, strict=True):
+                requests += [leader, *(leader.choice(index) for index in range(1, len(choices)))]
             self._scheduler.submit(*requests, model_may_have_changed=False)  # nothing here can reach it
         except GraphcompError as error:
-            self._send("failed", list(prompts), 400, str(error))
+            self._send("failed", keys, 400, str(error))
             return
-        for key, request in zip(prompts, requests, strict=True):
+        for key, request in zip(keys, requests, strict=True):
             self._requests[key], self._reported[request] = request, (key, 0)
 
     def _step(self) -> None:
@@ -110,11 +114,11 @@ class Worker:
         except Exception as error:
             self._fail(error)
             return
-        reported, news = self._reported, []
+        reported, news, scores = self._reported, [], []
         for request in served:
             key, count = reported[request]
             if request.settings.logprobs and request.error is None:
-                self._send_scores(request, key, count)
+                scores.append((key, self._scores(request, count)))
             if request.error is None:
                 news.append((key, request.token_ids[count:], request.finish_reason))
             else:  # its logits were NaN
@@ -123,25 +127,29 @@ class Worker:
                 del reported[request], self._requests[key]
             else:
                 reported[request] = key, len(request.token_ids)
+        if scores:
+            self._send("scores", scores)
         if news:
             self._send("tokens", news)
 
-    def _send_scores(self, request: Request, key: int, start: int) -> None:
+    def _scores(self, request: Request, start: int) -> list[wire.Score]:
         """Those of the tokens from `start` on. The prompt's come before the first."""
-        rows: list[Any] = []
-        for part in request.scores:
-            rows += zip(*(column.tolist() for column in part), strict=True)
+        likeliest: Any = request.likeliest[start:] or itertools.repeat(wire.NO_ALTERNATIVES)
+        scores = list(zip(request.logprobs[start:], likeliest, strict=False))
+        return self._prompt_scores(request) + scores if request.scores else scores
+
+    def _prompt_scores(self, request: Request) -> list[wire.Score]:
+        scores: list[wire.Score] = []
+        for chosen, *columns in request.scores:
+            rows = [column[:, : request.settings.top_logprobs].tolist() for column in columns]
+            likeliest: Any = zip(*rows, strict=True) if rows else itertools.repeat(wire.NO_ALTERNATIVES)
+            scores += zip(chosen.tolist(), likeliest, strict=False)
         request.scores = []
-        if any(math.isnan(row[0]) for row in rows):
+        if any(math.isnan(logprob) for logprob, _ in scores):
             request.error = nan_error(self._engine.dtype)
             self._scheduler.cancel(request)
             self._engine.clear_prefix_cache()
-            return
-        top = request.settings.top_logprobs
-        for place in range(start, len(request.logprobs)):
-            rows.append((request.logprobs[place], *(request.likeliest[place] if top else ())))
-        scores = [(row[0], list(zip(row[2][:top], row[1], strict=False)) if top else []) for row in rows]
-        self._send("scores", key, scores)
+        return scores
 
     def _fail(self, error: Exception) -> None:
         traceback.print_exception(error)

@@ -12,7 +12,7 @@ from tests.models.test_penalties import GRAPHS
 def test_requests_that_ask_for_different_things_share_a_step(drafts, load, tiny):
     engine = load(**GRAPHS, prefill_chunk=16, **{"draft": tiny} if drafts else {})
     model, prompts = checkpoints.reference(tiny), checkpoints.prompts(3, 20, 7)
-    asked = [{}, {"logprobs": True, "top_logprobs": 2, "prompt_logprobs": True}, {"logprobs": True}]
+    asked = [{}, {"logprobs": True, "top_logprobs": 20, "prompt_logprobs": True}, {"logprobs": True}]
     requests = [
         engine._request(prompt, Settings(max_new_tokens=6, ignore_eos=True, **each), "")
         for prompt, each in zip(prompts, asked, strict=True)

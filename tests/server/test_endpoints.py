@@ -189,6 +189,23 @@ def test_n_gives_each_prompt_several_choices_and_counts_it_once(client, solo):
     assert {index: count for index, _, count in seen} == {0: 5, 1: 5}
 
 
+@pytest.mark.parametrize("max_tokens", [1, 4])
+def test_the_choices_for_a_prompt_read_its_full_pages_once(max_tokens, server, engine, solo):
+    prompts, rows = checkpoints.prompts(140, 70), []
+    request = {"prompt": prompts, "n": 3, "max_tokens": max_tokens, "ignore_eos": True, **SEEDED}
+    settings = {"max_new_tokens": max_tokens, "ignore_eos": True, "temperature": 1}
+    expected = [
+        solo.generate([each], **settings, seed=seed)[0].text for each in prompts for seed in (1, 2, 3)
+    ]
+
+    with engine.model.body.register_forward_hook(lambda _, inputs, hidden: rows.append(len(hidden))):
+        _, reply = server.ask(COMPLETIONS, request)
+
+    assert [choice["text"] for choice in reply["choices"]] == expected
+    assert sum(rows) == 140 + 70 + 2 * (140 % 64 + 70 % 64) + 6 * (max_tokens - 1)
+    servers.until(server.is_idle)
+
+
 def test_tokenize_and_detokenize_undo_each_other(server):
     _, plain = server.ask("/tokenize", {"prompt": "é<end>" * 200})
     _, chat = server.ask("/tokenize", {"messages": HELLO})

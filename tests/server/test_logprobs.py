@@ -67,6 +67,19 @@ def test_a_completions_tokens_have_their_text_and_place_streamed_or_not(server, 
         assert list(itertools.chain(*(piece["logprobs"][name] for piece in pieces))) == column
 
 
+def test_openais_stream_helper_pieces_several_choices_together(server):
+    request = {"model": "tiny", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 4, "seed": 1}
+    request |= {"n": 3, "logprobs": True, "top_logprobs": 1}
+
+    with server.client() as client, client.chat.completions.stream(**request) as stream:
+        pieced = stream.until_done().current_completion_snapshot
+        whole = client.chat.completions.create(**request)
+
+    for ours, theirs in zip(pieced.choices, whole.choices, strict=True):
+        assert (ours.message.role, ours.message.content) == ("assistant", theirs.message.content)
+        assert [e.token for e in ours.logprobs.content] == [e.token for e in theirs.logprobs.content]
+
+
 def test_a_chat_has_the_likeliest_tokens_streamed_or_not(server, engine, solo, stock):
     prompt = engine._tokenizer.encode("<user>hi<reply>")
     [expected] = solo.generate([prompt], max_new_tokens=4, temperature=0.7, seed=1, logprobs=True)

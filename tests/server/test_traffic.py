@@ -161,7 +161,7 @@ def test_the_engine_does_not_wait_for_a_front_end_that_reads_nothing(solo):
     thread = threading.Thread(target=driver.run, daemon=True)
     with ours, theirs:
         thread.start()
-        prompts = {key: [1] for key in range(8)}
+        prompts = [([key], [1]) for key in range(8)]
         ours.sendall(wire.pack("submit", prompts, Settings(max_new_tokens=100, ignore_eos=True)))
         servers.until(lambda: len(driver._unsent) > 1000 and not solo._scheduler.busy)
 
