@@ -33,7 +33,14 @@ from graphcomp.models._loading.formats import read_declaration
 from graphcomp.models._loading.layouts import Stored
 
 SHAPES = Path(__file__).parent / "shapes"
-CASES = ("qwen3-8b", "qwen3-8b:awq", "qwen3-8b:fp8", "gpt-oss-20b:mxfp4")
+CASES = (
+    "qwen3-8b",
+    "qwen3-8b:awq",
+    "qwen3-8b:fp8",
+    "gpt-oss-20b:mxfp4",
+    "llama-3.1-8b",
+    "llama-3.1-8b:lossless",
+)
 DECLARED: dict[str, dict[str, Any]] = {
     "awq": {"bits": 4, "group_size": 128},
     "gptq": {"bits": 4, "group_size": 128, "checkpoint_format": "gptq_v2"},

@@ -16,8 +16,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from graphcomp.custom_ops._arrivals import arrive, look
 from graphcomp.custom_ops._fusion.kernels.products import dot
 from graphcomp.custom_ops._moe.kernels import activate, follow, shared_weight
+from graphcomp.custom_ops._moe.quantized_row import first_row, quantized_product
 from graphcomp.custom_ops._moe.routing_kernels import rank_experts
-from graphcomp.custom_ops._quantized import one_row as quantized
 
 
 class Choice(NamedTuple):
@@ -40,8 +40,9 @@ def up_kernel(
     bias: tl.tensor,  # one for each row of the weight, or None
     inner: tl.tensor,  # [top_k, N]
     first: tl.tensor,  # the id of the first expert held
-    FORMAT: tl.constexpr,  # a `WeightFormat` that is decoded, or None for floating weights
+    FORMAT: tl.constexpr,  # a `WeightFormat` that is decoded or lossless, or None for floating weights
     GROUP: tl.constexpr,
+    OFFSETS: tl.constexpr,  # of each row
     SIZES: tl.constexpr,
     STRIDES: tl.constexpr,
     ROUTING: tl.constexpr,
@@ -64,11 +65,9 @@ def up_kernel(
         H: tl.constexpr = SIZES.hidden
         STEP: tl.constexpr = 2 if GATE.interleaved else 1
         weight = values, scales, scales if offsets is None else offsets
-        i = _first_row(expert, ROWS // BN * N, start * STEP)
+        i = first_row(expert, ROWS // BN * N, start * STEP)
         j = i + (1 if GATE.interleaved else N)
-        u = _fetch(weight, i, FORMAT, H, GROUP, TILES, STEP)
-        v = _fetch(weight, j, FORMAT, H, GROUP, TILES, STEP) if GATE.has_up else u
-        gate, up = _quantized(x, weight, i, j, u, v, FORMAT, H, GROUP, GATE.has_up, TILES, STEP)
+        gate, up = quantized_product(x, weight, i, j, FORMAT, H, GROUP, OFFSETS, GATE.has_up, TILES, STEP)
         if GATE.has_up:
             both = tl.join(gate, up)
             gate = tl.reshape(both if GATE.interleaved else tl.permute(both, (0, 2, 1)), (1, ROWS))
@@ -106,6 +105,7 @@ def down_kernel(
     factor: tl.tensor,
     FORMAT: tl.constexpr,
     GROUP: tl.constexpr,
+    OFFSETS: tl.constexpr,
     SIZES: tl.constexpr,
     STRIDES: tl.constexpr,
     ROUTING: tl.constexpr,
@@ -145,9 +145,8 @@ def down_kernel(
     inner += slot * N + begin
     if FORMAT is not None:
         packed = values, scales, scales if offsets is None else offsets
-        i = _first_row(expert, H, tl.program_id(0) * BN)
-        u = _fetch(packed, i, FORMAT, N, GROUP, TILES, 1)
-        result, _ = _quantized(inner, packed, i, i, u, u, FORMAT, N, GROUP, False, TILES, 1)
+        i = first_row(expert, H, tl.program_id(0) * BN)
+        result, _ = quantized_product(inner, packed, i, i, FORMAT, N, GROUP, OFFSETS, False, TILES, 1)
     elif TILES.stages > 0:
         result = _on_tensor_cores(values, expert, h, inner, SPAN, STRIDES, TILES)
     else:
@@ -198,48 +197,6 @@ def _chosen(
             given, weight = tl.max(given, 0, keep_dims=True), tl.sum(weight, 0, keep_dims=True) / COPIES
     is_held = (given >= first) & (given - first < SIZES.held)
     return tl.where(is_held, given - first, -1).to(tl.int64), weight
-
-
-@triton.jit
-def _first_row(expert: tl.tensor, ROWS: tl.constexpr, start: tl.tensor) -> tl.tensor:
-    """Among those of all experts. The first expert stands in for one that is not held, and is not added."""
-    return tl.maximum(tl.max(expert), 0) * ROWS + start
-
-
-@triton.jit
-def _fetch(
-    weight: tl.tuple,
-    row: tl.tensor,
-    FORMAT: tl.constexpr,
-    K: tl.constexpr,
-    GROUP: tl.constexpr,
-    TILES: tl.constexpr,
-    STEP: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    return quantized.fetch(weight, row, True, FORMAT, K, GROUP, TILES.lanes, TILES.rows_per_load, STEP)
-
-
-@triton.jit
-def _quantized(
-    x: tl.tensor,
-    weight: tl.tuple,
-    i: tl.tensor,
-    j: tl.tensor,
-    u: tl.tuple,
-    v: tl.tuple,
-    FORMAT: tl.constexpr,
-    K: tl.constexpr,
-    GROUP: tl.constexpr,
-    PAIRED: tl.constexpr,
-    TILES: tl.constexpr,
-    STEP: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """`[1, rows]` each. See `quantized.product`."""
-    held = quantized.prepare(x, 1.0, None, FORMAT, K, GROUP, TILES.lanes, False, 0.0)
-    a, b = quantized.product(
-        held, weight, weight, i, j, u, v, FORMAT, K, GROUP, PAIRED, TILES.rows, STEP, TILES.warps
-    )
-    return tl.trans(a), tl.trans(b)
 
 
 @triton.jit

@@ -7,6 +7,7 @@ operand, whose side of a tensor core is 64 long, so that a tile of few pairs was
 import triton
 import triton.language as tl
 
+from graphcomp.custom_ops._fusion.kernels import lossless
 from graphcomp.custom_ops._fusion.kernels.products import dot
 from graphcomp.custom_ops._moe.kernels import activate, follow
 from graphcomp.custom_ops._quantized.kernels import product, store_row
@@ -14,7 +15,7 @@ from graphcomp.custom_ops._quantized.kernels import product, store_row
 
 @triton.jit(do_not_specialize=["tiles", "rows"])
 def product_kernel(
-    x: tl.tensor,  # [rows, K]; with a FORMAT, it and its row_stats are as `rows_kernel` left them
+    x: tl.tensor,  # [rows, K]; if there are row_stats, both are as `rows_kernel` left them
     row_stats: tl.tensor,
     values: tl.tensor,  # [E, N, K], or [E, 2 * N, K] for a gate and its up; see `Packed`
     scales: tl.tensor,
@@ -33,6 +34,7 @@ def product_kernel(
     STRIDES: tl.constexpr,  # of floating values
     FORMAT: tl.constexpr,  # a `WeightFormat`, or None for floating weights
     GROUP: tl.constexpr,
+    OFFSETS: tl.constexpr,  # of each row
     BM: tl.constexpr,
     BN: tl.constexpr,  # rows of the weight: with GATED, half of them gate the other half
     BK: tl.constexpr,
@@ -66,15 +68,19 @@ def product_kernel(
         result = _floating(x, is_live, values, K, STRIDES.column, BK)
     else:
         values += row * (K * FORMAT.bits // 8)
-        OFFSETS: tl.constexpr = FORMAT.offsets_per_row(K // GROUP)
         weight = (
             values,
             scales + row * (K // GROUP),
             (scales if offsets is None else offsets) + row * OFFSETS,
         )
-        result, _ = product(
-            x, row_stats + source, is_live, weight, weight, 0, rows, FORMAT, K, K, GROUP, False, BK, STAGES
-        )
+        if FORMAT.is_lossless:
+            u = lossless.fetch(weight, K, BM, BK)
+            result, _ = lossless.with_rows(x, is_live, weight, weight, u, u, 0, K, K, False, BK, 1)
+        else:
+            stats = row_stats + source
+            result, _ = product(
+                x, stats, is_live, weight, weight, 0, rows, FORMAT, K, K, GROUP, False, BK, STAGES
+            )
 
     if bias is not None:
         result += tl.load(bias + row).to(tl.float32)[:, None]

@@ -145,7 +145,9 @@ def _side_by_side(launches: Callable[[], Tensor], *kind: Hashable) -> Tensor:
 
 def _is_one_row(x: Tensor, layer: Layer, top_k: int) -> bool:
     format, depth = layer.format, max(x.shape[1], _inner_size(layer))
-    is_held = format is None or (format.is_decoded and format.holds_row(depth, x.dtype))
+    is_held = format is None or (
+        (format.is_decoded or format.is_lossless) and format.holds_row(depth, x.dtype)
+    )
     return len(x) == 1 and is_held and top_k <= _MAX_SLOTS
 
 
@@ -175,14 +177,14 @@ def _one_row(x: Tensor, choice: Choice, routing: Routing | None, layer: Layer, a
     def launches() -> Tensor:
         launch(
             up_kernel, (width // up.rows, top_k), x, choice, *layer.w13[:3], layer.bias13, inner,
-            layer.first_expert, FORMAT=format, GROUP=groups[0],
+            layer.first_expert, FORMAT=format, GROUP=groups[0], OFFSETS=layer.w13.offsets_per_row,
             SIZES=sizes, STRIDES=_Strides(*w13.stride()), ROUTING=routing, GATE=layer.gate, TILES=up,
             PDL=pdl, num_warps=up.warps, num_stages=up.stages or 1,
         )  # fmt: skip
         launch(
             down_kernel, (hidden // down.rows, top_k * down.split or 1), x, choice, *layer.w2[:3],
             layer.bias2, inner, addends, out, partials, arrivals, layer.first_expert, layer.factor,
-            FORMAT=format, GROUP=groups[1],
+            FORMAT=format, GROUP=groups[1], OFFSETS=layer.w2.offsets_per_row,
             SIZES=sizes, STRIDES=_Strides(*w2.stride()), ROUTING=routing, TILES=down,
             SLOTS=1 if down.split else power_of_two(top_k), PDL=pdl, num_warps=down.warps,
             num_stages=down.stages or 1,
@@ -222,7 +224,7 @@ def _product(
 ) -> None:
     (rows, depth), width, count = x.shape, out.shape[1], len(pairs.owners)
     row_stats, group, gated = None, depth, gate is not None and gate.has_up
-    if format is not None:
+    if format is not None and not format.is_lossless:
         group = depth // weight.scales.shape[2]
         raw, live = x, pairs.live_tokens if gate else pairs.live_pairs
         x, row_stats = empty_rows(x, format, depth // group)
@@ -235,7 +237,7 @@ def _product(
         product_kernel, (count * math.ceil(width / (tiles.rows // 2 if gated else tiles.rows)),),
         x, row_stats, weight.values, weight.scales, weight.offsets, bias, pairs.order, pairs.owners, out,
         count, rows, N=width, K=depth, FAN=len(out) // rows, GATE=gate, GATED=gated,
-        STRIDES=_Strides(*weight.values.stride()), FORMAT=format, GROUP=group,
+        STRIDES=_Strides(*weight.values.stride()), FORMAT=format, GROUP=group, OFFSETS=weight.offsets_per_row,
         BM=tiles.pairs, BN=tiles.rows, BK=depth_for(tiles, format, depth, group), BAND=tiles.band,
         STAGES=tiles.stages, PDL=dependent_launch(x.device), num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip

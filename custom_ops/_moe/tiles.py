@@ -60,6 +60,11 @@ _TABLE: dict[str, dict[float, ExpertTiles]] = {
         56: ExpertTiles(64, 128, 128, 8, 3),
         math.inf: ExpertTiles(128, 128, 64, 8, 4),
     },
+    "bfloat16 x float": {  # nor these
+        10: ExpertTiles(16, 64, 256, 4, 3, 1),
+        56: ExpertTiles(64, 128, 128, 8, 3),
+        math.inf: ExpertTiles(128, 128, 128, 8, 3),
+    },
     "float32": {math.inf: ExpertTiles(16, 64, 32, 4, 3)},  # tensor cores would round it
 }
 
@@ -69,7 +74,7 @@ def for_pairs(
 ) -> ExpertTiles:
     values = weights[0].values
     kind = format.product if format else "floating"
-    if dtype == torch.float32 and not (format and format.activations):
+    if format.multiplies_in_float32(dtype) if format else dtype == torch.float32:
         kind = "float32"
     elif format and format.is_decoded:
         kind = "decoded"
@@ -78,14 +83,16 @@ def for_pairs(
     tiles = next(tiles for most, tiles in _TABLE[kind].items() if pairs <= most * len(values))
     if tiles.rows > 128 and not Chip.of(values.device).hopper:
         return tiles._replace(rows=128, warps=4, stages=3)
+    if format and format.is_lossless and not Chip.of(values.device).hopper:
+        return tiles._replace(pairs=min(tiles.pairs, 64))
     return tiles
 
 
 def depth_for(tiles: ExpertTiles, format: WeightFormat | None, depth: int, group: int) -> int:
-    """Unless it is decoded, a quantised product takes whole steps, of whole groups."""
+    """Unless it is decoded or lossless, a quantised product takes whole steps, of whole groups."""
     if format is None:
         return tiles.depth
-    if format.is_decoded:
+    if format.is_decoded or format.is_lossless:
         return max(64, min(tiles.depth, power_of_two(depth)))
     step = math.gcd(tiles.depth, depth)
     return max(step, group) if format.sums_by_group(group, depth) else step
@@ -131,6 +138,9 @@ def for_one_row(product: str, weight: Tensor, width: int, slots: int) -> RowTile
 
 def for_one_quantized_row(product: str, format: WeightFormat, width: int, depth: int) -> RowTiles:
     """A program holds one expert's whole input in registers, a lane to a thread, as a dense layer's does."""
+    if format.is_lossless:  # or takes it in steps, with eight columns of each quarter to a thread
+        tiles = RowTiles(4 if product == "up" else 8, min(power_of_two(depth), 1024), 1)
+        return tiles if product == "up" else tiles._replace(split=1, l2_prefetch=1)
     lanes = max(32, power_of_two(depth) * format.bits // 128)
     warps = min(max(1, power_of_two(depth) // 1024), lanes // 32, 16)
     held = lanes // (32 * warps) * (2 if product == "up" else 1)  # lanes of a thread, for each row

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from graphcomp._codegen.launch import has_kernels
 from graphcomp._errors import GraphcompError
+from graphcomp.custom_ops._quantized import lossless
 
 # The types that hold unpacked numbers. Those of e2m1 are held as their codes, which index `E2M1`.
 DTYPES = {"int4": torch.int8, "int8": torch.int8, "e4m3": torch.float8_e4m3fn, "e2m1": torch.uint8}
@@ -28,7 +29,7 @@ class WeightFormat:
     """How a weight is stored and multiplied. Kernels get it whole, as a compile-time constant."""
 
     name: str
-    numbers: str  # the type of the weights, from `DTYPES`
+    numbers: str  # the type of the weights: from `DTYPES`, or "bfloat16" as `lossless.py` packs it
     activations: str | None  # what each token is quantised to; None leaves it floating
     group_sizes: tuple[int | None, ...]  # columns that may share a scale, the default first; None is a row
     has_offsets: bool = False  # negated zero points, one beside each scale
@@ -39,7 +40,11 @@ class WeightFormat:
 
     @property
     def bits(self) -> int:
-        return 4 if self.numbers in ("int4", "e2m1") else 8
+        return {"int4": 4, "e2m1": 4, "bfloat16": 12}.get(self.numbers, 8)
+
+    @property
+    def is_lossless(self) -> bool:
+        return self.numbers == "bfloat16"
 
     @property
     def scales(self) -> str:
@@ -48,7 +53,7 @@ class WeightFormat:
     @property
     def is_decoded(self) -> bool:
         """Whether tensor cores get the weights as floats that are scaled already."""
-        return self.activations is None and self.numbers != "int8"
+        return self.activations is None and self.numbers != "int8" and not self.is_lossless
 
     @property
     def product(self) -> str:
@@ -60,14 +65,18 @@ class WeightFormat:
         return (group_size < depth and not self.is_decoded) or self.activations == "e4m3"
 
     def holds_row(self, depth: int, dtype: torch.dtype) -> bool:
-        """Whether `one_row.py` takes a single row. It keeps that in registers, and would round float32."""
+        """Whether one row needs no tensor cores. `one_row.py` holds it whole, and would round float32."""
+        if self.is_lossless:
+            return True
         most = 16384 if self.numbers == "e4m3" else 32768
         is_exact = self.activations is not None or dtype != torch.float32
         return depth <= most and is_exact and self.product != "e4m3 x e4m3"
 
-    def offsets_per_row(self, groups: int) -> int:
-        """The last size of `Packed.offsets`."""
-        return 1 if self.has_row_scales else groups
+    def multiplies_in_float32(self, dtype: torch.dtype) -> bool:
+        """Whether tensor cores would round floating activations of this type, or the weights to it."""
+        return (
+            dtype != torch.bfloat16 if self.is_lossless else dtype == torch.float32 and not self.activations
+        )
 
     def run(self, group_size: int) -> int:
         """The columns that `pack` takes together."""
@@ -87,17 +96,25 @@ FORMATS = {
             "nvfp4", "e2m1", None, (16,), False, torch.float8_e4m3fn, has_row_scales=True, at_load=False
         ),
         WeightFormat("mxfp4", "e2m1", None, (32,), False, torch.float8_e8m0fnu, at_load=False),
+        WeightFormat("lossless", "bfloat16", None, (None,), scale_dtype=torch.int32),
     )
 }
 
 
 class Packed(NamedTuple):
-    """The tensors of a logical `[..., N, K]` weight, which is `(unpacked values + offsets) * scales`."""
+    """The tensors of a logical `[..., N, K]` weight, which is `(unpacked values + offsets) * scales`.
+
+    A lossless one has its headers in place of scales, and its lists in place of offsets.
+    """
 
     values: Tensor  # int8 [..., N, K], which may hold e4m3 bits; or [..., N, K / 2] as `pack` makes it
     scales: Tensor  # [..., N, groups]
     offsets: Tensor | None  # like the scales, where the format has them; or its row scales, [..., N, 1]
     input_scale: Tensor | None  # float32 [1], where the activations' scale is static
+
+    @property
+    def offsets_per_row(self) -> int:
+        return 1 if self.offsets is None else self.offsets.shape[-1]
 
     def of_expert(self, index: int) -> "Packed":
         offsets = None if self.offsets is None else self.offsets[index]
@@ -151,6 +168,8 @@ def unpack(weight: Packed, format: WeightFormat) -> Tensor:
 
 def dequantize(weight: Packed, format: WeightFormat) -> Tensor:
     """The weight that the numbers stand for, in float32."""
+    if format.is_lossless:
+        return lossless.unpack(*weight[:3]).float()  # type: ignore[arg-type]
     groups = unpack(weight, format).unflatten(-1, (weight.scales.shape[-1], -1))
     scales = weight.scales.view(format.scale_dtype).float()
     if weight.offsets is not None and format.has_row_scales:

@@ -15,7 +15,7 @@ from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 
 
 class QuantizedLinear(nn.Module):
-    """`nn.Linear` for inference, with a weight of 8 or 4 bits. The result has the input's dtype.
+    """`nn.Linear` for inference, with a weight of 12, 8 or 4 bits. The result has the input's dtype.
 
     Make one with `from_linear`, or fill `weight` with its `quantize_` or `fill_`, or load a state dict.
 

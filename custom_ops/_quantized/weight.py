@@ -1,13 +1,15 @@
 """The storage of a quantised weight. Its layout is private: numbers go in and come out plain."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops._checks import whole_number
-from graphcomp.custom_ops._quantized import formats
+from graphcomp.custom_ops._quantized import formats, lossless
 from graphcomp.custom_ops._quantized.formats import DTYPES, Packed, WeightFormat, schemes_where
 from graphcomp.custom_ops._quantized.rounding import rounded
 
@@ -57,6 +59,11 @@ class QuantizedWeight(nn.Module):
                 f"The group size of {scheme}, {group_size}, does not divide a layer's {depth} input "
                 f"channels. Use {other}{ungrouped} with no groups."
             )
+        if format.is_lossless and (depth % 4 or depth > lossless.MAX_DEPTH or reordered):
+            raise GraphcompError(
+                f"{scheme} takes up to {lossless.MAX_DEPTH} input channels, in order and in multiples of 4, "
+                f"got {depth}. Leave this layer floating."
+            )
         if depth * format.bits % 8:
             raise GraphcompError(f"{scheme} needs an even number of input channels, got {depth}.")
         if reordered and len(rows) > 1:
@@ -71,10 +78,13 @@ class QuantizedWeight(nn.Module):
         formats.check_device(format, values.device)
         self.register_buffer("values", values)
         scale_dtype = format.scale_dtype if format.scales == "float" else torch.int8
-        self.register_buffer("scales", values.new_empty(*rows, groups, dtype=scale_dtype))
+        self.register_buffer("scales", values.new_zeros(*rows, groups, dtype=scale_dtype))
         offsets = values.new_empty(*rows, groups, dtype=format.offset_dtype) if format.has_offsets else None
         if format.has_row_scales:
             offsets = values.new_empty(*rows, 1, dtype=torch.float32)
+        if format.is_lossless:
+            offsets = values.new_zeros(*rows, lossless.slots_for(depth), dtype=torch.int32)
+            self.register_load_state_dict_pre_hook(_fit_lists)
         self.register_buffer("offsets", offsets)
         if reordered:
             self.register_buffer("column_order", values.new_empty(depth, dtype=torch.int32))
@@ -109,10 +119,13 @@ class QuantizedWeight(nn.Module):
 
     @torch.no_grad()
     def quantize_(self, weight: Tensor, start: int = 0, expert: int | None = None) -> None:
-        """Fill the rows from `start` with floats `[rows, K]`, rounded."""
+        """Fill the rows from `start` with floats `[rows, K]`, rounded unless the scheme is lossless."""
         step = max(1, _CHUNK // self.shape[-1])
         self._rows(weight, start, expert)
         for at in range(0, len(weight), step):
+            if self.format.is_lossless:
+                self._pack(weight[at : at + step].to(self.values.device), start + at, expert)
+                continue
             floats = weight[at : at + step].to(self.values.device).float().contiguous()
             groups = floats.unflatten(1, (-1, self.group_size))
             low, high = groups.aminmax(dim=2)
@@ -146,6 +159,8 @@ class QuantizedWeight(nn.Module):
             group_index: `[K]`: the group of each column, for a `reordered` weight.
         """
         format, rows = self.format, self._rows(numbers, start, expert)
+        if format.is_lossless:
+            raise GraphcompError(f"{self.scheme} weights have no scales. Fill them with quantize_.")
         if offsets is not None and not format.has_offsets:
             others = schemes_where(lambda each: each.has_offsets)
             raise GraphcompError(f"{self.scheme} weights are symmetric. Only {others} takes offsets.")
@@ -180,6 +195,20 @@ class QuantizedWeight(nn.Module):
         packed = self.packed if expert is None else self.packed.of_expert(expert)
         weight = formats.dequantize(packed, self.format)
         return weight if self.order is None else weight[:, self.order.argsort()]
+
+    def _pack(self, floats: Tensor, start: int, expert: int | None) -> None:
+        """Lengthen every row's list if one of these needs it."""
+        narrow, rows = floats.bfloat16(), self._rows(floats, start, expert)
+        if floats.dtype != narrow.dtype and not ((narrow == floats) | floats.isnan()).all():
+            raise GraphcompError(
+                f"{self.scheme} holds bfloat16 numbers, which would round these {floats.dtype} weights. "
+                "Use the model in bfloat16, or leave it floating."
+            )
+        self.values[rows], self.scales[rows], lists = lossless.pack(narrow)
+        held: Any = self.offsets
+        if (lacking := lists.shape[1] - held.shape[-1]) > 0:
+            self.offsets = held = F.pad(held, (0, lacking))
+        held[rows] = F.pad(lists, (0, held.shape[-1] - lists.shape[1]))
 
     def _checked(self, numbers: Tensor) -> Tensor:
         """The numbers, with e4m3 as its bits."""
@@ -234,3 +263,9 @@ class QuantizedWeight(nn.Module):
             )
         rows = slice(start, start + len(given))
         return (rows,) if expert is None else (expert, rows)
+
+
+def _fit_lists(weight: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """Before a state dict is loaded: the length of a lossless weight's lists depends on its numbers."""
+    if (lists := state.get(f"{prefix}offsets")) is not None and lists.shape != weight.offsets.shape:
+        weight.offsets = weight.offsets.new_zeros(*weight.shape[:-1], lists.shape[-1])

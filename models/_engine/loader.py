@@ -86,6 +86,7 @@ class Loader:
         if self.tensor_parallel:
             config = config.sharded(shard.Shard.of_this_process())
         dtype: Any = self._dtype(config.dtype)
+        features.weights.check_dtype(dtype)
         config = features.weights.applied(config, None if is_dummy else folder, device)
         sparsity = Sparsity(features.sparse, config, folder, is_dummy) if features.is_sparse else None
         scales = features.kv.read(config, folder, is_dummy)

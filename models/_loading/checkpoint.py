@@ -17,6 +17,7 @@ from graphcomp.custom_ops._quantized.linear import QuantizedLinear
 from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 from graphcomp.models._architectures.config import ModelConfig
 from graphcomp.models._architectures.decoder import Decoder, rotary_table
+from graphcomp.models._loading.lossless import as_held, unpack_if_larger
 from graphcomp.models._loading.places import Placement, places
 from graphcomp.models._loading.quantization import stored_at
 from graphcomp.models._loading.tensors import Spec, Tensors, with_progress
@@ -81,11 +82,11 @@ def randomise(model: Decoder) -> None:
             else:
                 whole.normal_(std=shape[-1] ** -0.5, generator=generator)
             for part, floats in zip(parts, whole.split(rows), strict=True):
-                _fill(weight, part, floats)
+                _fill(weight, part, as_held(floats, weight, torch.bfloat16))
 
 
 def load(model: Decoder, folder: Path) -> None:
-    config, tensors, head = model.config, Tensors(folder), model.head.output
+    config, tensors, head, dtype = model.config, Tensors(folder), model.head.output, model.body.rotary.dtype
     if config.tied and "lm_head.weight" in tensors and "model.embed_tokens.weight" not in tensors:
         tensors.rename("lm_head.weight", "model.embed_tokens.weight")  # a saver may keep either name
     if config.tied and any(name.startswith("lm_head.") for name in tensors):
@@ -108,7 +109,7 @@ def load(model: Decoder, folder: Path) -> None:
     for name in with_progress(sorted(work, key=tensors.order), "Loading weights"):
         weight, place, stored = work[name]
         if stored is None:
-            _fill(weight, place, tensors.read(name, place.shape))
+            _fill(weight, place, as_held(tensors.read(name, place.shape), weight, dtype))
         elif place.is_held:
             unpacked = unpack(tensors, stored, model.body.rotary.device)
             if isinstance(weight, QuantizedWeight):
@@ -119,6 +120,8 @@ def load(model: Decoder, folder: Path) -> None:
     for name, weight in _weights(model):
         if isinstance(weight, QuantizedWeight) and weight.input_scale is not None:
             weight.input_scale.fill_(input_scale(tensors, [place.module for place in places(config, name)]))
+    for path, _ in config.storage:
+        unpack_if_larger(model, path, dtype)
     if config.tied and torch.equal(head.weight, model.body.embedding.weight):
         head.weight = model.body.embedding.weight
 

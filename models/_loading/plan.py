@@ -17,6 +17,7 @@ from graphcomp.models._architectures.hf import quantized
 from graphcomp.models._architectures.hf.quantized import Product
 from graphcomp.models._architectures.quantized import Declaration, Storage
 from graphcomp.models._loading.layouts import Stored
+from graphcomp.models._loading.lossless import as_held, unpack_if_larger
 from graphcomp.models._loading.quantization import WeightOptions, fitted, shared_storage, warn_of_floating
 from graphcomp.models._loading.sources import Piece, Sources
 from graphcomp.models._loading.tensors import Spec, Tensors, with_progress
@@ -40,6 +41,7 @@ class Plan:
         device: torch.device,
     ) -> None:
         self._shell, self._declaration, self._device = shell, declaration, device
+        self._dtype = shell.dtype
         self._tensors: Any = tensors
         if tensors:
             self._sources = Sources(shell, tensors, declaration)
@@ -49,7 +51,7 @@ class Plan:
         self._ours: set[str] = set()  # the tensors that transformers does not get
 
         causes = []
-        for product in quantized.products(shell):
+        for product in quantized.products(shell, with_head=options.is_lossless):
             pieces = {each.name: self._sources.pieces(each) for each in product.matrices} if tensors else {}
             storage = self._as_declared(product, pieces) if declaration else options.storage
             if storage and (product.obstacle or isinstance(storage, str)):
@@ -60,7 +62,7 @@ class Plan:
                     storage = fitted(storage, name, width, width, may_split=may_split)
                 self._held.append((product, storage))
                 self._pieces |= {name: found for name, found in pieces.items() if found}
-        options.check({storage for _, storage in self._held}, device)
+        options.check({storage for _, storage in self._held}, device, is_declared=declaration is not None)
         if tensors:
             self._check_files(tensors)
         warn_of_floating(causes)
@@ -91,6 +93,7 @@ class Plan:
 
     def quantize(self, model: Any) -> None:
         generator = torch.Generator(self._device).manual_seed(0)
+        dtype = self._dtype if self._tensors else torch.bfloat16  # random weights may be rounded
         for product, storage in with_progress(self._held, "Loading quantised weights"):
             for name, (*stack, n, k), is_transposed in product.matrices if self._tensors is None else ():
                 floats = self._set(name, [*stack, k, n] if is_transposed else [*stack, n, k])
@@ -102,9 +105,10 @@ class Plan:
                         self._fill(weight, piece)
                 elif product.is_experts:
                     for expert, each in enumerate(floats):
-                        weight.quantize_(each, 0, expert)
+                        weight.quantize_(as_held(each, weight, dtype), 0, expert)
                 else:
-                    weight.quantize_(floats)
+                    weight.quantize_(as_held(floats, weight, dtype))
+            unpack_if_larger(model, product.path, self._dtype)
         quantized.finish(model.to(self._device), [product for product, _ in self._held])
 
     def _set(self, name: str, shape: list[int]) -> Tensor:
@@ -116,7 +120,8 @@ class Plan:
 
     def _fill(self, weight: QuantizedWeight, piece: Piece) -> None:
         if piece.stored is None:
-            weight.quantize_(self._tensors.read(piece.name, piece.shape), piece.start, piece.expert)
+            floats = as_held(self._tensors.read(piece.name, piece.shape), weight, self._dtype)
+            weight.quantize_(floats, piece.start, piece.expert)
         elif len(piece.shape) == 3:
             for expert in range(piece.shape[0]):
                 unpack(self._tensors, piece.stored, self._device, expert).fill(weight, 0, expert)

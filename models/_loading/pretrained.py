@@ -36,6 +36,7 @@ def load(
         for each in (config, config.get_text_config()):  # or transformers would look for the writer's package
             vars(each).pop("quantization_config", None)
         dtype, plan = dtype or config.dtype or torch.float32, None
+        options.check_dtype(dtype)
         if declaration or options.quantize:
             with torch.device("meta"), meta_device_safe_creation_ops():
                 shell = auto.from_config(config, dtype=dtype)

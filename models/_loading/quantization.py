@@ -1,7 +1,7 @@
 """Decide which modules are held quantised, and how: from `quantize=`, or from what the checkpoint declares.
 
-Only the layers' projections and experts are. The decision comes before the model is built, so memory is
-planned for what will really be held.
+Only the layers' projections and experts are, and the head if nothing is lost. The decision comes before the
+model is built, so memory is planned for what will really be held.
 """
 
 import dataclasses
@@ -53,6 +53,17 @@ class WeightOptions:
         return Storage(scheme, self.group_size or FORMATS[scheme].group_sizes[0]) if scheme else None
 
     @property
+    def is_lossless(self) -> bool:
+        return self.quantize is not None and FORMATS[self.quantize].is_lossless
+
+    def check_dtype(self, dtype: torch.dtype | None) -> None:
+        if self.is_lossless and dtype == torch.float16:
+            raise GraphcompError(
+                f"quantize={self.quantize!r} holds bfloat16 weights, but the model is float16. "
+                "Pass dtype='bfloat16', or leave out quantize."
+            )
+
+    @property
     def may_split(self) -> bool:
         """Whether a layer that the default groups do not divide gets smaller ones."""
         return self.quantize is not None and self.group_size is None and FORMATS[self.quantize].is_decoded
@@ -62,20 +73,20 @@ class WeightOptions:
         if config.declaration:
             storage = _as_declared(config, Tensors(folder) if folder else None)
         elif self.storage:
-            storage = dict.fromkeys(_modules(config), self.storage)
+            storage = dict.fromkeys(_packable(config) if self.is_lossless else _modules(config), self.storage)
         else:
             return config
-        self.check(set(storage.values()), device)
+        self.check(set(storage.values()), device, is_declared=config.declaration is not None)
         may_split = config.declaration is not None or self.may_split
         fitting = ((name, _fitted_to_ranks(config, name, each, may_split)) for name, each in storage.items())
         return dataclasses.replace(config, storage=tuple(fitting))
 
-    def check(self, stored: Collection[Storage], device: torch.device) -> None:
+    def check(self, stored: Collection[Storage], device: torch.device, *, is_declared: bool) -> None:
         """Refuse what these options contradict, and what the device cannot run."""
         fits = (
             self.quantize == each.scheme and self.group_size in (None, each.group_size) for each in stored
         )
-        if self.quantize and not any(fits):
+        if self.quantize and is_declared and not any(fits):
             names = sorted(
                 {f"{scheme} in groups of {size}" if size else scheme for scheme, size, *_ in stored}
             )
@@ -164,6 +175,19 @@ def _modules(config: ModelConfig) -> list[str]:
     ]
 
 
+def _packable(config: ModelConfig) -> list[str]:
+    """A tied head stays as it is: the embedding would keep its floating weight beside the packed one."""
+    modules = _modules(config) + ["head.output"] * (not config.tied)
+    odd = [name for name in modules if any(_width(part) % 64 for part in _places_of(config, name))]
+    warn_of_floating([f"The weights of {name} have a shape that the kernels do not take" for name in odd])
+    return [name for name in modules if name not in odd]
+
+
+def _width(part: Placement) -> int:
+    """The input channels that this rank holds."""
+    return part.cut[1].stop - part.cut[1].start  # type: ignore[no-any-return]
+
+
 def _places_of(config: ModelConfig, module: str) -> list[Placement]:
     weights = ("w13", "w2") if module.endswith("experts") else ("weight",)
     return [place for weight in weights for place in places(config, f"{module}.{weight}")]
@@ -197,6 +221,5 @@ def _fitted_to_ranks(config: ModelConfig, module: str, storage: Storage, may_spl
     ranks = config.shard.ranks if config.shard else 1
     for rank in range(ranks):  # each rank checks every share, so that they all refuse or none does
         for part in _places_of(dataclasses.replace(config, shard=Shard(rank, ranks, "")), module):
-            width, share = part.shape[1], part.cut[1].stop - part.cut[1].start
-            storage = fitted(storage, part.module, width, share, may_split=may_split)
+            storage = fitted(storage, part.module, part.shape[1], _width(part), may_split=may_split)
     return storage

@@ -13,6 +13,7 @@ from graphcomp.custom_ops._fusion.kernels import run
 from graphcomp.custom_ops._quantized import formats, linear
 from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 from tests.fusion.decoders import DEVICE
+from tests.fusion.outliers import with_outliers
 from tests.fusion.tilings import any_tiles
 from tests.ops.test_portability import ROOT, python
 
@@ -34,7 +35,8 @@ def make(scheme, group, rows, epilogue, depth=256, width=64, dtype=HALF, norm=""
     weights = [QuantizedWeight((width, depth), scheme, group_size=group, device=DEVICE) for _ in range(3)]
     weights = weights[: {"rope": 3, "gate": 2, "add": 1}[epilogue]]
     for weight in weights:
-        weight.quantize_((random(width, depth) + 0.2) / math.sqrt(depth))
+        floats = (random(width, depth) + 0.2) / math.sqrt(depth)
+        weight.quantize_(with_outliers(floats) if scheme == "lossless" else floats)
     nudge = 0.25 if scheme == "w8a16" else 0  # whose offsets need not be whole
     operands = layer.Operands(
         x=(random(rows, depth + 8) ** 3)[:, :depth],  # with outliers, as real activations have
@@ -133,6 +135,17 @@ def test_rows_past_the_first_block_are_computed_too():
     assert_matches_reference(*make("w8a16", None, 20, "rope", depth=64, dtype=torch.float32))  # blocks of 16
 
 
+@pytest.mark.parametrize("rows", [1, 20])
+def test_a_lossless_layer_takes_any_number_of_outputs(rows):
+    assert_matches_reference(*make("lossless", None, rows, "add", depth=64, width=41, dtype=torch.float32))
+
+
+@pytest.mark.parametrize("pick", [1, 2])
+@pytest.mark.parametrize("rows", [3, 20])
+def test_a_lossless_layer_in_bfloat16_takes_the_tiles_of_a_gpu(rows, pick):
+    assert_matches_reference(*make("lossless", None, rows, "gate", depth=576, dtype=torch.bfloat16), pick)
+
+
 @pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize(("scheme", "peak"), [("w8a8", 127), ("w4a8", 448)])
 def test_activations_round_exactly_as_the_reference_does(scheme, peak, rows):
@@ -151,7 +164,7 @@ def test_activations_round_exactly_as_the_reference_does(scheme, peak, rows):
 
 @pytest.mark.filterwarnings("ignore:invalid value", "ignore:overflow")
 @pytest.mark.parametrize("rows", [1, 3])
-@pytest.mark.parametrize("scheme", ["w8a8", "w8a16", "w4a8", "w4a16", "fp8", "mxfp4"])
+@pytest.mark.parametrize("scheme", ["w8a8", "w8a16", "w4a8", "w4a16", "fp8", "mxfp4", "lossless"])
 def test_zeros_give_zeros_and_a_nan_spoils_its_own_row_alone(scheme, rows):
     operands, config = make(scheme, None, rows, "add")
     operands.x.zero_()
@@ -189,10 +202,10 @@ def test_every_number_is_decoded_exactly(scheme, group, dtype):
 @pytest.mark.parametrize(
     ("capability", "shared_kib", "cases"),
     [
-        (80, 163, "w8a8:16 w4a16:1 fp8:1 nvfp4:1 fp8:64 experts:mxfp4:8"),
-        (89, 99, "w8a16:64 w4a16:16 fp8a8:16 experts:fp8:256:64"),
+        (80, 163, "w8a8:16 w4a16:1 fp8:1 nvfp4:1 fp8:64 experts:mxfp4:8 lossless:1"),
+        (89, 99, "w8a16:64 w4a16:16 fp8a8:16 experts:fp8:256:64 lossless:8 experts:lossless:512"),
         (90, 227, "w4a8:1 w4a8:16"),
-        (120, 99, "w4a8:16 fp8:16 nvfp4:64 experts:mxfp4:1"),
+        (120, 99, "w4a8:16 fp8:16 nvfp4:64 experts:mxfp4:1 lossless:64"),
     ],
 )
 def test_the_kernels_build_within_a_gpus_shared_memory(capability, shared_kib, cases):
@@ -204,9 +217,9 @@ def test_the_kernels_build_within_a_gpus_shared_memory(capability, shared_kib, c
 @pytest.mark.gpu
 @pytest.mark.sanitize
 @pytest.mark.parametrize("rows", [1, 5, 130])
-@pytest.mark.parametrize("scheme", ["w8a16", "w4a8", "w4a16", "fp8", "nvfp4", "mxfp4"])
+@pytest.mark.parametrize("scheme", ["w8a16", "w4a8", "w4a16", "fp8", "nvfp4", "mxfp4", "lossless"])
 def test_a_depth_that_fills_no_tile_touches_only_its_own_memory(scheme, rows):
-    group = None if scheme.endswith("fp4") else 64
+    group = None if scheme.endswith(("fp4", "lossless")) else 64
     assert_matches_reference(
         *make(scheme, group, rows, "rope", depth=576, width=96, norm="rms", prefetch=True)
     )
@@ -214,6 +227,6 @@ def test_a_depth_that_fills_no_tile_touches_only_its_own_memory(scheme, rows):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("rows", "depth"), [(1, 28672), (1, 53248), (3, 28672), (2200, 1024)])
-@pytest.mark.parametrize("scheme", ["w8a8", "w4a8", "w4a16", "fp8"])
+@pytest.mark.parametrize("scheme", ["w8a8", "w4a8", "w4a16", "fp8", "lossless"])
 def test_the_deepest_layers_and_several_bands_of_rows(scheme, rows, depth):
     assert_matches_reference(*make(scheme, None, rows, "add", depth=depth, width=256))

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from graphcomp.custom_ops._moe.experts import Experts, _tensors
 from graphcomp.custom_ops._moe.layer import Layer
 from graphcomp.custom_ops._quantized.formats import FORMATS, Packed
+from tests.fusion.outliers import with_outliers
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -21,6 +22,7 @@ KINDS = {
     "w4a16": {"scheme": "w4a16", "group_size": 32},
     "nvfp4": {"scheme": "nvfp4"},
     "mxfp4": {"scheme": "mxfp4"},
+    "lossless": {"scheme": "lossless"},
 }
 
 
@@ -38,7 +40,7 @@ def make(kind, count=4, hidden=128, inner=128, dtype=torch.float32, device=DEVIC
             if kind == "float":
                 weight[expert] = rows
             else:
-                weight.quantize_(rows, expert=expert)
+                weight.quantize_(with_outliers(rows) if kind == "lossless" else rows, expert=expert)
         if kind == "w4a8-static":
             weight.input_scale.fill_(2.5 / 448)  # small enough to clamp some
     return experts

@@ -35,7 +35,7 @@ def test_padding_that_holds_nan_reads_no_expert_and_changes_no_real_row(kind):
     ids[0], ids[1], ids[3:] = 1, -1, 2
     x[3], x[4], weights[3:] = torch.nan, 6e4, torch.nan
     poisoned = experts.w13 if kind == "float" else experts.w13.scales
-    poisoned[2] = torch.nan if poisoned.is_floating_point() else -1  # the bits of NaN in 8
+    poisoned[2] = torch.nan if poisoned.is_floating_point() else -1 << 23 if kind == "lossless" else -1
 
     padded = agree(experts, kind, x, weights, ids, torch.tensor([3], dtype=torch.int32, device=DEVICE))
     assert torch.equal(padded[:3], agree(experts, kind, x[:3], weights[:3], ids[:3]))
@@ -72,6 +72,8 @@ def test_a_crowded_expert_takes_several_tiles(count, tokens):
         ("mxfp4", 1, Gate(interleaved=True, slope=1.702, limit=2.0, up_offset=1.0)),
         ("mxfp4", 3, Gate(interleaved=True, slope=1.702, limit=2.0, up_offset=1.0)),
         ("nvfp4", 1, Gate()),
+        ("lossless", 1, Gate(interleaved=True, slope=1.702, limit=2.0, up_offset=1.0)),
+        ("lossless", 1, Gate()),
         ("w4a16", 1, Gate(activation="gelu")),
         ("fp8", 1, Gate(activation="relu2", has_up=False)),
     ],

@@ -17,6 +17,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from graphcomp.custom_ops._arrivals import arrive, look
 from graphcomp.custom_ops._fusion.kernels import adapters as low_rank
+from graphcomp.custom_ops._fusion.kernels import lossless
 from graphcomp.custom_ops._fusion.kernels.adapters import Adapters, pick
 from graphcomp.custom_ops._fusion.kernels.epilogue import Epilogue, finish, load_operands, paired_columns
 from graphcomp.custom_ops._fusion.kernels.products import load_weights, with_few_rows, with_one_row
@@ -41,6 +42,7 @@ class Sizes:
     depth: int  # K
     widths: tuple[int, ...]  # N of the three parts; 0 for those that are absent
     group_size: int
+    offsets: int  # of each row of a quantised weight
     rank: int  # of the adapters, or 0
     weight_stride: int  # along K. Unless it is 1, the weights are stored by columns.
     x_stride: int
@@ -88,7 +90,7 @@ def linear_kernel(
     # Find this program's tile, and the part that it lies in.
     tile, top = tl.program_id(0), 0
     if SIZES.has_row_blocks:  # Neighbouring programs share weights, and a band of rows stays in the cache.
-        band = tl.num_programs(0) // ((SIZES.widths[0] + SIZES.widths[1] + SIZES.widths[2]) // TILE)
+        band = tl.num_programs(0) // ((SIZES.widths[0] + SIZES.widths[1] + SIZES.widths[2] - 1) // TILE + 1)
         tile, top = tile // band, (tl.program_id(2) * band + tile % band).to(tl.int64) * BM
     tile, part, weight, bias, out, stride = _find_part(tile, weights, outputs, SIZES, TILE)
     n = tile * BN + tl.arange(0, BN)
@@ -96,8 +98,13 @@ def linear_kernel(
         n = tl.minimum(n, SIZES.widths[0] - 1)
     first, second = paired_columns(n, CONFIG)
     start = tl.program_id(1) * SPAN
-    PACKING: tl.constexpr = 1 if FORMAT is None else 8 // FORMAT.bits
-    ROW: tl.constexpr = K // PACKING if STRIDE == 1 else 1
+    LOSSLESS: tl.constexpr = False if FORMAT is None else FORMAT.is_lossless
+    ROUNDED: tl.constexpr = FORMAT is not None and not LOSSLESS
+    STREAMS: tl.constexpr = 3 if LOSSLESS else 1  # equal runs of a row that are read side by side
+    PACKING: tl.constexpr = (
+        1 if FORMAT is None else 8 * STREAMS // FORMAT.bits
+    )  # columns for an element of each
+    ROW: tl.constexpr = STREAMS * K // PACKING if STRIDE == 1 else 1
     first_rows = weight + first.to(tl.int64) * ROW  # [BN]
     second_rows = (weights.data[1] if CONFIG.gated else weight) + second.to(tl.int64) * ROW
     if FORMAT is not None:
@@ -105,25 +112,30 @@ def linear_kernel(
         scales, offsets = weights.scales, weights.scales if weights.offsets is None else weights.offsets
         one = weight, pick(part, scales), scales[0] if weights.offsets is None else pick(part, offsets)
         other = (weights.data[1], scales[1], offsets[1]) if CONFIG.gated else one
-        OFFSETS: tl.constexpr = FORMAT.offsets_per_row(K // GROUP)
+        OFFSETS: tl.constexpr = SIZES.offsets
         first_weights = first_rows, one[1] + first * (K // GROUP), one[2] + first * OFFSETS
         second_weights = second_rows, other[1] + second * (K // GROUP), other[2] + second * OFFSETS
     first_rows, second_rows = first_rows + start // PACKING * STRIDE, second_rows + start // PACKING * STRIDE
 
     # Ask for the first weights, u and v, and the norm's gain, g. Then wait for the kernel before.
     gain = prologue.gain
-    if BM == 1 and FORMAT is not None:
+    if LOSSLESS:
+        u = lossless.fetch(first_weights, K, BM, BK)
+        v = lossless.fetch(second_weights, K, BM, BK) if PAIRED else u
+        g: tl.tensor = lossless.fetch_vector(gain, 0, K, BK) if gain is not None else u
+    if BM == 1 and ROUNDED:
         STEP: tl.constexpr = 2 if CONFIG.rotated > 0 and CONFIG.interleaved else 1  # between rows of weights
         i, j = paired_columns(tile * BN, CONFIG)  # a tile never spans two heads
         u = one_row.fetch(one, i, True, FORMAT, K, GROUP, LANES, TILES.rows_per_load, STEP)
         v = one_row.fetch(other, j, True, FORMAT, K, GROUP, LANES, TILES.rows_per_load, STEP) if PAIRED else u
-        g: tl.tensor = one_row.in_lanes(gain, FORMAT, K, GROUP, LANES) if gain is not None else 1.0
+        g = one_row.in_lanes(gain, FORMAT, K, GROUP, LANES) if gain is not None else 1.0
     HELD: tl.constexpr = BK if BM == 1 and FORMAT is None else 0  # columns that wait in registers
     if PDL and CONFIG.prefetch and TILES.l2_prefetch > 0 and K > HELD and STRIDE == 1:
-        _prefetch(first_rows + HELD, TILES.l2_prefetch, SPAN // PACKING - HELD)
-        if PAIRED:
-            _prefetch(second_rows + HELD, TILES.l2_prefetch, SPAN // PACKING - HELD)
-        if FORMAT is not None:
+        for at in tl.static_range(HELD, ROW, K // PACKING):
+            _prefetch(first_rows + at, TILES.l2_prefetch, SPAN // PACKING - HELD)
+            if PAIRED:
+                _prefetch(second_rows + at, TILES.l2_prefetch, SPAN // PACKING - HELD)
+        if ROUNDED:
             _prefetch(first_weights[1], 128, K // GROUP)
             if PAIRED:
                 _prefetch(second_weights[1], 128, K // GROUP)
@@ -157,12 +169,22 @@ def linear_kernel(
 
     # The products, [BN, BM] each: a for the first column of each pair, and b for the second.
     OFFSET: tl.constexpr = CONFIG.gain_offset
-    if BM == 1 and FORMAT is not None:
+    if BM == 1 and LOSSLESS:
+        a, b, squares = lossless.with_one_row(
+            x, gain, first_weights, second_weights, u, v, g, K, OFFSET, PAIRED, BK
+        )
+    elif LOSSLESS:
+        row = top + tl.arange(0, BM)
+        a, b = lossless.with_rows(
+            x + row * SIZES.x_stride, row < rows, first_weights, second_weights, u, v, start, K, SPAN, PAIRED,
+            BK, LANES,
+        )  # fmt: skip
+    elif BM == 1 and ROUNDED:
         if gain is not None:
             g = g.to(tl.float32) + OFFSET if OFFSET != 0 else g.to(tl.float32)
         held = one_row.prepare(x, g, prologue.input_scale, FORMAT, K, GROUP, LANES, RMS, CONFIG.eps)
         a, b = one_row.product(held, one, other, i, j, u, v, FORMAT, K, GROUP, PAIRED, BN, STEP, TILES.warps)
-    elif FORMAT is not None:
+    elif ROUNDED:
         row = top + tl.arange(0, BM)
         a, b = product(
             x + row * SIZES.x_stride, prologue.row_stats + row, row < rows, first_weights, second_weights,
@@ -188,7 +210,7 @@ def linear_kernel(
     if is_last:
         if BM > 64:
             loaded = load_operands(epilogue, m, n, live, CONFIG, SIZES)
-        if RMS and FORMAT is None:
+        if RMS and not ROUNDED:
             scale = tl.rsqrt(squares / K + CONFIG.eps)[None, :]
             a, b = a * scale, b * scale
         if RANK > 0:

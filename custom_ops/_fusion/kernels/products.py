@@ -27,20 +27,20 @@ def with_one_row(
     squares = value * value
     if gain is not None:
         value *= g.to(tl.float32) + GAIN_OFFSET
-    a, b = _products(u, value, STRIDE), _products(v, value, STRIDE)
+    a, b = sums_of_eight(u, value, STRIDE), sums_of_eight(v, value, STRIDE)
     for at in range(BK, K, BK):
         value = tl.load(x + at + k, at + k < K, 0.0).to(tl.float32)
         squares += value * value
         if gain is not None:
             value *= tl.load(gain + at + k, at + k < K, 0.0).to(tl.float32) + GAIN_OFFSET
-        a += _products(load_weights(first_rows, at + k, K, STRIDE), value, STRIDE)
+        a += sums_of_eight(load_weights(first_rows, at + k, K, STRIDE), value, STRIDE)
         if PAIRED:
-            b += _products(load_weights(second_rows, at + k, K, STRIDE), value, STRIDE)
+            b += sums_of_eight(load_weights(second_rows, at + k, K, STRIDE), value, STRIDE)
     return tl.sum(a, 1, keep_dims=True), tl.sum(b, 1, keep_dims=True), tl.sum(squares, 0, keep_dims=True)
 
 
 @triton.jit
-def _products(weights: tl.tensor, value: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
+def sums_of_eight(weights: tl.tensor, value: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
     """Adding up the eight that a thread holds leaves its registers free for more weights."""
     products = weights.to(tl.float32) * value[None, :]
     if STRIDE == 1:

@@ -14,6 +14,7 @@ from graphcomp.custom_ops._fusion.kernels.linear import Sizes, Weights, linear_k
 from graphcomp.custom_ops._fusion.kernels.prologue import PostNorm, Prologue, prologue_kernel
 from graphcomp.custom_ops._fusion.kernels.tile_tables import Tiles
 from graphcomp.custom_ops._fusion.layer import LayerConfig, Operands, empty_outputs
+from graphcomp.custom_ops._quantized.formats import WeightFormat
 from graphcomp.custom_ops._quantized.kernels import empty_rows
 
 _BAND = 16  # blocks of rows that pass over the weights together
@@ -50,6 +51,7 @@ def run(
         depth=depth,
         widths=(*widths, 0, 0)[:3],
         group_size=depth // _groups(operands),
+        offsets=operands.offsets[0].shape[1] if operands.offsets else 1,
         rank=_rank(operands),
         weight_stride=weights[0].stride(1),
         x_stride=row_stride(x),
@@ -83,9 +85,14 @@ def _is_one_kernel(operands: Operands, config: LayerConfig, tiles: Tiles) -> boo
     if operands.downs:
         return False
     if tiles.block_m > 1:
-        return not config.format and not config.norm and operands.skip is None
+        return not _prepared_format(config) and not config.norm and operands.skip is None
     holds_row = not config.format and tiles.block_k >= operands.x.shape[1]
     return config.norm != "layer" and operands.shift is None and (operands.skip is None or holds_row)
+
+
+def _prepared_format(config: LayerConfig) -> WeightFormat | None:
+    """The weights' format, if several rows of input have to be prepared for it."""
+    return None if config.format is None or config.format.is_lossless else config.format
 
 
 def _run_prologue(
@@ -93,7 +100,9 @@ def _run_prologue(
 ) -> tuple[Tensor, Tensor | None]:
     """The input of the product and, if that is quantised, its `row_stats`."""
     x, (rows, depth), rank = operands.x, operands.x.shape, _rank(operands)
-    format = config.format if tiles.block_m > 1 else None  # one row is quantised where it is multiplied
+    format = (
+        _prepared_format(config) if tiles.block_m > 1 else None
+    )  # one row is quantised where it is multiplied
     out = row_stats = None
     if format:
         out, row_stats = empty_rows(x, format, _groups(operands))

@@ -133,3 +133,17 @@ _DECODED = QUANTIZED["int8 x float"] | {
     MANY_ROWS: _roles(_many(64, 64), _many(64, 64), _WIDE_TILES, _WIDE_TILES)
 }
 DECODED = {8: _DECODED, 4: _DECODED | {1: QUANTIZED["int4 x e4m3"][1], 16: _roles(*[_few(256, 4)] * 4)}}
+
+
+def _lanes(block_k: int, stages: int, launch_next: int = 1) -> Tiles:
+    return Tiles(16, block_k, 4, stages, lanes=4, l2_prefetch=512, launch_next=launch_next)
+
+
+# Adapted from `FLOATING`, not timed. A step takes a quarter of `block_k` from each quarter of a row.
+LOSSLESS = {
+    1: _roles(*[Tiles(4, 2048, 2)] * 4),
+    16: _roles(_lanes(128, 4), _lanes(128, 4, 2), _lanes(128, 5), _lanes(128, 5)),
+    64: _roles(_few(128, 3, 1), _few(128, 3), _few(128, 4, 1), _few(128, 4)),
+    256: _roles(*[_many(64, 128)] * 4),
+    MANY_ROWS: _roles(*[_many(128, 128, warps=8)] * 4),
+}

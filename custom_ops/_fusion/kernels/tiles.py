@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 
 from graphcomp._codegen.launch import power_of_two
-from graphcomp.custom_ops._fusion.kernels.tile_tables import DECODED, FLOATING, MANY_ROWS, QUANTIZED, Tiles
+from graphcomp.custom_ops._fusion.kernels.tile_tables import (
+    DECODED,
+    FLOATING,
+    LOSSLESS,
+    MANY_ROWS,
+    QUANTIZED,
+    Tiles,
+)
 from graphcomp.custom_ops._fusion.layer import LayerConfig, Operands
 from graphcomp.custom_ops._quantized.formats import WeightFormat, check_device
 
@@ -63,7 +70,7 @@ class Shape(NamedTuple):
             return cls(rows, widths, depth, role, x.dtype, x.device, has_post_norm=has_post_norm)
         is_held = rows == 1 and format.holds_row(depth, x.dtype)
         # With under 16 rows, Triton would emulate FP8.
-        rows = 1 if is_held else min(max(16, power_of_two(rows)), MANY_ROWS)
+        rows = 1 if is_held else min(max(8 if format.is_lossless else 16, power_of_two(rows)), MANY_ROWS)
         group = depth // operands.scales[0].shape[1]
         run = math.gcd(config.head_size, config.unrotated) // 2
         return cls(rows, widths, depth, role, x.dtype, x.device, format, group, run)
@@ -88,7 +95,7 @@ def quantized_obstacle(stored: list[Tensor], format: WeightFormat) -> str | None
         return "the weight is not contiguous"
     if depth > MAX_QUANTIZED_DEPTH:
         return f"the kernels take up to {MAX_QUANTIZED_DEPTH} inputs"
-    return _size_obstacle(depth, width, COLUMN_STEP, stored[0].device)
+    return _size_obstacle(depth, width, 1 if format.is_lossless else COLUMN_STEP, stored[0].device)
 
 
 def _size_obstacle(depth: int, width: int, width_step: int, device: torch.device) -> str | None:
@@ -137,7 +144,9 @@ def _holding_row(tiles: Tiles, shape: Shape) -> Tiles:
 
 def _table_for(shape: Shape) -> dict[str, dict[float, Tiles]]:
     table = FLOATING
-    if shape.format and shape.format.is_decoded:
+    if shape.format and shape.format.is_lossless:
+        table = LOSSLESS
+    elif shape.format and shape.format.is_decoded:
         table = DECODED[shape.format.bits]
     elif shape.format:  # Groups need a second accumulator, as those of 4-bit weights do.
         table = QUANTIZED["int4 x e4m3" if shape.is_grouped and shape.rows > 1 else shape.format.product]
@@ -171,6 +180,8 @@ def _fitted(tiles: Tiles, shape: Shape) -> Tiles:
     )
     if not shape.format:
         return tiles
+    if rows == 1 and shape.format.is_lossless:  # a thread takes eight columns of each quarter
+        return tiles._replace(warps=max(1, tiles.block_k // 1024))
     if rows == 1:
         return _fit_one_row(tiles, shape, shape.format, sms if is_gpu else 0)
     return _fit_shared_memory(tiles, shape, shape.format, step)
@@ -196,13 +207,17 @@ def _fit_shared_memory(tiles: Tiles, shape: Shape, format: WeightFormat, step: i
     """Take whole steps of K, and no more of them at once than shared memory holds."""
     gpu: Any = shape.device.type == "cuda" and torch.cuda.get_device_properties(shape.device)
     shared_bytes = gpu.shared_memory_per_block_optin if gpu else 1 << 16
-    if (format.activations, shape.dtype) == (None, torch.float32):  # which tensor cores would round
-        tiles = tiles._replace(block_n=min(tiles.block_n, 32), block_k=step, stages=2, block_m=16, split_k=1)
+    if format.multiplies_in_float32(shape.dtype):
+        tiles = Tiles(min(tiles.block_n, 32), step, 4, stages=2, block_m=16, launch_next=1)
     weights = tiles.block_n * (2 if shape.role in ("rope", "gated") else 1) * format.bits // 8
-    each_column = weights + tiles.block_m * (1 if format.activations else shape.dtype.itemsize)
+    inputs = tiles.block_m * (1 if format.activations else shape.dtype.itemsize)
+    spared = weights if format.is_lossless else 0  # one stage of these waits in registers
     depth, stages = max(step, math.gcd(tiles.block_k, shape.depth // tiles.split_k)), tiles.stages
-    if format.is_decoded:  # whose steps may be part of a group, and may run past the end
+    if (
+        format.is_decoded or format.is_lossless
+    ):  # whose steps may be part of a group, and may run past the end
         depth, step = tiles.block_k, DEPTH_STEP
-    while stages > 1 and stages * depth * each_column > 0.85 * shared_bytes:  # the scales take some too
+    room = 0.85 * shared_bytes / tiles.lanes  # the scales take some too
+    while stages > 1 and depth * (stages * (weights + inputs) - spared) > room:
         depth, stages = (depth // 2, stages) if depth > step else (depth, stages - 1)
     return tiles._replace(block_k=depth, stages=stages)

@@ -63,7 +63,7 @@ class Linear:
     def launch_key(self) -> object:
         """Layers can share a launch only if this is equal."""
         layout = value_of(self.scales).shape[1] if self.scales else value_of(self.weight).stride(0)
-        return self.scheme, self.input_scale, layout
+        return self.scheme, self.input_scale, layout, self.offsets and value_of(self.offsets).shape[1]
 
 
 @dataclass(frozen=True)

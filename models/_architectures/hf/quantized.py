@@ -1,7 +1,8 @@
 """The modules of a transformers model that can be held quantised, and how each is replaced.
 
-They are the projections and the experts of the decoder's layers. A linear layer becomes a `QuantizedLinear`.
-An experts module keeps its class, and each of its two stacks becomes a `QuantizedWeight`.
+They are the projections and the experts of the decoder's layers, and for a lossless scheme the head. A linear
+layer becomes a `QuantizedLinear`. An experts module keeps its class, and each of its two stacks
+becomes a `QuantizedWeight`.
 """
 
 import collections
@@ -47,14 +48,16 @@ class Product(NamedTuple):
         return len(self.matrices[0].shape) == 3
 
 
-def products(model: Any) -> Iterator[Product]:
-    """The model may be on the meta device."""
+def products(model: Any, *, with_head: bool) -> Iterator[Product]:
+    """The model may be on the meta device. A head is left out if anything else needs its floating weight."""
+    head = model.get_output_embeddings() if with_head else None
     trunk = trunk_of(model)
     inside = set(text_modules(trunk[-1], trunk)) if trunk else set()
     uses = collections.Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
     for path, module in model.named_modules():
         words = path.split(".")
-        if module not in inside or not any(map(str.isdigit, words)) or _ROUTERS.intersection(words):
+        is_in_layer = module in inside and any(map(str.isdigit, words)) and not _ROUTERS.intersection(words)
+        if not is_in_layer and module is not head:
             continue
         own = dict(module.named_parameters(recurse=False))
         if isinstance(module, nn.Linear | Conv1D):
@@ -72,9 +75,9 @@ def products(model: Any) -> Iterator[Product]:
         ]
         if any(uses[each] > 1 for each in weights.values()):
             obstacle = "are shared between modules"
-        elif any(each.shape[-2] % 32 or each.shape[-1] % 64 for each in matrices):
+        elif any((each.shape[-2] % 32 and module is not head) or each.shape[-1] % 64 for each in matrices):
             obstacle = "have a shape that the kernels do not take"
-        if all(min(each.shape[-2:]) >= _NARROW for each in matrices):
+        if all(min(each.shape[-2:]) >= _NARROW for each in matrices) and not (module is head and obstacle):
             yield Product(path, matrices, obstacle)
 
 
