@@ -196,6 +196,21 @@ def test_a_position_outside_the_cache_fails_as_in_eager(step, position):
         graphcomp.compile(step, dynamic={})(q, q[:, :2], q[:, 2:], torch.tensor([position]), cache)
 
 
+@pytest.mark.usefixtures("without_inductor")
+def test_rope_in_complex_numbers_is_fused():
+    linear = torch.nn.Linear(64, 4 * SIZE).to(DEVICE, HALF)
+
+    def project(x, turns):
+        pairs = torch.view_as_complex(linear(x).float().view(len(x), 4, -1, 2))
+        return torch.view_as_real(pairs * turns[:, None]).flatten(2).type_as(x)
+
+    compiled, x = graphcomp.compile(project), torch.randn(1, 64, device=DEVICE).to(HALF)
+    turns = torch.randn(1, SIZE // 2, dtype=torch.complex64, device=DEVICE)
+
+    torch.testing.assert_close(compiled(x, turns), project(x, turns), rtol=0.02, atol=0.02)
+    assert graphcomp.stats(compiled).fusions == {"linear + rope": 1}
+
+
 class Sources(Observer):
     def __init__(self):
         self.found = []

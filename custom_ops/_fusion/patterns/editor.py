@@ -100,6 +100,34 @@ class GraphEditor:
         self._tidy()
         return Call(node, HeadsOperands, config)
 
+    def replace_complex_products(self) -> None:
+        """Spell out in real numbers a RoPE that multiplies pairs of channels as complex ones."""
+        for node in self._graph.find_nodes(op="call_function", target=aten.view_as_real.default):
+            product: Any = node.args[0]
+            for pairs, turns in (
+                (product.args, product.args[::-1]) if product.target is aten.mul.Tensor else ()
+            ):
+                is_paired = getattr(pairs, "target", None) is aten.view_as_complex.default
+                is_alike = getattr(value_of(turns), "dtype", None) == value_of(product).dtype
+                if (
+                    is_paired
+                    and is_alike
+                    and not value_of(turns).is_conj()
+                    and self._views.is_contiguous(node)
+                ):
+                    with self._graph.inserting_before(node):
+                        factors = pairs.args[0], emit(aten.view_as_real.default, turns)
+                        a, b, cos, sin = (emit(aten.select.int, x, -1, i) for x in factors for i in (0, 1))
+                        terms = [
+                            emit(aten.mul.Tensor, *xs) for xs in ((a, cos), (b, sin), (b, cos), (a, sin))
+                        ]
+                        halves = [emit(aten.sub.Tensor, *terms[:2]), emit(aten.add.Tensor, *terms[2:])]
+                        joined = emit(aten.stack.default, halves, -1)
+                    if value_of(joined).dtype == value_of(node).dtype and self._views.is_contiguous(joined):
+                        node.replace_all_uses_with(joined)
+                    break
+        self._graph.eliminate_dead_code()
+
     def replace_outer_products(self) -> None:
         """A product of depth 1, as of RoPE's frequencies and positions, needs no kernel of its own."""
         for node in self._graph.find_nodes(op="call_function", target=aten.bmm.default):

@@ -129,10 +129,10 @@ def find_norm(node: fx.Node, dtype: torch.dtype, views: Views) -> Norm | None:
         frontier.remove(current)
         region.append(current)
         for source in current.all_input_nodes:
-            tensors = list(filter(_is_tensor, ancestors([source])))
+            tensors = list(filter(_is_tensor, ancestors([source]))) if _is_vector(source, depth) else []
             origins = [other for other in tensors if other.op != "call_function"]
             are_flat = origins and all(value_of(other).dim() == 1 for other in origins)
-            if are_flat and all(_is_vector(other, depth) for other in (source, *origins)):
+            if are_flat and all(_is_vector(other, depth) for other in origins):
                 region += [other for other in tensors if other not in origins]
                 vectors += [other for other in origins if other not in vectors]
             elif not isinstance(value_of(source), (int, *symbolic.SCALARS)):

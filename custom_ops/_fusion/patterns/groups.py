@@ -10,7 +10,13 @@ from torch import Tensor, fx
 from graphcomp._splitting.effects import name_of, value_of
 from graphcomp.custom_ops._fusion.kernels import tiles
 from graphcomp.custom_ops._fusion.patterns.formulas import Elementwise, find_elementwise, is_moderate
-from graphcomp.custom_ops._fusion.patterns.linears import Columns, Linear, column_range, columns_of
+from graphcomp.custom_ops._fusion.patterns.linears import (
+    Columns,
+    Linear,
+    column_range,
+    columns_of,
+    up_to_next_product,
+)
 from graphcomp.custom_ops._fusion.patterns.rope import Rope, find_ropes
 from graphcomp.custom_ops._fusion.patterns.views import Views, ancestors, is_view, views_of
 
@@ -65,8 +71,14 @@ class Group:
 def next_group(linears: dict[fx.Node, Linear], views: Views) -> Group:
     """The group of the last linear layer. The longest epilogue wins."""
     linear = list(linears.values())[-1]
-    siblings = [other for other in linears.values() if _input_of(other, views) == _input_of(linear, views)]
-    later = [node for node in reversed(linear.result.graph.nodes) if isinstance(value_of(node), Tensor)]
+    shared = _input_of(linear, views)
+    siblings = [other for other in linears.values() if _input_of(other, views) == shared]
+    near = {node for sibling in siblings for node in up_to_next_product(sibling.result)}
+    later = [
+        node
+        for node in reversed(linear.result.graph.nodes)
+        if node in near and isinstance(value_of(node), Tensor)
+    ]
     for sibling in reversed(siblings):  # which leaves the plain ones to share a launch
         candidates = (group for node in later for group in _epilogues(node, sibling, siblings, views))
         if group := next((group for group in candidates if group.can_replace()), None):

@@ -182,6 +182,23 @@ def _is_bias(node: object, linear: Linear) -> bool:
     return is_vector and (bias.shape, bias.stride(), bias.dtype) == ((linear.width,), (1,), linear.dtype)
 
 
+def up_to_next_product(result: fx.Node) -> dict[fx.Node, None]:
+    """A result and what is computed from it, in order, short of all that needs a later product or custom op.
+
+    A piece may hold a whole model, where all the later layers follow through the residual.
+    """
+    following, beyond = {result: None}, set[fx.Node]()
+    for node in result.graph.nodes:
+        if not beyond.isdisjoint(node.all_input_nodes):
+            beyond.add(node)
+        elif not following.keys().isdisjoint(node.all_input_nodes):
+            if name_of(node) in ("mm", "addmm") or "::" in name_of(node):
+                beyond.add(node)
+            else:
+                following[node] = None
+    return following
+
+
 def columns_of(
     node: fx.Node, linears: dict[fx.Node, Linear], dtype: torch.dtype, views: Views
 ) -> Columns | None:

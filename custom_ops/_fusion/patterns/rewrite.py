@@ -35,10 +35,10 @@ def rewrite(module: fx.GraphModule, piece: Piece, symbols: symbolic.Symbols, siz
     """Fuse all that can be fused in `module`, start compiling the kernels, and count them by name."""
     graph, views = module.graph, Views(symbols)
     attention = dense.complete_attention(graph)
-    graph.eliminate_dead_code()
+    editor, fusions, calls = GraphEditor(graph, views, len(symbols.values)), Counter[str](), list[Call]()
+    editor.replace_complex_products()
     if attention:  # a piece then holds many layers
         merge_duplicates(graph, views)
-    editor, fusions, calls = GraphEditor(graph, views, len(symbols.values)), Counter[str](), list[Call]()
 
     def is_worth_fusing(linear: Linear) -> bool:
         x = value_of(linear.x)
@@ -50,7 +50,8 @@ def rewrite(module: fx.GraphModule, piece: Piece, symbols: symbolic.Symbols, siz
             node: linear for node, linear in find_linears(graph, views).items() if is_worth_fusing(linear)
         }
 
-    while ropes := _next_heads(linears().values(), views):
+    searched = set[fx.Node]()
+    while ropes := _next_heads(linears().values(), views, searched):
         calls.append(editor.replace_heads(ropes))
         fusions[f"{ropes[0].norm.kind} norm + rope" if ropes[0].norm else "rope"] += 1
     while left := linears():
@@ -90,9 +91,19 @@ def rewrite(module: fx.GraphModule, piece: Piece, symbols: symbolic.Symbols, siz
     return fusions
 
 
-def _next_heads(linears: Iterable[Linear], views: Views) -> list[Rope]:
-    """Rotations that no linear layer's kernel can do, and that can share a kernel of their own."""
-    ropes = [rope for linear in linears for rope in find_ropes(linear, views) if not rope.is_epilogue]
+def _next_heads(linears: Iterable[Linear], views: Views, searched: set[fx.Node]) -> list[Rope]:
+    """Rotations that no linear layer's kernel can do, and that can share a kernel of their own.
+
+    It adds the layers that have none to `searched`, so that a piece of many layers is searched once.
+    """
+    ropes = list[Rope]()
+    for linear in (linear for linear in linears if linear.result not in searched):
+        if ropes and ropes[0].result in ancestors([linear.result]):
+            break
+        found = [rope for rope in find_ropes(linear, views) if not rope.is_epilogue]
+        ropes += found
+        if not found:
+            searched.add(linear.result)
     alike = [rope for rope in ropes if rope.key == ropes[0].key]
     # One that reads another's result must run after it.
     return [rope for rope in alike if ancestors(rope.operands).isdisjoint(r.result for r in alike)][

@@ -18,7 +18,7 @@ from graphcomp._torch import symbolic
 from graphcomp._tracing.shapes import Layout
 from graphcomp.custom_ops._fusion.kernels import tiles
 from graphcomp.custom_ops._fusion.patterns.formulas import Norm, find_norm
-from graphcomp.custom_ops._fusion.patterns.linears import Columns, Linear, has_every_row
+from graphcomp.custom_ops._fusion.patterns.linears import Columns, Linear, has_every_row, up_to_next_product
 from graphcomp.custom_ops._fusion.patterns.views import (
     Alias,
     Views,
@@ -87,10 +87,7 @@ class _Term(NamedTuple):
 
 def find_ropes(linear: Linear, views: Views) -> list[Rope]:
     """The rotations of a linear layer's columns, from left to right."""
-    following = {linear.result: None}
-    for node in linear.result.graph.nodes:  # up to the next product, whose result is another matter
-        if name_of(node) not in ("mm", "addmm") and not following.keys().isdisjoint(node.all_input_nodes):
-            following[node] = None
+    following = up_to_next_product(linear.result)
 
     @functools.cache
     def norm_at(node: fx.Node) -> Norm | None:
