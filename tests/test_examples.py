@@ -33,6 +33,14 @@ def test_another_library_s_op_works_unchanged_in_piecewise_graphs(capsys):
     assert re.search(r"^Equal to eager\. traces: 1, replays: [1-9]", run("their_runner.py", capsys))
 
 
+@pytest.mark.slow
+def test_a_plain_runner_s_attention_is_fused_and_gives_eager_s_tokens(capsys):
+    eager, compiled, fused = run("static_cache.py", capsys).splitlines()
+
+    assert eager.split(":")[1].strip() == compiled.split(":")[1].strip()
+    assert "'cache write + attention': 2" in fused
+
+
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
 def test_an_example_uses_no_private_name(path):
     assert not re.findall(r"\._[a-z]\w*|import _\w+", path.read_text())

@@ -18,6 +18,7 @@ from graphcomp._observers import Observer, attached
 from tests.fusion.decoders import DEVICE
 
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
+TOLERANCE = 4 * torch.finfo(HALF).eps
 BATCH, HEADS, KV_HEADS, LENGTH, SIZE = 2, 4, 2, 24, 16
 WRITES, READS = "cache write + attention", "attention"
 
@@ -146,8 +147,7 @@ def compare(step, tokens=1, **options):
             function(*qkv, torch.arange(start, start + tokens, device=DEVICE), own)
             for function, own in zip((compiled, step), caches, strict=True)
         ]
-        tolerance = 4 * torch.finfo(HALF).eps
-        torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
+        torch.testing.assert_close(*results, rtol=TOLERANCE, atol=TOLERANCE)
         assert torch.equal(*caches)
     return attention_in(compiled)
 
@@ -184,6 +184,57 @@ def test_each_spelling_equals_eager(step, expected):
 def test_torch_s_unfused_attention_is_recognised_for_a_few_tokens(tokens, expected):
     with sdpa_kernel(SDPBackend.MATH):
         assert compare(indexed, tokens) == expected
+
+
+@pytest.mark.usefixtures("without_inductor")
+@pytest.mark.parametrize("kernel", ["efficient", "cudnn"])
+def test_torch_s_gpu_kernels_are_recognised(kernel):
+    """A CPU can trace these ops, and has nothing left of them to run."""
+    fused = getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}_attention")
+
+    def step(q, keys, values, mask):
+        return fused(q, repeated(keys), repeated(values), mask.expand(BATCH, HEADS, 1, LENGTH), False)[0]
+
+    q = torch.randn(BATCH, HEADS, 1, SIZE, device=DEVICE).to(HALF)
+    keys, values = (torch.randn(BATCH, KV_HEADS, LENGTH, SIZE, device=DEVICE).to(HALF) for _ in range(2))
+    mask, compiled = torch.randn(1, LENGTH, device=DEVICE).to(HALF), graphcomp.compile(step, dynamic={})
+
+    expected = F.scaled_dot_product_attention(q, keys, values, mask, enable_gqa=True)
+    torch.testing.assert_close(compiled(q, keys, values, mask), expected, rtol=TOLERANCE, atol=TOLERANCE)
+    assert attention_in(compiled) == {READS: 1}
+
+
+@pytest.mark.usefixtures("without_inductor")
+def test_one_trace_serves_a_batch_s_prompt_and_its_steps():
+    eager = Runner(Shape(layers=1, batch=2)).to(DEVICE, HALF)
+    model = graphcomp.compile(deepcopy(eager), dynamic={"ids": 1, "positions": 0}, padding="never")
+
+    for positions in torch.arange(16, device=DEVICE).split([12, 1, 3]):
+        ids = torch.randint(256, (2, len(positions)), device=DEVICE)
+        expected = eager(ids, positions)
+        torch.testing.assert_close(model(ids, positions), expected, rtol=TOLERANCE, atol=TOLERANCE)
+
+    stats = graphcomp.stats(model)
+    assert (stats.traces, stats.fusions[WRITES], stats.fusions["rms norm + linear + rope"]) == (1, 1, 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "batch"), [(Runner, 1), (SecondRunner, 3)])
+def test_replayed_steps_follow_each_other_with_no_wait_between(kind, batch):
+    """Each step reads before its waits, and the cache holds NaN until it is written."""
+    shape = Shape(width=1024, inner=2048, layers=3, heads=16, kv_heads=4, length=640, batch=batch)
+    eager = kind(shape).to(DEVICE, HALF)
+    exact, model = deepcopy(eager).float(), graphcomp.compile(deepcopy(eager))
+    for name, buffer in model.named_buffers():
+        if name.endswith(("keys", "values", "cache")):
+            buffer.fill_(torch.nan)
+    ids, positions = torch.randint(256, (batch, 600), device=DEVICE), torch.arange(600, device=DEVICE)
+    calls = [(ids[:, at].clone()[:, None], positions[at : at + 1]) for at in range(600)]
+
+    logits, want = torch.cat([model(*call) for call in calls], 1), exact(ids, positions)
+
+    assert (logits - want).norm() <= 1.25 * (eager(ids, positions) - want).norm()
+    assert attention_in(model) == {WRITES: 3} and graphcomp.stats(model).replays > 590
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="an assertion on the device ends the process's use of it")
@@ -242,7 +293,7 @@ def test_a_whole_runner_has_five_kernels_a_layer_and_loses_no_precision(kind, co
     ]
     names = [line.partition("(")[0] for line in launches]
     # The first layer may have the mask's kernels in its midst.
-    after_first = names[next(at for at, name in enumerate(names) if "attention" in name) + 4 :]
+    after_first = names[next(at for at, name in enumerate(names) if "_saving.default" in name) + 4 :]
     layer = ["_fused_linear", "_dense_attention_saving", *["_fused_linear"] * 3]
     assert [name.split(".")[-2] for name in after_first] == [*layer, *layer, "_fused_linear"]
     assert [line.endswith("True)") for line in launches if "_saving.default(" in line] == [False, True, True]

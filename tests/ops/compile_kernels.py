@@ -17,6 +17,8 @@ import graphcomp
 from graphcomp._runtime import copy_nodes
 from graphcomp.custom_ops import Attention, Batch, KVCache, TritonBackend, block_attention
 from graphcomp.custom_ops._attention import triton_backend
+from graphcomp.custom_ops._attention.dense import run as dense
+from graphcomp.custom_ops._attention.dense.operands import Operands
 from graphcomp.custom_ops._attention.tuning import Chip
 from graphcomp.custom_ops._drafting import lookup_kernels
 from graphcomp.custom_ops._recurrent.batch import SlotBatch
@@ -38,7 +40,7 @@ def pretend(capability, launch):
     stack = ExitStack()
     stack.enter_context(patch.object(Chip, "of", lambda device: Chip(132, hopper=capability == 90)))
     stack.enter_context(patch.object(triton_backend, "has_kernels", lambda device: True))
-    for module in (triton_backend, kernels, penalty_kernels, recurrent_kernels):
+    for module in (triton_backend, dense, kernels, penalty_kernels, recurrent_kernels):
         stack.enter_context(
             patch.multiple(module, launch=launch, dependent_launch=lambda _: capability >= 90)
         )
@@ -72,6 +74,12 @@ def decode_int8_block(layer, dtype):
         block_attention(layer, qkv, torch.tensor([0]), torch.empty(2, 1, 1, 1, layer.head_size))
 
 
+def attend_densely(dtype):
+    q, cache = torch.empty(1, 32, 1, 128, dtype=dtype), torch.empty(1, 8, 600, 128, dtype=dtype)
+    plan = dense.make_plan(torch.ones(1, 1, 1, 600, dtype=torch.bool), torch.tensor([[0]]))
+    dense.attend(Operands(q, cache, cache, plan, q[:, :8], q[:, :8], 0.1, False, True), saves=True)
+
+
 def recur(dtype):
     layers = Recurrent(0, 512, 4), Recurrent(1, 512, 4, heads=2, key_size=128, value_size=128)
     cache = SlotCache(layers, 2, torch.device("cpu"), kernels=True)
@@ -88,6 +96,7 @@ if __name__ == "__main__":
         attend(Attention(0, 8, 1, 512, chunk=8192, sinks=True), torch.bfloat16)
         attend(Attention(0, 16, 1, 256), torch.float32)
         decode_int8_block(Attention(0, 32, 8, 128), torch.bfloat16)
+        attend_densely(torch.bfloat16)
         recur(torch.bfloat16)
         floats, integers = torch.ones(1), torch.ones(1, dtype=torch.int64)
         logits = torch.empty(1, 128_256, dtype=torch.bfloat16)

@@ -63,7 +63,7 @@ class GraphEditor:
                 norm and norm.gain,
                 norm and norm.shift,
                 group.residual and self._rows(self._uncopied(group.residual)),
-                [self._table(table) for table in rope.tables] if rope else [],
+                [self._table(table, rope) for table in rope.tables] if rope else [],
                 self._slices(parts, "scales"),
                 self._slices(parts, "offsets"),
                 parts[0].linear.input_scale,
@@ -93,7 +93,7 @@ class GraphEditor:
                 [self._rows(rope.linear.result) for rope in ropes],
                 [norm.gain for norm in norms if norm.gain],
                 [norm.shift for norm in norms if norm.shift],
-                [self._table(table) for table in first.tables],
+                [self._table(table, first) for table in first.tables],
             )
             replaced = [{rope.result: 0} for rope in ropes]
             node = self._replace(replaced, op.fused_heads, *operands, op.encode(config))
@@ -193,11 +193,15 @@ class GraphEditor:
         found = [(getattr(part.linear, name), part) for part in parts]
         return [self._slice(node, 0, part.start, part.stop) for node, part in found if node is not None]
 
-    def _table(self, table: Table) -> fx.Node:
-        channels = table.channels
-        return self._rows(
+    def _table(self, table: Table, rope: Rope) -> fx.Node:
+        """The kernels take a row for each token, or one for all. A batch's sequences may share theirs."""
+        channels, tokens = table.channels, value_of(rope.linear.x).shape[0]
+        rows = self._rows(
             emit(aten.slice.Tensor, table.node, -1, channels.start, channels.stop, channels.step)
         )
+        if self._views.text(count := value_of(rows).shape[0]) in (1, self._views.text(tokens)):
+            return rows
+        return emit(aten.repeat.default, rows, [self._size(tokens // count), 1])
 
     def _like(self, node: fx.Node, result: fx.Node, offset: int) -> fx.Node:
         """A view of `result` with exactly the layout of `node`, so that all that follows stays valid."""

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from torch import fx
 
 from graphcomp._splitting.effects import name_of, value_of
+from graphcomp.custom_ops._attention.dense.op import dense_attention
+from graphcomp.custom_ops._attention.dense.operands import MAX_TOKENS
 from graphcomp.custom_ops._fusion.kernels import tiles
 from graphcomp.custom_ops._fusion.patterns.linears import as_linear, obstacle
 from graphcomp.custom_ops._fusion.patterns.views import Views, ancestors
@@ -29,6 +31,14 @@ def _cause(node: fx.Node, views: Views) -> str | None:
             return None
         why = obstacle(linear, views) or f"the kernels take up to {tiles.most_rows(x.device, x.dtype)} rows"
         return f"{linear.scheme} linear {depth} -> {width}: {why}".lstrip()
+    if name.startswith("_scaled_dot_product"):
+        tokens, length = (views.text(value_of(operand).shape[2]) for operand in node.args[:2])
+        if tokens != length:
+            return f"attention has over {MAX_TOKENS} queries, dropout, `is_causal`, or an unusual head size"
+    if name in ("index_put", "index_copy", "scatter") and dense_attention in (
+        n.target for n in _descendants(node)
+    ):
+        return "a write to a KV cache is of another form, or other ops use that cache"
     if name in _NORMS or (name == "pow" and node.args[1] == -0.5):
         if any(other.meta.get("fused") for other in _descendants(node)):
             return "a norm before a fused kernel is of another form, or has other ops after it"

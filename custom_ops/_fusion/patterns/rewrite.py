@@ -65,6 +65,8 @@ def rewrite(module: fx.GraphModule, piece: Piece, symbols: symbolic.Symbols, siz
     if fusions:
         editor.replace_outer_products()
         editor.store_shared_tables(calls)
+    if attention:
+        merge_duplicates(graph, views)
 
     settled = {graph.find_nodes(op="placeholder")[len(symbols.values) + index] for index in piece.settled}
     ops = set(effects.ops_in(module))

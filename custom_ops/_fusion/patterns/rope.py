@@ -283,12 +283,12 @@ class _Matcher:
         return Table(node, self._channels(node, half))
 
     def _table_key(self, table: Table | None, shape: list[int]) -> tuple[Any, ...] | None:
-        """Where a table lies, if heads share it. It has a row for each token, or just one."""
+        """Where a table lies, if heads share it. Its rows repeat if they are fewer than the tokens."""
         if table is None or self.linear.result in ancestors([table.node]):
             return None
         own = self.views.layout(table.node).empty()[..., table.channels]
         padded = [*[1] * (len(shape) - own.dim()), *own.shape]
-        if not own.is_floating_point() or padded not in (shape, [*[1] * (len(shape) - 1), shape[-1]]):
+        if not own.is_floating_point() or padded not in ([1] * n + shape[n:] for n in range(len(shape))):
             return None
         alias = self.views.resolve(table.node)
         try:
