@@ -117,7 +117,7 @@ def main() -> None:
 
     print("eager:   ", generate(eager, eager, prompt, 8))
     print("compiled:", generate(model, decode, prompt, 8))
-    print("fused:   ", dict(graphcomp.stats(decode).fusions))
+    print("fused:   ", dict(graphcomp.stats(decode).fusions))  # the kernels need a GPU
 
 
 if __name__ == "__main__":
