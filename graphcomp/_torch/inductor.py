@@ -3,19 +3,21 @@
 Importing this takes seconds, so it happens only when something must be compiled.
 """
 
+import contextlib
 import copy
+import functools
 import importlib
 import logging
 import operator
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx
-from torch._inductor import codecache, compile_fx, graph, select_algorithm
+from torch._inductor import codecache, compile_fx, dependencies, graph, scheduler, select_algorithm
 from torch._inductor.runtime import triton_heuristics
 
 if not torch.cuda.is_available():
@@ -73,6 +75,7 @@ def generate(
             torch._guards.tracing(torch._guards.TracingContext(fake_mode)),
             torch._functorch.config.patch(enable_autograd_cache=False),
             torch._inductor.config.patch(_SETTINGS),
+            _keeping_writes_in_order(),
             torch._subclasses.fake_tensor.unset_fake_temporarily(),
         ):
             compile_fx.compile_fx(module, list(examples))
@@ -81,6 +84,27 @@ def generate(
     finally:
         graph.GraphLowering.compile_to_module = original  # type: ignore[method-assign]
     raise NotImplementedError("Inductor found nothing to compile")
+
+
+@contextlib.contextmanager
+def _keeping_writes_in_order() -> Iterator[None]:
+    """When torch 2.11 reshapes a CPU loop to fuse it, it forgets what the loop must run after.
+
+    A write to an input can then pass a kernel that reads the old values. Torch 2.14 no longer needs this.
+    """
+    original = scheduler.SchedulerNode.recompute_size_and_body
+
+    def recompute(node: Any, *args: Any, **kwargs: Any) -> None:
+        orders = [read for read in node.read_writes.reads if not isinstance(read, dependencies.MemoryDep)]
+        original(node, *args, **kwargs)
+        read_writes = functools.reduce(dependencies.ReadWrites.with_read, orders, node.read_writes)
+        node.set_read_writes(read_writes.rename(node.mutation_renames))
+
+    scheduler.SchedulerNode.recompute_size_and_body = recompute  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        scheduler.SchedulerNode.recompute_size_and_body = original  # type: ignore[method-assign]
 
 
 @dataclass(frozen=True)

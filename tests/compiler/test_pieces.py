@@ -81,6 +81,19 @@ def test_a_piece_that_changes_one_of_two_aliases_is_right():
     assert_function(function, (rows(3),), compiler="inductor")
 
 
+@pytest.mark.slow
+def test_a_write_stays_after_the_library_kernel_that_reads_what_was_there():
+    def step(x, rows, places, state):
+        result = (x @ x.mT).tanh() @ state[0] @ state[1].mT
+        state[0][:, places], state[1][:, places] = rows, -rows
+        return result
+
+    args, state = (torch.randn(4, 24, 8), torch.randn(4, 1, 16), torch.tensor([3])), torch.randn(2, 4, 24, 16)
+    expected = step(*args, state.clone())
+
+    torch.testing.assert_close(graphcomp.compile(step, dynamic={}, fusion=False)(*args, state), expected)
+
+
 def test_allocations_between_ops_are_no_piece():
     stats = assert_function(lambda x: through(running_sum, through(running_sum, x + 1)) * 2, (rows(3),))
     assert stats.pieces == 2
