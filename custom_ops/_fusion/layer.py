@@ -37,7 +37,8 @@ class LayerConfig:
     adapter_scales: tuple[float, ...] = ()  # for each weight, 0 where it has no adapter; or empty
     activation: str = ""
     gated: bool = False  # the two weights give one output: activation(first) * second
-    scale: float = 1.0
+    unbiased: tuple[int, ...] = ()  # the weights that have no bias, where others have
+    scale: float = 1.0  # of the first output
     cap: float = 0.0  # unless 0, the scaled result y becomes cap * tanh(y / cap)
     rotated: int = 0  # how many of the outputs, from the first, get RoPE
     head_size: int = 0
@@ -53,7 +54,7 @@ class LayerConfig:
 class Operands(NamedTuple):
     x: Tensor  # [rows, K]
     weights: list[Tensor]  # [N, K] each, by rows or by columns; or the values of quantised weights
-    biases: Sequence[Tensor] = ()  # [N] each, or none at all
+    biases: Sequence[Tensor] = ()  # [N], for each weight that has one
     gain: Tensor | None = None  # [K]
     shift: Tensor | None = None  # [K]
     residual: Tensor | None = None  # [rows, N]
@@ -111,7 +112,7 @@ def reference(operands: Operands, config: LayerConfig) -> list[Tensor]:
         sums.append(wide)
     if config.norm:
         wide = normalise(wide, operands.gain, operands.shift, config.norm, config.eps, config.gain_offset)
-    results, adapters = [], zip(operands.downs, operands.ups, strict=True)
+    results, adapters, biases = [], zip(operands.downs, operands.ups, strict=True), iter(operands.biases)
     for i, weight in enumerate(operands.weights):
         if config.format:
             packed = Packed(weight, operands.scales[i], offsets[i] if offsets else None, operands.input_scale)
@@ -121,12 +122,12 @@ def reference(operands: Operands, config: LayerConfig) -> list[Tensor]:
         if config.adapter_scales and config.adapter_scales[i]:
             down, up = next(adapters)
             result = result + wide @ down.float().T @ up.float().T * config.adapter_scales[i]
-        results.append(result + operands.biases[i] if operands.biases else result)
+        results.append(result + next(biases) if operands.biases and i not in config.unbiased else result)
     if config.activation:
         results[0] = ACTIVATIONS[config.activation](results[0])
     if config.gated:
         results = [results[0] * results[1]]
-    results = [result * config.scale for result in results]
+    results[0] = results[0] * config.scale
     if config.cap:
         results[0] = config.cap * torch.tanh(results[0] / config.cap)
     if operands.residual is not None:

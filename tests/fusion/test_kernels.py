@@ -40,6 +40,8 @@ def layers(draw):
     scales = [draw(st.sampled_from([0.5, 0.0, 2.0])) if rank else 0.0 for _ in widths]
     adapted = [width for width, scale in zip(widths, scales, strict=True) if scale]
     unrotated, random = draw(st.sampled_from([0, 8, 24])), randomiser(draw, dtype)
+    unbiased = draw(st.sampled_from([(), (0,), (count - 1,)])) if count > 1 and epilogue != "gate" else ()
+    biased = [width for at, width in enumerate(widths) if at not in unbiased]
 
     def weight(width):
         size = 1 / math.sqrt(depth)
@@ -57,7 +59,8 @@ def layers(draw):
         adapter_scales=tuple(scales) if adapted else (),
         activation=draw(st.sampled_from(list(layer.ACTIVATIONS))) if epilogue in ("act", "gate") else "",
         gated=epilogue == "gate",
-        scale=draw(st.sampled_from([1.0, -0.3])) if epilogue in ("add", "cap") else 1.0,
+        scale=draw(st.sampled_from([1.0, -0.3])) if epilogue in ("", "add", "cap") else 1.0,
+        unbiased=unbiased,
         cap=1.5 if epilogue == "cap" else 0.0,
         rotated=draw(st.integers(1, count)) if epilogue == "rope" else 0,
         head_size=32,
@@ -68,7 +71,7 @@ def layers(draw):
     operands = layer.Operands(
         x=random(rows, depth + 8)[:, :depth],
         weights=[weight(width) for width in widths],
-        biases=[random(width) for width in widths] if draw(st.booleans()) else [],
+        biases=[random(width) for width in biased] if draw(st.booleans()) else [],
         gain=random(depth) if norm and draw(st.booleans()) else None,
         shift=random(depth) if norm and draw(st.booleans()) else None,
         residual=random(rows, widths[0]) if epilogue == "add" else None,

@@ -66,7 +66,7 @@ def finish(
     if CONFIG.gated:
         a *= b
     if CONFIG.scale != 1:
-        a *= CONFIG.scale
+        a *= tl.where(part == 0, CONFIG.scale, 1.0)
     if CONFIG.cap != 0:
         a = CONFIG.cap * _tanh(a * (1 / CONFIG.cap))
     if epilogue.residual is not None:

@@ -21,7 +21,13 @@ from graphcomp.custom_ops._fusion.kernels import lossless
 from graphcomp.custom_ops._fusion.kernels.adapters import Adapters, pick
 from graphcomp.custom_ops._fusion.kernels.epilogue import Epilogue, finish, load_operands, paired_columns
 from graphcomp.custom_ops._fusion.kernels.products import load_weights, with_few_rows, with_one_row
-from graphcomp.custom_ops._fusion.kernels.prologue import PostNorm, Prologue, add_normalised, load_gain
+from graphcomp.custom_ops._fusion.kernels.prologue import (
+    PostNorm,
+    Prologue,
+    add_normalised,
+    load_gain,
+    normalise,
+)
 from graphcomp.custom_ops._quantized import one_row
 from graphcomp.custom_ops._quantized.kernels import product
 
@@ -68,7 +74,7 @@ def linear_kernel(
     FORMAT: tl.constexpr,  # a `WeightFormat`, or None for floating weights
     SIZES: tl.constexpr,
     TILES: tl.constexpr,
-    RMS: tl.constexpr,  # x is one row, and has yet to go through its RMS norm
+    NORM: tl.constexpr,  # x is one row, and has yet to go through its norm
     PDL: tl.constexpr,
 ) -> None:
     # Triton keeps a local as a compile-time constant only if it is annotated so. Triton 3.6 also needs such a
@@ -84,6 +90,8 @@ def linear_kernel(
     SPAN: tl.constexpr = K // TILES.split_k  # this program's share of K
     PAIRED: tl.constexpr = CONFIG.gated or CONFIG.rotated > 0
     TILE: tl.constexpr = 2 * BN if CONFIG.rotated > 0 else BN
+    # A plain RMS norm only scales the product, so it needs no pass over the row of its own.
+    RMS: tl.constexpr = NORM and CONFIG.norm == "rms" and prologue.shift is None
     if PDL and not CONFIG.prefetch:
         gdc_wait()
 
@@ -144,6 +152,7 @@ def linear_kernel(
         u = load_weights(first_rows, k, K, STRIDE)
         v = load_weights(second_rows, k, K, STRIDE) if PAIRED else u
         g = tl.load(gain + k, k < K, 0.0) if gain is not None else 0.0
+        shift = tl.load(prologue.shift + k, k < K, 0.0) if prologue.shift is not None else 0.0
         post_gain = load_gain(post.gain, k, K, CONFIG.post_gain_offset)
     if RANK > 0:
         partner = 1 if CONFIG.gated else part  # the weight of each pair's second column
@@ -194,8 +203,13 @@ def linear_kernel(
         value = tl.load(x + k, k < K, 0.0).to(tl.float32)
         if post.skip is not None:
             value = add_normalised(value, post_gain, post, 0, tl.program_id(0) == 0, K, CONFIG.post_eps)
+        if NORM and not RMS:
+            value = normalise(value, K, CONFIG)
+            if gain is not None:
+                value *= g.to(tl.float32) + OFFSET
+            value += shift
         a, b, squares = with_one_row(
-            x, value, u, v, g, first_rows, second_rows, gain, K, STRIDE, OFFSET, PAIRED, BK
+            x, value, u, v, g, first_rows, second_rows, gain if RMS else None, K, STRIDE, OFFSET, PAIRED, BK
         )
     else:
         a, b = with_few_rows(
@@ -218,9 +232,9 @@ def linear_kernel(
             if PAIRED:
                 b += low_rank.product(second_up, second_low, adapters, partner, second, m, live, CONFIG, RANK)
         if weights.biases is not None:
-            a += tl.load(bias + first).to(tl.float32)[:, None]
+            a += _load_bias(bias + first, part, CONFIG)
             if PAIRED:
-                b += tl.load((weights.biases[1] if CONFIG.gated else bias) + second).to(tl.float32)[:, None]
+                b += _load_bias((weights.biases[1] if CONFIG.gated else bias) + second, part, CONFIG)
         a, b = finish(a, b, epilogue, loaded, n, part, CONFIG)
         if CONFIG.rotated > 0:
             tl.store(out + m * stride + second[:, None], b, live)
@@ -244,6 +258,14 @@ def _find_part(
             tile, weight, out, stride, part = tile - SECOND, data[1], outputs[1], SIZES.out_strides[1], 1
             bias = biases[1]
     return tile, part, weight, bias, out, stride
+
+
+@triton.jit
+def _load_bias(places: tl.tensor, part: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+    is_there = tl.full(places.shape, 1, tl.int1)
+    for index in tl.static_range(len(CONFIG.unbiased)):
+        is_there &= part != CONFIG.unbiased[index]
+    return tl.load(places, is_there, 0.0).to(tl.float32)[:, None]
 
 
 @triton.jit

@@ -1,8 +1,8 @@
 """What a fused layer does before its product: `skip + norm(x)`, a norm, and the quantising of the input.
 
-With one row, `linear_kernel` quantises for itself, applies an RMS norm that has no shift, and computes
-`skip + norm(x)` if one tile holds the row. All else would be too much for each of its programs to repeat, so
-`prologue_kernel` runs first. That also takes the input down to the rank of any adapters.
+With one row, `linear_kernel` quantises for itself, and applies an RMS norm that has no shift. If one tile
+holds the row, it also computes `skip + norm(x)` and any other norm. All else would be too much for each of
+its programs to repeat, so `prologue_kernel` runs first. That also takes the input down to any adapters' rank.
 """
 
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ class Prologue(NamedTuple):
     """What is left for `linear_kernel` to do to its input. Each may be None."""
 
     gain: Any  # [K], of a norm that is left to it
+    shift: Any  # likewise
     input_scale: Any  # [1], where the activations' scale is static
     row_stats: Any  # from `prologue_kernel`, where that has quantised the input
 
@@ -52,6 +53,14 @@ def add_normalised(
     total = (skip + value * gain * tl.rsqrt(tl.sum(value * value) / K + EPS)).to(skip.dtype)
     tl.store(post.total + row * K + k, total, (k < K) & stores)
     return total.to(tl.float32)
+
+
+@triton.jit
+def normalise(value: tl.tensor, K: tl.constexpr, CONFIG: tl.constexpr) -> tl.tensor:
+    """A whole row, as float32 and with zeros past K, before the gain and the shift."""
+    if CONFIG.norm == "layer":
+        value = tl.where(tl.arange(0, value.shape[0]) < K, value - tl.sum(value) / K, 0.0)
+    return value * tl.rsqrt(tl.sum(value * value) / K + CONFIG.eps)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -94,10 +103,8 @@ def prologue_kernel(
     value = tl.load(x + row * X_STRIDE + k, k < K, 0.0).to(tl.float32)
     if post.skip is not None:
         value = add_normalised(value, post_scale, post, row, is_first, K, CONFIG.post_eps)
-    if CONFIG.norm == "layer":
-        value = tl.where(k < K, value - tl.sum(value) / K, 0.0)
     if CONFIG.norm != "":
-        value = value * tl.rsqrt(tl.sum(value * value) / K + CONFIG.eps) * scale + offset
+        value = normalise(value, K, CONFIG) * scale + offset
     if FORMAT is not None:
         value = value.to(x.dtype.element_ty).to(tl.float32)
         store_row(value, out + row * K, row_stats + row, input_scale, rows, FORMAT, K, GROUP)

@@ -47,6 +47,7 @@ def run(
     if tiles.split_k > 1:
         partials = x.new_empty(tiles.split_k * count * 2 * tiles.block_n * tiles.block_m, dtype=torch.float32)
         arrivals = x.new_empty(count, dtype=torch.int64)
+    gain, shift = (operands.gain, operands.shift) if inner_norm else (None, None)
     sizes = Sizes(
         depth=depth,
         widths=(*widths, 0, 0)[:3],
@@ -62,14 +63,14 @@ def run(
     )
     launch(
         linear_kernel, (count, tiles.split_k, bands), x,
-        Weights(_three(weights), _three(scales), _three(operands.offsets), _three(operands.biases)),
+        Weights(_three(weights), _three(scales), _three(operands.offsets), _biases(operands, config)),
         _three(results),
         post,
-        Prologue(operands.gain if inner_norm else None, operands.input_scale, row_stats),
+        Prologue(gain, shift, operands.input_scale, row_stats),
         adapters._replace(downs=None),
         Epilogue(residual, tuple(tables) or None),
         partials, arrivals, rows,
-        CONFIG=config, FORMAT=config.format, SIZES=sizes, TILES=tiles, RMS=inner_norm,
+        CONFIG=config, FORMAT=config.format, SIZES=sizes, TILES=tiles, NORM=inner_norm,
         PDL=dependent_launch(x.device), num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return outputs
@@ -87,7 +88,7 @@ def _is_one_kernel(operands: Operands, config: LayerConfig, tiles: Tiles) -> boo
     if tiles.block_m > 1:
         return not _prepared_format(config) and not config.norm and operands.skip is None
     holds_row = not config.format and tiles.block_k >= operands.x.shape[1]
-    return config.norm != "layer" and operands.shift is None and (operands.skip is None or holds_row)
+    return holds_row or (config.norm != "layer" and operands.shift is None and operands.skip is None)
 
 
 def _prepared_format(config: LayerConfig) -> WeightFormat | None:
@@ -129,6 +130,14 @@ def _adapters(operands: Operands, config: LayerConfig) -> Adapters:
     downs, ups = zip(*(next(given) if scale else stand_in for scale in config.adapter_scales), strict=True)
     low = operands.x.new_empty((len(operands.x), 3, _rank(operands)), dtype=torch.float32)
     return Adapters(_three(downs), _three(ups), low)
+
+
+def _biases(operands: Operands, config: LayerConfig) -> Any:
+    """Another bias stands in for one that is absent, and is not read."""
+    if not operands.biases:
+        return None
+    given, parts = iter(operands.biases), range(len(operands.weights))
+    return _three([operands.biases[0] if part in config.unbiased else next(given) for part in parts])
 
 
 def _rank(operands: Operands) -> int:

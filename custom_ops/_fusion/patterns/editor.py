@@ -39,6 +39,7 @@ class GraphEditor:
         parts, rope = group.parts, group.ropes[0] if group.ropes else None
         adapted = [(part, part.linear.adapter) for part in parts if part.linear.adapter]
         scales = tuple(part.linear.adapter.scale if part.linear.adapter else 0.0 for part in parts)
+        has_bias = any(part.linear.bias for part in parts)
         config = LayerConfig(
             strides=tuple(output.stride for output in group.outputs),
             scheme=group.linears[0].scheme,
@@ -48,6 +49,7 @@ class GraphEditor:
             adapter_scales=scales if adapted else (),
             activation=group.activation,
             gated=group.is_gated,
+            unbiased=tuple(at for at, part in enumerate(parts) if part.linear.bias is None and has_bias),
             scale=group.scale,
             cap=group.cap,
             rotated=len(group.ropes),
@@ -189,7 +191,7 @@ class GraphEditor:
         return linear.weight if linear.scheme else emit(aten.t.default, linear.weight)
 
     def _slices(self, parts: list[Columns], name: str) -> list[fx.Node]:
-        """Each part's slice of its layer's bias, scales or offsets. Empty if the layers have none."""
+        """Each part's slice of its layer's bias, scales or offsets. A layer that has none is left out."""
         found = [(getattr(part.linear, name), part) for part in parts]
         return [self._slice(node, 0, part.start, part.stop) for node, part in found if node is not None]
 

@@ -64,7 +64,7 @@ class Group:
         needed |= ancestors([*self.operands, *(linear.x for linear in self.linears)])
         has_biases = {linear.bias is None for linear in self.linears}
         adapters = {linear.adapter.key for linear in self.linears if linear.adapter}
-        are_alike = len(has_biases) == 1 and len(adapters) <= 1
+        are_alike = (len(has_biases) == 1 or not self.is_gated) and len(adapters) <= 1
         return are_alike and not any(linear.result in needed for linear in self.linears)
 
 
@@ -82,11 +82,22 @@ def next_group(linears: dict[fx.Node, Linear], views: Views) -> Group:
     for sibling in reversed(siblings):  # which leaves the plain ones to share a launch
         candidates = (group for node in later for group in _epilogues(node, sibling, siblings, views))
         if group := next((group for group in candidates if group.can_replace()), None):
-            return group
+            return _with_plain(group, siblings[siblings.index(sibling) + 1 :], views)
 
     group = _with_rope(linear, views)
     for sibling in reversed(siblings[:-1]):
         if (joined := _joined(_with_rope(sibling, views), group)) and joined.can_replace():
+            group = joined
+    return group
+
+
+def _with_plain(group: Group, plain: list[Linear], views: Views) -> Group:
+    """A layer that is only scaled, as Whisper's q is, shares its launch with plain ones."""
+    if group.activation or group.cap or group.residual:
+        return group
+    for other in (_with_rope(linear, views) for linear in plain):
+        joined = Group(group.parts + other.parts, group.outputs + other.outputs, scale=group.scale)
+        if not other.ropes and _fits(joined) and joined.can_replace():
             group = joined
     return group
 
