@@ -49,6 +49,8 @@ class SplitOp:
         return len(first) if first.dim() else 0
 
 
+TORCH_ATTENTION = "aten::scaled_dot_product_attention"  # a cut there lets equal layers compile once
+
 registered: dict[str, SplitOp] = {}
 replacements = 0  # how often an op was registered again; even a frozen callable checks this
 
@@ -68,7 +70,7 @@ def find(op: Any) -> SplitOp:
 
 @functools.cache
 def _foreign(op: Any) -> SplitOp:
-    return SplitOp(core.op_name(op), op)
+    return SplitOp(core.op_name(op), op, capturable=core.op_name(op) == TORCH_ATTENTION)
 
 
 def split_op(

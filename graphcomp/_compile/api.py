@@ -116,6 +116,11 @@ def check_again(target: Any) -> None:
     _compiled(target).shared.rechecks += 1
 
 
+def before_new_trace(target: Any, look: Callable[[], None]) -> None:
+    """Have `look` called whenever no trace fits a call, as after any change to the module. It may raise."""
+    _compiled(target).before_new_trace = look
+
+
 def report_slow_paths(target: Any, reasons: Iterable[Reason]) -> None:
     """Warn of, and count, slower paths that only the owner of a compiled callable knows of."""
     for reason in reasons:

@@ -43,6 +43,7 @@ class Compiled:
     ) -> None:
         self.function, self.options, self._is_traced = function, options, is_traced
         self.module = module_of(function)
+        self.before_new_trace: Callable[[], None] = lambda: None
         parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
         self._positional = [p.name if p.kind is p.POSITIONAL_OR_KEYWORD else "" for p in parameters]
         self.reset()
@@ -171,6 +172,7 @@ class Compiled:
         weights = self.module.parameters() if self.module is not None else ()
         if needs_gradients(dims.tensors_in((args, kwargs)).values(), weights):
             return NEEDS_GRADIENTS
+        self.before_new_trace()
         if self._unsupported:
             return self._unsupported
         form = _form(args, kwargs)

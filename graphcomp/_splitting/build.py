@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from graphcomp import _lines, _tree
+from graphcomp import _lines, _split_op, _tree
 from graphcomp._errors import TraceError, brief
 from graphcomp._reason import Kind, Reason, unpaddable
 from graphcomp._splitting import dummy_results, effects, lower, padded_values, padding
@@ -124,6 +124,8 @@ class _Builder:
                     raise Unpaddable(
                         "a split op writes to a slice whose length is the token count", part.place
                     )
+                if core.op_name(part.op) == _split_op.TORCH_ATTENTION:
+                    raise Unpaddable("attention inside a graph would see the padding", part.place)
                 after = dict.fromkeys([*self._written(part), *part.outputs], padded_values.ANYTHING)
                 after = {slot: values for slot, values in after.items() if specs[slot].token_dim is not None}
             else:

@@ -58,6 +58,11 @@ def _example(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
+def _op_of(node: fx.Node) -> Any:
+    is_attention = node.target is torch.nn.functional.scaled_dot_product_attention
+    return torch.ops.aten.scaled_dot_product_attention.default if is_attention else node.target
+
+
 class _Splitter:
     def __init__(self, graph: Graph, split_ops: Collection[str]) -> None:
         self._graph = graph
@@ -92,7 +97,7 @@ class _Splitter:
         return Split(self._parts, self._examples, outputs)
 
     def _is_cut(self, node: fx.Node) -> bool:
-        name = core.op_name(node.target) if isinstance(node.target, core.Op | core.OpPacket) else ""
+        name = core.op_name(op) if isinstance(op := _op_of(node), core.Op | core.OpPacket) else ""
         first = next(map(_example, node.all_input_nodes), None)
         return name in self._split_ops and not _split_op.is_inlined(name, first)
 
@@ -101,7 +106,7 @@ class _Splitter:
         return isinstance(_example(node), int | torch.SymInt | torch.Size) or _picked(node) is not None
 
     def _cut(self, node: fx.Node, autocasts: Autocasts) -> None:
-        op = node.target
+        op = _op_of(node)
         if isinstance(op, core.OpPacket):
             op = core.resolve_overload(op, *fx.node.map_arg((node.args, dict(node.kwargs)), _example))
         args, kwargs = map_nodes((node.args, node.kwargs), self._fetch)

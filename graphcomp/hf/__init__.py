@@ -1,4 +1,4 @@
-"""Speed up unmodified transformers causal language models. docs/drop-in.md says what is served."""
+"""Speed up unmodified transformers models. docs/drop-in.md says what is served."""
 
 from graphcomp.models._extras import require as _require
 

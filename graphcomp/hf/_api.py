@@ -1,12 +1,13 @@
 """`optimize` and `restore`, and the choice between our path and the stock one.
 
 The model keeps its class, its modules and its config. Only methods are wrapped, on the instances: its
-`generate`, and the `forward` of its decoder. Pickles of optimised models name `_Optimized`, `_forward` and
-`_generate_with` in this module, so those stay.
+`generate`, and the `forward` of its decoder or encoder. Pickles of optimised models name `_Optimized`,
+`_forward` and `_generate_with` in this module, so those stay.
 """
 
 import functools
 import threading
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -19,19 +20,24 @@ from graphcomp._errors import GraphcompError
 from graphcomp._options import Options
 from graphcomp._reason import Kind, Reason
 from graphcomp._runtime.counters import Counters
+from graphcomp.hf._encoder import EncoderRunner, is_encoder
 from graphcomp.hf._generate import with_our_loop
 from graphcomp.hf._runner import DecoderRunner, generating
+from graphcomp.hf._seq2seq import Seq2SeqRunner
 from graphcomp.models._architectures.hf.parts import Unserved, overriding, trunk_of
 
 Model = TypeVar("Model", bound=nn.Module)
+Runner = DecoderRunner | EncoderRunner | Seq2SeqRunner
 
 _ATTRIBUTE = "_graphcomp_parts"  # where `graphcomp.stats` and `graphcomp.reset` look
 
 
 def optimize(model: Model, **options: Any) -> Model:
-    """Give a transformers causal LM, or its bare decoder, our attention, fusion and graphs. Works in place.
+    """Give a transformers model our attention, fusion and graphs. Works in place.
 
-    The options are those of `graphcomp.compile`, except `dynamic`. Calling it again starts afresh.
+    It takes a causal LM, an encoder, an encoder-decoder, or a module that holds one, as a
+    `SentenceTransformer` does. The options are those of `graphcomp.compile`, except `dynamic`.
+    Calling it again starts afresh.
     """
     if Options.parse(options).dynamic is not None:
         raise GraphcompError("optimize declares the dynamic sizes itself. Leave out dynamic.")
@@ -59,12 +65,26 @@ def restore(model: Model) -> Model:
 
 def _transformers_model(model: Any) -> Any:
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # under PEFT's wrapper
-    if not isinstance(inner, PreTrainedModel) or inner.config.is_encoder_decoder:
+    held = (
+        [each for each in inner.modules() if isinstance(each, PreTrainedModel)]
+        if isinstance(inner, nn.Module)
+        else []
+    )
+    if not held or not set(held) <= set(held[0].modules()):
         raise GraphcompError(
-            f"graphcomp.hf takes a transformers causal LM, such as AutoModelForCausalLM gives, got a "
-            f"{type(model).__name__}. For other models use torch.compile(model, backend='graphcomp')."
+            f"graphcomp.hf takes a transformers model, or a module that holds just one, got a "
+            f"{type(model).__name__}. For other models use graphcomp.compile."
         )
-    return inner
+    return held[0]
+
+
+def _kind_of(model: Any) -> tuple[Callable[..., Runner], list[Any]]:
+    """The runner for a model, and the modules whose `forward` may be the one that it serves."""
+    if model.config.is_encoder_decoder and model.can_generate():
+        return Seq2SeqRunner, [model, model.get_encoder()]
+    if not model.can_generate() and (model.config.is_encoder_decoder or is_encoder(model)):
+        return lambda model, options: EncoderRunner(model.base_model, options), [model.base_model]
+    return DecoderRunner, trunk_of(model)  # which of these is the decoder shows only in a run
 
 
 class _Optimized:
@@ -82,32 +102,33 @@ class _Optimized:
 
     def __call__(self) -> tuple[Counters, list[Any]]:
         """The count of stock calls, and the compiled callables."""
-        return self.counters, self._runner.parts if isinstance(self._runner, DecoderRunner) else []
+        return self.counters, getattr(self._runner, "parts", [])
 
     def reset(self) -> None:
         """Let go of traces, graphs and pages."""
         with self.lock:
             self.counters = Counters(type(self.model).__name__, self.options.get("strict", False))
-            self._runner: DecoderRunner | str | None = None  # or why there is none
+            self._runner: Runner | str | None = None  # or why there is none
             self._placement: Any = None
 
-    def runner(self) -> DecoderRunner:
+    def runner(self) -> Runner:
         """Made anew when the model has moved. Raises `Unserved` if the model must run stock for now."""
         if self.model.training:
             raise Unserved("the model is in training mode. Call model.eval() first")
         if (placement := (self.model.device, self.model.dtype)) != self._placement:
             self._runner = None
             try:
-                if any(_own_forward(module, self) for module in trunk_of(self.model)):
-                    raise Unserved("something else has replaced the decoder's forward, as offloading does")
+                make, modules = _kind_of(self.model)
+                if any(_own_forward(module, self) for module in modules):
+                    raise Unserved("something else has replaced its forward, as offloading does")
                 with self.running_stock():  # for its checks
-                    self._runner = DecoderRunner(self.model, self.options)
+                    self._runner = make(self.model, self.options)
             except Unserved as reason:
                 self._runner = str(reason)
             self._placement = placement
             if self.replaced:
                 self.wrap()
-        if not isinstance(self._runner, DecoderRunner):
+        if self._runner is None or isinstance(self._runner, str):
             raise Unserved(str(self._runner))
         return self._runner
 
@@ -119,8 +140,7 @@ class _Optimized:
         self.counters.fall_back(Reason(Kind.STOCK, str(reason)))
 
     def wrap(self) -> None:
-        """Which module of the trunk is the decoder shows only in a run, so all are wrapped."""
-        methods = [(module, "forward", _forward) for module in trunk_of(self.model)]
+        methods = [(module, "forward", _forward) for module in _kind_of(self.model)[1]]
         methods += [(self.model, "generate", _generate_with)] if self.model.can_generate() else []
         for owner, name, function in methods:
             if not any(item[0] is owner and item[1] == name for item in self.replaced):
@@ -156,13 +176,7 @@ def _forward(state: _Optimized, module: Any, own: Any, /, *args: Any, **kwargs: 
         if state.is_running_stock or not state.replaced:
             return stock(*args, **kwargs)
         try:
-            runner = state.runner()
-            decoder, trunk = runner.model.decoder, runner.model.trunk
-            if module is decoder:
-                return runner.forward(*args, **kwargs)
-            if module in trunk[: trunk.index(decoder)]:  # it goes on to call the decoder
-                return stock(*args, **kwargs)
-            raise Unserved(f"only calls of its {type(decoder).__name__} are served")
+            return (state.runner().forward_of(module) or stock)(*args, **kwargs)
         except Unserved as reason:
             state.fall_back(reason)
         with state.running_stock():
@@ -174,6 +188,7 @@ def _generate_with(state: _Optimized, model: Any, own: Any, /, *args: Any, **kwa
     if _is_disabled() or not state.replaced:
         return stock(*args, **kwargs)
     reasons: list[str] = []
+    runner: Any = None
     try:
         with state.lock:
             runner = state.runner()
@@ -184,7 +199,11 @@ def _generate_with(state: _Optimized, model: Any, own: Any, /, *args: Any, **kwa
         reasons.append(str(reason))
     token = generating.set(True)
     try:
-        return stock(*args, **kwargs)
+        result = stock(*args, **kwargs)
     finally:
         generating.reset(token)
         state.counters.stock_loops.update(reasons[:1])
+    if isinstance(runner, Seq2SeqRunner):
+        for kept in (*kwargs.values(), *(result.values() if isinstance(result, Mapping) else ())):
+            runner.release(kept)
+    return result

@@ -18,7 +18,7 @@ from graphcomp.models._engine.pool import PagePool
 
 
 class PagedCache(DynamicCache):
-    rows: PagedRows
+    rows: Any  # `PagedRows`, or in an encoder-decoder `DenseRows`
     is_compileable = False
 
     @property
@@ -31,7 +31,7 @@ class PagedCache(DynamicCache):
         self.__class__ = DynamicCache  # type: ignore[assignment]
         if rows.length:
             tensors = rows.read()
-            for index, keys, values in zip(rows.pool.cache.layers, tensors, tensors, strict=True):
+            for index, keys, values in zip(rows.layer_ids, tensors, tensors, strict=True):
                 self.update(keys, values, index)
             if rows.slots:
                 rows.slots.read(recurrent_layers(self), rows.lengths, rows.length)
@@ -56,7 +56,7 @@ class PagedCache(DynamicCache):
         return self.rows.crop(length)
 
     def __len__(self) -> int:
-        return len(vars(self)["layers"]) or len(self.rows.pool.cache.layers)
+        return len(vars(self)["layers"]) or len(self.rows.layer_ids)
 
     def __repr__(self) -> str:
         return f"PagedCache(rows={len(self.rows.starts)}, length={self.rows.length})"
@@ -109,7 +109,7 @@ def rows_of(cache: Any, pool: PagePool, starts: list[int]) -> PagedRows:
         rows.write(tensors, length, [min(start, length) for start in starts])
         if rows.slots:
             rows.slots.write(recurrent, rows.lengths)
-    _make_paged(cache, rows)
+    make_paged(cache, rows)
     return rows
 
 
@@ -121,10 +121,10 @@ def take_back(cache: Any, rows: PagedRows) -> None:
     rows.slots.take_back()
     rows.crop(rows.length - 1)
     if not isinstance(cache, PagedCache):  # something has looked inside it since the step
-        _make_paged(cache, rows)
+        make_paged(cache, rows)
 
 
-def _make_paged(cache: Any, rows: PagedRows) -> None:
+def make_paged(cache: Any, rows: Any) -> None:
     if rows.length or rows.slots:
         held = kv_layers(cache) | recurrent_layers(cache)
         cache.layers = [_emptied(layer) if at in held else layer for at, layer in enumerate(cache.layers)]

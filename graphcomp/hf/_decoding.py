@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from graphcomp.custom_ops._sampling.sample import NO_TOKEN
-from graphcomp.hf._runner import DecoderRunner, StepGraph
 from graphcomp.hf._settings import Plan
+from graphcomp.hf._step_graphs import StepGraph, StepRunner
 from graphcomp.hf._steps import Steps
 from graphcomp.models._engine.request import nan_error
 from graphcomp.models._engine.transfer import upload
@@ -24,7 +24,7 @@ class Decoding:
     """One call of `generate`."""
 
     def __init__(
-        self, runner: DecoderRunner, step: StepGraph, steps: Steps, plan: Plan, config: Any, ids: Tensor
+        self, runner: StepRunner, step: StepGraph, steps: Steps, plan: Plan, config: Any, ids: Tensor
     ) -> None:
         self._runner, self._step, self._steps, self._plan, self._config = runner, step, steps, plan, config
         self._ids = ids  # kept up to date only while something reads it
@@ -40,7 +40,7 @@ class Decoding:
         samples = not plan.processors and self.scores is None and self.logits is None
         results: tuple[Tensor, ...] = (steps.prefill(self._ids, self._config),)
         for made in range(1, plan.settings.max_new_tokens + 1):
-            tokens, checked = self._choose(*results) if len(results) == 1 else results
+            tokens, checked = self._choose(results[0], made == 1) if len(results) == 1 else results
             if self._is_finished is not None:
                 tokens = tokens.masked_fill(self._is_finished, plan.pad)  # type: ignore[arg-type]
             if steps.needs_ids or plan.processors or plan.criteria:
@@ -62,11 +62,11 @@ class Decoding:
                 yield column, not goes_on or len(self._finished) == len(column)
             results = ahead or steps.run(tokens, samples=samples)
 
-    def _choose(self, logits: Tensor) -> tuple[Tensor, ...]:
+    def _choose(self, logits: Tensor, is_first: bool) -> tuple[Tensor, ...]:
         scores = logits
         if self._plan.processors or self.scores is not None or self.logits is not None:
             scores = logits = logits.to(torch.float32, copy=True)
-        for processor in self._plan.processors:
+        for processor in (*self._plan.processors, *(self._plan.at_first if is_first else ())):
             scores = processor(self._ids, scores)
         if self.scores is not None:
             self.scores += (scores,)
@@ -91,7 +91,7 @@ class Decoding:
         if plan.pad is not None and finished:
             column = [plan.pad if row in finished else token for row, token in enumerate(column)]
         if NO_TOKEN in column:
-            raise nan_error(self._runner.pool.cache.dtype)
+            raise nan_error(self._runner.dtype)
         ended = {
             row
             for row, token in enumerate(column)

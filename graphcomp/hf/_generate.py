@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
-from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
+from transformers.generation.utils import GENERATION_MODES_MAPPING
 
 from graphcomp.hf._decoding import Decoding
 from graphcomp.hf._lookup import LookupDecoding, LookupSteps, why_no_rounds
-from graphcomp.hf._runner import DecoderRunner, unseen_cache
+from graphcomp.hf._runner import unseen_cache
 from graphcomp.hf._settings import translate
-from graphcomp.hf._steps import Steps
+from graphcomp.hf._step_graphs import StepRunner
+from graphcomp.hf._steps import Seq2SeqSteps, Steps
 from graphcomp.models._architectures.hf.parts import Unserved
 
 # transformers does not hand these on to a custom loop.
@@ -26,7 +28,7 @@ _LOOP_METHODS = ("generate", "_sample", "_update_model_kwargs_for_generation")
 
 
 def with_our_loop(
-    runner: DecoderRunner,
+    runner: StepRunner,
     lock: AbstractContextManager[Any],
     note_slow: Callable[[str], None],
     args: Sequence[Any],
@@ -39,20 +41,14 @@ def with_our_loop(
     for name in _OTHER_LOOPS:
         if kwargs.get(name) not in (None, False):
             raise Unserved(f"the call sets {name}")
-    for name in _LOOP_METHODS:
+    # An encoder-decoder's own `generate`, such as Whisper's, calls the usual one for each stretch of input.
+    for name in _LOOP_METHODS[bool(model.config.is_encoder_decoder) :]:
         if getattr(type(model), name) is not getattr(GenerationMixin, name) or name in vars(model).keys() - {
             "generate"
         }:
             raise Unserved(f"the model overrides {name}")
     config = _merged_config(model, kwargs)
-    config.prompt_lookup_num_tokens = None  # which our loop has too
-    if (mode := config.get_generation_mode().value) not in ("greedy_search", "sample"):
-        raise Unserved(f"the call asks for {mode.replace('_', ' ')}")
-    for name in ("output_attentions", "output_hidden_states", "token_healing"):
-        if getattr(config, name, None):
-            raise Unserved(f"the call sets {name}")
-    if not config.use_cache:
-        raise Unserved("the call turns the cache off")
+    _check_config(config, model)
 
     changes: dict[str, Any] = {}
     if config.cache_implementation in ("static", "sliding_window", "hybrid", "hybrid_chunked"):
@@ -63,13 +59,24 @@ def with_our_loop(
             [StopStringCriteria(kwargs["tokenizer"], config.stop_strings), *given]
         )
         changes |= {"stop_strings": None, "stopping_criteria": criteria}
-    shows_cache = config.return_dict_in_generate or any(
-        kwargs.get(name) is not None for name in ("cache", "past_key_values")
-    )
+    has_cache = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
     changes["custom_generate"] = functools.partial(
-        _loop, runner, lock, note_slow, kwargs.get("streamer"), shows_cache
+        _loop, runner, lock, note_slow, kwargs.get("streamer"), has_cache
     )
     return kwargs | changes
+
+
+def _check_config(config: Any, model: Any) -> None:
+    if config.prompt_lookup_num_tokens is not None and not model.config.is_encoder_decoder:
+        config = copy.copy(config)
+        config.prompt_lookup_num_tokens = None  # which our loop has too
+    if (mode := config.get_generation_mode().value) not in ("greedy_search", "sample"):
+        raise Unserved(f"the call asks for {mode.replace('_', ' ')}")
+    for name in ("output_attentions", "output_hidden_states", "token_healing"):
+        if getattr(config, name, None):
+            raise Unserved(f"the call sets {name}")
+    if not config.use_cache:
+        raise Unserved("the call turns the cache off")
 
 
 def _merged_config(model: Any, kwargs: dict[str, Any]) -> Any:
@@ -83,11 +90,11 @@ def _merged_config(model: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _loop(
-    runner: DecoderRunner,
+    runner: Any,
     lock: AbstractContextManager[Any],
     note_slow: Callable[[str], None],
     streamer: Any,
-    shows_cache: bool,
+    has_cache: bool,
     /,
     model: Any,
     input_ids: Tensor,
@@ -98,9 +105,15 @@ def _loop(
 ) -> Any:
     model_kwargs.pop("streamer", None)
     settings = (input_ids, logits_processor, stopping_criteria, generation_config)
-    if input_ids.device != runner.device:
-        note_slow(f"the input is on {input_ids.device}, and the model on {runner.device}")
-        return model._sample(*settings, streamer=streamer, **model_kwargs)
+    try:
+        _check_config(generation_config, model)  # a model's own `generate` may have changed it
+        if input_ids.device != runner.device:
+            raise Unserved(f"the input is on {input_ids.device}, and the model on {runner.device}")
+    except Unserved as unserved:
+        note_slow(str(unserved))
+        stock = getattr(model, GENERATION_MODES_MAPPING[generation_config.get_generation_mode()])
+        model_kwargs |= {} if streamer is None else {"streamer": streamer}
+        return stock(*settings, **model_kwargs)
 
     plan = translate(
         logits_processor, stopping_criteria, generation_config, input_ids, runner.model.vocab_size
@@ -113,9 +126,14 @@ def _loop(
     columns = []
     with lock:
         step = runner.borrow_step(len(input_ids))
+    shows_cache, is_seq2seq = (
+        has_cache or generation_config.return_dict_in_generate,
+        model.config.is_encoder_decoder,
+    )
     token = unseen_cache.set(None if shows_cache else model_kwargs.get(runner.cache_name))
     try:
-        steps = (LookupSteps if drafts else Steps)(runner, step, plan.rows, model_kwargs, lock, note_slow)
+        kind = Seq2SeqSteps if is_seq2seq else LookupSteps if drafts else Steps
+        steps = kind(runner, step, plan.rows, model_kwargs, lock, note_slow)
         decoding = (LookupDecoding if drafts else Decoding)(
             runner, step, steps, plan, generation_config, input_ids
         )
@@ -142,4 +160,6 @@ def _loop(
         "logits": decoding.logits,
         runner.cache_name: steps.cache,
     }
-    return GenerateDecoderOnlyOutput(sequences=sequences, **outputs)
+    return (GenerateEncoderDecoderOutput if is_seq2seq else GenerateDecoderOnlyOutput)(
+        sequences=sequences, **outputs
+    )

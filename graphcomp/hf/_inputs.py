@@ -10,23 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionMaskInterface, DynamicCache
-from transformers.masking_utils import sdpa_mask
 
 from graphcomp.models._architectures.hf import checks
 from graphcomp.models._architectures.hf.adapter import TransformersLM
-from graphcomp.models._architectures.hf.ops import ATTENTION_KEY
+from graphcomp.models._architectures.hf.ops import ATTENTION_KEY, full_mask
 from graphcomp.models._architectures.hf.parts import ModuleView, Unserved, overriding, view, without_hooks
 
 # Masks are always spelled out under this name, so that two can be compared.
 _FULL_MASKS = "graphcomp_masks"
-
-
-def _full_mask(**arguments: Any) -> Tensor | None:
-    arguments["allow_is_causal_skip"] = False
-    return sdpa_mask(**arguments)
-
-
-AttentionMaskInterface.register(_FULL_MASKS, _full_mask)
+AttentionMaskInterface.register(_FULL_MASKS, full_mask)
 
 
 class Inputs:

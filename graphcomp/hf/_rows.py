@@ -35,6 +35,10 @@ class PagedRows:
         self.slots = RowSlots(pool, count) if pool.slots else None
 
     @property
+    def layer_ids(self) -> list[int]:
+        return list(self.pool.cache.layers)
+
+    @property
     def lengths(self) -> list[int]:
         """Without the padding."""
         return [self.length - start for start in self.starts]

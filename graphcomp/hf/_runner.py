@@ -5,34 +5,30 @@ Every method is called with the model's lock held.
 """
 
 import contextlib
-import dataclasses
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import DynamicCache
 
 import graphcomp
 from graphcomp._compile.api import check_again, report_slow_paths
-from graphcomp._options import Options
 from graphcomp._torch import core
 from graphcomp.custom_ops import KVCache, default_backend
 from graphcomp.hf._cache import PagedCache, check_cache, rows_of
 from graphcomp.hf._inputs import Inputs
 from graphcomp.hf._padded import StockBackend
 from graphcomp.hf._rows import PagedRows
+from graphcomp.hf._step_graphs import StepRunner
 from graphcomp.hf._user_code import UserCode, find_user_code
 from graphcomp.models._architectures.hf.adapter import TransformersLM
 from graphcomp.models._architectures.hf.checks import cache_keyword
 from graphcomp.models._architectures.hf.parts import Unserved, without_hooks
 from graphcomp.models._engine.pool import PAGE_TOKENS, PagePool
-from graphcomp.models._engine.sampler import Sampler
-from graphcomp.models._engine.step import decode_step
-from graphcomp.models._engine.transfer import Results
 
 # True inside `generate`, which reads no logits at padded columns. Any other caller may, as a loss does.
 generating = ContextVar("graphcomp.generating", default=False)
@@ -41,8 +37,7 @@ unseen_cache = ContextVar[Any]("graphcomp.unseen_cache", default=None)
 
 _FIRST_PAGES = 64
 _FIRST_SLOTS = 4
-_FIRST_ROWS = 16
-_OPTIONAL_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+OPTIONAL_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 _UNDERSTOOD = (
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache", "past_key_values"),
     *("use_cache", "return_dict", "logits_to_keep"),
@@ -59,19 +54,13 @@ class DecoderCall(NamedTuple):
     cache: Any
 
 
-class StepGraph(NamedTuple):
-    """A decode step with its buffers. One `generate` call at a time has the use of it."""
+class DecoderRunner(StepRunner):
+    model: TransformersLM
 
-    run: Any
-    sampler: Sampler
-    results: tuple[Results, Results]
-
-
-class DecoderRunner:
     def __init__(self, model: Any, options: Mapping[str, Any]) -> None:
-        self.model = lm = TransformersLM(model)
-        self.device, dtype = lm.trunk[-1].device, lm.trunk[-1].dtype
-        cache = KVCache(lm.layers, _FIRST_PAGES, block_size=PAGE_TOKENS, dtype=dtype, device=self.device)
+        lm = TransformersLM(model)
+        super().__init__(lm, lm.trunk[-1].device, lm.trunk[-1].dtype, options)
+        cache = KVCache(lm.layers, _FIRST_PAGES, block_size=PAGE_TOKENS, dtype=self.dtype, device=self.device)
         self.pool = PagePool(lm, default_backend(cache), _FIRST_SLOTS)
         self.cache_name = cache_keyword(lm.decoder)
         self.user_code = UserCode([], [])
@@ -80,15 +69,16 @@ class DecoderRunner:
         self._names = list(inspect.signature(type(lm.decoder).forward).parameters)[1:]
 
         # Frozen, since a decode step has no time to look for changes. Each call of the user's looks once.
-        self._options = Options.parse(options)
-        self.parts: list[Any] = [
-            graphcomp.compile(part, **{**options, "frozen": True}) for part in (lm.body, lm.head)
-        ]
-        # Padded rows would draw random numbers that stock does not.
-        self.step_options = dataclasses.replace(self._options, padding="never", frozen=True)
-        self._idle_steps: list[StepGraph] = []
+        self.parts += [graphcomp.compile(part, **{**options, "frozen": True}) for part in (lm.body, lm.head)]
         # Those of `_lookup.py`, by the pool's backend, so that none keeps an outgrown cache alive.
         self.idle_lookups: WeakKeyDictionary[Any, dict[Any, list[Any]]] = WeakKeyDictionary()
+
+    def forward_of(self, module: nn.Module) -> Callable[..., Any] | None:
+        """What serves a wrapped module's calls, or None if it only goes on to call one that is served."""
+        decoder, trunk = self.model.decoder, self.model.trunk
+        if module is not decoder and module not in trunk[: trunk.index(decoder)]:
+            raise Unserved(f"only calls of its {type(decoder).__name__} are served")
+        return self.forward if module is decoder else None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given, lm = dict(zip(self._names, args, strict=False)) | kwargs, self.model
@@ -103,7 +93,7 @@ class DecoderRunner:
 
     def refresh(self) -> None:
         """Look for changes to the model. Call this once before `admit`, for each call of the user's."""
-        if not (self._options.frozen and self._has_looked):
+        if not (self.options.frozen and self._has_looked):
             self.user_code, self._has_looked = find_user_code(self.model), True
             for part in self.parts:
                 check_again(part)
@@ -126,7 +116,7 @@ class DecoderRunner:
         if min(starts) == past + width:
             raise Unserved("attention_mask hides every token")
         inside, around = self.user_code
-        if inside and self._options.compiler is None:
+        if inside and self.options.compiler is None:
             raise Unserved(f"a replay would not run the code added to its {type(inside[0]).__name__}")
         if inside and (width > 1 or max(starts) > past):
             raise Unserved(
@@ -153,9 +143,9 @@ class DecoderRunner:
                 f"past {self.model.longest_cache:,} tokens it takes positions from the length of its cache"
             )
 
-        extras = {name: self._setting(given, name) for name in _OPTIONAL_OUTPUTS} | dict(given)
+        extras = {name: self._setting(given, name) for name in OPTIONAL_OUTPUTS} | dict(given)
         extras = {key: value for key, value in extras.items() if key not in _UNDERSTOOD and is_set(value)}
-        if wanted := extras.keys() & _OPTIONAL_OUTPUTS:
+        if wanted := extras.keys() & OPTIONAL_OUTPUTS:
             raise Unserved(f"the call sets {min(wanted)}")
         plain = {name: tokens, "attention_mask": mask, "position_ids": given.get("position_ids")}
         positions = self._inputs.positions(plain, extras, past, self.user_code.inside)
@@ -181,26 +171,6 @@ class DecoderRunner:
         rows.length, rows.starts = length, starts
         if rows.slots:
             rows.slots.commit(undoable)
-
-    def on_device(self) -> contextlib.AbstractContextManager[Any]:
-        return torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
-
-    def borrow_step(self, count: int) -> StepGraph:
-        """A step for `count` rows. Pass it to `return_step` afterwards, so that its graphs serve again."""
-        fitting = [step for step in self._idle_steps if len(step.sampler.position) >= count]
-        if fitting:
-            step = min(fitting, key=lambda step: len(step.sampler.position))
-            self._idle_steps = [other for other in self._idle_steps if other is not step]
-            return step
-        size = max(_FIRST_ROWS, 1 << (count - 1).bit_length())
-        with torch.inference_mode(False):  # or the buffers could not be written outside that mode
-            sampler = Sampler(size, self.device, draws_from_torch=True)
-            results = Results(size, self.device), Results(size, self.device)
-        self.parts.append(run := decode_step(self.model, sampler, self.step_options))
-        return StepGraph(run, sampler, results)
-
-    def return_step(self, step: StepGraph) -> None:
-        self._idle_steps.append(step)
 
     def _hidden(self, call: DecoderCall, mask: Any) -> Tensor:
         # -> [rows * columns, hidden], with zeros for any padding that was dropped
@@ -234,11 +204,17 @@ class DecoderRunner:
             raise Unserved(f"the input is on {tokens.device}, and the model on {self.device}")
         if self._setting(given, "is_causal") is False:
             raise Unserved("the call is not causal")
-        if core.ambient_state() is None:
-            raise Unserved("a torch mode, a transform or a global module hook must see every op")
-        weights = self.model.decoder.parameters()
-        if torch.is_grad_enabled() and (tokens.requires_grad or any(t.requires_grad for t in weights)):
-            raise Unserved("gradients are needed. For inference, call it under torch.no_grad()")
+        check_mode(self.model.decoder, [tokens])
+
+
+def check_mode(module: nn.Module, inputs: Iterable[Any]) -> None:
+    """Raise `Unserved` if a call must run op by op."""
+    if core.ambient_state() is None:
+        raise Unserved("a torch mode, a transform or a global module hook must see every op")
+    if torch.is_grad_enabled() and any(
+        isinstance(each, Tensor) and each.requires_grad for each in (*inputs, *module.parameters())
+    ):
+        raise Unserved("gradients are needed. For inference, call it under torch.no_grad()")
 
 
 def is_set(value: Any) -> bool:

@@ -30,6 +30,7 @@ class Plan(NamedTuple):
     settings: Settings
     rows: list[Row]
     processors: list[Any]  # to call before the sampler
+    at_first: list[Any]  # to call after those, in the first step alone
     criteria: list[Any]  # to call after it
     pad: int | None  # what a finished row is given
 
@@ -67,7 +68,9 @@ def translate(
     )
     rows = [Row(settings, prompt, settings.stop_ids) for prompt in taken.prompts]
     has_pad = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
-    return Plan(settings, rows, left, others, int(config._pad_token_tensor) if has_pad else None)
+    return Plan(
+        settings, rows, left, taken.at_first, others, int(config._pad_token_tensor) if has_pad else None
+    )
 
 
 class _Penalties:
@@ -81,6 +84,7 @@ class _Penalties:
         self._ids, self._ends, self._vocab_size = ids, ends, vocab_size
         self.repetition, self.min_new_tokens = 1.0, 0
         self.bias: dict[int, float] = {}
+        self.at_first: list[Any] = []
         self.prompts: list[Sequence[int]] = [()] * len(ids)
 
     def take(self, processor: Any) -> bool:
@@ -92,6 +96,12 @@ class _Penalties:
             return self._take_min_length(processor)
         if kind is transformers.SuppressTokensLogitsProcessor:
             self.bias |= dict.fromkeys(processor.suppress_tokens.flatten().tolist(), -math.inf)
+            return True
+        if (
+            kind is transformers.SuppressTokensAtBeginLogitsProcessor
+            and processor.begin_index <= self._ids.shape[1]
+        ):
+            self.at_first.append(processor)
             return True
         if kind in _BIASES and all(len(tokens) == 1 for tokens in processor.sequence_bias):
             return self._take_bias({token: bias for (token,), bias in processor.sequence_bias.items()})

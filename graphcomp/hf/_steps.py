@@ -13,17 +13,23 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin
 
+from graphcomp._torch.modules import has_hooks
 from graphcomp.hf._cache import PagedCache, rows_of, take_back
-from graphcomp.hf._runner import DecoderRunner, StepGraph, is_set, unseen_cache
+from graphcomp.hf._runner import is_set, unseen_cache
+from graphcomp.hf._step_graphs import StepGraph
 from graphcomp.models._architectures.hf.parts import Unserved
 from graphcomp.models._engine.request import Row
 from graphcomp.models._engine.transfer import upload
 
 
 class Steps:
+    """Those of a causal LM."""
+
+    _prefix = ""  # of the names of the decoder's arguments
+
     def __init__(
         self,
-        runner: DecoderRunner,
+        runner: Any,
         step: StepGraph,
         rows: Sequence[Row],
         kwargs: dict[str, Any],
@@ -83,14 +89,17 @@ class Steps:
     def prepare(self, ids: Tensor) -> None:
         """Decide how the step that reads the last column of `ids` will run."""
         model, name = self._model, self._runner.cache_name
-        self._kwargs = _one_column_on(self._kwargs) | {name: self.cache}
+        self._kwargs = _one_column_on(self._kwargs, self._prefix) | {name: self.cache}
         inputs = self._inputs = model.prepare_inputs_for_generation(
             ids, next_sequence_length=1, **self._kwargs
         )
         self._outputs, form = {}, {key for key, value in inputs.items() if is_set(value)}
         longest = self._runner.model.longest_cache
-        is_usual = all(inputs.get(key) is self._kwargs.get(key) for key in (name, "attention_mask"))
-        if not (is_usual and {"input_ids", name} <= form and inputs["input_ids"].shape[1] == 1):
+        is_usual = all(
+            inputs.get(key) is self._kwargs.get(key) for key in (name, f"{self._prefix}attention_mask")
+        )
+        tokens = inputs.get(f"{self._prefix}input_ids")
+        if not (is_usual and name in form and tokens is not None and tokens.shape[1] == 1):
             self._form = None
             self._note_slow("the model prepares a step in its own way")
         elif (form != self._form or self.cache.get_seq_length() >= longest) and not self._has_given_up:
@@ -106,16 +115,9 @@ class Steps:
         if self._form is None:
             self._outputs = self._model(**self._inputs, return_dict=True)
             return (self._outputs.logits[:, -1],)
-        runner, cache = self._runner, self.cache
-        tokens = self._inputs["input_ids"][:, 0] if self._overrides else tokens
+        tokens = self._inputs[f"{self._prefix}input_ids"][:, 0] if self._overrides else tokens
         with self._lock:
-            # A cache stops being paged if the user's code looks inside it.
-            rows = cache.rows if isinstance(cache, PagedCache) else rows_of(cache, runner.pool, self._starts)
-            runner.model.follow_length(self._position + 1)
-            with runner.extending(rows, rows.length + 1, self._starts, undoable=undoable):
-                results = self._step.run(
-                    tokens, self._step.sampler.method if samples else None, False, self._offsets
-                )
+            results = self._replay(tokens, self._step.sampler.method if samples else None, undoable)
         self._position += 1
         return results  # type: ignore[no-any-return]
 
@@ -129,15 +131,24 @@ class Steps:
         state = generator.get_state() if samples and self._rows[0].settings.temperature else None
         is_seen = self.cache is not unseen_cache.get()
         results = self.run(tokens, samples=samples, undoable=is_seen)
-        rows = self.cache.rows
+        cache = getattr(self.cache, "self_attention_cache", self.cache)
+        rows = cache.rows
         try:
             yield results
         except BaseException:
             if is_seen:
-                take_back(self.cache, rows)
+                take_back(cache, rows)
             if state is not None:
                 generator.set_state(state)
             raise
+
+    def _replay(self, tokens: Tensor, method: Any, undoable: bool) -> Any:
+        runner, cache = self._runner, self.cache
+        # A cache stops being paged if the user's code looks inside it.
+        rows = cache.rows if isinstance(cache, PagedCache) else rows_of(cache, runner.pool, self._starts)
+        runner.model.follow_length(self._position + 1)
+        with runner.extending(rows, rows.length + 1, self._starts, undoable=undoable):
+            return self._step.run(tokens, method, False, self._offsets)
 
     def _admit(self, inputs: dict[str, Any]) -> None:
         runner = self._runner
@@ -157,16 +168,46 @@ class Steps:
             self._offsets = upload([[at - row[0] for at in row] for row in positions], runner.device)
 
 
+class Seq2SeqSteps(Steps):
+    """Those of an encoder-decoder, whose rows all have one length."""
+
+    _prefix = "decoder_"
+    _masks: Any  # as wide as the buffers
+
+    @property
+    def needs_ids(self) -> bool:
+        return super().needs_ids or self._inputs.get("decoder_position_ids") is not None
+
+    @property
+    def can_run_ahead(self) -> bool:
+        return self._form is not None
+
+    def _replay(self, tokens: Tensor, method: Any, undoable: bool) -> Any:
+        if self._position >= self._masks[0].shape[1]:
+            self._masks = self._runner.masks(self._call)
+        positions = self._inputs.get("decoder_position_ids")
+        return self._runner.run(self._step, self.cache, tokens, method, self._masks, positions)
+
+    def _admit(self, inputs: dict[str, Any]) -> None:
+        if has_hooks(self._model):
+            raise Unserved(f"a replay would not run the code added to its {type(self._model).__name__}")
+        with self._lock:
+            self._call = self._runner.admit(inputs)
+            self._masks = self._runner.masks(self._call)
+        self._position = self.cache.get_seq_length()
+        self._step.sampler.fill(self._rows, [self._position] * len(self._rows), self._vocab_size)
+
+
 def prepares_its_own_steps(model: Any) -> bool:
     prepare = getattr(model.prepare_inputs_for_generation, "__func__", None)
     return prepare is not GenerationMixin.prepare_inputs_for_generation
 
 
-def _one_column_on(kwargs: dict[str, Any]) -> dict[str, Any]:
+def _one_column_on(kwargs: dict[str, Any], prefix: str) -> dict[str, Any]:
     """Lengthen each argument that has a value for every token."""
     following: dict[str, Callable[[Tensor], Tensor]] = {
-        "attention_mask": torch.ones_like,
-        "position_ids": lambda last: last + 1,
+        f"{prefix}attention_mask": torch.ones_like,
+        f"{prefix}position_ids": lambda last: last + 1,
         "token_type_ids": lambda last: last,
         "mm_token_type_ids": torch.zeros_like,
     }

@@ -5,6 +5,7 @@ one row does, so it must see stock's `[batch, sequence]` and be called as often 
 """
 
 import functools
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -31,7 +32,7 @@ class UserCode(NamedTuple):
 
 def find_user_code(model: TransformersLM) -> UserCode:
     """It also catches the model up with the changes that a trace's guards cannot deal with."""
-    _remove_collecting_hooks(model)
+    remove_collecting_hooks([model.module, *model.trunk])
     inside = text_modules(model.decoder, model.trunk)[1:]
     outer = model.trunk[: model.trunk.index(model.decoder)]
     around = [] if model.module is model.decoder else text_modules(model.module, outer)
@@ -40,30 +41,16 @@ def find_user_code(model: TransformersLM) -> UserCode:
     if not held.issuperset([*model.trunk, *attention, *([model.rope.module] if model.rope else [])]):
         raise Unserved("its decoder, its RoPE or an attention layer has been replaced. Call optimize again")
     model.experts.find(inside)
-    own = type(model.decoder).__module__.partition(".")[0]  # differs for a model with remote code
-
-    name = model.trunk[-1].config._attn_implementation
-    if name in ALL_ATTENTION_FUNCTIONS and _packages(ALL_ATTENTION_FUNCTIONS[name]) - {own}:
-        raise Unserved(f"its attention, {name!r}, is code of your own")
+    own = _package_of(model.decoder)
+    check_attention(model.trunk[-1])
     for name in (config._experts_implementation for config in model.experts.configs):
         if name in ALL_EXPERTS_FUNCTIONS and _packages(ALL_EXPERTS_FUNCTIONS[name]) - {own}:
             raise Unserved(f"its experts function, {name!r}, is code of your own")
 
-    around.append(model.decoder)
-    present = {type(m) for m in inside + around}
-    # It swaps its module's class and weight in every call, which no trace survives.
-    if any(kind.__name__ == "ParamWrapper" for kind in present):
-        raise Unserved("PEFT adapts a bare parameter of it, such as its experts'. Call merge_and_unload")
-    kinds = {kind for kind in present if _class_packages(kind.forward) - {own}}
-
-    def is_patched(module: nn.Module) -> bool:
-        forward = module.__dict__.get("forward")
-        return bool(_packages(forward) - {own}) if forward else type(module) in kinds
-
-    inside, around = ([m for m in each if has_hooks(m) or is_patched(m)] for each in (inside, around))
+    inside, around = _with_user_code(inside, own), _with_user_code([*around, model.decoder], own)
     # We build no mask, keep no attention weights and pass no cache, so no code may be able to look for them.
     for module in inside:
-        sees_keywords = is_patched(module) or has_keyword_hooks(module)
+        sees_keywords = _is_patched(module, own) or has_keyword_hooks(module)
         if (
             module in attention
             or module in model.trunk
@@ -71,6 +58,43 @@ def find_user_code(model: TransformersLM) -> UserCode:
         ):
             raise Unserved(f"its {type(module).__name__} has code of your own that can see into attention")
     return UserCode(inside, around)
+
+
+def refuse_user_code(model: Any, modules: Sequence[nn.Module]) -> None:
+    """Raise `Unserved` if any of these parts of `model` has some."""
+    remove_collecting_hooks([model, *modules])
+    for module in _with_user_code(modules, _package_of(model)):
+        raise Unserved(f"its {type(module).__name__} has a hook or code of your own")
+
+
+def check_attention(model: Any) -> None:
+    name, own = model.config._attn_implementation, _package_of(model)
+    if name in ALL_ATTENTION_FUNCTIONS and _packages(ALL_ATTENTION_FUNCTIONS[name]) - {own}:
+        raise Unserved(f"its attention, {name!r}, is code of your own")
+
+
+def _with_user_code(modules: Sequence[nn.Module], own: str) -> list[nn.Module]:
+    present = {type(module) for module in modules}
+    # It swaps its module's class and weight in every call, which no trace survives.
+    if any(kind.__name__ == "ParamWrapper" for kind in present):
+        raise Unserved("PEFT adapts a bare parameter of it, such as its experts'. Call merge_and_unload")
+    kinds = {kind for kind in present if _class_packages(kind.forward) - {own}}
+    suspects = (
+        module
+        for module in modules
+        if type(module) in kinds or "forward" in module.__dict__ or has_hooks(module)
+    )
+    return [module for module in suspects if has_hooks(module) or _is_patched(module, own)]
+
+
+def _is_patched(module: nn.Module, own: str) -> bool:
+    forward = module.__dict__.get("forward")
+    return bool((_packages(forward) if forward else _class_packages(type(module).forward)) - {own})
+
+
+def _package_of(model: nn.Module) -> str:
+    """It is not transformers for a model with remote code."""
+    return type(model).__module__.partition(".")[0]
 
 
 def _packages(function: Any) -> frozenset[str]:
@@ -85,9 +109,9 @@ def _packages(function: Any) -> frozenset[str]:
 _class_packages = functools.lru_cache(256)(_packages)
 
 
-def _remove_collecting_hooks(model: TransformersLM) -> None:
+def remove_collecting_hooks(owners: Iterable[nn.Module]) -> None:
     """A call for hidden states leaves hooks that cannot be traced. The next such call adds them again."""
-    for owner in (model.module, *model.trunk):
+    for owner in owners:
         if vars(owner).get(_COLLECTS):
             for module in owner.modules():
                 if vars(module).get(_COLLECTS):

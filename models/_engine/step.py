@@ -21,15 +21,16 @@ def decode_step(model: CausalLM, sampler: Sampler, options: Options) -> Any:
     choose, position, stride = sampler.choose, sampler.position, sampler.stride
 
     def step(
-        tokens: Tensor, method: Method | None, logprobs: Logprobs, offsets: Tensor | None = None
+        tokens: Tensor, method: Method | None, logprobs: Logprobs, offsets: Tensor | None = None, *others: Any
     ) -> tuple[Tensor, ...]:
         """What the sampler chose or, with no `method`, the logits.
 
-        `offsets` `[rows, axes]` are for a model whose positions have several axes, as after an image.
+        `offsets` `[rows, axes]` are for a model whose positions have several axes, as after an image. Any
+        `others` go on to the body.
         """
         count = tokens.shape[0]  # with padding
         positions = position[:count]
-        logits = head(body(tokens, positions if offsets is None else positions[:, None] + offsets))
+        logits = head(body(tokens, positions if offsets is None else positions[:, None] + offsets, *others))
         results = choose(logits, method, logprobs) if method else (logits,)
         positions += stride[:count]
         return results

@@ -305,7 +305,7 @@ def test_a_decoder_with_a_forward_of_its_own_runs_stock():
     ours = build()
     ours.model.forward = ours.model.forward
 
-    with pytest.warns(graphcomp.GraphcompWarning, match="replaced the decoder's forward"):
+    with pytest.warns(graphcomp.GraphcompWarning, match="replaced its forward"):
         assert_same_tokens(graphcomp.hf.optimize(ours, compiler=None), build(), **prompts(4))
 
 

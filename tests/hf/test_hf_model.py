@@ -174,7 +174,7 @@ def test_restore_leaves_no_trace_and_caches_stay_usable():
 @pytest.mark.parametrize(
     ("make", "options", "cause"),
     [
-        (torch.nn.Identity, {}, "causal LM"),
+        (torch.nn.Identity, {}, "takes a transformers model"),
         (build, {"dynamic": {"input_ids": 1}}, "dynamic"),
         (build, {"fusoin": False}, "fusion"),
     ],

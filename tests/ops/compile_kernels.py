@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 import graphcomp
 from graphcomp._runtime import copy_nodes
 from graphcomp.custom_ops import Attention, Batch, KVCache, TritonBackend, block_attention
-from graphcomp.custom_ops._attention import triton_backend
+from graphcomp.custom_ops._attention import bidirectional, triton_backend
 from graphcomp.custom_ops._attention.dense import run as dense
 from graphcomp.custom_ops._attention.dense.operands import Operands
 from graphcomp.custom_ops._attention.tuning import Chip
@@ -40,7 +40,7 @@ def pretend(capability, launch):
     stack = ExitStack()
     stack.enter_context(patch.object(Chip, "of", lambda device: Chip(132, hopper=capability == 90)))
     stack.enter_context(patch.object(triton_backend, "has_kernels", lambda device: True))
-    for module in (triton_backend, dense, kernels, penalty_kernels, recurrent_kernels):
+    for module in (triton_backend, dense, kernels, penalty_kernels, recurrent_kernels, bidirectional):
         stack.enter_context(
             patch.multiple(module, launch=launch, dependent_launch=lambda _: capability >= 90)
         )
@@ -80,6 +80,11 @@ def attend_densely(dtype):
     dense.attend(Operands(q, cache, cache, plan, q[:, :8], q[:, :8], 0.1, False, True), saves=True)
 
 
+def encode(size, dtype, reach, averages):
+    q, is_key = torch.empty(100, 12, size, dtype=dtype), torch.ones(100, dtype=torch.bool)
+    bidirectional.with_kernel(q, q, q, is_key, torch.tensor([10]), q, 0.1, reach, averages)
+
+
 def recur(dtype):
     layers = Recurrent(0, 512, 4), Recurrent(1, 512, 4, heads=2, key_size=128, value_size=128)
     cache = SlotCache(layers, 2, torch.device("cpu"), kernels=True)
@@ -97,6 +102,8 @@ if __name__ == "__main__":
         attend(Attention(0, 16, 1, 256), torch.float32)
         decode_int8_block(Attention(0, 32, 8, 128), torch.bfloat16)
         attend_densely(torch.bfloat16)
+        encode(64, torch.bfloat16, None, False)
+        encode(32, torch.float32, 64, True)
         recur(torch.bfloat16)
         floats, integers = torch.ones(1), torch.ones(1, dtype=torch.int64)
         logits = torch.empty(1, 128_256, dtype=torch.bfloat16)

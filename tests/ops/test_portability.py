@@ -29,7 +29,7 @@ def test_kernels_compile_with_no_gpu(capability, shared_kib):
     plain = {"address_kernel", "copy_node_kernel", "copy_kernel"}  # which are no dependent launches anywhere
     plain |= {"convolution_kernel", "solve_kernel", "scan_kernel", "gated_norm_kernel", "_look_up_kernel"}
     plain |= {"_groups_kernel", "_logprobs_kernel"}
-    assert len({kernel["name"] for kernel in kernels}) == 11 + len(plain)
+    assert len({kernel["name"] for kernel in kernels}) == 12 + len(plain)
     for kernel in kernels:
         assert kernel["shared"] <= shared_kib * 1024, kernel
         assert kernel["waits"] == (capability >= 90 and kernel["name"] not in plain), kernel

@@ -20,6 +20,7 @@ from graphcomp.models._architectures.hf import checks, ops
 from graphcomp.models._architectures.hf.experts import ModelExperts
 from graphcomp.models._architectures.hf.parts import (
     ModuleView,
+    configs_of,
     overriding,
     text_modules,
     trunk_of,
@@ -37,8 +38,7 @@ class TransformersLM:
         self.module, self.trunk = model, trunk_of(model)
         modules = text_modules(model, self.trunk)
         checks.check_model(model, self.trunk, modules)
-        configs = (vars(module).get("config") for module in modules)
-        self.configs = list({id(c): c for c in configs if hasattr(c, ops.ATTENTION_KEY)}.values())
+        self.configs = configs_of(modules)
         self.rope = ScaledRope.find(modules, self.trunk[-1])
         self.experts = ModelExperts(modules)
 

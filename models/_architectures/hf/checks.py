@@ -33,19 +33,23 @@ def check_model(model: Any, trunk: Sequence[Any], modules: Sequence[nn.Module]) 
         name = type(trunk[-1] if trunk else model).__name__
         raise Unserved(f"{name} does not use transformers' attention interface")
     decoder = trunk[-1]
-    devices = {weight.device for module in modules for weight in module.parameters(recurse=False)}
-    if len(devices) > 1 or decoder.device.type not in ("cpu", "cuda"):
-        raise Unserved(
-            f"its weights are on {', '.join(sorted(map(str, devices)))}. Use one CPU or CUDA device"
-        )
-    if decoder.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-        raise Unserved(f"its weights are {decoder.dtype}. Use float32, float16 or bfloat16")
+    check_placement(decoder, modules)
     if not getattr(decoder.config, "is_causal", True):
         raise Unserved("its config says that it is not causal")
     with refusing("its cache cannot be built"):
         cache = DynamicCache(config=decoder.config)
     if cache.layers and not kv_layers(cache):
         raise Unserved("it has no attention layer")
+
+
+def check_placement(model: Any, modules: Sequence[nn.Module]) -> None:
+    devices = {weight.device for module in modules for weight in module.parameters(recurse=False)}
+    if len(devices) > 1 or model.device.type not in ("cpu", "cuda"):
+        raise Unserved(
+            f"its weights are on {', '.join(sorted(map(str, devices)))}. Use one CPU or CUDA device"
+        )
+    if model.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise Unserved(f"its weights are {model.dtype}. Use float32, float16 or bfloat16")
 
 
 def uses_attention_interface(kind: Any) -> bool:

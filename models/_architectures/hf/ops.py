@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
+from transformers.masking_utils import sdpa_mask
 
 from graphcomp._errors import GraphcompError
 from graphcomp.custom_ops import Attention
@@ -51,6 +52,19 @@ def differing(layer: Attention, asked: dict[str, Any]) -> str | None:
     return None
 
 
+def full_mask(**arguments: Any) -> Tensor | None:
+    """The boolean mask, even where `scaled_dot_product_attention` would need none."""
+    arguments.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+    return sdpa_mask(**arguments)
+
+
+def refuse_others(keywords: dict[str, Any]) -> None:
+    """Those that an attention function has no use for must mean nothing."""
+    for name, given in keywords.items():
+        if name not in _IGNORED and (isinstance(given, Tensor) or given):
+            raise GraphcompError(f"its attention takes {name}")
+
+
 def _attention(
     module: Any,
     query: Tensor,
@@ -69,9 +83,7 @@ def _attention(
     """`graphcomp_layers` is the model's `PagedLayers`, or the stand-in that the first check runs with."""
     if graphcomp_layers is None:
         raise GraphcompError("its layers do not hand their keywords on to attention")
-    for name, given in {"a mask of its own": attention_mask, **others}.items():
-        if name not in _IGNORED and (isinstance(given, Tensor) or given):
-            raise GraphcompError(f"its attention takes {name}")
+    refuse_others({"a mask of its own": attention_mask, **others})
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         raise GraphcompError("its attention is not causal")
     asked = {

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from graphcomp._torch import core
 from graphcomp._torch.modules import children, has_hooks
+from graphcomp.models._architectures.hf.ops import ATTENTION_KEY
 
 
 class Unserved(Exception):
@@ -41,6 +42,12 @@ def text_modules(module: nn.Module, trunk: Iterable[nn.Module]) -> list[nn.Modul
         if towers := {kind for kind in set(map(type, level)) if issubclass(kind, PreTrainedModel)}:
             level = [each for each in level if type(each) not in towers or each in trunk]
     return found
+
+
+def configs_of(modules: Iterable[nn.Module]) -> list[Any]:
+    """The distinct configs from which these modules take the name of their attention."""
+    configs = (vars(module).get("config") for module in modules)
+    return list({id(config): config for config in configs if hasattr(config, ATTENTION_KEY)}.values())
 
 
 class ModuleView:

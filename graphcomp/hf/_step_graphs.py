@@ -1,0 +1,57 @@
+"""What the runners of models that generate have in common: decode steps, which they lend to calls."""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from graphcomp._options import Options
+from graphcomp.models._engine.sampler import Sampler
+from graphcomp.models._engine.step import decode_step
+from graphcomp.models._engine.transfer import Results
+
+_FIRST_ROWS = 16
+
+
+class StepGraph(NamedTuple):
+    """A decode step with its buffers. One `generate` call at a time has the use of it."""
+
+    run: Any
+    sampler: Sampler
+    results: tuple[Results, Results]
+
+
+class StepRunner:
+    cache_name: str  # the keyword under which the model takes its cache
+
+    def __init__(
+        self, model: Any, device: torch.device, dtype: torch.dtype, options: Mapping[str, Any]
+    ) -> None:
+        """`model` has a `body` and a `head`."""
+        self.model, self.device, self.dtype, self.options = model, device, dtype, Options.parse(options)
+        # Padded rows would draw random numbers that stock does not.
+        self.step_options = dataclasses.replace(self.options, padding="never", frozen=True)
+        self.parts: list[Any] = []  # all that is compiled
+        self._idle_steps: list[StepGraph] = []
+
+    def on_device(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
+
+    def borrow_step(self, count: int) -> StepGraph:
+        """A step for `count` rows. Pass it to `return_step` afterwards, so that its graphs serve again."""
+        fitting = [step for step in self._idle_steps if len(step.sampler.position) >= count]
+        if fitting:
+            step = min(fitting, key=lambda step: len(step.sampler.position))
+            self._idle_steps = [other for other in self._idle_steps if other is not step]
+            return step
+        size = max(_FIRST_ROWS, 1 << (count - 1).bit_length())
+        with torch.inference_mode(False):  # or the buffers could not be written outside that mode
+            sampler = Sampler(size, self.device, draws_from_torch=True)
+            results = Results(size, self.device), Results(size, self.device)
+        self.parts.append(run := decode_step(self.model, sampler, self.step_options))
+        return StepGraph(run, sampler, results)
+
+    def return_step(self, step: StepGraph) -> None:
+        self._idle_steps.append(step)
