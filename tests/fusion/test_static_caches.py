@@ -212,7 +212,9 @@ def test_one_trace_serves_a_batch_s_prompt_and_its_steps():
     for positions in torch.arange(16, device=DEVICE).split([12, 1, 3]):
         ids = torch.randint(256, (2, len(positions)), device=DEVICE)
         expected = eager(ids, positions)
-        torch.testing.assert_close(model(ids, positions), expected, rtol=TOLERANCE, atol=TOLERANCE)
+        # To choose cuDNN's kernel, torch asks whether there is just one query, which takes a second trace.
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+            torch.testing.assert_close(model(ids, positions), expected, rtol=TOLERANCE, atol=TOLERANCE)
 
     stats = graphcomp.stats(model)
     assert (stats.traces, stats.fusions[WRITES], stats.fusions["rms norm + linear + rope"]) == (1, 1, 2)
