@@ -4,8 +4,8 @@
 
 `shapes` times twelve warmed shapes beside `torch.compile(mode="reduce-overhead")`. `random` makes 1,000 calls
 of up to 32 x 512 tokens beside eager. `whisper` times a token of `generate`: a whole call, less a call for
-one token, over the tokens between. Every call is waited for. A distance is from stock's result, as a share
-of its norm. With no GPU the models are tiny, which only shows that the script works.
+one token, over the tokens between. Calls are waited for, except in `queued_ms`. A distance is from stock's
+result, as a share of its norm. With no GPU the models are tiny, which only shows that the script works.
 """
 
 import argparse
@@ -67,6 +67,11 @@ def milliseconds(model: Callable[..., Any], given: dict[str, Tensor], runs: int)
     return [1e3 * measure.seconds(call) for _ in range(runs)]
 
 
+def thirty_calls(model: Callable[..., Any], **given: Tensor) -> None:
+    for _ in range(30):
+        model(**given)
+
+
 def distance(ours: Tensor, stock: Tensor) -> float:
     return ((ours.float() - stock.float()).norm() / stock.float().norm()).nan_to_num(1.0).item()
 
@@ -85,8 +90,8 @@ class Shapes:
         self.contender, self.stock = contender, build("bert-base", transformers.AutoModel, TINY_BERT)
         self.calls = {shape: sentences(*shape) for shape in SHAPES if shape[0] in counts}
         self.model = copy.deepcopy(self.stock)
-        if contender == "optimize":
-            graphcomp.hf.optimize(self.model, **OPTIONS)
+        if contender != "reduce-overhead":
+            graphcomp.hf.optimize(self.model, **OPTIONS, frozen=contender == "frozen")
         else:  # It finds out by itself that the sizes change, but compiles once more to do so.
             self.model = torch.compile(
                 self.model, **({"mode": contender} if ON_GPU else {"backend": "eager"})
@@ -101,6 +106,7 @@ class Shapes:
         for (count, length), given in self.calls.items():
             row: Row = {"contender": self.contender, "batch_size": count, "length": length}
             row["ms"] = statistics.median(milliseconds(self.model, given, 30))
+            row["queued_ms"] = milliseconds(functools.partial(thirty_calls, self.model), given, 1)[0] / 30
             row["distance"] = max(map(distance, self.model(**given).values(), self.stock(**given).values()))
             if profile and (count, length) in (SHAPES[0], SHAPES[-1]):
                 row["kernels"] = kernels(functools.partial(self.model, **given))
@@ -178,6 +184,7 @@ CASES: dict[str, list[Callable[[], Any]]] = {
     "whisper": [Whisper],
     "shapes": [
         Shapes,
+        functools.partial(Shapes, "frozen"),
         *(functools.partial(Shapes, "reduce-overhead", counts) for counts in ((1,), (2, 4, 8))),
     ],
     "random": [Random],
@@ -219,7 +226,7 @@ def main() -> int:
     measure.append(args.output)
 
     jobs = [Job(case, index, args.profile) for case in args.cases for index in range(len(CASES[case]))]
-    times: dict[str, list[float]] = {"optimize": [], "reduce-overhead": []}
+    times: dict[str, list[float]] = {"optimize": [], "frozen": [], "reduce-overhead": []}
     failed = False
     for job, row in workers.results(jobs, DEVICE, args.timeout):
         measure.append(args.output, {"case": job.case, **measure.machine(DEVICE), **row})
@@ -232,8 +239,10 @@ def main() -> int:
         if job.case == "shapes" and "ms" in row:
             times[row["contender"]].append(row["ms"])
     if all(len(each) == len(SHAPES) for each in times.values()):
-        ours, theirs = map(statistics.mean, times.values())
-        print(f"shapes: mean {ours:.3f} ms, which is {ours / theirs:.2f} of reduce-overhead's {theirs:.3f}")
+        means = {name: statistics.mean(each) for name, each in times.items()}
+        for name, mean in means.items():
+            share = mean / means["reduce-overhead"]
+            print(f"shapes: {name} takes {mean:.3f} ms, {share:.2f} of reduce-overhead")
     return int(failed)
 
 

@@ -15,3 +15,16 @@ def has_hooks(module: nn.Module) -> bool:
 
 def has_keyword_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks_with_kwargs or module._forward_pre_hooks_with_kwargs)
+
+
+def first_float(module: nn.Module | None) -> nn.Parameter | None:
+    """The first floating parameter, sooner than `parameters` would give it."""
+    if module is None:
+        return None
+    for weight in module._parameters.values():
+        if weight is not None and weight.is_floating_point():
+            return weight
+    for child in module._modules.values():
+        if (weight := first_float(child)) is not None:
+            return weight
+    return None

@@ -20,6 +20,7 @@ from graphcomp._errors import GraphcompError
 from graphcomp._options import Options
 from graphcomp._reason import Kind, Reason
 from graphcomp._runtime.counters import Counters
+from graphcomp._torch.modules import first_float
 from graphcomp.hf._encoder import EncoderRunner, is_encoder
 from graphcomp.hf._generate import with_our_loop
 from graphcomp.hf._runner import DecoderRunner, generating
@@ -115,7 +116,8 @@ class _Optimized:
         """Made anew when the model has moved. Raises `Unserved` if the model must run stock for now."""
         if self.model.training:
             raise Unserved("the model is in training mode. Call model.eval() first")
-        if (placement := (self.model.device, self.model.dtype)) != self._placement:
+        weight = first_float(self.model)
+        if (placement := () if weight is None else (weight.device, weight.dtype)) != self._placement:
             self._runner = None
             try:
                 make, modules = _kind_of(self.model)

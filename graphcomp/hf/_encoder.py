@@ -34,7 +34,9 @@ def is_encoder(model: Any) -> bool:
     flags = {bool(vars(module)["is_causal"]) for module in model.modules() if "is_causal" in vars(module)}
     names = inspect.signature(type(model.base_model).forward).parameters
     keeps_state = any("cache" in name or name in _CACHES for name in names)
-    return flags == {False} if flags else not keeps_state
+    return (
+        flags == {False} if flags else not keeps_state or getattr(model.config, "is_decoder", None) is False
+    )
 
 
 class EncoderRunner:

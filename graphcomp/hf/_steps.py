@@ -183,7 +183,7 @@ class Seq2SeqSteps(Steps):
         return self._form is not None
 
     def _replay(self, tokens: Tensor, method: Any, undoable: bool) -> Any:
-        if self._position >= self._masks[0].shape[1]:
+        if self._runner.rows_of(self.cache)[0].capacity != self._masks[0].shape[1]:
             self._masks = self._runner.masks(self._call)
         positions = self._inputs.get("decoder_position_ids")
         return self._runner.run(self._step, self.cache, tokens, method, self._masks, positions)

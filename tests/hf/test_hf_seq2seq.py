@@ -1,8 +1,12 @@
 """Encoder-decoders under `hf.optimize` generate what stock does."""
 
 import functools
+import shutil
+import subprocess
+import wave
 from copy import deepcopy
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -135,3 +139,35 @@ def test_a_hook_inside_the_decoder_runs_stock():
 def test_generating_up_to_the_last_position():
     ours, stock = twins("bart")
     assert_same_tokens(ours, stock, **prompts(7, 4), max_new_tokens=40, min_new_tokens=40)
+
+
+def test_a_copy_with_adapters_under_inference_mode_and_then_not():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    stock = peft.get_peft_model(build("bart"), config).eval()
+    ours = deepcopy(graphcomp.hf.optimize(deepcopy(stock), compiler="eager", mode="full"))
+    with torch.inference_mode():
+        assert_same_tokens(ours, stock, **prompts(7, 4))
+    assert_same_tokens(ours, stock, **prompts(5, 4))
+    assert graphcomp.stats(ours).graphs == 1
+
+
+@pytest.mark.hub
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng to speak")
+def test_the_trained_whisper_transcribes_long_audio_with_timestamps(tmp_path):
+    text = "The quick brown fox jumps over the lazy dog."
+    subprocess.run(["espeak-ng", "-s", "150", "-w", tmp_path / "speech.wav", text], check=True)
+    with wave.open(str(tmp_path / "speech.wav")) as file:
+        samples = np.frombuffer(file.readframes(file.getnframes()), np.int16) / 2**15
+        times = np.arange(0, len(samples), file.getframerate() / 16000)
+    speech = np.interp(times, np.arange(len(samples)), samples)
+    audio = np.concatenate([speech, np.zeros(28 * 16000), speech])
+
+    processor = transformers.AutoProcessor.from_pretrained("openai/whisper-tiny")
+    stock = transformers.AutoModelForSpeechSeq2Seq.from_pretrained("openai/whisper-tiny").to(DEVICE)
+    ours = graphcomp.hf.optimize(deepcopy(stock), compiler="eager", strict=True)
+    whole = {"truncation": False, "padding": "longest", "return_attention_mask": True}
+    given = processor(audio, sampling_rate=16000, return_tensors="pt", **whole).to(DEVICE)
+    settings = {"return_timestamps": True, "condition_on_prev_tokens": True, "max_new_tokens": 24}
+    tokens = assert_same_tokens(ours, stock, **given, **settings)
+    assert "quick brown fox" in processor.decode(tokens[0]) and not graphcomp.stats(ours).stock_loops

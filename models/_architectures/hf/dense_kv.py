@@ -4,6 +4,7 @@ As with the paged cache, the op finds the buffers in the forward context. So a t
 serves all their sizes, and has the same piece for every layer.
 """
 
+import contextlib
 import itertools
 import math
 import weakref
@@ -31,9 +32,10 @@ class Buffers:
 
     def take(self, size: int, device: torch.device) -> tuple[int, Tensor]:
         """A block of at least `size` bytes, with a number that no other has had."""
-        while self._idle:
-            if len((block := self._idle.pop())[1]) >= size:
-                return block
+        with contextlib.suppress(IndexError):
+            while len((block := self._idle.pop())[1]) < size:
+                pass
+            return block
         return next(_serials), torch.empty(size, dtype=torch.uint8, device=device)
 
     def give_back(self, block: tuple[int, Tensor]) -> None:

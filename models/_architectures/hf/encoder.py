@@ -21,6 +21,7 @@ from graphcomp.models._architectures.hf.parts import Unserved, configs_of, overr
 NAME = "graphcomp_encoder"
 ARGUMENTS = ("input_ids", "attention_mask", "token_type_ids")
 
+_MAX_SHAPES, _MAX_KEPT_TOKENS = 512, 2048
 _ROWS, _COLUMNS = 3, 12  # of the check
 
 
@@ -46,7 +47,7 @@ class FlatEncoder(nn.Module):
         self.most: int = getattr(config, "max_position_embeddings", None) or 2**30
         self._names = names.keys() & ARGUMENTS
         self._configs = configs_of(encoder.modules())
-        self._widths: dict[int, tuple[Tensor, Tensor]] = {}  # the columns of each, and itself
+        self._shapes: dict[torch.Size, tuple[Tensor, Tensor]] = {}
         self._pad: int | None = None  # if set, positions count the other tokens, from one past this id
         self._is_per_token: dict[str, bool] = {}  # each output; the others are those of a row's first token
         self._result: Any = None
@@ -66,14 +67,8 @@ class FlatEncoder(nn.Module):
         """What the encoder returns for a call that it `takes`. `run` is `forward`, compiled or not."""
         ids = given["input_ids"]
         count, width = ids.shape
-        if (known := self._widths.get(width)) is None:
-            with torch.inference_mode(False):
-                known = torch.arange(width, device=ids.device), torch.tensor([width], device=ids.device)
-            self._widths[width] = known
-        columns, length = known
-        if self._pad is None:
-            positions = columns.expand(count, width).contiguous().view(-1)
-        else:
+        positions, length = self._shapes.get(ids.shape) or self._new_shape(ids)
+        if self._pad is not None:
             is_token = ids != self._pad
             positions = (is_token.cumsum(1) * is_token + self._pad).reshape(-1)
         flat = [None if (x := given.get(name)) is None else x.contiguous().view(-1) for name in ARGUMENTS]
@@ -105,9 +100,19 @@ class FlatEncoder(nn.Module):
         )
         return [x.flatten(1) for x in result.values()]
 
+    def _new_shape(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's column, and the length. They are kept for the calls that a launch would slow."""
+        (count, width), device = ids.shape, ids.device
+        with torch.inference_mode(False):
+            made = torch.arange(width, device=device).repeat(count), torch.full((1,), width, device=device)
+        if ids.numel() <= _MAX_KEPT_TOKENS:
+            self._shapes = (self._shapes if len(self._shapes) < _MAX_SHAPES else {}) | {ids.shape: made}
+        return made
+
     def _check(self) -> None:
-        encoder, given = self.encoder, self._example()
+        encoder = self.encoder
         with checks.refusing("it does not run on a few plain tokens"):
+            given = self._example()
             stock = type(encoder).forward(encoder, **given, return_dict=True)
         if not all(isinstance(x, Tensor) and x.dim() in (2, 3) for x in stock.values()):
             raise Unserved("it returns more than hidden states")
