@@ -46,12 +46,16 @@ def test_every_spelling_gets_four_kernels_a_layer_and_loses_no_precision(layer):
     eager = Decoder(layer).to(DEVICE, dtype)
     exact, model = deepcopy(eager).double(), graphcomp.compile(deepcopy(eager))
 
+    fused = []
     for tokens in (1, 5, 16, 1, 5):
         args = inputs(tokens, dtype)
         want = exact(*(arg.double() for arg in args))
         assert error(model(*args), want) <= 1.25 * error(eager(*args), want)
+        fused.append(fusions(model))
 
-    assert fusions(model) == EXPECTED[layer] | {"linear + residual": 4}
+    assert fused[0] == EXPECTED[layer] | {"linear + residual": 4}
+    # On a GPU, Inductor compiles what is left of a piece once for a single token, and once for more.
+    assert fused[-1] == fused[DEVICE == "cuda"] and fused[-1].keys() == fused[0].keys()
     assert graphcomp.stats(model).traces == 1
 
 
@@ -199,10 +203,10 @@ def test_a_norm_takes_any_layout(rows):
     def function(x):
         return [linear(norm(layout(x + index))) + layout(x) for index, layout in enumerate(layouts)]
 
-    compiled, x = (
-        graphcomp.compile(function, mode="none", strict=True),
-        torch.randn(WIDTH + 9).to(norm.weight),
-    )
+    compiled = graphcomp.compile(
+        function, dynamic={}, mode="none", strict=True
+    )  # x's length counts no tokens
+    x = torch.randn(WIDTH + 9).to(norm.weight)
     torch.testing.assert_close(compiled(x), function(x), rtol=5e-3, atol=5e-3)
     assert sum(count for name, count in fusions(compiled).items() if "norm" in name) >= 2
 
