@@ -65,7 +65,6 @@ class Experts(nn.Module):
         self.intermediate_size = whole_number("intermediate_size", intermediate_size)
         self.first_expert = whole_number("first_expert", first_expert, least=0)
         self.routed_scaling_factor = positive_number("routed_scaling_factor", routed_scaling_factor)
-        self.scheme = None if scheme is None else format_named(scheme, static_input).name
         if experts > MAX_EXPERTS:
             raise GraphcompError(
                 f"A layer may have at most {MAX_EXPERTS} experts, got {experts}. "
@@ -88,6 +87,10 @@ class Experts(nn.Module):
 
         self.w13 = weight(experts, 2 * intermediate_size, hidden_size)
         self.w2 = weight(experts, hidden_size, intermediate_size)
+
+    @property
+    def scheme(self) -> str | None:
+        return self.w13.scheme if isinstance(self.w13, QuantizedWeight) else None
 
     def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         """Take `[tokens, H]`, and `[tokens, k]` twice; return `[tokens, H]`. Id -1 contributes nothing."""

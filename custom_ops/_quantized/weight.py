@@ -72,7 +72,7 @@ class QuantizedWeight(nn.Module):
             raise GraphcompError(
                 f"{scheme} does not quantise activations, so it takes no static input scale."
             )
-        self.scheme, self.group_size = format.name, group_size or depth
+        self._scheme, self.group_size = format.name, group_size or depth
         groups = depth // self.group_size
         values = torch.empty(*rows, depth * format.bits // 8, dtype=torch.int8, device=device)
         formats.check_device(format, values.device)
@@ -91,6 +91,15 @@ class QuantizedWeight(nn.Module):
         self.register_buffer(
             "input_scale", values.new_empty(1, dtype=torch.float32) if static_input else None
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if scheme := state.pop("scheme", None):  # saved by release 0.1.0, whose "fp8" quantised activations
+            state["_scheme"] = "fp8a8" if scheme == "fp8" else scheme
+        super().__setstate__(state)
+
+    @property
+    def scheme(self) -> str:
+        return self._scheme
 
     @property
     def format(self) -> WeightFormat:

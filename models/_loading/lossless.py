@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graphcomp.custom_ops._moe.experts import Experts
 from graphcomp.custom_ops._quantized.linear import QuantizedLinear
 from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 
@@ -30,8 +29,6 @@ def unpack_if_larger(model: nn.Module, path: str, dtype: torch.dtype) -> None:
         stack = torch.stack([weight.dequantize(expert).to(dtype) for expert in range(weight.shape[0])])
         delattr(module, name)
         setattr(module, name, _parameter(stack.mT if getattr(module, "is_transposed", False) else stack))
-    if isinstance(module, Experts):
-        module.scheme = None
 
 
 def _is_lossless(weight: object) -> bool:

@@ -30,6 +30,21 @@ class Decorated(Plain):
         return super().forward(x)
 
 
+class Quantised(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linears = nn.ModuleList(
+            custom_ops.QuantizedLinear.from_linear(nn.Linear(64, 32), scheme, group_size=64)
+            for scheme in ("fp8", "w4a8")
+        )
+        self.experts = custom_ops.Experts(1, 64, 64, scheme="fp8", group_size=64)
+        self.experts.w13.quantize_(0.2 * torch.randn(128, 64), expert=0)
+        self.experts.w2.quantize_(0.2 * torch.randn(64, 64), expert=0)
+
+    def forward(self, x):
+        return [linear(x) for linear in self.linears], self.experts(x, *custom_ops.route(x[:, :1], 1))
+
+
 class WithOps(nn.Module):
     """Holds our layers, and all that a runner of them might keep as attributes."""
 

@@ -12,10 +12,12 @@ All in files/ was made on a CPU by the code of commit 0071f55.
   `compiler="eager"`, `mode="piecewise"`, `capture_sizes=(8,)` and `strict=True`; the decorated one has the
   last two from a `compile` of the instance. `optimized.pt` is a one-layer Llama, optimised with
   `compiler="eager"`, `mode="full"` and `strict=True`. `ops.pt` is a `WithOps`, compiled like the first,
-  whose cache holds five tokens; its input and result are those of the next two.
+  whose cache holds five tokens; its input and result are those of the next two. `quantised.pt` is a
+  `Quantised`, compiled with `compiler="eager"`, with one token as its input.
 """
 
 import json
+import pickle
 import runpy
 import shutil
 import subprocess
@@ -92,6 +94,14 @@ def test_a_saved_module_of_our_ops_goes_on_from_its_cache():
     assert (model.attention.scale, model.attention.window, model.attention.logit_cap) == (0.5, 4, 2.0)
     assert model.cache.free_blocks == 0 and model.backend.cache is model.cache
     assert all(each is getattr(graphcomp.custom_ops, each.__name__) for each in model.others)
+
+
+def test_saved_quantised_layers_round_as_they_did():
+    saved = torch.load(FILES / "quantised.pt", weights_only=False)
+
+    for model in (saved["compiled"], pickle.loads(pickle.dumps(saved["compiled"]))):
+        torch.testing.assert_close(model(saved["x"]), saved["y"])
+        assert model.experts.scheme == model.linears[0].weight.scheme == "fp8a8"
 
 
 def test_an_old_module_is_found_by_a_process_that_has_imported_nothing():
