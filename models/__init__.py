@@ -2,5 +2,8 @@
 
 from graphcomp.models._engine.engine import Engine
 from graphcomp.models._engine.request import Completion, Token
+from graphcomp.models._pickles import register_old_modules
 
 __all__ = ["Completion", "Engine", "Token"]
+
+register_old_modules()

@@ -112,6 +112,11 @@ class Body(nn.Module):
         self.register_buffer("block_rotary", None, persistent=False)
         self.feature_layers: tuple[int, ...] = ()  # layers whose inputs a draft head reads
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "taps" in state:  # saved by release 0.1.0
+            state["feature_layers"] = state.pop("taps")
+        super().__setstate__(state)
+
     def forward(self, input_ids: Tensor, positions: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         # [tokens], [tokens] -> [tokens, hidden_size], before the final norm; and any features for a drafter
         x, features = self.embed(input_ids), []

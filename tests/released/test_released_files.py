@@ -13,7 +13,8 @@ All in files/ was made on a CPU by the code of commit 0071f55.
   last two from a `compile` of the instance. `optimized.pt` is a one-layer Llama, optimised with
   `compiler="eager"`, `mode="full"` and `strict=True`. `ops.pt` is a `WithOps`, compiled like the first,
   whose cache holds five tokens; its input and result are those of the next two. `quantised.pt` is a
-  `Quantised`, compiled with `compiler="eager"`, with one token as its input.
+  `Quantised`, compiled with `compiler="eager"`, with one token as its input. `engine-model.pt` is the
+  `model` of an Engine on `llama`, with `quantize="w8a16"` and `compiler="eager"`.
 """
 
 import json
@@ -28,7 +29,7 @@ import pytest
 import torch
 
 import graphcomp
-from graphcomp.custom_ops import Batch
+from graphcomp.custom_ops import Batch, KVCache, TorchBackend
 from graphcomp.models import Engine
 
 FILES = Path(__file__).parent / "files"
@@ -102,6 +103,16 @@ def test_saved_quantised_layers_round_as_they_did():
     for model in (saved["compiled"], pickle.loads(pickle.dumps(saved["compiled"]))):
         torch.testing.assert_close(model(saved["x"]), saved["y"])
         assert model.experts.scheme == model.linears[0].weight.scheme == "fp8a8"
+
+
+def test_a_saved_model_of_the_engine_gives_its_logits():
+    saved = torch.load(FILES / "engine-model.pt", weights_only=False)
+    model, ids = saved["model"], saved["ids"]
+    backend = TorchBackend(KVCache(model, 1))
+
+    with graphcomp.forward_context(batch=Batch([[0]], [0], [len(ids)]), attention=backend):
+        torch.testing.assert_close(model.head(model.body(ids, torch.arange(len(ids)))), saved["logits"])
+    assert not graphcomp.stats(model.body).fallbacks
 
 
 def test_an_old_module_is_found_by_a_process_that_has_imported_nothing():
