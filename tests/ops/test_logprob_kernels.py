@@ -4,8 +4,6 @@ import pytest
 import torch
 from attention_rig import DEVICE
 
-from graphcomp.custom_ops._sampling.logprobs import logprobs_reference
-
 kernels = pytest.importorskip("graphcomp.custom_ops._sampling.logprob_kernels")
 
 # NumPy, which the interpreter computes with, warns of infinities.
@@ -21,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
         pytest.param(50_257, torch.float32, marks=pytest.mark.gpu),
     ],
 )
-def test_kernels_equal_the_reference(vocabulary, dtype):
+def test_kernels_equal_a_softmax_in_float64(vocabulary, dtype):
     torch.manual_seed(0)
     logits = (4 * torch.randn(4, vocabulary + 3, device=DEVICE)).to(dtype)[:, :vocabulary]
     logits[1, -15:] += 30  # the likeliest lie side by side
@@ -31,12 +29,11 @@ def test_kernels_equal_the_reference(vocabulary, dtype):
 
     chosen, highest, ids = kernels.logprobs(logits, tokens, 20)
 
-    torch.testing.assert_close((chosen, highest), logprobs_reference(logits, tokens, 20)[:2])
+    exact = logits.double().log_softmax(1).float()  # a float32 sum of a whole vocabulary can be further off
+    torch.testing.assert_close(highest, exact.topk(20).values)
     assert torch.equal(ids, logits.sort(descending=True, stable=True).indices[:, :20])
     assert torch.equal(chosen, highest[:, 0])
-    torch.testing.assert_close(
-        kernels.logprobs(logits, tokens * 0, 0), logprobs_reference(logits, tokens * 0, 0)
-    )
+    torch.testing.assert_close(kernels.logprobs(logits, tokens * 0, 0), (exact[:, 0],))
 
 
 @pytest.mark.parametrize("logit", [torch.nan, torch.inf])
