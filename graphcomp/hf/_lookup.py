@@ -43,7 +43,7 @@ def why_no_rounds(runner: DecoderRunner, plan: Plan, config: Any, ids: Tensor) -
     length = ids.shape[1] + plan.settings.max_new_tokens
     for name, is_in_the_way in {
         "several rows": len(ids) > 1,
-        "a logits processor": plan.processors or plan.settings.penalties,
+        "a logits processor": plan.processors,
         "scores or logits": shows_scores,
         "assistant_ensemble_weight": config.assistant_ensemble_weight is not None,
         "a model that prepares its own steps": prepares_its_own_steps(lm.module),
@@ -96,8 +96,9 @@ class LookupSteps(Steps):
             row = dataclasses.replace(row, seed=int(torch.randint(2**62, (), device=self._runner.device)))
         # An image's placeholder need not have an embedding, and could be proposed.
         text = [min(max(token, 0), self._runner.model.vocab_size - 1) for token in text]
+        prompt = len(text) - 1
         while True:
-            yield from self._until_the_cache_moves(text, row, options)
+            yield from self._until_the_cache_moves(text, _after(row, text[prompt:]), options)
 
     def _until_the_cache_moves(self, text: list[int], row: Row, options: SpeculationOptions) -> Iterator[int]:
         """It moves when the pool grows, or the user's code looks inside it. Tokens are added to `text`."""
@@ -158,6 +159,7 @@ class LookupGraphs:
         tokens, positions = upload([text, range(len(text))], self._seats.device)
         states = self._lookup.read(Batch([table], [0], [len(text)]), tokens, positions)
         self._rounds.seat(self._seats, positions[-1:], tokens[-1:], states[-1:])
+        self._sampler.release(*self._sampler.slots.taken)  # an earlier call's
         self._sampler.fill([row], [0], self._vocab_size)
         self._rounds.sampler.fill([row], [0], self._vocab_size, copies=self._nodes)
 
@@ -170,6 +172,14 @@ class LookupGraphs:
         results = next(self._results)
         results.fetch([for_host])
         return results
+
+
+def _after(row: Row, made: list[int]) -> Row:
+    """The row as if `made` were part of its prompt. transformers' penalties do not tell the two apart."""
+    settings = dataclasses.replace(
+        row.settings, min_new_tokens=max(0, row.settings.min_new_tokens - len(made))
+    )
+    return dataclasses.replace(row, settings=settings, prompt=[*row.prompt, *made])
 
 
 def _options(config: Any) -> SpeculationOptions:

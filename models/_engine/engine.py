@@ -253,7 +253,6 @@ class Engine:
         if not isinstance(prompts, Iterable):
             raise GraphcompError(f"prompts must be a list of strings or of id lists, got {prompts!r:.60}.")
         settings.check_tokens(self._model.vocab_size, self._model.eos_token_ids)
-        self._scheduler.runner.check_settings(settings)
         if settings.stop_strings:
             self._tokenizer.load()
         listed = [prompts] if isinstance(prompts, str) else prompts

@@ -22,7 +22,6 @@ from graphcomp.models._architectures.contract import CausalLM
 from graphcomp.models._engine.pool import PagePool
 from graphcomp.models._engine.request import Request
 from graphcomp.models._engine.sampler import Logprobs, Sampler, log_probabilities
-from graphcomp.models._engine.settings import Settings
 from graphcomp.models._engine.step import decode_step
 from graphcomp.models._engine.transfer import Results, upload
 
@@ -80,9 +79,6 @@ class Runner:
         """A step has no time to look for changes to the model, so that is done when requests arrive."""
         for part in self.parts.values():
             check_again(part)
-
-    def check_settings(self, settings: Settings) -> None:
-        """Warn if they make steps slower."""
 
     def release(self, request: Request) -> None:
         """No further step will have this request, unless it starts again from its prompt."""

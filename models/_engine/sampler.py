@@ -47,7 +47,10 @@ class Sampler:
     def fill(
         self, requests: Sequence[Request | Row], positions: Sequence[int], vocab_size: int, copies: int = 1
     ) -> None:
-        """Give each request `copies` equal rows, or with penalties one. Call `release` when it has ended."""
+        """Give each request a row, and any penalties a slot. Call `release` when it has ended.
+
+        With `copies`, it gets a row for each node of a tree. Its slot is then the plain steps' sampler's.
+        """
         count, settings = len(requests), [request.settings for request in requests]
         block = np.zeros(self._block.shape, dtype=np.int64)
         floats = block[4:].view(np.float32).reshape(4, -1)
@@ -68,7 +71,7 @@ class Sampler:
             self.logprobs = "top"
         pick: Pick = "sample" if any(each.temperature for each in settings) else self.methods[0]
         self.method = pick = "filter" if any(each.filtered for each in settings) else pick
-        if any(each.penalties for each in settings):
+        if copies == 1 and any(each.penalties for each in settings):
             self.slots.fill(requests, vocab_size)
             self.method = pick, self.slots.version
 
@@ -81,13 +84,11 @@ class Sampler:
 
         Only the host's can be `NO_TOKEN`: the next step embeds the device's before anyone has looked.
         """
-        pick, is_penalized = (method, False) if isinstance(method, str) else (method[0], True)
+        pick, is_penalized = parts_of(method)
         # Drawn first, since a kernel of torch's between ours would keep them from overlapping.
         draws = self._draws_from_torch and pick != "argmax"
         noise = logits.new_empty(logits.shape, dtype=torch.float32).exponential_() if draws else None
-        scores = logits
-        if is_penalized:
-            scores = penalties.penalize(logits, self.slots.of_rows[: len(logits)], self.slots.state)
+        scores = self.penalize(logits) if is_penalized else logits
         if pick == "argmax" and not logits.is_cuda:
             checked = checked_argmax(scores)
             tokens = checked.clamp(min=0)
@@ -95,15 +96,27 @@ class Sampler:
             checked = logits.new_empty(len(logits), dtype=torch.int64)
             tokens = sample(scores, *self.sampling(len(logits), pick), checked=checked, noise=noise)
         if is_penalized:
-            penalties.count(tokens, self.slots.of_rows[: len(logits)], self.slots.state)
+            self.count(tokens)
         return tokens, checked, *log_probabilities(logits, tokens, logprobs)
 
-    def sampling(self, count: int, method: Method) -> Sampling:
+    def penalize(self, logits: Tensor, drafted: Tensor | None = None) -> Tensor:
+        slots = self.slots.of_rows[: len(logits if drafted is None else drafted)]
+        return penalties.penalize(logits, slots, self.slots.state, drafted)
+
+    def count(self, tokens: Tensor) -> None:
+        penalties.count(tokens, self.slots.of_rows[: len(tokens)], self.slots.state)
+
+    def sampling(self, count: int, pick: Pick) -> Sampling:
         filters = (self._top_k, self._top_p, self._min_p)
-        top_k, top_p, min_p = (column[:count] if method == "filter" else None for column in filters)
+        top_k, top_p, min_p = (column[:count] if pick == "filter" else None for column in filters)
         return Sampling(
             self._temperature[:count], top_k, top_p, self._seed[:count], self.position[:count], min_p
         )
+
+
+def parts_of(method: Method) -> tuple[Pick, bool]:
+    """How tokens are chosen, and whether penalties come first."""
+    return (method, False) if isinstance(method, str) else (method[0], True)
 
 
 def log_probabilities(logits: Tensor, tokens: Tensor, wanted: Logprobs) -> tuple[Tensor, ...]:

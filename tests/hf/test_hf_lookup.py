@@ -6,6 +6,7 @@ from families import DEVICE, MIXED, build, cache_of, prompts, twins
 
 import graphcomp
 from graphcomp.hf import _runner
+from graphcomp.models._engine.speculation import lookup
 
 FEW = {"vocab_size": 4}  # so that even random weights repeat themselves
 IDS = prompts(55)["input_ids"] % 3 + 1
@@ -69,6 +70,17 @@ def test_the_cache_may_move_between_rounds(monkeypatch):
     looks = [lambda ids, scores: ids.new_full((1,), ids.shape[1] % 7 == 0 and not cache.layers).bool()]
     tokens = ours.generate(IDS, **LOOKUP, past_key_values=cache, stopping_criteria=looks, max_new_tokens=24)
     assert tokens.tolist() == stock.generate(IDS, max_new_tokens=24).tolist()
+    assert not graphcomp.stats(ours).stock_loops
+
+
+def test_penalties_follow_the_rounds_and_a_cache_that_moves(monkeypatch):
+    monkeypatch.setattr(_runner, "_FIRST_PAGES", 1)
+    monkeypatch.setattr(lookup, "WORTH_A_ROUND", 0)
+    ours, stock = twins(build(vocab_size=32), strict=True, mode="full")
+    ending = {"eos_token_id": 5, "sequence_bias": [[[5], 99.0]], "min_new_tokens": 20}
+
+    check(ours, stock, IDS[:, :45], repetition_penalty=1.5)
+    assert check(ours, stock, **ending).shape[1] == 76
     assert not graphcomp.stats(ours).stock_loops
 
 

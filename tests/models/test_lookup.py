@@ -96,6 +96,20 @@ def test_a_large_batch_takes_plain_steps_until_it_has_shrunk(kind, load, target,
         assert engine.tokens_per_round == (16 + 38 + 10) / (16 + 38 + 2)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kind", ["lookup", "model"])
+def test_each_node_has_the_penalties_of_its_own_path(kind, device, load, target):
+    options = {"draft": "lookup"} if kind == "lookup" else {"draft": target, "draft_width": 2}
+    options |= {"device": device, "mode": "full", "capture_sizes": (4,), "strict": True}
+    engine, plain = load(target, **options), load(target)
+
+    check(engine, plain, **GREEDY, frequency_penalty=0.3, presence_penalty=1)
+    check(engine, plain, **SAMPLED, repetition_penalty=2)
+    check(engine, plain, max_new_tokens=24, min_new_tokens=17, logit_bias={0: 100})
+
+    assert engine.stats()["decode"].replays and engine.tokens_per_round > 1.1
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_model_of_transformers_runs_up_to_its_last_position(family, load, tmp_path):
     checkpoints.write(tmp_path, family, **SIZES, max_position_embeddings=90, **FAMILIES[family])

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 
-from graphcomp import GraphcompError, GraphcompWarning
+from graphcomp import GraphcompError
 from graphcomp.models._engine.settings import Settings
 from tests.models import checkpoints
 from tests.models.checkpoints import EOS, VOCABULARY, token_ids
@@ -118,8 +118,7 @@ def test_a_drafter_follows_min_p_and_penalties(engine, load, tiny):
     filtered = drafted.generate([OTHER], **settings, min_p=0.7)
     assert filtered == engine.generate([OTHER], **settings, min_p=0.7) != engine.generate([OTHER], **settings)
     settings |= {"presence_penalty": 1, "logit_bias": {1: 6}}
-    with pytest.warns(GraphcompWarning, match="presence_penalty, logit_bias runs"):
-        assert drafted.generate([OTHER], **settings) == engine.generate([OTHER], **settings)
+    assert drafted.generate([OTHER], **settings) == engine.generate([OTHER], **settings)
 
 
 def test_a_bad_setting_is_refused_by_name(engine):

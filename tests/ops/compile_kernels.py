@@ -112,6 +112,7 @@ if __name__ == "__main__":
         kernels.sample_with_kernels(
             scores, floats, integers, floats, integers, integers, integers, min_p=floats
         )
+        penalty_kernels.penalize(logits, integers, state, integers.expand(1, 1, 8))
         penalty_kernels.count(integers, integers, state)
         logprob_kernels.logprobs(logits, integers, 20)
         texts = torch.zeros((1, 64), dtype=torch.int64)

@@ -40,6 +40,29 @@ def test_kernels_match_the_references_and_spare_rows_without_a_slot(dtype):
         assert all(map(torch.equal, state, twin))
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("kind", ["references", "kernels"])
+def test_a_drafted_token_is_penalised_as_if_it_had_been_generated(kind):
+    ops = penalties
+    if kind == "kernels":
+        ops = pytest.importorskip("graphcomp.custom_ops._sampling.penalty_kernels")
+    slots, logits = torch.tensor([1, NO_SLOT, 0], device=DEVICE), torch.randn(3, 3, 1031, device=DEVICE)
+    paths = [[-1] * 5, [-2, 1030, -1, -1, -1], [8, 8, 3, 8, 1030]]
+    drafted = torch.tensor([paths] * 3, device=DEVICE)
+
+    scores = ops.penalize(logits.flatten(0, 1), slots, twin_states(1031)[0], drafted).view_as(logits)
+
+    for node, path in enumerate(paths):
+        state, twin = twin_states(1031)
+        ops.count(drafted[:, node], slots, state)
+        for token in [token for token in path if token >= 0]:
+            penalties.count_reference(torch.full_like(slots, token), slots, twin)
+        assert all(map(torch.equal, state, twin))
+        torch.testing.assert_close(
+            scores[:, node], penalties.penalize_reference(logits[:, node], slots, twin)
+        )
+
+
 @pytest.mark.gpu
 def test_each_replayed_step_sees_the_counts_of_the_one_before():
     state, twin = twin_states(128_256)

@@ -8,7 +8,6 @@ import transformers
 from openai.types import ErrorObject
 from prometheus_client.parser import text_string_to_metric_families
 
-from graphcomp import GraphcompWarning
 from graphcomp.models import Engine
 from graphcomp.models._server.app import MAX_BODY
 from graphcomp.models._server.fields import MAX_OBJECTS, MAX_VALUES
@@ -152,11 +151,11 @@ def test_a_checkpoints_defaults_fill_in_what_openais_api_leaves_open(solo, copy)
     assert replies[0] != replies[1]
 
 
-def test_with_a_draft_a_checkpoints_penalty_holds_and_warns(copy, solo):
+def test_with_a_draft_a_checkpoints_penalty_holds(copy, solo):
     (copy / "generation_config.json").write_text('{"repetition_penalty": 1.5}')
     engine = Engine.from_pretrained(copy, device="cpu", draft="lookup", **checkpoints.EAGER)
 
-    with pytest.warns(GraphcompWarning, match="repetition_penalty"), servers.around(engine, copy) as server:
+    with servers.around(engine, copy) as server:
         (choice,) = server.ask(COMPLETIONS, {"prompt": "hi", "seed": 1})[1]["choices"]
 
     assert choice["text"] == solo.generate("hi", max_new_tokens=16, **SEEDED, repetition_penalty=1.5)[0].text

@@ -21,7 +21,7 @@ from graphcomp.custom_ops._drafting.verifying import accept, relax
 from graphcomp.custom_ops._sampling.sample import checked_argmax
 from graphcomp.models._architectures.contract import CausalLM
 from graphcomp.models._engine.pool import PagePool
-from graphcomp.models._engine.sampler import Logprobs, Method, Sampler, log_probabilities
+from graphcomp.models._engine.sampler import Logprobs, Method, Pick, Sampler, log_probabilities, parts_of
 from graphcomp.models._engine.speculation.options import SpeculationOptions
 from graphcomp.models._engine.speculation.proposers import Proposer
 
@@ -42,11 +42,12 @@ class Rounds:
         seats: int,
         requests: int,
     ) -> None:
-        """Plain steps choose with `sampler`. A round has up to `requests`."""
+        """Plain steps choose with `sampler`, which also keeps the penalties. A round has up to `requests`."""
         device, size = sampler.position.device, len(sampler.position)
         self._model, self._proposer, self._options = model, proposer, options
         # Not the sampler itself: the compiler would take the growth of its slots for a change to the model.
         self._choose, self._position = sampler.choose, sampler.position
+        self._penalize, self._count = sampler.penalize, sampler.count
         self.sampler = Sampler(requests * options.nodes, device)  # a row for each node
         self.padding = seats  # the seat that all padding shares
         # The tokens in the model's cache, the token after them, and the proposer's state after that.
@@ -60,10 +61,15 @@ class Rounds:
         self._lengths[seats], self._roots[seats], self._states[seats] = lengths, roots, states
 
     def run(self, seats: Tensor, method: Method, logprobs: Logprobs) -> tuple[Tensor, ...]:
-        lengths = self._lengths[seats]
+        lengths, (pick, is_penalized) = self._lengths[seats], parts_of(method)
         tree = self._proposer.propose(self._roots[seats], self._states[seats], lengths)
         logits, features = self._forward(lengths, tree.tokens, tree.positions, tree.visible)
-        accepted = self._verify(tree, logits, method)
+        scores = logits
+        if is_penalized:  # the root was counted when it was chosen
+            scores = self._penalize(logits, tree.tokens[:, None, 1:].where(tree.visible[:, :, 1:], -1))
+        accepted = self._verify(tree, scores, pick)
+        if is_penalized:
+            self._count(accepted.emitted)
         chosen = tokens, _ = self._keep(seats, lengths, accepted, features)
         if not logprobs:
             return chosen
@@ -87,11 +93,11 @@ class Rounds:
         hidden, features = hidden_and_features(model.body(tokens.flatten(), positions))
         return model.head(hidden), features
 
-    def _verify(self, tree: Tree, logits: Tensor, method: Method) -> Accepted:
-        if method == "argmax":
+    def _verify(self, tree: Tree, logits: Tensor, pick: Pick) -> Accepted:
+        if pick == "argmax":
             choices = checked_argmax(logits)
         else:
-            sampling = self.sampler.sampling(len(logits), method)._replace(position=tree.positions.flatten())
+            sampling = self.sampler.sampling(len(logits), pick)._replace(position=tree.positions.flatten())
             choices = logits.new_empty(len(logits), dtype=torch.int64)
             sample(logits, *sampling, checked=choices)
             if self._options.thresholds != Thresholds():

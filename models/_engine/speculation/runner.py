@@ -6,7 +6,6 @@ arrive, so it is never more than the truth. A request's seat is its last page, w
 
 import bisect
 import itertools
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +15,6 @@ from torch import Tensor
 
 import graphcomp
 from graphcomp._compile.api import find
-from graphcomp._errors import GraphcompWarning
 from graphcomp._options import Options
 from graphcomp.custom_ops import Batch
 from graphcomp.custom_ops._drafting.records import PAST_END
@@ -24,7 +22,6 @@ from graphcomp.models._architectures.contract import CausalLM
 from graphcomp.models._engine.pool import PagePool
 from graphcomp.models._engine.request import Request
 from graphcomp.models._engine.runner import Launch, Runner
-from graphcomp.models._engine.settings import Settings
 from graphcomp.models._engine.speculation.drafters import Drafter
 from graphcomp.models._engine.speculation.lookup import WORTH_A_ROUND, Lookup
 from graphcomp.models._engine.speculation.options import SpeculationOptions
@@ -94,7 +91,6 @@ class SpeculativeRunner(Runner):
             self._buckets = ()
         self._seated: list[Request] = []
         self._seats, self._batch = upload([self._rounds.padding], self.device), Batch([], [], [])
-        self._may_draft = False  # for those seated
         self._matches: dict[Request, int] = {}
         self._absorbed = torch.empty(0)
         self._served = self._emitted = 0
@@ -103,22 +99,16 @@ class SpeculativeRunner(Runner):
     def tokens_per_round(self) -> float | None:
         return self._emitted / self._served if self._served else None
 
-    def check_settings(self, settings: Settings) -> None:
-        """The sampler keeps one history for a request, and each node of a tree would need its own."""
-        if names := ", ".join(settings.penalties):
-            message = f"No tokens are drafted while a request with {names} runs. Its batch takes plain steps."
-            warnings.warn(message, GraphcompWarning, stacklevel=4)
-
     def decode(self, requests: list[Request], previous: Launch | None) -> Launch:
         """From one token to `draft_steps + 1` for each request."""
         if requests != self._seated:
             self._seat(requests)
-        if self._may_draft and self._has_proposals(requests):
-            run, sampler, path = self.decode_step, self._rounds.sampler, self._speculation.steps + 1
+        if len(requests) <= self._speculation.max_batch and self._has_proposals(requests):
+            run, path = self.decode_step, self._speculation.steps + 1
         else:
-            run, sampler, path = self.parts["plain"], self._sampler, 1
+            run, path = self.parts["plain"], 1
         with self._tree_context():
-            chosen = run(self._seats, sampler.method, sampler.logprobs)
+            chosen = run(self._seats, self._sampler.method, self._sampler.logprobs)
         for request in requests:
             request.cached += 1
         launch = self._launch(requests, chosen, decoded=True)
@@ -209,8 +199,6 @@ class SpeculativeRunner(Runner):
         self._seats = upload(seats, self.device)
         self._batch = Batch([request.pages for request in requests], [0] * count, [1] * count)
         self._sampler.fill(requests, [0] * count, self.model.vocab_size)
-        is_penalized = any(request.settings.penalties for request in requests)
-        self._may_draft = count <= speculation.max_batch and not is_penalized
-        if self._may_draft:
+        if count <= speculation.max_batch:
             rounds.sampler.fill(requests, [0] * count, self.model.vocab_size, copies=speculation.nodes)
         self._seated = list(requests)
