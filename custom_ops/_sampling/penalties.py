@@ -42,10 +42,8 @@ def penalize_reference(
 ) -> Tensor:
     # logits: [rows, vocabulary], slots: [requests] -> [rows, vocabulary]
     slots = slots if drafted is None else slots.repeat_interleave(drafted.shape[1])
-    state = PenaltyState(
-        *(table.index_select(0, slots.clamp(min=0)) for table in state)
-    )  # a copy for each row
-    if drafted is not None:
+    state = PenaltyState(*(table.index_select(0, slots.clamp(min=0)) for table in state))
+    if drafted is not None:  # each row has a copy of its slot by now
         count_reference(drafted.flatten(0, 1), torch.arange(len(slots), device=slots.device), state)
     counts, bias, penalties, countdown = state
     repetition, presence, frequency = penalties.split(1, dim=1)

@@ -14,7 +14,7 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDe
 from transformers.generation.utils import GENERATION_MODES_MAPPING
 
 from graphcomp.hf._decoding import Decoding
-from graphcomp.hf._lookup import LookupDecoding, LookupSteps, why_no_rounds
+from graphcomp.hf._lookup import LookupDecoding, LookupSteps, takes_stock_lookup, why_no_rounds
 from graphcomp.hf._runner import unseen_cache
 from graphcomp.hf._settings import translate
 from graphcomp.hf._step_graphs import StepRunner
@@ -121,7 +121,10 @@ def _loop(
     drafts = generation_config.prompt_lookup_num_tokens is not None
     if drafts and (reason := why_no_rounds(runner, plan, generation_config, input_ids)):
         note_slow(reason)
-        return model._assisted_decoding(*settings, streamer=streamer, inputs_tensor=input_ids, **model_kwargs)
+        if takes_stock_lookup(runner):
+            model_kwargs |= {"streamer": streamer, "inputs_tensor": input_ids}
+            return model._assisted_decoding(*settings, **model_kwargs)
+        drafts = False
 
     columns = []
     with lock:

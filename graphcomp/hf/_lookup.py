@@ -33,7 +33,7 @@ from graphcomp.models._engine.transfer import Results, upload
 
 
 def why_no_rounds(runner: DecoderRunner, plan: Plan, config: Any, ids: Tensor) -> str | None:
-    """Why this call needs transformers' own prompt lookup, if it does."""
+    """Why this call cannot take our rounds, if it cannot."""
     lm = runner.model
     try:
         check_layers(lm, lm.layers, _options(config).steps)
@@ -52,6 +52,11 @@ def why_no_rounds(runner: DecoderRunner, plan: Plan, config: Any, ids: Tensor) -
         if is_in_the_way:
             return f"the call asks for prompt lookup with {name}"
     return None
+
+
+def takes_stock_lookup(runner: DecoderRunner) -> bool:
+    """Whether the decoder stays compiled under transformers' lookup. If not, plain steps are the better."""
+    return runner.model.fills_stock_cache and not runner.model.recurrent_layers
 
 
 class LookupDecoding(Decoding):

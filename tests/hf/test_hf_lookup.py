@@ -92,3 +92,12 @@ def test_what_a_round_cannot_do_is_counted_with_its_reason(models):
 
     reasons = " ".join(graphcomp.stats(models[0]).stock_loops)
     assert "a logits processor" in reasons and "positions of its own" in reasons
+
+
+def test_a_recurrent_model_stays_compiled_and_drafts_nothing():
+    ours, stock = twins(build("lfm2", **FEW, layer_types=["conv", "full_attention"]), mode="full")
+
+    check(ours, stock, max_new_tokens=5)
+
+    stats = graphcomp.stats(ours)
+    assert stats.replays and not stats.fallbacks and "cannot take a round" in " ".join(stats.stock_loops)

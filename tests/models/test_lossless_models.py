@@ -63,6 +63,29 @@ def test_random_weights_are_those_of_the_floating_model(tmp_path):
     assert torch.equal(packed.head.output.weight.dequantize(), plain.head.output.weight.float())
 
 
+def test_a_packed_head_is_not_resized(tmp_path):
+    model = model_of(write(tmp_path, "Llama", tie_word_embeddings=False), quantize="lossless")
+
+    with pytest.raises(GraphcompError, match="cannot resize this model's head"):
+        model.resize_token_embeddings(300)
+
+
+def test_a_weight_is_updated_between_calls_even_if_its_lists_grow(tmp_path):
+    write(tmp_path, "Llama")
+    plain, packed = (
+        engine_of(tmp_path),
+        engine_of(tmp_path, quantize="lossless", compiler="eager", mode="full"),
+    )
+    old, layer = plain.model.body.layers[0].down.weight, packed.model.body.layers[0].down
+    for _ in range(3):  # to record the graphs
+        packed.score(PROMPT)
+
+    old[:, :30] *= 2.0**-40
+    layer.weight.quantize_(old)
+
+    assert packed.score(PROMPT) == pytest.approx(plain.score(PROMPT), abs=1e-3)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["Llama", "Qwen3Moe"])
 @torch.no_grad()

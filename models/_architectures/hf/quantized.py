@@ -111,7 +111,7 @@ def replace(
 
 
 def finish(model: Any, replaced: list[Product]) -> None:
-    """Check the filled model's experts, of which stock code can no longer run any, and forbid saving."""
+    """Check the filled model's experts, which stock code can no longer run, and forbid what would fail."""
     modules = (model.get_submodule(each.path) for each in replaced if each.is_experts)
     for module in {type(each): each for each in modules}.values():
         try:
@@ -123,10 +123,19 @@ def finish(model: Any, replaced: list[Product]) -> None:
             isinstance(m, QuantizedWeight) for m in owner.modules()
         ):
             vars(owner)["save_pretrained"] = _refuse_to_save
+    if isinstance(model.get_output_embeddings(), QuantizedLinear):
+        vars(model)["resize_token_embeddings"] = _refuse_to_resize
 
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
     raise GraphcompError(
         "save_pretrained cannot write this model: its quantised weights are in a layout that no checkpoint "
         "has. Keep the checkpoint that it was loaded from."
+    )
+
+
+def _refuse_to_resize(*args: Any, **kwargs: Any) -> NoReturn:
+    raise GraphcompError(
+        "resize_token_embeddings cannot resize this model's head, which is packed. Resize the floating "
+        "model, save it, and load that with quantize."
     )
