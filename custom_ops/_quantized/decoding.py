@@ -96,6 +96,7 @@ def store_planes(
 ) -> None:
     """A row of activations. Within each run of SIZE columns, one plane follows another."""
     COUNT: tl.constexpr = value.shape[0] // PLANES
+    SHARE: tl.constexpr = SIZE // PLANES
     k = tl.arange(0, COUNT)
     if PLANES == 2:
         planes = tl.split(tl.reshape(value, (COUNT, 2)))
@@ -105,13 +106,7 @@ def store_planes(
         second, fourth = tl.split(odd)
         planes = first, second, third, fourth
     for plane in tl.static_range(PLANES):
-        tl.store(out + _place(plane, k, PLANES, SIZE), planes[plane], k < K // PLANES)
-
-
-@triton.jit
-def _place(plane: tl.tensor, word: tl.tensor, PLANES: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
-    WORDS: tl.constexpr = SIZE // PLANES
-    return word // WORDS * SIZE + plane * WORDS + word % WORDS
+        tl.store(out + k // SHARE * SIZE + plane * SHARE + k % SHARE, planes[plane], k < K // PLANES)
 
 
 @triton.jit
@@ -135,7 +130,10 @@ def decoded_product(
     # The interpreter multiplies bfloat16 wrongly.
     dtype: tl.constexpr = tl.float32 if INTERPRETED and x.dtype.element_ty.is_bf16() else x.dtype.element_ty
     word, k = tl.arange(0, WORDS), tl.arange(0, STEP)
-    x = x[None, :] + start + _place(k // WORDS, k % WORDS, PLANES, RUN)[:, None]
+    # Triton finds neighbouring columns only by dividing `k` itself. Or it loads them singly, unpipelined.
+    SHARE: tl.constexpr = RUN // PLANES  # of a run, for each plane
+    first_word = k // SHARE % (STEP // RUN) * SHARE
+    x = x[None, :] + start + (first_word * PLANES + k // WORDS * SHARE + k % SHARE)[:, None]
     a_words = first[0].to(tl.pointer_type(tl.int16))[:, None] + start // PLANES + word[None, :]
     b_words = second[0].to(tl.pointer_type(tl.int16))[:, None] + start // PLANES + word[None, :]
     a = tl.zeros((first[0].shape[0], x.shape[1]), tl.float32)
@@ -144,7 +142,7 @@ def decoded_product(
         for step in tl.static_range(BK // STEP):
             at = (turn * (BK // STEP) + step) * WORDS
             left, column = WORDS if SPAN % BK == 0 else SPAN // PLANES - at, start + at * PLANES
-            inputs = tl.load(x + at * PLANES, is_live[None, :] & (k % WORDS < left)[:, None], 0.0).to(dtype)
+            inputs = tl.load(x + at * PLANES, is_live[None, :] & (first_word < left)[:, None], 0.0).to(dtype)
             u = tl.load(a_words + at, word[None, :] < left, 0)
             a = tl.dot(_decoded(u, first, column, dtype, FORMAT, K, GROUP), inputs, a, input_precision="ieee")
             if PAIRED:

@@ -1,14 +1,18 @@
 """Compile quantised layers for GPUs that need not be present, and print each kernel's shared memory.
 
+It fails if a product's loop waits for a tile, which Triton does silently if it cannot vectorise a load.
+
 Usage: python tests/fusion/compile_quantized.py CAPABILITY SHARED_BYTES [experts:]SCHEME:ROWS[:GROUP]..., with
 TRITON_INTERPRET unset.
 """
 
+import re
 import sys
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
+import triton
 
 from graphcomp._codegen import binaries
 from graphcomp.custom_ops._fusion import layer
@@ -23,6 +27,14 @@ def compile_and_report(kernel, grid, *args, **constants):
     if constants.get("FORMAT"):
         kinds = tuple(binaries._kind(arg, is_fake=True) for arg in args)
         print(binaries.compile_for(kernel, kinds, constants, CAPABILITY).shared)
+
+
+def compile_pipelined(*args, compile=triton.compile, **kwargs):
+    kernel = compile(*args, **kwargs)
+    for loop in re.finditer(r"^( +).*scf\.for(.*\n)+?\1}", kernel.asm["ttgir"], re.MULTILINE):
+        waits = re.search(r"tt\.load .*tensor<\d\d+x\d\d+x!tt.ptr", loop[0])
+        assert not (waits and re.search(r"[._]dot ", loop[0])), waits[0]
+    return kernel
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -63,6 +75,7 @@ if __name__ == "__main__":
         patch.multiple(moe, **launching, _side_by_side=lambda launches, *_: launches()),
         patch.object(torch.cuda, "get_device_properties", lambda _: gpu),
         patch.object(tiles, "check_device"),
+        patch.object(triton, "compile", compile_pipelined),
     ):
         for case in sys.argv[3:]:
             scheme, *numbers = case.removeprefix("experts:").split(":")
