@@ -40,6 +40,8 @@ class PagedLayers(nn.Module):
         if name := differing(layer, asked):
             raise GraphcompError(f"The {name} of an attention layer has changed. Call optimize again.")
         inputs = [x[:, :, 0].to(self.dtype) for x in (q, k, v)]  # autocast may give them in several dtypes
+        # The kernels want a token's heads side by side. A copy made here stays in the dependent-launch chain.
+        inputs = [x if x.shape[1] == 1 or x.stride(1) == x.shape[2] else x.contiguous() for x in inputs]
         attended = layer(*inputs, layer.layer_id == module.layer_idx, sinks=sinks)
         return attended.view(q.shape[0], 1, q.shape[1], -1).to(v.dtype)  # type: ignore[no-any-return]
 
