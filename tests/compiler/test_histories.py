@@ -3,10 +3,12 @@
 `HISTORY_STEPS=20000` makes a longer run, with new random choices each time.
 """
 
+import itertools
 import os
 from collections import Counter
 from copy import deepcopy
 
+import hypothesis
 import pytest
 import torch
 from hypothesis import settings
@@ -271,20 +273,24 @@ def halve(module, args, output):
     return output * 0.5
 
 
-def run_histories(machine, count, length):
+def run_histories(machine, count, length, counted, least):
+    """Hypothesis's draws change with the loaded modules, so too few replays earn another round."""
     totals, wanted = Counter(), int(os.environ.get("HISTORY_STEPS", 0))
-    chosen = settings(max_examples=count, stateful_step_count=length, derandomize=not wanted)
-    while totals["steps"] <= wanted:
-        run_state_machine_as_test(lambda: machine(totals), settings=chosen)
+    chosen = settings(max_examples=count, stateful_step_count=length, derandomize=False)
+    for turn in itertools.count():
+        factory = hypothesis.seed(None if wanted else turn)(lambda: machine(totals))
+        run_state_machine_as_test(factory, settings=chosen)
+        if totals["steps"] > wanted and (totals[counted] >= least or turn >= 3):
+            break
     print(dict(totals))
-    return totals
+    assert totals[counted] >= least
 
 
 @pytest.mark.slow
 def test_random_histories_match_an_eager_twin():
-    assert run_histories(History, 10, 40)["replays"] >= 50
+    run_histories(History, 10, 40, "replays", 50)
 
 
 @pytest.mark.slow
 def test_random_histories_of_fused_models_match_an_eager_twin():
-    assert run_histories(FusedHistory, 3, 40)["fused replays"] >= 10
+    run_histories(FusedHistory, 3, 40, "fused replays", 10)
