@@ -220,6 +220,7 @@ class TraceCache:
         module = torch.nn.Module() if module is None else module
         own = {
             "dynamic": repr(options.dynamic),
+            "padding": "assumed" if options.padding == "assume" else "not assumed",  # it decides what is tied
             "split_ops": repr(sorted(options.split_ops)),
             "settings": repr(ambient),
             "dtypes": ", ".join(sorted({f"{each.dtype} on {each.device}" for each in module.parameters()})),

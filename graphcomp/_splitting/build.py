@@ -56,7 +56,7 @@ class _Builder:
             if isinstance(part, Subgraph):
                 examples = [parts.examples[slot] for slot in part.inputs]
                 if (identity := lower.identity(part, examples, graph)) not in distinct:
-                    distinct[identity] = lower.lower(part, examples, graph)
+                    distinct[identity] = lower.lower(part, examples, graph, device)
                 self._lowered[part] = distinct[identity]
 
         program.written = self._inputs_sharing([slot for part in parts.parts for slot in self._written(part)])
@@ -118,14 +118,8 @@ class _Builder:
         proofs: dict[Any, Proved] = {}
         for part in self._split.parts:
             if isinstance(part, Cut):
-                if any(
-                    held[self._memory[slot]].kind == padded_values.Holds.STATE for slot in self._written(part)
-                ):
-                    raise Unpaddable(
-                        "a split op writes to a slice whose length is the token count", part.place
-                    )
-                if core.op_name(part.op) == _split_op.TORCH_ATTENTION:
-                    raise Unpaddable("attention inside a graph would see the padding", part.place)
+                if problem := self._harm_of_padding(part, held):
+                    raise Unpaddable(problem, part.place)
                 after = dict.fromkeys([*self._written(part), *part.outputs], padded_values.ANYTHING)
                 after = {slot: values for slot, values in after.items() if specs[slot].token_dim is not None}
             else:
@@ -139,6 +133,21 @@ class _Builder:
                 held[self._memory[slot]] |= values
         conditions = {condition for proved in proofs.values() for condition in proved.conditions}
         self.program.padding_condition = " and ".join(sorted(conditions)) or "True"
+
+    def _harm_of_padding(self, cut: Cut, held: dict[int, padded_values.PaddedValues]) -> str | None:
+        if any(held[self._memory[slot]].kind == padded_values.Holds.STATE for slot in self._written(cut)):
+            return "a split op writes to a slice whose length is the token count"
+        if core.op_name(cut.op) == _split_op.TORCH_ATTENTION:
+            return "attention inside a graph would see the padding"
+        given = [
+            leaf.index for leaf in _op_call(cut.op, cut.args, cut.kwargs).leaves if isinstance(leaf, Slot)
+        ]
+        sizes = (size for slot in given for size in self._split.examples[slot].shape)
+        if any(map(self._graph.symbols.is_guessed, sizes)):
+            return (
+                "a split op takes a tensor that may have a row for each token only by chance (see `dynamic`)"
+            )
+        return None
 
     def _needs_results(self) -> bool:
         program, cuts = self.program, [part for part in self._split.parts if isinstance(part, Cut)]

@@ -4,10 +4,11 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from graphcomp._cache import facts, store
-from graphcomp._splitting import effects
+from graphcomp._splitting import effects, host_tensors
 from graphcomp._splitting.code import Code
 from graphcomp._splitting.program import Piece
 from graphcomp._splitting.split import Subgraph
@@ -60,11 +61,13 @@ def identity(subgraph: Subgraph, examples: list[Tensor], graph: Graph) -> tuple[
     return *nodes, *specs, *map(objects.index, objects), *map(memory.index, memory)
 
 
-def lower(subgraph: Subgraph, examples: list[Tensor], graph: Graph) -> Lowered:
+def lower(subgraph: Subgraph, examples: list[Tensor], graph: Graph, device: torch.device) -> Lowered:
     interpreter = _AsInEager(graph.module, graph=subgraph.graph)
     interpreter.extra_traceback = False
+    inputs = [*graph.symbols.values, *examples]
     with core.only_autocast(()):
-        module = symbolic.lower(interpreter.run, [*graph.symbols.values, *examples], graph.fake_mode)
+        module = symbolic.lower(interpreter.run, inputs, graph.fake_mode)
+        module = host_tensors.made_on(device, module, inputs, graph.fake_mode)
     memory = {
         core.storage_id(tensor) for node in effects.ops_in(module) for tensor in effects.written_by(node)
     }

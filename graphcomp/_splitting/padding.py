@@ -95,9 +95,8 @@ class _Proof:
         yield from ((node, problem) for node in effects.ops_in(module) if (problem := self.step(node)))
         # Split ops and callers take the first rows for the real ones.
         for output in module.graph.output_node().all_input_nodes:
-            if not self._order.is_plain(output) and any(
-                self.dim(t) is not None for t in effects.tensors_of(output)
-            ):
+            has_rows = any(self.dim(tensor) is not None for tensor in effects.tensors_of(output))
+            if has_rows and not self._order.is_plain(output):
                 yield self._order.folded_by(output), "folds the tokens into an earlier dimension"
 
     def padding_of(self, tensor: Tensor) -> PaddedValues:
@@ -138,10 +137,9 @@ class _Proof:
         if name == "slice" and not rows:
             self.add_padding(read[0], padded_values.STATE)
         elif written or not node.target.is_view:
-            own = effects.tensors_of(
-                self._own_rows(named)
-            )  # they pick padding for padding, whatever it holds
-            rows = [tensor for tensor in rows if not any(tensor is index for index in own)]
+            # This index picks padding for padding, so the result does not depend on what it holds.
+            if own := self._own_rows(named):
+                del rows[[tensor is effects.value_of(own) for tensor in rows].index(True)]
             given = functools.reduce(PaddedValues.__or__, map(self.padding_of, rows), padded_values.COPIES)
             for tensor in (*written, *made):
                 self.add_padding(tensor, padded_values.after(node, given, tensor, self._expr))
@@ -221,16 +219,15 @@ class _Proof:
         is_cross = query == -2 and key is None and value is None
         return is_cross and set(masks) <= {None, -2} and not named["is_causal"]
 
-    def _own_rows(self, named: dict[str, Any]) -> list[fx.Node]:
+    def _own_rows(self, named: dict[str, Any]) -> fx.Node | None:
         """Any index with which each row picks itself, as in `x[arange(len(x)), columns]`."""
         indices, source = named.get("indices"), effects.value_of(named.get("self"))
         if not isinstance(indices, list | tuple) or (dim := self.dim(source)) is None:
-            return []
+            return None
         if len(set(map(self._dim_from_end, effects.tensors_of(indices))) - {None}) > 1:
-            return []  # broadcasting would pair each row with every other row's index
-        return [
-            index for index in indices[dim : dim + 1] if self._order.numbers_rows(index, source.shape[dim])
-        ]
+            return None  # broadcasting would pair each row with every other row's index
+        index = indices[dim] if dim < len(indices) else None
+        return index if self._order.numbers_rows(index, source.shape[dim]) else None
 
     def _dim_from_end(self, tensor: Tensor) -> int | None:
         dim = self.dim(tensor)

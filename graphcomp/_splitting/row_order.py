@@ -30,6 +30,7 @@ class RowOrder:
     def __init__(self, expr: Callable[[Any], Size]) -> None:
         self._expr = expr
         self._blocks: dict[fx.Node, Factors] = {}
+        self._written: set[int] = set()  # memory that may no longer hold what the op that made it gave
 
     def is_plain(self, node: fx.Node) -> bool:
         """Whether the real rows of a node's results come first."""
@@ -43,6 +44,7 @@ class RowOrder:
 
     def follow(self, node: fx.Node) -> bool:
         """Note the order of an op's results. False if real rows and padding meet in it."""
+        self._written.update(map(core.storage_id, effects.written_by(node)))
         sources = [source for source in node.all_input_nodes if self._rows_of(source)]
         orders = list(map(self._blocks_of, sources))
         if not sources or any(order != orders[0] for order in orders):
@@ -63,7 +65,7 @@ class RowOrder:
         """Whether `index` is `arange(count)` along its token dimension, so that each row picks itself."""
         while isinstance(index, fx.Node) and isinstance(index.target, core.Op) and self.is_plain(index):
             sizes = [self._expr(tensor.shape[dim]) for tensor, dim in self._rows_of(index)]
-            if sizes != [self._expr(count)]:
+            if sizes != [self._expr(count)] or core.storage_id(effects.value_of(index)) in self._written:
                 break
             if effects.name_of(index) == "arange":
                 named = core.named_arguments(index.target, index.args, index.kwargs)

@@ -12,6 +12,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx.experimental import proxy_tensor, symbolic_shapes
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.functions import Max
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -31,6 +32,7 @@ class Symbols:
         self.values: list[Any] = []  # by index
         self._env = shape_env
         self._names: dict[sympy.Symbol, sympy.Symbol] = {}
+        self._guesses: set[sympy.Symbol] = set()
         self._equalities: list[tuple[int, Any]] = []
         self._decisions: list[str] = []
 
@@ -44,15 +46,20 @@ class Symbols:
             isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and size.node.expr not in self._names
         )
 
-    def name(self, size: Any, index: int | None = None) -> None:
+    def name(self, size: Any, index: int | None = None, is_guess: bool = False) -> None:
         """Call `size` by `index`, by default the next. If the trace has fixed it, that is a condition."""
         if index is None:
             index = len(self.values)
             self.values.append(size)
         if self.is_unnamed(size):
             self._names[size.node.expr] = sympy.Symbol(f"s[{index}]", integer=True, positive=True)
+            self._guesses.update([size.node.expr] if is_guess else [])
         else:
             self._equalities.append((index, size))
+
+    def is_guessed(self, size: Any) -> bool:
+        """Whether `size` has its name by a guess, which nothing in the trace has borne out."""
+        return isinstance(size, torch.SymInt) and not self._guesses.isdisjoint(size.node.expr.free_symbols)
 
     def expr(self, value: Any) -> Any:
         """A symbolic scalar as text, or as a number if it is constant. Anything else comes back as it is."""
@@ -139,6 +146,12 @@ def lower(function: Callable[..., Any], examples: Sequence[Any], fake_mode: Any)
         node.target, node.args = torch.ops.aten._assert_async.msg, (*node.args, "An assertion failed.")
         module.recompile()
     return module
+
+
+def literal_on(device: torch.device, literal: torch.Tensor) -> torch.Tensor:
+    """A real copy of a graph's constant, which the graph that is being lowered takes for a constant too."""
+    with _disable_current_modes():
+        return literal.to(device)
 
 
 def without_mutation(module: fx.GraphModule, examples: Sequence[Any]) -> fx.GraphModule:

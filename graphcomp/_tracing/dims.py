@@ -20,6 +20,7 @@ Dim = tuple[Tensor, int]
 class Dims:
     named: list[list[Dim]]  # each list shares one size; the first counts the tokens
     guessed: list[Dim]  # symbolic too, until the trace shows what they equal
+    is_declared: bool = True  # if not, the dimensions that share a size may be equal only by chance
 
     @property
     def all(self) -> list[Dim]:
@@ -62,7 +63,9 @@ def choose(
     given = {path: tensor for path, tensor in given.items() if not isinstance(tensor, torch.nn.Parameter)}
     beside = tensors_in(context, "context")
     if options.dynamic is None:
-        named = [_batch(given, earlier_shapes)] if given else []
+        batch = _batch(given, earlier_shapes) if given else []
+        # Only the proof for padding makes it safe to tie what may be equal by chance.
+        named = [batch[:1] if options.padding == "assume" else batch] if batch else []
     else:
         named = _declared(function, args, kwargs, options)
 
@@ -81,7 +84,9 @@ def choose(
         # A size that has changed once will change again, and each value would cost a trace.
         changed = [dim for dim, (size, before) in enumerate(sizes) if size and size != before]
         guessed += [(tensor, dim) for dim in {*alike, *changed}]
-    return Dims(named, guessed), {path: tensor.shape for path, tensor in (given | beside).items()}
+    return Dims(named, guessed, options.dynamic is not None), {
+        path: tensor.shape for path, tensor in (given | beside).items()
+    }
 
 
 def _batch(given: dict[Path, Tensor], earlier_shapes: Mapping[Path, torch.Size]) -> list[Dim]:

@@ -168,7 +168,8 @@ def _name_sizes(symbols: Any, dims: Dims, tensors: list[Tensor], layouts: list[A
     for group in dims.named:
         found = [Origin(places[id(tensor)], False, dim) for tensor, dim in group if id(tensor) in places]
         for position, at in enumerate(found):
-            symbols.name(layouts[at.tensor][0][at.dim], len(origins) if position else None)
+            index, is_guess = len(origins) if position else None, position > 0 and not dims.is_declared
+            symbols.name(layouts[at.tensor][0][at.dim], index, is_guess)
         origins += found[:1]
     for index, layout in enumerate(layouts):
         for is_stride in (False, True):

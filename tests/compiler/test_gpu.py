@@ -92,6 +92,18 @@ def test_a_tensor_on_the_host_is_never_baked_in():
     assert assert_function(lambda x: x * torch.tensor(2.0), (rows(3),), strict=True).graphs == 1
 
 
+def test_what_is_made_on_the_host_from_sizes_alone_is_made_in_the_graph():
+    def function(x):
+        scales = torch.tensor([1.0, 2.0]).repeat(4)
+        scales[2:4] = torch.arange(2)
+        return x * scales.to(x.device) + x[torch.arange(len(x)), x.argmax(1)][:, None]
+
+    assert assert_function(function, (rows(5),), (rows(6),), (rows(7),), strict=True).graphs == 1
+    for kept in (lambda x: (x * 2, torch.arange(8)), lambda x: x + torch.rand(8).floor().to(x.device)):
+        with pytest.warns(GraphcompWarning, match="uses a tensor on cpu"):
+            assert_function(kept, (rows(3),))
+
+
 def test_calls_on_side_streams_wait_for_each_other(mode):
     model, eager = twins(mode=mode)
     streams, inputs = [torch.cuda.Stream() for _ in range(2)], [ids(3) for _ in range(12)]

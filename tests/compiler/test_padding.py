@@ -57,6 +57,12 @@ def all_of_each_row(x):
     return y
 
 
+def own_row_and_another(x):
+    pairs = positions(x)[:, None].expand(-1, 2).clone()
+    pairs[:, 1] = -2
+    return through(running_sum, x)[pairs]
+
+
 def cross_attention(x, **settings):
     memory = SQUARE.view(1, 2, 4, 8)
     return F.scaled_dot_product_attention(x.expand(1, 2, -1, 8), memory, memory, **settings)
@@ -99,6 +105,7 @@ MIXING = {
     "each row written at every row's index": all_of_each_row,
     "rows picked in reverse": lambda x: x[-1 - positions(x), x.argmax(1)],
     "rows picked by their values": lambda x: x[x[:, :2].argmax(1), positions(x)],
+    "row numbers that were overwritten": own_row_and_another,
     "every other row, twice": lambda x: x[positions(x) // 2 * 2],
     "causal cross-attention": lambda x: cross_attention(x, is_causal=True),
 }
@@ -198,6 +205,18 @@ def test_a_mask_is_padded_with_its_ids_unless_their_rows_have_differed(empty_cac
     stats = assert_function(function, call(5, 5), call(6, 6), call(7, 7), strict=True)
     assert (stats.traces, stats.graphs) == (1, 1)
     assert_function(function, call(5, 5), call(5, 6), call(6, 9))
+
+
+@graphcomp.split_op("test_padding::add_mean", fake=lambda x, table: torch.empty_like(x), capturable=True)
+def add_mean(x: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+    return x + table.float().mean(0)
+
+
+def test_a_table_with_as_many_rows_by_chance_is_not_padded():
+    call = rows(5), rows(5) > 0
+    with pytest.warns(GraphcompWarning, match="only by chance"):
+        assert_function(lambda x, table: add_mean(x, table), call)
+    assert_function(lambda x, table: x + table.float().mean(0), call, padding="assume", strict=True)
 
 
 def test_an_expanded_argument_is_not_padded_and_says_so():
