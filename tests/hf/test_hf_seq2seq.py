@@ -34,7 +34,11 @@ def build(family):
     auto = (
         transformers.AutoModelForSpeechSeq2Seq if family == "whisper" else transformers.AutoModelForSeq2SeqLM
     )
-    return auto.from_config(config).to(DEVICE).eval()
+    model = auto.from_config(config).to(DEVICE).eval()
+    # T5 does not scale its scores. With these large weights, float32's rounding would move a logit by 0.01.
+    for name, weight in model.named_parameters():
+        weight.data /= 16 if name.endswith("Attention.q.weight") else 1
+    return model
 
 
 @functools.cache
