@@ -84,6 +84,17 @@ def problems(module: fx.GraphModule, expr: Callable[[Any], Any]) -> Iterator[tup
     return _Proof(expr).problems(module)
 
 
+def _equate_sizes(named: dict[str, Any]) -> None:
+    """A fake `index_put` compares no sizes, so one that must equal the token count would stay unpadded.
+
+    Reading and broadcasting do compare them, and what they find joins the trace's conditions.
+    """
+    target, values = effects.value_of(named["self"]), effects.value_of(named["values"])
+    with symbolic.fake_mode_of([target]):
+        picked = torch.ops.aten.index(target, list(map(effects.value_of, named["indices"])))
+        torch.broadcast_tensors(picked, values)
+
+
 class _Proof:
     def __init__(self, expr: Callable[[Any], Any]) -> None:
         self._expr = expr
@@ -134,6 +145,8 @@ class _Proof:
         written = effects.written_by(node)
         if any(self.dim(tensor) is None or self.padding_of(tensor).kind == Holds.STATE for tensor in written):
             return "writes the tokens into a tensor that does not grow with them"
+        if name == "index_put" and not self._fills_a_mask(read[0], named):
+            _equate_sizes(named)
         if name == "slice" and not rows:
             self.add_padding(read[0], padded_values.STATE)
         elif written or not node.target.is_view:
@@ -256,7 +269,7 @@ class _Proof:
             return (
                 index is None and target not in (None, dims[0] % read[0].dim()) and source in ([], [target])
             )
-        if name == "select_scatter":
+        if name == "select_scatter" and self.dim(read[1]) is not None:  # it has one dimension less
             read = read[:1]
         same_dim = len({self.dim(tensor) for tensor in read}) == 1
         return same_dim and all(self.dim(read[0]) != dim % read[0].dim() for dim in dims)

@@ -185,10 +185,14 @@ def test_shapes_that_come_once_leave_room_and_running_out_is_reported():
     assert (len(warned), stats.graphs, stats.fallbacks) == (1, 32, 3)
 
 
-def test_a_size_that_must_follow_the_tokens_is_named_until_it_is_declared():
-    def function(x, mask):
-        return x * mask[: len(x)]
+def written_at(x, mask):
+    y = x.clone()
+    y[positions(x), 2] = mask[:, 0]
+    return y
 
+
+@pytest.mark.parametrize("function", [lambda x, mask: x * mask[: len(x)], written_at])
+def test_a_size_that_must_follow_the_tokens_is_named_until_it_is_declared(function):
     calls = [(rows(tokens), rows(tokens)) for tokens in (5, 6)]
     with pytest.warns(GraphcompWarning, match="dimension 0 of .* has to grow with the token count"):
         assert assert_function(function, *calls).graphs == 2
