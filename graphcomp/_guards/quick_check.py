@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from graphcomp._guards import describe
 from graphcomp._guards.guards import IS_NONE, KEYS, KIND, LENGTH, SHADOWS, TYPE, VALUE, Guard
-from graphcomp._guards.paths import Missing, Path, Step, Values, stepper
+from graphcomp._guards.paths import SCOPE, Missing, Path, Step, Values, stepper, text
 from graphcomp._torch import core
 
 _IMMUTABLE = (tuple, frozenset, types.CodeType, types.MethodType, staticmethod, classmethod, property)
@@ -92,10 +92,10 @@ class QuickCheck:
             self._claim(*slot, "{}[{}] is {}", *slot, value)
         elif value is Missing:  # reading it raises
             return False
-        elif (follow := stepper(*step))(owner) is value:
-            self._claim(owner, step, "{}({}) is {}", follow, owner, value)
+        elif stepper(*step)(owner) is value:
+            self._claim_result(owner, step, "is", value)
         elif describe.is_constant(value) or isinstance(value, types.MethodType):
-            self._claim(owner, step, "{}({}) == {}", follow, owner, value)
+            self._claim_result(owner, step, "==", value)
         else:
             return False
         return True
@@ -124,12 +124,17 @@ class QuickCheck:
             self._check_namespace(value)
             self._claim(value.__dict__, test, "{} not in {}", sys.intern(name), value.__dict__)
         else:
-            self._claim(value, test, "{}({}) == {}", stepper(*test), value, expected)
+            self._claim_result(value, test, "==", expected)
 
     def _check_namespace(self, owner: Any) -> None:
         """An object can be given another `__dict__`, and a `threading.local` has one for each thread."""
         if not isinstance(owner, _KEEP_THEIR_NAMESPACE) and type(getattr(owner, "__dict__", None)) is dict:
             self._claim(vars(owner), None, "{}.__dict__ is {}", owner, vars(owner))
+
+    def _claim_result(self, owner: Any, step: Step, relation: str, result: Any) -> None:
+        """The step is written out in the loop, since a call would cost more than most steps do."""
+        before, _, after = text((("root", "\0"), step)).replace("{", "{{").replace("}", "}}").partition("\0")
+        self._claim(owner, step, f"({before}{{}}{after}) {relation} {{}}", owner, result)
 
     def _claim(self, owner: Any, step: Any, form: str, *operands: Any) -> None:
         self._claims.setdefault(id(owner), {}).setdefault((step, form), (form, operands))
@@ -147,7 +152,7 @@ def _conjunction(groups: list[list[Claim]]) -> Callable[[], bool]:
         f"    for {names}, in tables[{index}]:\n        if not ({test}): return False\n"
         for index, (names, test) in enumerate(tables)
     )
-    scope: dict[str, Any] = {"tables": list(tables.values())}
+    scope: dict[str, Any] = {**SCOPE, "tables": list(tables.values())}
     exec(f"def holds():\n{''.join(loops)}    return True", scope)
     return scope.pop("holds")  # type: ignore[no-any-return]  # left in, it would keep the objects in a cycle
 
