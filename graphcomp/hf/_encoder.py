@@ -4,7 +4,6 @@ Flattening is an optimisation. A model or a call that could tell is compiled in 
 its shapes gets a graph.
 """
 
-import contextlib
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -52,6 +51,7 @@ class EncoderRunner:
         self._whole = graphcomp.compile(_AsWritten(encoder), **{**defaults, **options, **cuts})
         before_new_trace(self._whole, lambda: remove_collecting_hooks([encoder]))
         self.parts: list[Any] = [self._whole]
+        self._logged: set[str] = set()
         self._flat = self._flattened(options)
 
     def forward_of(self, module: nn.Module) -> Callable[..., Any] | None:
@@ -72,9 +72,13 @@ class EncoderRunner:
         return result if settings["return_dict"] else result.to_tuple()
 
     def _run(self, given: dict[str, Any]) -> Any:
-        if self._flat is not None and self._flat.takes(given):
-            with contextlib.suppress(Unserved):
+        if self._flat is not None:
+            try:
+                if not self._flat.takes(given):
+                    raise Unserved("a call has more than ids, a mask and token types, or is too long")
                 return self._flat.on_batch(self._flat.forward, given)
+            except Unserved as reason:
+                self._log_layout(str(reason))
         shapes = {getattr(given[name], "shape", None) for name in ARGUMENTS if name in given}
         if self._takes_ids and (len(shapes) > 1 or any(shape is None or len(shape) != 2 for shape in shapes)):
             raise Unserved("its ids, mask and token types are not all [batch, length]")
@@ -90,7 +94,7 @@ class EncoderRunner:
             check_attention(self.encoder)
             flat = FlatEncoder(self.encoder)
         except Unserved as reason:
-            logger.info("%s keeps its [batch, length], because %s.", type(self.encoder).__name__, reason)
+            self._log_layout(str(reason))
             return None
         tokens = dict.fromkeys((*ARGUMENTS, "positions"), 0)
         self.parts.append(
@@ -99,6 +103,11 @@ class EncoderRunner:
         # Added code fails a trace's guards, so only then is it worth looking for.
         before_new_trace(flat, lambda: refuse_user_code(self.encoder, list(self.encoder.modules())[1:]))
         return flat
+
+    def _log_layout(self, reason: str) -> None:
+        if reason not in self._logged:
+            self._logged.add(reason)
+            logger.info("%s keeps its [batch, length], because %s.", type(self.encoder).__name__, reason)
 
 
 class _AsWritten(nn.Module):

@@ -60,9 +60,14 @@ class Seq2SeqRunner(StepRunner):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given, model = dict(zip(self._names, args, strict=False)) | kwargs, self.model.module
-        ids, cache = given.get("decoder_input_ids"), given.get("cache", given.get("past_key_values"))
-        if ids is None or ids.shape[1:] != (1,) or cache is None or not (past := int(cache.get_seq_length())):
-            if not generating.get():
+        ids: Any = given.get("decoder_input_ids")
+        cache = given.get("cache", given.get("past_key_values"))
+        past = 0 if cache is None else int(cache.get_seq_length())
+        is_one_token = ids is not None and ids.shape[1:] == (1,)
+        if not (past and is_one_token):
+            # A request reads its prompt once, as it does a first token from which to detect the language.
+            is_prompt = not past and (is_one_token or self._setting(given, "use_cache"))
+            if not (is_prompt and generating.get()):
                 raise Unserved("its decoder is compiled only for steps of one token after a cached prompt")
             return type(model).forward(model, *args, **kwargs)
         call, step = self.admit(given), self.borrow_step(len(ids))

@@ -1,5 +1,6 @@
 """Encoders under `hf.optimize` give stock's outputs, at padded positions too."""
 
+import logging
 from copy import deepcopy
 
 import pytest
@@ -96,12 +97,17 @@ def test_a_position_that_sees_no_token_gets_what_stock_gives_it(attention):
     assert_same(ours, stock, calls=3, **given)
 
 
-def test_a_hook_added_later_sees_stocks_layout():
+def test_a_hook_added_later_sees_stocks_layout(monkeypatch):
+    logged = []
+    monkeypatch.setattr(
+        logging.getLogger("graphcomp"), "info", lambda form, *args: logged.append(form % args)
+    )
     ours, stock = twins(build(num_hidden_layers=1), strict=True)
     assert_same(ours, stock, calls=2, **batch(3, 7))
     for model in (ours, stock):
         model.embeddings.register_forward_hook(lambda module, args, out: out - out.mean(1, keepdim=True))
     assert_same(ours, stock, calls=2, **batch(3, 7))
+    assert sum("keeps its [batch, length]" in line and "has a hook" in line for line in logged) == 1
 
 
 def test_hidden_states_and_gradients_run_stock_and_later_calls_do_not():

@@ -140,6 +140,13 @@ def test_a_hook_inside_the_decoder_runs_stock():
         assert_same_tokens(ours, stock, **prompts(7, 4))
 
 
+@pytest.mark.parametrize("setting", [{"use_cache": False}, {"prompt_lookup_num_tokens": 3}], ids=str)
+def test_steps_of_several_tokens_do_not_run_stock_in_silence(setting):
+    ours = graphcomp.hf.optimize(build("bart"), compiler="eager", strict=True)
+    with pytest.raises(graphcomp.GraphcompError, match="only for steps of one token"):
+        ours.generate(**prompts(7), **setting, max_new_tokens=20, min_new_tokens=20)
+
+
 def test_generating_up_to_the_last_position():
     ours, stock = twins("bart")
     assert_same_tokens(ours, stock, **prompts(7, 4), max_new_tokens=40, min_new_tokens=40)
