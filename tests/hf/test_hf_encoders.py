@@ -143,6 +143,8 @@ def test_an_encoder_decoder_that_classifies_is_compiled_whole():
     ours, stock = twins(build("bart", transformers.AutoModelForSequenceClassification, **shape), strict=True)
     given = batch(2, 7)
     given["input_ids"][given["input_ids"] == 5], given["input_ids"][:, 0] = 6, 5
+    if torch.__version__ < "2.14":  # its Dynamo stops where transformers copies a config to make a cache
+        given["use_cache"] = False
     with torch.no_grad():
         for _ in range(3):
             torch.testing.assert_close(ours(**given).logits, stock(**given).logits)
