@@ -13,7 +13,7 @@ from graphcomp._codegen.binaries import compiling_ahead
 from graphcomp._codegen.launch import interpreted
 from graphcomp._splitting.effects import value_of
 from graphcomp._torch import core
-from graphcomp._torch.hollow import HollowTensor
+from graphcomp._torch.hollow import hollow_tensor, run_hollow
 from graphcomp._tracing.shapes import Sizes, Spec
 
 
@@ -38,9 +38,9 @@ def start_kernels(calls: Iterable[FusedCall], sizes: Sizes) -> None:
     def hollow(arg: Any) -> Any:
         if isinstance(arg, tuple):
             return list(map(hollow, arg))
-        return HollowTensor(*arg.at(sizes)) if isinstance(arg, Spec) else arg
+        return hollow_tensor(*arg.at(sizes)) if isinstance(arg, Spec) else arg
 
     for call in dict.fromkeys(calls):
         if not interpreted():
             with core.without_dispatch_modes(), compiling_ahead():
-                core.find_op(call.op)(*hollow(call.args))
+                run_hollow(core.find_op(call.op), *hollow(call.args))
