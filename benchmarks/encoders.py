@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import kernel_times
 import torch
 import transformers
 import workers
@@ -76,15 +77,6 @@ def distance(ours: Tensor, stock: Tensor) -> float:
     return ((ours.float() - stock.float()).norm() / stock.float().norm()).nan_to_num(1.0).item()
 
 
-def kernels(call: Callable[[], Any]) -> list[str]:
-    """The costliest, each with its launches and microseconds. Those of a chain overlap."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        call()
-        measure.synchronize(DEVICE)
-    events = sorted(profile.key_averages(), key=lambda event: -event.device_time_total)
-    return [f"{event.key[:40]}: {event.count}, {event.device_time_total:.0f}" for event in events[:10]]
-
-
 class Shapes:
     def __init__(self, contender: str = "optimize", counts: tuple[int, ...] = (1, 2, 4, 8)) -> None:
         self.contender, self.stock = contender, build("bert-base", transformers.AutoModel, TINY_BERT)
@@ -109,7 +101,7 @@ class Shapes:
             row["queued_ms"] = milliseconds(functools.partial(thirty_calls, self.model), given, 1)[0] / 30
             row["distance"] = max(map(distance, self.model(**given).values(), self.stock(**given).values()))
             if profile and (count, length) in (SHAPES[0], SHAPES[-1]):
-                row["kernels"] = kernels(functools.partial(self.model, **given))
+                row["kernels"] = kernel_times.of_call(functools.partial(self.model, **given))
             yield row
 
 
@@ -174,7 +166,7 @@ class Whisper:
                 "ms": 1e3 * times["generate_step_latency"],
             }
             if profile and model is self.model:
-                row["kernels of 32 tokens"] = kernels(functools.partial(generate, 32))
+                row["kernels"] = kernel_times.of_step(generate)
             yield row
         stats = graphcomp.stats(self.model)
         yield {"graphs": stats.graphs, "stock_loops": stats.stock_loops, "fusions": stats.fusions}

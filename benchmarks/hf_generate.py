@@ -11,12 +11,12 @@ import argparse
 import functools
 import sys
 import time
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import kernel_times
 import torch
 import transformers
 import workers
@@ -117,7 +117,7 @@ class Contender:
                 )
                 row["fallbacks"] = sum(part.fallbacks + sum(part.stock_loops.values()) for part in parts)
             if args.profile and job.contender == "optimize":
-                row["kernels"] = self._kernels(batch_size)
+                row["kernels"] = kernel_times.of_step(self._generator(batch_size))
             yield row | {"ready_seconds": self.ready_seconds}
         if job.contender == "optimize" and "stock" in args.contenders:
             graphcomp.hf.restore(self.model)
@@ -143,22 +143,6 @@ class Contender:
         if args.device.type == "cuda":
             row["peak_allocated_bytes"] = torch.cuda.max_memory_allocated()
         return row
-
-    def _kernels(self, batch_size: int) -> dict[str, tuple[float, float]]:
-        """Each kernel's launches and microseconds in one step. Those of a chain overlap."""
-        totals, generate, steps = [], self._generator(batch_size), 4
-        for tokens in (2, 2 + steps):
-            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-                generate(tokens)
-            events = profile.key_averages()
-            totals.append(
-                [
-                    Counter({e.key: getattr(e, name) for e in events})
-                    for name in ("count", "device_time_total")
-                ]
-            )
-        counts, times = (more - fewer for fewer, more in zip(*totals, strict=True))
-        return {name[:60]: (counts[name] / steps, times[name] / steps) for name in counts if times[name]}
 
 
 def main() -> int:

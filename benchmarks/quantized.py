@@ -10,17 +10,17 @@ in place of weights. Loading goes tensor by tensor, so more layers would add not
 import argparse
 import json
 import math
-import statistics
 import sys
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import kernel_times
 import torch
 import workers
 from workers import PROCESS_BYTES, Row
@@ -146,7 +146,9 @@ class Contender:
             )
             yield {name: 1e3 * measure.time_generate(calls[name], 1, args.runs)["first_token_latency"]}
         for name, generate in calls.items() if args.profile else ():
-            yield {f"kernels of {name.removesuffix(', ms')}": kernels(generate, 4 if "decode" in name else 0)}
+            is_step = "decode" in name
+            lines = kernel_times.of_step(generate) if is_step else kernel_times.of_call(partial(generate, 1))
+            yield {f"kernels of {name.removesuffix(', ms')}": "\n  ".join(["", *lines])}
 
 
 def write_hollow(folder: Path, config: dict[str, Any]) -> None:
@@ -171,37 +173,6 @@ def write_hollow(folder: Path, config: dict[str, Any]) -> None:
     with (folder / "model.safetensors").open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         file.truncate(file.tell() + end)
-
-
-def kernels(generate: measure.Generate, steps: int) -> str:
-    """Each kernel's share of a step or, with no `steps`, of the prompt."""
-    shares = timeline(generate, 1 + steps)
-    if steps:
-        for name, prompt in timeline(generate, 1).items():
-            shares[name] = shares[name][len(prompt) :]
-    longest, count = sorted(shares.items(), key=lambda item: -sum(item[1]))[:16], steps or 1
-    return "".join(
-        f"\n  {sum(times) / count:8.1f} us = {len(times) / count:g} x {statistics.fmean(times):.1f}  {name}"
-        for name, times in longest
-        if times
-    )
-
-
-def timeline(generate: measure.Generate, tokens: int) -> dict[str, list[float]]:
-    """Microseconds by kernel. Those of a chain overlap, so each counts from the end of the one before."""
-    with torch.profiler.profile() as profile:
-        generate(tokens)
-    with tempfile.TemporaryDirectory() as folder:
-        profile.export_chrome_trace(path := f"{folder}/trace.json")
-        events = [
-            each for each in json.loads(Path(path).read_text())["traceEvents"] if each.get("cat") == "kernel"
-        ]
-    shares, last = defaultdict(list), 0.0
-    for event in sorted(events, key=lambda each: each["ts"] + each["dur"]):
-        start, last = max(last, event["ts"]), event["ts"] + event["dur"]
-        launch = (event["args"].get(key) for key in ("grid", "block", "shared memory"))
-        shares[" ".join(map(str, (event["name"][:40], *launch)))].append(last - start)
-    return shares
 
 
 def main() -> int:
