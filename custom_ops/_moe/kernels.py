@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from graphcomp.custom_ops._fusion.kernels.epilogue import activation
+
 
 @triton.jit
 def follow(PDL: tl.constexpr) -> None:
@@ -26,12 +28,10 @@ def activate(gate: tl.tensor, up: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
             gate = tl.where(gate > GATE.limit, GATE.limit, gate)
     if GATE.activation == "silu":
         gate = gate * tl.sigmoid(gate * GATE.slope)
-    elif GATE.activation == "gelu":
-        gate = 0.5 * gate * (1 + tl.erf(gate * 0.7071067811865476))
-    elif GATE.activation == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2 u)
-        gate = gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
+    elif GATE.activation == "relu2":
+        gate = tl.where(gate < 0, 0.0, gate * gate)
     else:
-        gate = tl.where(gate < 0, 0.0, gate * gate if GATE.activation == "relu2" else gate)
+        gate = activation(gate, GATE)
     if GATE.limits_activation:
         gate = tl.where(gate > GATE.limit, GATE.limit, gate)
     return gate * (up + GATE.up_offset) if GATE.has_up else gate

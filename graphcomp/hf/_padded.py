@@ -17,7 +17,6 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import graphcomp
 from graphcomp.custom_ops import Attention, AttentionBackend, Batch, KVCache
-from graphcomp.custom_ops._attention.settings import AttentionSettings
 from graphcomp.models._architectures.hf import checks
 from graphcomp.models._architectures.hf.adapter import TransformersLM
 from graphcomp.models._architectures.hf.ops import ATTENTION_KEY
@@ -25,7 +24,7 @@ from graphcomp.models._architectures.hf.parts import Unserved, overriding, view
 
 
 class StockBackend(AttentionBackend):
-    supported_settings = AttentionSettings._fields
+    supported_settings = ("window", "logit_cap", "chunk", "sinks")
 
     def __init__(self, model: TransformersLM) -> None:
         text = model.trunk[-1]

@@ -62,7 +62,7 @@ def finish(
     CONFIG: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Apply the epilogue to the products of a tile's pairs, `[BN, BM]` each."""
-    a = _activate(a, CONFIG)
+    a = activation(a, CONFIG)
     if CONFIG.gated:
         a *= b
     if CONFIG.scale != 1:
@@ -94,7 +94,8 @@ def _tanh(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _activate(value: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+def activation(value: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+    """The one of `ACTIVATIONS` that `CONFIG.activation` names, if any. Experts use it too."""
     if CONFIG.activation == "silu":
         value = value * tl.sigmoid(value)
     elif CONFIG.activation == "gelu":
@@ -103,4 +104,6 @@ def _activate(value: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
         value = value * tl.sigmoid(1.5957691216057308 * (value + 0.044715 * value * value * value))
     elif CONFIG.activation == "relu":
         value = tl.where(value < 0, 0.0, value)
+    else:
+        tl.static_assert(CONFIG.activation == "", "This activation has no kernel.")
     return value
