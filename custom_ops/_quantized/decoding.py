@@ -150,6 +150,9 @@ def decoded_product(
                 b = tl.dot(
                     _decoded(v, second, column, dtype, FORMAT, K, GROUP), inputs, b, input_precision="ieee"
                 )
+        a = awaited(a)
+        if PAIRED:
+            b = awaited(b)
     return _finished(a, first, dtype, FORMAT, GROUP == K), _finished(b, second, dtype, FORMAT, GROUP == K)
 
 
@@ -243,4 +246,16 @@ def _finished(
         total *= as_scales(tl.load(weight[1]), FORMAT)[:, None]
     if FORMAT.has_row_scales:
         total *= tl.load(weight[2])[:, None]
+    return total
+
+
+@triton.jit
+def awaited(total: tl.tensor) -> tl.tensor:
+    """Have a loop wait for its product in each turn, by a use of the sum that costs nothing.
+
+    Triton would let the product run on into the next turn. With weights that are decoded in registers and
+    eight warps, that gave wrong sums on Hopper with Triton 3.6, which differed from run to run.
+    """
+    if not INTERPRETED:
+        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, True, 1)
     return total

@@ -219,6 +219,16 @@ def test_a_batch_is_padded_and_replayed_with_no_change_to_its_rows():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("scheme", ["w4a16", "fp8", "lossless", "w8a16"])
+def test_a_long_prompt_repeats_bit_for_bit(scheme):
+    """It takes this many programs for a race between their warps to show."""
+    layer = QuantizedLinear.from_linear(nn.Linear(1024, 4096, device=DEVICE, dtype=DTYPE), scheme)
+    x = torch.randn(3000, 1024, device=DEVICE).to(DTYPE)
+    first = layer(x)
+    assert all(torch.equal(layer(x), first) for _ in range(11))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("scheme", "rows"), [("w4a8", 1), ("w8a16", 1), ("w4a8", 8), ("w8a8", 64)])
 def test_thousands_of_replays_are_bit_identical(scheme, rows):
     model = graphcomp.compile(quantized(Decoder(Merged, layers=4).to(DEVICE, DTYPE), scheme))

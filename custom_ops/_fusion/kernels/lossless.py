@@ -11,6 +11,7 @@ import triton.language as tl
 from graphcomp.custom_ops._device import INTERPRETED
 from graphcomp.custom_ops._fusion.kernels.products import dot, sums_of_eight
 from graphcomp.custom_ops._quantized import lossless
+from graphcomp.custom_ops._quantized.decoding import awaited
 
 
 def _assembly(parts: tuple[tuple[int, int, int], ...], is_wide: bool) -> str:
@@ -167,6 +168,9 @@ def with_rows(
             a = dot(_weights(words, one[1], quarter, dtype), inputs.to(dtype), a)
             if PAIRED:
                 b = dot(_weights(others, other[1], quarter, dtype), inputs.to(dtype), b)
+        a = awaited(a)
+        if PAIRED:
+            b = awaited(b)
     if LANES > 1:
         a, b = tl.sum(a, 0), tl.sum(b, 0)
     return a, b
