@@ -100,6 +100,9 @@ class Compilation:
         try:
             for hints in self._examples(plain.condition):
                 with symbolic.fresh_symbols(hints) as symbols:
+                    # Inductor fails on a reduction over tokens if it learns only later that there is one.
+                    if hints[0] == 1:
+                        int(symbols.values[0])
                     source, constants = inductor.generate(
                         plain.code.load(), _inputs(piece, symbols), len(piece.results), symbolic.fake_mode()
                     )
