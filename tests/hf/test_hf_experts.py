@@ -10,6 +10,9 @@ from graphcomp import GraphcompWarning
 pytest.importorskip("transformers")
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+import graphcomp.hf  # before `agree` is patched, so that only the whole model's check is exact
+from graphcomp.models._architectures.hf import checks
+from tests.conformance import tiny
 from tests.hf.families import assert_same_logits, build, prompts, twins
 
 SOME = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -91,3 +94,13 @@ def test_lora_on_the_experts_runs_as_stock_until_it_is_merged():
     ours = ours.merge_and_unload()
     assert_same_logits(ours, stock, **prompts(5), max_new_tokens=4)
     assert graphcomp.stats(ours).graphs
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe"])
+def test_the_first_check_rounds_just_as_stock_does(family, monkeypatch):
+    """At full depth, routing makes a large error of any last bit, and the model would run stock."""
+    monkeypatch.setattr(checks, "agree", torch.equal)
+
+    model = graphcomp.hf.optimize(next(tiny.candidates(family))().bfloat16(), compiler=None, strict=True)
+
+    assert not graphcomp.stats(model).fallbacks
