@@ -179,6 +179,19 @@ def test_a_multimodal_model_is_served_on_text_and_after_an_image(family):
     assert (stats.fallbacks, stats.stock_loops) == (2, {})  # the two prompts with an image
 
 
+def test_a_multimodal_model_keeps_its_graphs_from_one_generate_to_the_next():
+    ours, stock = twins(build_multimodal("qwen3_vl"))
+    text, _ = multimodal_prompts("qwen3_vl")
+    for _ in range(2):
+        assert_same_tokens(ours, stock, **text)
+    warm = graphcomp.stats(ours)
+
+    assert_same_tokens(ours, stock, **text)
+
+    stats = graphcomp.stats(ours)
+    assert (stats.traces, stats.graphs) == (warm.traces, warm.graphs) and stats.replays > warm.replays
+
+
 def test_a_bare_decoder_is_served_on_embeddings():
     stock = build().model
     del stock.embed_tokens

@@ -74,7 +74,9 @@ def view(module: nn.Module, trunk: Iterable[nn.Module], swaps: Mapping[nn.Module
         for name, child in module.named_children()
         if child in swaps or child in trunk
     }
-    return ModuleView(module, swapped)
+    # Multimodal models leave a new tensor here in each `generate`, and pass it on in their result. Given
+    # positions, they make no other use of it, but a trace that had read it would lose its graphs every time.
+    return ModuleView(module, swapped | ({"rope_deltas": None} if hasattr(module, "rope_deltas") else {}))
 
 
 @contextlib.contextmanager
