@@ -89,6 +89,8 @@ def tune(
         # trip to memory would queue behind the next kernel's weights.
         decode = {room // packs: _decode(SPLIT_TOKENS, 8192 // width, stages=5, warps=8)} | decode
         splits = splits if width == 64 else room // packs  # two of the narrower programs fit side by side
+    elif chip.hopper and dtype != torch.float32 and not int8 and width == 256:
+        decode = {room // packs: _decode(128, 64, stages=3, warps=8)} | decode
 
     is_local = layer.settings.is_local
     fits_tma = dtype != torch.float32 and layer.head_size == layer.value_size == width <= 128

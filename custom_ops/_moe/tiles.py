@@ -114,8 +114,8 @@ class RowTiles(NamedTuple):
 
 # By the product, and by whether the weight is stored as `[K, N]`.
 _ONE_ROW = {
-    ("up", False): RowTiles(2, 1024, 4),
-    ("down", False): RowTiles(4, 2048, 8, l2_prefetch=1),
+    ("up", False): RowTiles(2, 2048, 4),
+    ("down", False): RowTiles(8, 2048, 8, l2_prefetch=1),
     ("up", True): RowTiles(32, 64, 4, stages=4),
     ("down", True): RowTiles(64, 64, 4, stages=4, split=2, l2_prefetch=4),
 }

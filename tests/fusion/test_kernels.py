@@ -87,7 +87,7 @@ def layers(draw):
 @st.composite
 def head_steps(draw):
     random = randomiser(draw, draw(st.sampled_from(DTYPES)))
-    rows, size = draw(st.sampled_from([1, 3])), draw(st.sampled_from([32, 80, 256]))
+    rows, size = draw(st.sampled_from([1, 3, 1, 3, 65])), draw(st.sampled_from([32, 80, 256]))
     counts, norm = (
         draw(st.sampled_from([(1,), (5, 2), (4, 1, 3)])),
         draw(st.sampled_from(["rms", "", "layer"])),

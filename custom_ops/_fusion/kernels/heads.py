@@ -8,14 +8,18 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from graphcomp._codegen.launch import dependent_launch, launch, power_of_two
 from graphcomp.custom_ops._fusion.heads import HeadsConfig, HeadsOperands, empty_outputs
 from graphcomp.custom_ops._fusion.kernels.run import row_stride
+from graphcomp.custom_ops._fusion.kernels.tiles import MAX_ROWS
 
+_PROMPT_HEADS = 8
 _WARP = 256  # channels for each warp. A head that one warp holds is summed without a barrier.
 
 
 def run(operands: HeadsOperands, config: HeadsConfig) -> list[Tensor]:
     inputs, gains, shifts, tables = operands
     outputs, rows, width = empty_outputs(operands, config), len(inputs[0]), power_of_two(config.head_size)
-    heads = power_of_two(max(config.counts)) if config.is_across_heads else 1
+    heads = power_of_two(max(config.counts))
+    if not config.is_across_heads:  # a long prompt would take too many programs of one head
+        heads = 1 if rows <= MAX_ROWS else min(heads, _PROMPT_HEADS)
     launch(
         heads_kernel, (rows, triton.cdiv(max(config.counts), heads), len(inputs)),
         tables[0], tuple(tables[1:]), tuple(inputs), tuple(gains) or None, tuple(shifts) or None,

@@ -1,7 +1,7 @@
 """The tile sizes that were measured for the fused kernels. `tiles.py` fits them to a layer.
 
-They were found on an H100 by timing whole chains of layers. A kernel's best tiles depend on what runs
-beside it, so timing one kernel alone chooses worse. The "transposed" ones are estimates.
+They were found on an H100 or an H200 by timing whole chains of layers. A kernel's best tiles depend on
+what runs beside it, so timing one kernel alone chooses worse. The "transposed" ones are estimates.
 """
 
 import math
@@ -29,15 +29,26 @@ class Tiles(NamedTuple):
 FLOATING: dict[int, dict[str, dict[float, Tiles]]] = {
     1: {
         "rope": {2048: Tiles(4, 1024, 4), math.inf: Tiles(4, 1024, 2)},
-        "gated": {1024: Tiles(1, 1024, 1), 2048: Tiles(4, 1024, 2), math.inf: Tiles(2, 1024, 4)},
+        "gated": {
+            768: Tiles(1, 1024, 1),
+            1024: Tiles(8, 1024, 8),
+            1280: Tiles(4, 2048, 2),
+            2048: Tiles(4, 1024, 2),
+            2560: Tiles(4, 512, 2),
+            math.inf: Tiles(2, 1024, 4),
+        },
+        "widening": {2048: Tiles(8, 1024, 8), math.inf: Tiles(8, 1024, 4)},
         "transposed": {math.inf: Tiles(16, 1024, 8)},
         "wide": {2048: Tiles(4, 1024, 4), math.inf: Tiles(4, 2048, 8)},
         "plain": {
             1024: Tiles(1, 1024, 4),
             1536: Tiles(2, 2048, 4),
             2048: Tiles(1, 2048, 1),
+            3072: Tiles(4, 2048, 8),
             4096: Tiles(8, 2048, 8, l2_prefetch=512),
+            7168: Tiles(4, 2048, 8),
             8192: Tiles(8, 4096, 8),
+            10240: Tiles(2, 4096, 4),
             math.inf: Tiles(4, 8192, 8),
         },
     },

@@ -39,7 +39,9 @@ class Shape(NamedTuple):
     rows: int  # rounded up to what a kernel takes
     widths: tuple[int, ...]  # of the parts, in pairs where RoPE pairs them
     depth: int
-    role: str  # "rope", "gated", "wide", "plain", or "transposed" for weights stored by columns
+    # "rope", "gated", "wide", "plain", "transposed" for weights stored by columns, or, at one floating row,
+    # "widening" for a plain layer with more outputs than inputs, such as q, k and v before their norm
+    role: str
     dtype: torch.dtype
     device: torch.device
     format: WeightFormat | None = None
@@ -65,6 +67,7 @@ class Shape(NamedTuple):
         role = "wide" if role == "plain" and sum(widths) >= _WIDE else role
         if (format := config.format) is None:
             rows = 1 if rows == 1 else max(8, power_of_two(rows))
+            role = "widening" if role == "plain" and rows == 1 and sum(widths) > max(depth, 1024) else role
             role = role if weights[0].stride(1) == 1 else "transposed"
             has_post_norm = operands.skip is not None and not operands.downs
             return cls(rows, widths, depth, role, x.dtype, x.device, has_post_norm=has_post_norm)
