@@ -10,6 +10,11 @@ from graphcomp import _lines
 from graphcomp._reason import MOVE_IT, Kind, Reason
 from graphcomp._torch import core
 
+# What torch lowers `scaled_dot_product_attention` to, unless it falls back to two products.
+FUSED_ATTENTION = frozenset(
+    f"_scaled_dot_product_{name}"
+    for name in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
+)
 _ALLOCATIONS = frozenset(
     ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view")
 )

@@ -60,10 +60,6 @@ _BATCHED = _names(
     upsample_bilinear2d native_group_norm _native_batch_norm_legit_no_training native_batch_norm
     cudnn_batch_norm"""
 )
-_ATTENTION = _names(
-    """_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
-    _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention"""
-)
 _SIZE_ARGUMENTS = _names("size shape stride N")
 
 
@@ -198,7 +194,7 @@ class _Proof:
         elif name in _BATCHED:
             learns = name.endswith("batch_norm") and named["training"]
             safe = not learns and self.dim(first) == 0 and all(self.dim(t) is None for t in read[1:])
-        elif name in _ATTENTION:
+        elif name in effects.FUSED_ATTENTION:
             safe = self._attends_apart(named, read)
         elif name in ("tril", "triu"):
             safe = self.dim(first) in range(first.dim() - 2)

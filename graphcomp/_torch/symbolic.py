@@ -12,11 +12,10 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx.experimental import proxy_tensor, symbolic_shapes
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.functions import Max
 from torch.utils._sympy.printers import PythonPrinter
 
-from graphcomp._torch import patches
+from graphcomp._torch import core, patches
 
 SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 real_tensors = unset_fake_temporarily
@@ -150,7 +149,7 @@ def lower(function: Callable[..., Any], examples: Sequence[Any], fake_mode: Any)
 
 def literal_on(device: torch.device, literal: torch.Tensor) -> torch.Tensor:
     """A real copy of a graph's constant, which the graph that is being lowered takes for a constant too."""
-    with _disable_current_modes():
+    with core.without_dispatch_modes():
         return literal.to(device)
 
 

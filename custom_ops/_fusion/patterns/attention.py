@@ -22,10 +22,6 @@ from graphcomp.custom_ops._fusion.patterns.views import Views, is_copy
 
 aten = torch.ops.aten
 
-_FUSED = frozenset(
-    f"_scaled_dot_product_{name}"
-    for name in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
-)
 _RESHAPES = ("view", "_unsafe_view")
 _SWALLOWING = -1e20  # adding a score to a lower number changes nothing, so filling with it is adding it
 
@@ -92,7 +88,7 @@ def find_attention(graph: fx.Graph, views: Views, holds: Callable[[Any], bool]) 
 
 
 def _fused(node: fx.Node) -> _Written | None:
-    if name_of(node) not in _FUSED or [user.args[1] for user in node.users] != [0]:
+    if name_of(node) not in effects.FUSED_ATTENTION or [user.args[1] for user in node.users] != [0]:
         return None
     named = core.named_arguments(node.target, node.args, node.kwargs)
     operands = named["query"], named["key"], named["value"]
