@@ -102,7 +102,7 @@ class Compilation:
                 with symbolic.fresh_symbols(hints) as symbols:
                     # Inductor fails on a reduction over tokens if it learns only later that there is one.
                     if hints[0] == 1:
-                        int(symbols.values[0])
+                        int(symbols.values[0])  # which fixes the symbol at 1
                     source, constants = inductor.generate(
                         plain.code.load(), _inputs(piece, symbols), len(piece.results), symbolic.fake_mode()
                     )

@@ -24,7 +24,7 @@ from graphcomp.models._architectures.hf.parts import Unserved
 # transformers does not hand these on to a custom loop.
 _OTHER_LOOPS = ("custom_generate", "assistant_model", "assistant_tokenizer", "synced_gpus")
 # A model that overrides one of these may do anything between steps.
-_LOOP_METHODS = ("generate", "_sample", "_update_model_kwargs_for_generation")
+_LOOP_METHODS = ("_sample", "_update_model_kwargs_for_generation")
 
 
 def with_our_loop(
@@ -42,10 +42,10 @@ def with_our_loop(
         if kwargs.get(name) not in (None, False):
             raise Unserved(f"the call sets {name}")
     # An encoder-decoder's own `generate`, such as Whisper's, calls the usual one for each stretch of input.
-    for name in _LOOP_METHODS[bool(model.config.is_encoder_decoder) :]:
-        if getattr(type(model), name) is not getattr(GenerationMixin, name) or name in vars(model).keys() - {
-            "generate"
-        }:
+    if not model.config.is_encoder_decoder and type(model).generate is not GenerationMixin.generate:
+        raise Unserved("the model overrides generate")
+    for name in _LOOP_METHODS:
+        if getattr(type(model), name) is not getattr(GenerationMixin, name) or name in vars(model):
             raise Unserved(f"the model overrides {name}")
     config = _merged_config(model, kwargs)
     _check_config(config, model)

@@ -229,7 +229,7 @@ class DenseLayers:
         scores = scores.masked_fill(is_hidden, -torch.inf)
         if sinks is not None:
             scores = torch.cat((scores, sinks[:, None, None].expand(ROWS, -1, COLUMNS, 1)), dim=-1)
-            # transformers rounds here too. Through many layers of experts, one last bit grows to a fifth.
+            # transformers rounds here too, and layers of experts magnify a difference in the last bit.
             scores = scores - scores.amax(-1, keepdim=True)
         attended = scores.softmax(-1, dtype=torch.float32)[..., :COLUMNS].to(v.dtype) @ v
         return attended.transpose(1, 2).flatten(0, 1)[:, None]

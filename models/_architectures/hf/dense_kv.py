@@ -52,7 +52,7 @@ class DenseRows:
         """`tensors` are keys and values by turns. Those that are fixed never grow, as in cross-attention."""
         self.pool, self.length, self._is_fixed = pool, tensors[0].shape[2], is_fixed
         self._return: Any = lambda: None
-        self._runs: list[int] | None = None  # equal for neighbouring rows that are
+        self._runs: list[int] | None = None  # for each row, which run of equal rows it lies in
         self._hold(tensors, capacity)
 
     @property
