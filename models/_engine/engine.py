@@ -96,6 +96,7 @@ class Engine:
     @property
     def model(self) -> torch.nn.Module:
         """Our decoder, or transformers' model. Changes take effect with the next request."""
+        self._scheduler.pages.expose_model()
         return self._model.module
 
     @property
@@ -203,7 +204,7 @@ class Engine:
             runner.warmup()
 
     def clear_prefix_cache(self) -> None:
-        """Changes to the model do this by themselves, except a write of a few values through `.data`."""
+        """Forget every prefix. A change to the model does this by itself."""
         with self._scheduler.lock:
             self._scheduler.pages.forget()
 

@@ -71,6 +71,9 @@ class Pages:
             self._pool.give_back_slot(request.slot)
             request.slot = -1
 
+    def expose_model(self) -> None:
+        """A caller is about to get the model, and can write to its weights at any time from now on."""
+
     def check_model(self) -> None:
         """The model may have changed. This may be called during a step, and may wait for it."""
 
@@ -208,16 +211,25 @@ class PrefixCache(SharedPages):
         super().__init__(pool)
         self._keeps_answers = keeps_answers
         self._model = model
-        self._remember_model()
+        self._snapshot = Snapshot(model.module)
+        self._fingerprint: Fingerprint | None = None  # weights that nobody can reach need none
         self._root = self._new_root()
 
+    def expose_model(self) -> None:
+        self._fingerprint = self._fingerprint or Fingerprint(self._snapshot.tensors)
+
     def check_model(self) -> None:
-        is_same = self._snapshot.holds() and self._fingerprint.holds()
+        before = self._fingerprint
+        now = before and Fingerprint(self._snapshot.tensors)  # first, so that a GPU works beside the host
+        is_same = self._snapshot.holds()
+        if before and now:
+            is_same = is_same and now.equals(before)
         if self._model.is_sharded:  # a write may touch one rank's share alone, and all must share alike
             is_same = all(shard.least([is_same], self._pool.cache.device))
         if not is_same:
             self.forget()
-            self._remember_model()
+            self._snapshot = Snapshot(self._model.module)
+            self._fingerprint = before and Fingerprint(self._snapshot.tensors)
 
     def arrive(self, *requests: Request) -> None:
         for request in requests:
@@ -232,7 +244,3 @@ class PrefixCache(SharedPages):
             # The answer is the start of a chat's next prompt. Its last token was never read.
             self._follow(request, request.prompt + request.token_ids[:-1], borrows=True)
         super().release(request)
-
-    def _remember_model(self) -> None:
-        self._snapshot = Snapshot(self._model.module)
-        self._fingerprint = Fingerprint(self._snapshot.tensors)

@@ -111,23 +111,22 @@ def set_attribute(engine):
     engine.model.body.layers[1].attention_norm.eps = 10.0
 
 
-def write_through_data(engine):
-    engine.model.body.layers[0].down.weight.data.mul_(3)
-
-
 def replace_data(engine):
     weight = engine.model.body.layers[0].down.weight
     weight.data = weight * 3
 
 
-def write_one_value_and_clear(engine):
+def write_one_value(engine):
     engine.model.body.layers[0].down.weight.data[0, 1] = 30
+
+
+def clear(engine):
     engine.clear_prefix_cache()
 
 
 @pytest.mark.parametrize(
     "change",
-    [scale_in_place, add_hook, set_attribute, write_through_data, replace_data, write_one_value_and_clear],
+    [scale_in_place, add_hook, set_attribute, replace_data, write_one_value, clear],
 )
 def test_a_changed_model_reads_its_prompts_again(engine, sharing, change):
     tokens(sharing, FIRST)
@@ -139,8 +138,7 @@ def test_a_changed_model_reads_its_prompts_again(engine, sharing, change):
 
 
 @pytest.mark.parametrize("quantize", [None, "w8a8"])
-def test_a_write_through_data_to_the_end_of_any_weight_is_noticed(load, tmp_path, quantize):
-    """The end of a weight is its last expert, or the last of the projections that it joins."""
+def test_a_write_through_data_to_one_value_of_any_weight_is_noticed(load, tmp_path, quantize):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     write(tmp_path, "Mixtral", num_hidden_layers=1, num_local_experts=8)
     sharing = counted(load(tmp_path, prefix_cache=True, quantize=quantize, device=device))
@@ -149,9 +147,17 @@ def test_a_write_through_data_to_the_end_of_any_weight_is_noticed(load, tmp_path
     for name, weight in sharing.model.state_dict().items():
         tokens(sharing, FIRST[:65], count=1)
         assert sharing.read == 1
-        weight.data[-len(weight) // 8 :].neg_()
+        weight.data[(-1,) * weight.dim()] += 1
         tokens(sharing, FIRST[:65], count=1)
         assert sharing.read == 65, name
+
+
+def test_weights_that_no_caller_can_reach_are_not_read(sharing, monkeypatch):
+    monkeypatch.setattr("graphcomp.models._engine.prefixes.Fingerprint", None)
+    tokens(sharing, FIRST)
+
+    tokens(sharing, FIRST)
+    assert sharing.read == len(FIRST) - 3 * BLOCK
 
 
 def test_a_failed_step_leaves_nothing_to_share(engine, sharing, monkeypatch):
