@@ -1,7 +1,7 @@
 """What a fused layer computes: its operands, its settings, and a reference in plain torch.
 
 The prologue is the previous block's post-norm and residual, a norm, and the quantising of the input. Up to
-three linear layers then read that one input, each with any low-rank adapter. The epilogue is a bias, then
+four linear layers then read that one input, each with any low-rank adapter. The epilogue is a bias, then
 an activation, a gate, a scale, a soft cap, a residual or RoPE.
 """
 

@@ -30,10 +30,10 @@ def layers(draw):
     rows = draw(st.sampled_from([1, 1, 2, 8, 13, 40] if dtype != torch.float32 else [1]))
     depth = draw(st.sampled_from([64, 192, 512]))
     epilogue = draw(st.sampled_from(["", "act", "gate", "add", "cap", "rope"]))
-    count = {"": draw(st.integers(1, 3)), "rope": draw(st.integers(1, 3)), "gate": 2}.get(epilogue, 1)
+    count = {"": draw(st.integers(1, 4)), "rope": draw(st.integers(1, 3)), "gate": 2}.get(epilogue, 1)
     is_transposed = draw(st.sampled_from([False, False, True]))
-    may_be_ragged = epilogue in ("act", "gate", "add", "cap") and not is_transposed
-    widths = [draw(st.sampled_from([32, 96] + [75] * may_be_ragged)) for _ in range(count)]
+    may_be_ragged = epilogue != "rope" and not is_transposed
+    widths = [draw(st.sampled_from([32, 96] + [75, 16] * may_be_ragged)) for _ in range(count)]
     widths = [widths[0]] * 2 if epilogue == "gate" else widths
     norm, has_skip = draw(st.sampled_from(["", "rms", "layer"])), draw(st.booleans())
     rank, adapter_dtype = draw(st.sampled_from([0, 0, 4, 40])), draw(st.sampled_from([dtype, torch.float32]))
@@ -49,7 +49,7 @@ def layers(draw):
 
     config = layer.LayerConfig(
         strides=tuple(
-            width + draw(st.sampled_from([0, 32])) for width in widths[: 1 if epilogue == "gate" else 3]
+            width + draw(st.sampled_from([0, 32])) for width in widths[: 1 if epilogue == "gate" else 4]
         ),
         norm=norm,
         eps=1e-5,

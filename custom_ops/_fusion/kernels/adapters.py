@@ -15,14 +15,17 @@ STEP = tl.constexpr(16)  # ranks that the layer's kernel takes at a time
 class Adapters(NamedTuple):
     """All None if no weight has one."""
 
-    downs: Any  # [rank, K] for each of three weights; those without an adapter have a stand-in
+    downs: Any  # [rank, K] for each weight; those without an adapter have a stand-in
     ups: Any  # [N, rank], likewise
-    low: Any  # [rows, 3, rank], float32: the scaled products with `downs`
+    low: Any  # [rows, weights, rank], float32: the scaled products with `downs`
 
 
 @triton.jit
-def pick(index: tl.tensor, three: tl.tuple) -> tl.tensor:
-    return tl.where(index == 0, three[0], tl.where(index == 1, three[1], three[2]))
+def pick(index: tl.tensor, items: tl.tuple) -> tl.tensor:
+    item = items[0]
+    for at in tl.static_range(1, len(items)):
+        item = tl.where(index == at, items[at], item)
+    return item
 
 
 @triton.jit
@@ -55,7 +58,7 @@ def load_low(
 ) -> tl.tensor:
     """`[STEP, BM]`, from rank `at`."""
     rank = at + tl.arange(0, STEP)[:, None]
-    return tl.load(adapters.low + (m * 3 + weight) * RANK + rank, (rank < RANK) & live, 0.0)
+    return tl.load(adapters.low + (m * len(adapters.ups) + weight) * RANK + rank, (rank < RANK) & live, 0.0)
 
 
 @triton.jit

@@ -4,7 +4,7 @@ With few rows a linear layer is bound by reading its weights, so the prologue an
 aim is to keep memory busy: with `prefetch`, a program loads its first weights while the kernel before it is
 still running, and only then waits for that kernel (`gdc_wait`). Quantised weights change only the product.
 
-A launch covers up to three parts, such as q, k and v, each with its own weight, bias and output. Where the
+A launch covers several parts, such as q, k and v, each with its own weight, bias and output. Where the
 epilogue needs two columns together (a gate and its value, or a RoPE pair), one program computes both.
 """
 
@@ -33,7 +33,7 @@ from graphcomp.custom_ops._quantized.kernels import product
 
 
 class Weights(NamedTuple):
-    """Three tensors each, one for each part, or None. A gated layer has one part, and two weights."""
+    """A tensor for each part, or None. A gated layer has one part, and two weights."""
 
     data: Any  # [N, K], or the values of a quantised weight
     scales: Any  # [N, K / group_size]
@@ -46,7 +46,8 @@ class Sizes:
     """The operands' sizes and strides, which are compiled in."""
 
     depth: int  # K
-    widths: tuple[int, ...]  # N of the three parts; 0 for those that are absent
+    widths: tuple[int, ...]  # N of each part
+    starts: tuple[int, ...]  # each part's first tile, and then the number of tiles
     group_size: int
     offsets: int  # of each row of a quantised weight
     rank: int  # of the adapters, or 0
@@ -55,6 +56,7 @@ class Sizes:
     out_strides: tuple[int, ...]
     residual_stride: int
     table_strides: tuple[int, int] | None
+    is_ragged: bool  # a part ends within a tile
     has_row_blocks: bool  # there are more rows than `block_m`
 
 
@@ -62,7 +64,7 @@ class Sizes:
 def linear_kernel(
     x: tl.tensor,  # [rows, K]
     weights: Weights,
-    outputs: tl.tuple,  # [rows, N], for each of the three parts
+    outputs: tl.tuple,  # [rows, N], for each part
     post: PostNorm,
     prologue: Prologue,
     adapters: Adapters,
@@ -89,7 +91,6 @@ def linear_kernel(
     LANES: tl.constexpr = TILES.lanes
     SPAN: tl.constexpr = K // TILES.split_k  # this program's share of K
     PAIRED: tl.constexpr = CONFIG.gated or CONFIG.rotated > 0
-    TILE: tl.constexpr = 2 * BN if CONFIG.rotated > 0 else BN
     # A plain RMS norm only scales the product, so it needs no pass over the row of its own.
     RMS: tl.constexpr = NORM and CONFIG.norm == "rms" and prologue.shift is None
     if PDL and not CONFIG.prefetch:
@@ -98,12 +99,12 @@ def linear_kernel(
     # Find this program's tile, and the part that it lies in.
     tile, top = tl.program_id(0), 0
     if SIZES.has_row_blocks:  # Neighbouring programs share weights, and a band of rows stays in the cache.
-        band = tl.num_programs(0) // ((SIZES.widths[0] + SIZES.widths[1] + SIZES.widths[2] - 1) // TILE + 1)
+        band = tl.num_programs(0) // SIZES.starts[len(outputs)]
         tile, top = tile // band, (tl.program_id(2) * band + tile % band).to(tl.int64) * BM
-    tile, part, weight, bias, out, stride = _find_part(tile, weights, outputs, SIZES, TILE)
+    tile, part, width, weight, bias, out, stride = _find_part(tile, weights, outputs, SIZES)
     n = tile * BN + tl.arange(0, BN)
-    if SIZES.widths[0] % TILE != 0:  # The last tile repeats the last column, so nothing needs a mask.
-        n = tl.minimum(n, SIZES.widths[0] - 1)
+    if SIZES.is_ragged:  # A part's last tile repeats the last column, so nothing needs a mask.
+        n = tl.minimum(n, width - 1)
     first, second = paired_columns(n, CONFIG)
     start = tl.program_id(1) * SPAN
     LOSSLESS: tl.constexpr = False if FORMAT is None else FORMAT.is_lossless
@@ -243,21 +244,17 @@ def linear_kernel(
 
 @triton.jit
 def _find_part(
-    tile: tl.tensor, weights: Weights, outputs: tl.tuple, SIZES: tl.constexpr, TILE: tl.constexpr
+    tile: tl.tensor, weights: Weights, outputs: tl.tuple, SIZES: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """A tile's index within its part, then that part's number, weight, bias, output and row stride."""
+    """A tile's index within its part, then that part's number, width, weight, bias, output and row stride."""
     data, biases = weights.data, weights.data if weights.biases is None else weights.biases
-    weight, bias, out, stride, part = data[0], biases[0], outputs[0], SIZES.out_strides[0], 0
-    SECOND: tl.constexpr = SIZES.widths[0] // TILE  # the first tile of that part
-    THIRD: tl.constexpr = (SIZES.widths[0] + SIZES.widths[1]) // TILE
-    if THIRD > SECOND:
-        if tile >= THIRD:
-            tile, weight, out, stride, part = tile - THIRD, data[2], outputs[2], SIZES.out_strides[2], 2
-            bias = biases[2]
-        elif tile >= SECOND:
-            tile, weight, out, stride, part = tile - SECOND, data[1], outputs[1], SIZES.out_strides[1], 1
-            bias = biases[1]
-    return tile, part, weight, bias, out, stride
+    start, part, width, stride = 0, 0, SIZES.widths[0], SIZES.out_strides[0]
+    weight, bias, out = data[0], biases[0], outputs[0]
+    for at in tl.static_range(1, len(outputs)):
+        if tile >= SIZES.starts[at]:
+            start, part, width, stride = SIZES.starts[at], at, SIZES.widths[at], SIZES.out_strides[at]
+            weight, bias, out = data[at], biases[at], outputs[at]
+    return tile - start, part, width, weight, bias, out, stride
 
 
 @triton.jit

@@ -112,4 +112,5 @@ def prologue_kernel(
         tl.store(out + row * K + k, value, (k < K) & is_first)
     if RANK > 0:
         low = tl.sum(down.to(tl.float32) * value[None, :], 1) * factor
-        tl.store(adapters.low + (row * 3 + weight) * RANK + rank, tl.where(factor != 0, low, 0.0))
+        places = adapters.low + (row * len(adapters.downs) + weight) * RANK + rank
+        tl.store(places, tl.where(factor != 0, low, 0.0))

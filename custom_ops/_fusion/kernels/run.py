@@ -1,7 +1,7 @@
 """Launch a fused layer's kernels with given tiles."""
 
+import itertools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -37,34 +37,36 @@ def run(
         x, row_stats = _run_prologue(operands, config, tiles, post, adapters)
         post, inner_norm = _NO_POST_NORM, False
 
-    widths = [result.shape[1] for result in results]
+    widths, tile = tuple(result.shape[1] for result in results), tiles.block_n * (2 if config.rotated else 1)
+    starts = tuple(itertools.accumulate((math.ceil(width / tile) for width in widths), initial=0))
     blocks = math.ceil(rows / tiles.block_m)
     bands = math.ceil(blocks / _BAND) or 1
-    count = math.ceil(sum(widths) / (tiles.block_n * (2 if config.rotated else 1))) * math.ceil(
-        blocks / bands
-    )
+    count = starts[-1] * math.ceil(blocks / bands)
     partials = arrivals = None
     if tiles.split_k > 1:
         partials = x.new_empty(tiles.split_k * count * 2 * tiles.block_n * tiles.block_m, dtype=torch.float32)
         arrivals = x.new_empty(count, dtype=torch.int64)
     gain, shift = (operands.gain, operands.shift) if inner_norm else (None, None)
+    biases = _biases(operands, config)
     sizes = Sizes(
         depth=depth,
-        widths=(*widths, 0, 0)[:3],
+        widths=widths,
+        starts=starts,
         group_size=depth // _groups(operands),
         offsets=operands.offsets[0].shape[1] if operands.offsets else 1,
         rank=_rank(operands),
         weight_stride=weights[0].stride(1),
         x_stride=row_stride(x),
-        out_strides=_three(config.strides),
+        out_strides=tuple(config.strides),
         residual_stride=0 if residual is None else row_stride(residual),
         table_strides=(row_stride(tables[0]), tables[0].stride(1)) if tables else None,
+        is_ragged=any(width % tile for width in widths),
         has_row_blocks=blocks > 1,
     )
     launch(
         linear_kernel, (count, tiles.split_k, bands), x,
-        Weights(_three(weights), _three(scales), _three(operands.offsets), _biases(operands, config)),
-        _three(results),
+        Weights(tuple(weights), tuple(scales) or None, tuple(operands.offsets) or None, biases),
+        tuple(results),
         post,
         Prologue(gain, shift, operands.input_scale, row_stats),
         adapters._replace(downs=None),
@@ -128,8 +130,8 @@ def _adapters(operands: Operands, config: LayerConfig) -> Adapters:
     given = zip(operands.downs, operands.ups, strict=True)
     stand_in = operands.downs[0], operands.ups[0]
     downs, ups = zip(*(next(given) if scale else stand_in for scale in config.adapter_scales), strict=True)
-    low = operands.x.new_empty((len(operands.x), 3, _rank(operands)), dtype=torch.float32)
-    return Adapters(_three(downs), _three(ups), low)
+    low = operands.x.new_empty((len(operands.x), len(ups), _rank(operands)), dtype=torch.float32)
+    return Adapters(downs, ups, low)
 
 
 def _biases(operands: Operands, config: LayerConfig) -> Any:
@@ -137,7 +139,7 @@ def _biases(operands: Operands, config: LayerConfig) -> Any:
     if not operands.biases:
         return None
     given, parts = iter(operands.biases), range(len(operands.weights))
-    return _three([operands.biases[0] if part in config.unbiased else next(given) for part in parts])
+    return tuple(operands.biases[0] if part in config.unbiased else next(given) for part in parts)
 
 
 def _rank(operands: Operands) -> int:
@@ -146,8 +148,3 @@ def _rank(operands: Operands) -> int:
 
 def _groups(operands: Operands) -> int:
     return operands.scales[0].shape[1] if operands.scales else 1
-
-
-def _three(items: Sequence[Any]) -> Any:
-    """The kernel always takes three parts, and never touches those of no width."""
-    return (*items, items[0], items[0])[:3] if items else None

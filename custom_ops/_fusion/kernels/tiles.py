@@ -19,7 +19,8 @@ from graphcomp.custom_ops._fusion.kernels.tile_tables import (
 from graphcomp.custom_ops._fusion.layer import LayerConfig, Operands
 from graphcomp.custom_ops._quantized.formats import WeightFormat, check_device
 
-COLUMN_STEP = 32  # a part's width is a multiple of this, unless it is a floating layer by itself
+COLUMN_STEP = 32  # a part's width is a multiple of this, unless it is a whole floating layer, by rows
+MIN_WIDTH = 16
 DEPTH_STEP = 64
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 MAX_ROWS = max(FLOATING)
@@ -54,8 +55,8 @@ class Shape(NamedTuple):
         return self.format is not None and self.format.sums_by_group(self.group, self.depth)
 
     def columns(self, block_n: int) -> int:
-        """The widest tile, up to `block_n`, that spans no two parts."""
-        is_ragged = self.role != "rope" and len(self.widths) == 1 and self.widths[0] % COLUMN_STEP > 0
+        """The widest tile, up to `block_n`, that divides the parts. Ragged ones end within a tile."""
+        is_ragged = self.role != "rope" and any(width % COLUMN_STEP for width in self.widths)
         return block_n if is_ragged else math.gcd(block_n, *self.widths)
 
     @classmethod
@@ -106,8 +107,8 @@ def _size_obstacle(depth: int, width: int, width_step: int, device: torch.device
         return f"the inputs must be a multiple of {DEPTH_STEP}"
     if width % width_step:
         return f"the outputs must be a multiple of {width_step}"
-    if width < COLUMN_STEP:
-        return f"the kernels take at least {COLUMN_STEP} outputs"
+    if width < MIN_WIDTH:
+        return f"the kernels take at least {MIN_WIDTH} outputs"
     if device.type == "cpu" and depth * width > MAX_INTERPRETED:
         return "the weight is too large for Triton's interpreter"
     return None

@@ -20,7 +20,7 @@ from graphcomp.custom_ops._fusion.patterns.linears import (
 from graphcomp.custom_ops._fusion.patterns.rope import Rope, find_ropes
 from graphcomp.custom_ops._fusion.patterns.views import Views, ancestors, is_view, views_of
 
-MAX_PARTS = 3
+MAX_PARTS = 4
 
 
 @dataclass(frozen=True)
@@ -192,5 +192,5 @@ def _joined(first: Group, second: Group) -> Group | None:
 def _fits(group: Group) -> bool:
     """Whether the kernel takes these parts. With RoPE, even the unrotated ones must be whole heads."""
     widths = [part.stop - part.start for part in group.parts]
-    steps = (tiles.COLUMN_STEP, *(rope.head_size for rope in group.ropes))
+    steps = [step for rope in group.ropes for step in (tiles.COLUMN_STEP, rope.head_size)]
     return len(widths) <= MAX_PARTS and not any(width % step for width in widths for step in steps)
