@@ -12,6 +12,7 @@ from torch import fx
 
 from graphcomp import _clock, _observers
 from graphcomp._codegen.fused_calls import FusedCall, fused_calls
+from graphcomp._codegen.indices import refusing_negative_indices
 from graphcomp._codegen.launch import dependent_launch
 from graphcomp._codegen.variant import FusionPass, Variant
 from graphcomp._errors import GraphcompError, brief
@@ -103,8 +104,9 @@ class Compilation:
                     # Inductor fails on a reduction over tokens if it learns only later that there is one.
                     if hints[0] == 1:
                         int(symbols.values[0])  # which fixes the symbol at 1
+                    call = refusing_negative_indices(plain.code.load())
                     source, constants = inductor.generate(
-                        plain.code.load(), _inputs(piece, symbols), len(piece.results), symbolic.fake_mode()
+                        call, _inputs(piece, symbols), len(piece.results), symbolic.fake_mode()
                     )
                     if evaluate(assumed := symbols.condition(), self.sizes):
                         break

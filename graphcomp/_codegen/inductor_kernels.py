@@ -41,12 +41,21 @@ class GpuKernel:
         return run
 
 
+class IndexOutOfBounds(IndexError, RuntimeError):
+    """Eager raises the first for `embedding` and `x[index]`, and the second for `gather` and `scatter`."""
+
+
 @dataclass(frozen=True)
 class CpuKernel:
     library: bytes  # an extension module
 
     def __call__(self, *arguments: Any) -> None:
-        _import(self.library)(*arguments)
+        try:
+            _import(self.library)(*arguments)
+        except RuntimeError as error:
+            if (start := str(error).find("index out of bounds")) < 0:
+                raise
+            raise IndexOutOfBounds(str(error)[start:]) from None
 
 
 def cpu_mm(x: Tensor, weight: Tensor, *, out: Tensor) -> Tensor:

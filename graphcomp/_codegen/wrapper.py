@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from typing import Any
 
+from graphcomp._codegen import openmp
 from graphcomp._codegen.driver import Binary
 from graphcomp._codegen.inductor_kernels import CpuKernel, GpuKernel, cpu_mm
 from graphcomp._splitting.code import Code
@@ -45,7 +46,7 @@ def _start(value: ast.expr, workers: Executor, opening: tuple[str, ...]) -> Futu
     match value:
         case ast.Call(ast.Attribute(ast.Name("async_compile"), "cpp_pybinding"), arguments):
             types, source = map(ast.literal_eval, arguments)
-            return workers.submit(lambda: CpuKernel(inductor.cpu_kernel(types, source)))
+            return workers.submit(lambda: CpuKernel(inductor.cpu_kernel(types, openmp.raising(source))))
         case ast.Call(
             ast.Attribute(ast.Name("async_compile"), "triton"),
             [ast.Constant(str(name)), ast.Constant(str(source))],

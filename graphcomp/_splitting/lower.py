@@ -31,11 +31,6 @@ class _AsInEager(fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         return super().call_function(CHECKED.get(target, target), args, kwargs)
 
-    def call_method(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target in CHECKED:
-            return CHECKED[target](*args, **kwargs)
-        return super().call_method(target, args, kwargs)
-
     def run_node(self, node: fx.Node) -> Any:
         if not (autocasts := node.meta.get("autocasts")):
             return super().run_node(node)

@@ -24,23 +24,14 @@ def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
     return (input.unsqueeze(-1) == torch.arange(num_classes, device=input.device)).long()
 
 
-def _index_select(input: Tensor, dim: int, index: Tensor, **more: Any) -> Tensor:
-    """Inductor would count a negative index from the end."""
-    if input.dim():
-        _in_range(index, input.shape[dim] - 1, "index_select: an index is out of range.")
-    return torch.index_select(input, dim, index, **more)
-
-
 def _binary_cross_entropy(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     for each in (input, target):
         _in_range(each, 1, "binary_cross_entropy: inputs and targets must be between 0 and 1.")
     return F.binary_cross_entropy(input, target, *args, **kwargs)
 
 
-# By the target of a traced node: a function, or the name of a method.
+# By the target of a traced node.
 CHECKED: dict[Any, Callable[..., Tensor]] = {
     F.one_hot: _one_hot,
     F.binary_cross_entropy: _binary_cross_entropy,
-    torch.index_select: _index_select,
-    "index_select": _index_select,
 }

@@ -1,6 +1,7 @@
 """What a trace would leave out, and eager does not: a function's cache, and an op's check on its values."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -79,21 +80,32 @@ def test_one_hot_raises_for_a_class_out_of_range(compiler):
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="a failed assertion ends the process's use of the GPU")
-def test_other_checks_on_values_are_kept():
-    def function(index, p):
-        return torch.arange(4.0).index_select(0, index) + nn.functional.binary_cross_entropy(
-            p, p, reduction="none"
+def test_other_checks_on_values_are_kept_on_several_threads(request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    table, square = torch.randn(4, 64), torch.randn(4, 4)
+
+    def function(embedded, selected, gathered, added, copied, classes, p):
+        return (
+            nn.functional.layer_norm(nn.functional.embedding(embedded, table), [64]),
+            table.index_select(0, selected).sum(),
+            table.gather(0, gathered[:, None]),
+            table.index_add(0, added, table[added]),
+            table.index_copy(0, copied, table[copied]),
+            nn.functional.cross_entropy(square[classes % 4], classes),
+            nn.functional.binary_cross_entropy(p, p, reduction="none"),
         )
 
-    compiled, index, p = (
-        graphed(function, compiler="inductor", mode="none"),
-        torch.tensor([3, 0]),
-        torch.rand(2),
-    )
-    torch.testing.assert_close(compiled(index, p), function(index, p))
-    for name, wrong in {"index_select": (index - 1, p), "binary_cross_entropy": (index, p + 1)}.items():
-        with pytest.raises(RuntimeError, match=name):
+    compiled = graphed(function, compiler="inductor", mode="none")
+    right = [*(torch.tensor([3, 0]) for _ in range(6)), torch.rand(2)]
+    for place, step in itertools.product(range(len(right)), (-1, 1)):
+        wrong = [each + step * (at == place) for at, each in enumerate(right)]
+        with pytest.raises((IndexError, RuntimeError)) as eagers:
+            function(*wrong)
+        with pytest.raises(eagers.type):
             compiled(*wrong)
+    right[5][0] = -100  # which the loss ignores
+    torch.testing.assert_close(compiled(*right), function(*right))
 
 
 @pytest.mark.parametrize("classes", [lambda x: (x[:, 0] > 0).long(), lambda x: through(shift, x).argmax(-1)])
