@@ -13,7 +13,7 @@ from graphcomp._splitting.code import Function
 
 aten = torch.ops.aten
 
-_INDEX_PLACES = {  # among the op's arguments
+_INDEX_PLACES: dict[Any, int] = {  # among the op's arguments
     aten.embedding: 1,
     **dict.fromkeys((aten.gather, aten.index_select), 2),
     **dict.fromkeys((aten.index_add, aten.index_add_, aten.index_copy, aten.index_copy_), 2),

@@ -1,6 +1,6 @@
 """Let Inductor's C++ kernels raise. An exception that leaves an OpenMP loop would end the process.
 
-So each thread catches its own, the remaining iterations are skipped, and it is rethrown after the threads join.
+So the thread catches it, the remaining iterations are skipped, and it is rethrown when the threads join.
 """
 
 import re
