@@ -14,6 +14,7 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import nn
 
+from graphcomp._compile import copies
 from graphcomp._compile.compiled import Compiled
 from graphcomp._errors import GraphcompError
 from graphcomp._guards.snapshot import STATE
@@ -215,6 +216,7 @@ def _compile_class(cls: type[nn.Module], given: dict[str, Any]) -> None:
 
 
 def _compile_module(module: nn.Module, given: dict[str, Any]) -> None:
+    copies.bind(module)
     mark = _Wrapped.of(module.forward)
     key, state = mark.key if mark else _INSTANCE, _state(module)
     dims.check_names(module.forward, Options(**given))
@@ -229,36 +231,17 @@ def _wrap_instance(module: nn.Module, replaced: Any) -> None:
     original = replaced or types.MethodType(type(module).forward, module)
     forward = functools.partial(_instance_forward, module, replaced)
     vars(module)["forward"] = functools.update_wrapper(forward, original, updated=())
-    vars(module)["__reduce_ex__"] = functools.partial(_reduce, module)
-
-
-def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
-    """How a compiled instance is copied or pickled. A shallow copy must not share its bound `forward`."""
-    reduced: Any = type(module).__reduce_ex__(module, protocol)
-    make, args, *rest = reduced
-    return (_empty_copy, (make, args), *rest) if rest else (make, args)
-
-
-def _empty_copy(make: Callable[..., nn.Module], args: tuple[Any, ...]) -> nn.Module:
-    """A new module that, once it is given its state, binds our wrappers in that state to itself."""
-    module = make(*args)
-
-    def set_state(state: Any) -> None:
-        del vars(module)["__setstate__"]
-        module.__setstate__(state)
-        vars(module)["__reduce_ex__"] = functools.partial(_reduce, module)
-        forward = vars(module).get("forward")
-        if _is_instance_forward(forward) and forward.args and forward.args[0] is not module:  # type: ignore[union-attr]
-            _wrap_instance(module, forward.args[1])  # type: ignore[union-attr]
-
-    vars(module)["__setstate__"] = set_state
-    return module
+    copies.bind_when_copied(module)
 
 
 def _instance_forward(module: nn.Module, replaced: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`replaced` is what the instance had as its own `forward`, if anything."""
     if torch.compiler.is_dynamo_compiling():
         return replaced(*args, **kwargs) if replaced else type(module).forward(module, *args, **kwargs)
+    if (called := copies.called_module()) is not module and called is not None:
+        copies.bind(called)
+        if _is_instance_forward(own := vars(called).get("forward")):
+            module, replaced = own.args  # type: ignore[union-attr]
     compiled: Any = _ready(module, _INSTANCE)
     if compiled is None or (replaced is None and compiled.function.__func__ is not type(module).forward):
         compiled = _of_instance(module, replaced)
@@ -314,6 +297,8 @@ def find(target: Any) -> Compiled | None:
         mark = getattr(target, STATE, None)
         return mark.original if isinstance(mark, _Wrapped) and isinstance(mark.original, Compiled) else None
     if _is_instance_forward(target.forward):
+        if target.forward.args[0] is not target:  # type: ignore[attr-defined]
+            copies.bind(target)
         return _of_instance(*target.forward.args)  # type: ignore[attr-defined]
     # A subclass may override a compiled `forward`, and call it through `super()`.
     marks = (_Wrapped.of(vars(cls).get("forward")) for cls in type(target).__mro__)

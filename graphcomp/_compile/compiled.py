@@ -14,7 +14,7 @@ from torch import nn
 
 from graphcomp import _clock, _observers
 from graphcomp._cache.store import in_use
-from graphcomp._compile import warmup
+from graphcomp._compile import copies, warmup
 from graphcomp._compile.bound_trace import Match
 from graphcomp._compile.shared_state import NEEDS_GRADIENTS, OBSERVED, SharedState, needs_gradients
 from graphcomp._compile.trace_cache import TraceCache, module_of
@@ -173,6 +173,8 @@ class Compiled:
         if needs_gradients(dims.tensors_in((args, kwargs)).values(), weights):
             return NEEDS_GRADIENTS
         self.before_new_trace()
+        if self.module is not None:
+            copies.bind_all(self.module)
         if self._unsupported:
             return self._unsupported
         form = _form(args, kwargs)

@@ -16,6 +16,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from graphcomp._compile.compiled import _is_disabled
+from graphcomp._compile.copies import bind_when_copied
 from graphcomp._errors import GraphcompError
 from graphcomp._options import Options
 from graphcomp._reason import Kind, Reason
@@ -50,6 +51,7 @@ def optimize(model: Model, **options: Any) -> Model:
         except Unserved as reason:
             state.fall_back(reason)
     state.wrap()
+    bind_when_copied(inner)
     vars(model)[_ATTRIBUTE] = vars(inner)[_ATTRIBUTE] = state
     return model
 
@@ -61,6 +63,7 @@ def restore(model: Model) -> Model:
     vars(model).pop(_ATTRIBUTE, None)
     if state is not None:
         state.unwrap()
+        vars(inner).pop("__reduce_ex__", None)
     return model
 
 
@@ -134,6 +137,11 @@ class _Optimized:
             raise Unserved(str(self._runner))
         return self._runner
 
+    def refuse_copy(self, module: nn.Module) -> None:
+        """A shallow copy has our wrappers, but its own attributes, which the runner does not see."""
+        if module is not self.model and not any(owner is module for owner, _, _ in self.replaced):
+            raise Unserved("the model is a shallow copy of the one that was optimised")
+
     def running_stock(self) -> AbstractContextManager[None]:
         """In here, which is under the lock, the wrapped `forward`s pass their calls straight on."""
         return overriding([self], is_running_stock=True)
@@ -178,6 +186,7 @@ def _forward(state: _Optimized, module: Any, own: Any, /, *args: Any, **kwargs: 
         if state.is_running_stock or not state.replaced:
             return stock(*args, **kwargs)
         try:
+            state.refuse_copy(module)
             return (state.runner().forward_of(module) or stock)(*args, **kwargs)
         except Unserved as reason:
             state.fall_back(reason)
@@ -192,6 +201,7 @@ def _generate_with(state: _Optimized, model: Any, own: Any, /, *args: Any, **kwa
     reasons: list[str] = []
     runner: Any = None
     try:
+        state.refuse_copy(model)
         with state.lock:
             runner = state.runner()
         if own is not None:

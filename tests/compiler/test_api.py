@@ -71,7 +71,16 @@ class Scaled(nn.Module):
         return x * self.scale
 
 
-@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def by_hand(module):
+    """As `nn.DataParallel` copies one, and many a `__copy__`."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module))
+    return twin
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.copy, by_hand, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))]
+)
 def test_a_shallow_copy_runs_itself_and_so_does_a_copy_of_it(duplicate):
     model, x = graphed(Scaled()), rows(3)
     twin = copy.copy(model)
@@ -82,6 +91,25 @@ def test_a_shallow_copy_runs_itself_and_so_does_a_copy_of_it(duplicate):
     for each, scale in ((model, 1), (twin, 3), (third, 5)):
         torch.testing.assert_close(each(x), x * scale)
         assert graphcomp.stats(each).pieces == 1
+
+
+def test_a_copy_by_hand_runs_itself_under_a_hook_in_a_trace_and_when_compiled_again():
+    model, x = graphed(Scaled()), rows(3)
+    hooked, inner, again = twins = [by_hand(model) for _ in range(3)]
+    for twin in twins:
+        twin.scale = 3
+    with hooked.register_forward_hook(lambda *_: None):
+        torch.testing.assert_close(hooked(x), x * 3)
+    torch.testing.assert_close(graphed(nn.Sequential(inner))(x), x * 3)
+    torch.testing.assert_close(graphed(again).forward(x), x * 3)
+
+
+def test_a_module_that_borrows_a_compiled_forward_runs_its_owner():
+    owner, borrower, x = graphed(Scaled()), graphed(Scaled()), rows(3)
+    owner.scale, borrower.forward = 3, owner.forward
+
+    for each in (borrower, copy.copy(borrower)):
+        torch.testing.assert_close(each(x), x * 3)
 
 
 class Parts(nn.Module):

@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy as shallow_copy
 from copy import deepcopy
 
 import pytest
@@ -149,6 +150,14 @@ def test_copies_and_checkpoints_are_ordinary(models, tmp_path):
         copy.model.norm.weight.neg_()
         assert_close(copy(**prompts(3)).logits, -stock(**prompts(3)).logits)
         assert "generate" not in vars(graphcomp.hf.restore(copy))
+
+
+def test_a_shallow_copy_generates_with_its_own_settings(models):
+    ours, stock = map(shallow_copy, models)
+    ours.generation_config = stock.generation_config = deepcopy(stock.generation_config)
+    stock.generation_config.max_new_tokens = 2
+
+    assert torch.equal(ours.generate(**prompts(3)), stock.generate(**prompts(3)))
 
 
 def test_restore_keeps_a_wrapper_that_was_added_later():

@@ -17,6 +17,7 @@ All in files/ was made on a CPU by the code of commit 0071f55.
   `model` of an Engine on `llama`, with `quantize="w8a16"` and `compiler="eager"`.
 """
 
+import copy
 import json
 import pickle
 import runpy
@@ -81,6 +82,15 @@ def test_a_saved_module_is_still_compiled_with_its_options(name):
     assert (stats.graphs, stats.fallbacks) == (1, 0) and stats.replays  # all in the one bucket
     with pytest.raises(graphcomp.GraphcompError, match="radient"):  # strict
         compiled(x)
+
+
+@torch.no_grad()
+def test_a_shallow_copy_of_a_saved_module_runs_itself():
+    saved = torch.load(FILES / "instance.pt", weights_only=False)
+    twin = copy.copy(saved["compiled"])
+    vars(twin)["after"] = torch.zeros_like
+
+    assert not twin(saved["x"]).any()
 
 
 @torch.no_grad()
