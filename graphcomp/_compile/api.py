@@ -87,6 +87,12 @@ def compile_for(target: Any, args: Sequence[Any], tokens: int) -> None:
     compiled(tuple(args), {}, functools.partial(compiled.compile_for, tokens))
 
 
+def call_repeatable(target: Any, *args: Any) -> Any:
+    """A call whose split ops may run twice to no ill effect, so that its guards can overlap its graph."""
+    compiled = _ready(target, _INSTANCE) or _compiled(target)
+    return compiled(args, {}, compiled.call_repeatable)
+
+
 def reset(target: Any) -> None:
     """Drop every trace and graph, with their memory and the counters. The cache on disk stays."""
     if parts := getattr(target, "__dict__", {}).get(_PARTS):

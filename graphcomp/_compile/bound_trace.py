@@ -10,7 +10,7 @@ from torch import Tensor
 from graphcomp._compile.shared_state import SharedState
 from graphcomp._guards import describe, guards, paths
 from graphcomp._guards.guards import Guard
-from graphcomp._guards.quick_check import QuickCheck
+from graphcomp._guards.quick_check import QuickCheck, without_later_layers
 from graphcomp._reason import Kind, Reason
 from graphcomp._runtime.plan import CallPlan, PlanCache, make_plan, parameters_among
 from graphcomp._runtime.run import on_meta
@@ -95,17 +95,21 @@ class BoundTrace:
         self._read = paths.reader([guard.path for guard in others], trace.call_tensors, trace.passed)
         self._expected = tuple(guard.expected for guard in others)
         self._quick_check: QuickCheck | None = None
+        self._early_check: QuickCheck | None = None  # the part of it that `is_safe_to_try` needs
         self._epoch = shared.epoch
         self._addresses: list[int] = []
         self.executable.expose({at for at, path in enumerate(trace.call_tensors) if path[0][1] == "context"})
         self._is_one_output = trace.result.tree is None and trace.result.leaves[0][0] == "output"
 
-    def match(self, args: tuple[Any, ...], kwargs: dict[str, Any], context: Any) -> Match | None:
+    def match(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], context: Any, on_trial: bool = False
+    ) -> Match | None:
+        """The outputs of a match `on_trial` count only if the trace then proves to be unchanged."""
         try:
             others, tensors, passed = self._read(self._function, self._trace.held, args, kwargs, context)
         except Exception:  # the arguments are not as the trace saw them, and can fail in any way
             return None
-        if others != self._expected or not self.holds():
+        if others != self._expected or not (self.is_safe_to_try() if on_trial else self.holds()):
             return None
         for distinct in self._distinct:
             if not distinct.holds(args, kwargs, context):
@@ -137,14 +141,31 @@ class BoundTrace:
 
     def holds(self) -> bool:
         """Whether the module and the globals are still as the trace saw them."""
-        quick_check, shared = self._quick_check, self._shared
-        if quick_check is not None and shared.options.frozen and self._epoch == shared.epoch:
+        if self._is_trusted():
             return True
-        self._epoch = shared.epoch
+        quick_check, self._epoch = self._quick_check, self._shared.epoch
         return (quick_check is not None and quick_check.holds()) or self._bind()
 
+    def is_safe_to_try(self) -> bool:
+        """Whether a run can do no harm, even if the module has changed.
+
+        It must write nothing, its tensors must be where they were, and it must not fail on an index that
+        only the changed module takes, as after an embedding has grown. A stack's first layer speaks for all.
+        """
+        if self._is_trusted():
+            return True
+        if self._early_check is not None:
+            return self._early_check.holds()
+        is_ours = all(call.op.startswith("graphcomp.") for call, _ in self.entry.program.foreign)
+        if self.executable.writes or not is_ours or not self.holds():
+            return False
+        values = paths.Values(function=self._function, held=self._trace.held)
+        early = without_later_layers(self._trace.state_guards, values)
+        self._early_check = QuickCheck(early, values, self.executable.state)
+        return True
+
     def is_unchanged(self) -> Callable[[], bool]:
-        """A check for another callable's graph, which has our tensors' addresses in it."""
+        """A check that a graph made or launched now, with our tensors' addresses in it, is still right."""
         addresses, ops = self._addresses, self.executable.ops
         return lambda: self.holds() and (self._addresses is addresses and self.executable.ops == ops)
 
@@ -155,7 +176,11 @@ class BoundTrace:
 
     def release(self) -> None:
         """Drop the module's tensors until the next call, so that those that were replaced can be freed."""
-        self._quick_check, self.executable.state = None, []
+        self._quick_check, self._early_check, self.executable.state = None, None, []
+
+    def _is_trusted(self) -> bool:
+        shared = self._shared
+        return shared.options.frozen and self._quick_check is not None and self._epoch == shared.epoch
 
     def _bind(self) -> bool:
         """Check the guards in full, and take the tensors that they lead to."""
@@ -173,7 +198,7 @@ class BoundTrace:
         self._shared.bound.add(self)
         self.executable.bind(state, has_moved)
         self._addresses, self._plans = (addresses if has_moved else self._addresses), PlanCache()
-        self._last = None
+        self._last = self._early_check = None
         if self.executable.writes and not self.executable.expects_sharing(None):
             return False
         for distinct in self._distinct:

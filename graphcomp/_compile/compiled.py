@@ -99,6 +99,17 @@ class Compiled:
             )
         return match.traced.result(match, outputs)
 
+    def call_repeatable(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Launch the graph first, and check the module while it runs. If that has changed, call again."""
+        ambient = core.ambient_state()
+        is_plain = ambient and active.run is None and not torch.is_grad_enabled()
+        if is_plain and (match := self._traces.find_on_trial(args, kwargs, ambient)):
+            is_unchanged = match.traced.is_unchanged()
+            outputs = self.shared.execute(match.plan, match.tensors, match.traced.ambient[0])
+            if is_unchanged():
+                return match.traced.result(match, outputs)
+        return self._call(args, kwargs)
+
     def warm_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         ambient = core.ambient_state()
         if ambient is None or self._is_disabled or _is_disabled():

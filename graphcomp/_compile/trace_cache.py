@@ -66,6 +66,13 @@ class TraceCache:
                 return match
         return None
 
+    def find_on_trial(self, args: tuple[Any, ...], kwargs: dict[str, Any], ambient: Any) -> Match | None:
+        """A match of the latest trace, with most guards left unchecked, if it has a graph to launch."""
+        if not (self._traces and (traced := self._traces[0]).executable.graphs and traced.ambient == ambient):
+            return None
+        match = traced.match(args, kwargs, _context.current.get(), on_trial=True)
+        return match if match and traced.executable.graphs.get(match.plan.padded) else None
+
     def add(self, args: tuple[Any, ...], kwargs: dict[str, Any], ambient: Any) -> Match | Reason | None:
         """A match from a new trace. If the call is to run eagerly: why, or None if that is no loss."""
         context, options = _context.current.get(), self._shared.options

@@ -8,7 +8,7 @@ caller checks the guards in full.
 import re
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -28,11 +28,12 @@ Claim = tuple[str, tuple[Any, ...]]  # a Python expression, and the objects that
 
 
 class QuickCheck:
-    def __init__(self, guards: Iterable[Guard], values: Values) -> None:
+    def __init__(self, guards: Iterable[Guard], values: Values, tensors: Iterable[Tensor] = ()) -> None:
+        """Further `tensors` must keep their addresses and layouts, wherever they are held."""
         self._is_stable: dict[Path, bool] = {}
         # By the object that they look at, which keeps it in the processor's cache between its claims.
         self._claims: dict[int, dict[Any, Claim]] = {}
-        self._tensors: dict[int, Tensor] = {}
+        self._tensors: dict[int, Tensor] = {id(tensor): tensor for tensor in tensors}
         for guard in guards:
             self._add(guard, values)
         if tensors := list(self._tensors.values()):
@@ -138,6 +139,16 @@ class QuickCheck:
 
     def _claim(self, owner: Any, step: Any, form: str, *operands: Any) -> None:
         self._claims.setdefault(id(owner), {}).setdefault((step, form), (form, operands))
+
+
+def without_later_layers(guards: Iterable[Guard], values: Values) -> Iterator[Guard]:
+    """All but those on a stack's second and further layers, which are most of a model's."""
+    subjects = [(guard, [values[guard.path[:at]] for at in range(1, len(guard.path))]) for guard in guards]
+    stacks = {value for value in values.known.values() if type(value) is nn.ModuleList}
+    later = {id(layer) for stack in stacks for layer in stack if layer is not stack[0]}
+    for guard, route in subjects:
+        if guard.path[-1][0] != "distinct" and later.isdisjoint(map(id, route)):
+            yield guard
 
 
 def _conjunction(groups: list[list[Claim]]) -> Callable[[], bool]:
