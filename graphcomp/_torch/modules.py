@@ -5,12 +5,21 @@ from collections.abc import Iterable
 from torch import nn
 
 
-def children(module: nn.Module) -> Iterable[nn.Module | None]:
-    return module._modules.values()
+def children(*modules: nn.Module) -> list[nn.Module]:
+    return [child for module in modules for child in module._modules.values() if child is not None]
 
 
 def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def hooked_or_patched(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """Those that have hooks, or a `forward` on the instance."""
+    return [
+        module
+        for module in modules
+        if (own := module.__dict__)["_forward_hooks"] or own["_forward_pre_hooks"] or "forward" in own
+    ]
 
 
 def has_keyword_hooks(module: nn.Module) -> bool:

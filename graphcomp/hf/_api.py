@@ -1,8 +1,8 @@
 """`optimize` and `restore`, and the choice between our path and the stock one.
 
-The model keeps its class, its modules and its config. Only methods are wrapped, on the instances: its
-`generate`, and the `forward` of its decoder or encoder. Pickles of optimised models name `_Optimized`,
-`_forward` and `_generate_with` in this module, so those stay.
+The model keeps its class, its modules and its config. Only methods are wrapped, on the instances: those
+in `_GENERATION`, and the `forward` of its decoder or encoder. Pickles of optimised models name `_Optimized`
+and the wrappers in this module, so those keep their names.
 """
 
 import functools
@@ -22,9 +22,10 @@ from graphcomp._options import Options
 from graphcomp._reason import Kind, Reason
 from graphcomp._runtime.counters import Counters
 from graphcomp._torch.modules import first_float
+from graphcomp.hf._calls import generating
 from graphcomp.hf._encoder import EncoderRunner, is_encoder
-from graphcomp.hf._generate import with_our_loop
-from graphcomp.hf._runner import DecoderRunner, generating
+from graphcomp.hf._generate import prepare_config, with_our_loop
+from graphcomp.hf._runner import DecoderRunner
 from graphcomp.hf._seq2seq import Seq2SeqRunner
 from graphcomp.models._architectures.hf.parts import Unserved, overriding, trunk_of
 
@@ -151,7 +152,7 @@ class _Optimized:
 
     def wrap(self) -> None:
         methods = [(module, "forward", _forward) for module in _kind_of(self.model)[1]]
-        methods += [(self.model, "generate", _generate_with)] if self.model.can_generate() else []
+        methods += [(self.model, *item) for item in _GENERATION.items() if self.model.can_generate()]
         for owner, name, function in methods:
             if not any(item[0] is owner and item[1] == name for item in self.replaced):
                 own = vars(owner).get(name)
@@ -164,7 +165,7 @@ class _Optimized:
         with self.lock:
             for owner, name, own in self.replaced:
                 # A user's wrapper around ours stays, and ours then passes its calls on.
-                if getattr(vars(owner).get(name), "func", None) in (_forward, _generate_with):
+                if getattr(vars(owner).get(name), "func", None) in (_forward, *_GENERATION.values()):
                     del vars(owner)[name]
                     if own is not None:
                         vars(owner)[name] = own
@@ -215,7 +216,13 @@ def _generate_with(state: _Optimized, model: Any, own: Any, /, *args: Any, **kwa
     finally:
         generating.reset(token)
         state.counters.stock_loops.update(reasons[:1])
-    if isinstance(runner, Seq2SeqRunner):
-        for kept in (*kwargs.values(), *(result.values() if isinstance(result, Mapping) else ())):
-            runner.release(kept)
+    if runner is not None:
+        runner.release([*kwargs.values(), *(result.values() if isinstance(result, Mapping) else ())])
     return result
+
+
+def _config_with(state: _Optimized, model: Any, own: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return own(*args, **kwargs) if own else prepare_config(model, *args, **kwargs)
+
+
+_GENERATION = {"generate": _generate_with, "_prepare_generation_config": _config_with}

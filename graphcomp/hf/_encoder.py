@@ -4,18 +4,18 @@ Flattening is an optimisation. A model or a call that could tell is compiled in 
 its shapes gets a graph.
 """
 
-import inspect
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 import graphcomp
-from graphcomp._compile.api import before_new_trace
+from graphcomp._compile.api import before_new_trace, call_repeatable
 from graphcomp._options import CAPTURE_SIZES
 from graphcomp._runtime.counters import logger
 from graphcomp._split_op import TORCH_ATTENTION
-from graphcomp.hf._runner import OPTIONAL_OUTPUTS, check_mode, is_set
+from graphcomp.hf._calls import CACHES, OPTIONAL_OUTPUTS, argument_names, check_mode, is_set
 from graphcomp.hf._user_code import check_attention, refuse_user_code, remove_collecting_hooks
 from graphcomp.models._architectures.hf.checks import check_placement
 from graphcomp.models._architectures.hf.encoder import ARGUMENTS, FlatEncoder
@@ -25,14 +25,11 @@ from graphcomp.models._architectures.hf.parts import Unserved
 TOKEN_BUCKETS = (*CAPTURE_SIZES, *(step << power for power in range(8, 12) for step in (5, 6, 7, 8)))
 BATCH_SIZES = tuple(range(1, 33))  # a padded row would cost as much as a real one
 
-_CACHES = ("cache", "past_key_values")
-
 
 def is_encoder(model: Any) -> bool:
     """Whether a model that generates nothing also has no causal attention."""
     flags = {bool(vars(module)["is_causal"]) for module in model.modules() if "is_causal" in vars(module)}
-    names = inspect.signature(type(model.base_model).forward).parameters
-    keeps_state = any("cache" in name or name in _CACHES for name in names)
+    keeps_state = any("cache" in name or name in CACHES for name in argument_names(model.base_model))
     return (
         flags == {False} if flags else not keeps_state or getattr(model.config, "is_decoder", None) is False
     )
@@ -42,7 +39,7 @@ class EncoderRunner:
     def __init__(self, encoder: Any, options: Mapping[str, Any]) -> None:
         check_placement(encoder, list(encoder.modules()))
         self.encoder = encoder
-        self._names = list(inspect.signature(type(encoder).forward).parameters)[1:]
+        self._names = argument_names(encoder)
         self._takes_ids = "input_ids" in self._names
         lengths = {name: {0: "batch", 1: "length"} for name in ARGUMENTS} if self._takes_ids else None
         defaults = {"capture_sizes": BATCH_SIZES, "padding": "never", "dynamic": lengths}
@@ -64,7 +61,7 @@ class EncoderRunner:
             for name in (*OPTIONAL_OUTPUTS[:2], "return_dict")
         }
         given = {name: value for name, value in given.items() if value is not None}
-        for name in (*OPTIONAL_OUTPUTS, *_CACHES):
+        for name in (*OPTIONAL_OUTPUTS, *CACHES):
             if is_set(settings.get(name, given.get(name))):
                 raise Unserved(f"the call sets {name}")
         check_mode(self.encoder, given.values())
@@ -76,7 +73,7 @@ class EncoderRunner:
             try:
                 if not self._flat.takes(given):
                     raise Unserved("a call has more than ids, a mask and token types, or is too long")
-                return self._flat.on_batch(self._flat.forward, given)
+                return self._flat.on_batch(functools.partial(call_repeatable, self._flat), given)
             except Unserved as reason:
                 self._log_layout(str(reason))
         shapes = {getattr(given[name], "shape", None) for name in ARGUMENTS if name in given}

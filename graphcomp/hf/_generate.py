@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,16 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
-from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 from transformers.generation.utils import GENERATION_MODES_MAPPING
 
+from graphcomp.hf._calls import cache_in, unseen_cache
 from graphcomp.hf._decoding import Decoding
 from graphcomp.hf._lookup import LookupDecoding, LookupSteps, takes_stock_lookup, why_no_rounds
-from graphcomp.hf._runner import unseen_cache
 from graphcomp.hf._settings import translate
 from graphcomp.hf._step_graphs import StepRunner
-from graphcomp.hf._steps import Seq2SeqSteps, Steps
-from graphcomp.models._architectures.hf.parts import Unserved
+from graphcomp.models._architectures.hf.parts import ModuleView, Unserved
 
 # transformers does not hand these on to a custom loop.
 _OTHER_LOOPS = ("custom_generate", "assistant_model", "assistant_tokenizer", "synced_gpus")
@@ -59,11 +58,25 @@ def with_our_loop(
             [StopStringCriteria(kwargs["tokenizer"], config.stop_strings), *given]
         )
         changes |= {"stop_strings": None, "stopping_criteria": criteria}
-    has_cache = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
-    changes["custom_generate"] = functools.partial(
-        _loop, runner, lock, note_slow, kwargs.get("streamer"), has_cache
-    )
-    return kwargs | changes
+    has_cache = cache_in(kwargs) is not None
+    loop = functools.partial(_loop, runner, lock, note_slow, kwargs.get("streamer"), has_cache)
+    vars(loop)["__signature__"] = _LOOP_SIGNATURE
+    return kwargs | changes | {"custom_generate": loop}
+
+
+def prepare_config(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """transformers' `_prepare_generation_config`, spared a search where there is nothing to find.
+
+    To look for generation settings in the model's config, some versions build a default config in every call.
+    """
+    method, config = type(model)._prepare_generation_config, model.config
+    names = model.generation_config._get_default_generation_params().keys() - {"use_cache"}
+    holders = vars(config), config.attribute_map, *map(vars, type(config).__mro__)
+    if method is GenerationMixin._prepare_generation_config and all(map(names.isdisjoint, holders)):
+        config = copy.copy(config)
+        vars(config)["_get_generation_parameters"] = dict
+        model = ModuleView(model, {"config": config})
+    return method(model, *args, **kwargs)
 
 
 def _check_config(config: Any, model: Any) -> None:
@@ -118,28 +131,24 @@ def _loop(
     plan = translate(
         logits_processor, stopping_criteria, generation_config, input_ids, runner.model.vocab_size
     )
-    drafts = generation_config.prompt_lookup_num_tokens is not None
-    if drafts and (reason := why_no_rounds(runner, plan, generation_config, input_ids)):
-        note_slow(reason)
-        if takes_stock_lookup(runner):
-            model_kwargs |= {"streamer": streamer, "inputs_tensor": input_ids}
-            return model._assisted_decoding(*settings, **model_kwargs)
-        drafts = False
+    steps_type, decoding_type = runner.steps_type, Decoding
+    if generation_config.prompt_lookup_num_tokens is not None:
+        if reason := why_no_rounds(runner, plan, generation_config, input_ids):
+            note_slow(reason)
+            if takes_stock_lookup(runner):
+                model_kwargs |= {"streamer": streamer, "inputs_tensor": input_ids}
+                return model._assisted_decoding(*settings, **model_kwargs)
+        else:
+            steps_type, decoding_type = LookupSteps, LookupDecoding
 
     columns = []
     with lock:
         step = runner.borrow_step(len(input_ids))
-    shows_cache, is_seq2seq = (
-        has_cache or generation_config.return_dict_in_generate,
-        model.config.is_encoder_decoder,
-    )
+    shows_cache = has_cache or generation_config.return_dict_in_generate
     token = unseen_cache.set(None if shows_cache else model_kwargs.get(runner.cache_name))
     try:
-        kind = Seq2SeqSteps if is_seq2seq else LookupSteps if drafts else Steps
-        steps = kind(runner, step, plan.rows, model_kwargs, lock, note_slow)
-        decoding = (LookupDecoding if drafts else Decoding)(
-            runner, step, steps, plan, generation_config, input_ids
-        )
+        steps = steps_type(runner, step, plan, model_kwargs, lock, note_slow)
+        decoding = decoding_type(runner, step, steps, plan, generation_config, input_ids)
         with contextlib.closing(decoding.columns()) as made:  # type: ignore[type-var]
             for column, is_last in made:
                 columns.append(column)
@@ -158,11 +167,9 @@ def _loop(
     sequences: Any = torch.cat((input_ids, torch.tensor(columns, device=input_ids.device).T), dim=1)
     if not generation_config.return_dict_in_generate:
         return sequences
-    outputs: dict[str, Any] = {
-        "scores": decoding.scores,
-        "logits": decoding.logits,
-        runner.cache_name: steps.cache,
-    }
-    return (GenerateEncoderDecoderOutput if is_seq2seq else GenerateDecoderOnlyOutput)(
-        sequences=sequences, **outputs
-    )
+    cache = {runner.cache_name: steps.cache}
+    return runner.output_type(sequences=sequences, scores=decoding.scores, logits=decoding.logits, **cache)
+
+
+# transformers asks for it twice in every call, and that of a partial is slow to work out.
+_LOOP_SIGNATURE = inspect.signature(functools.partial(_loop, *[None] * 5))  # type: ignore[arg-type]

@@ -5,41 +5,43 @@ Every method is called with the model's lock held.
 """
 
 import contextlib
-import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextvars import ContextVar
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
+from transformers.generation import GenerateDecoderOnlyOutput
 
 import graphcomp
-from graphcomp._compile.api import check_again, report_slow_paths
-from graphcomp._torch import core
+from graphcomp._compile.api import call_repeatable, check_again, report_slow_paths
 from graphcomp.custom_ops import KVCache, default_backend
 from graphcomp.hf._cache import PagedCache, check_cache, rows_of
+from graphcomp.hf._calls import (
+    CACHES,
+    OPTIONAL_OUTPUTS,
+    cache_in,
+    check_mode,
+    generating,
+    is_set,
+    unseen_cache,
+)
 from graphcomp.hf._inputs import Inputs
 from graphcomp.hf._padded import StockBackend
 from graphcomp.hf._rows import PagedRows
 from graphcomp.hf._step_graphs import StepRunner
+from graphcomp.hf._steps import Steps
 from graphcomp.hf._user_code import UserCode, find_user_code
 from graphcomp.models._architectures.hf.adapter import TransformersLM
-from graphcomp.models._architectures.hf.checks import cache_keyword
 from graphcomp.models._architectures.hf.parts import Unserved, without_hooks
 from graphcomp.models._engine.pool import PAGE_TOKENS, PagePool
 
-# True inside `generate`, which reads no logits at padded columns. Any other caller may, as a loss does.
-generating = ContextVar("graphcomp.generating", default=False)
-# The cache of the running `generate`, if its caller can never see it.
-unseen_cache = ContextVar[Any]("graphcomp.unseen_cache", default=None)
-
 _FIRST_PAGES = 64
 _FIRST_SLOTS = 4
-OPTIONAL_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 _UNDERSTOOD = (
-    *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache", "past_key_values"),
+    *("input_ids", "inputs_embeds", "attention_mask", "position_ids", *CACHES),
     *("use_cache", "return_dict", "logits_to_keep"),
 )
 
@@ -56,17 +58,15 @@ class DecoderCall(NamedTuple):
 
 class DecoderRunner(StepRunner):
     model: TransformersLM
+    steps_type, output_type = Steps, GenerateDecoderOnlyOutput
 
     def __init__(self, model: Any, options: Mapping[str, Any]) -> None:
         lm = TransformersLM(model)
-        super().__init__(lm, lm.trunk[-1].device, lm.trunk[-1].dtype, options)
+        super().__init__(lm, lm.decoder, lm.trunk[-1], options)
         cache = KVCache(lm.layers, _FIRST_PAGES, block_size=PAGE_TOKENS, dtype=self.dtype, device=self.device)
         self.pool = PagePool(lm, default_backend(cache), _FIRST_SLOTS)
-        self.cache_name = cache_keyword(lm.decoder)
         self.user_code = UserCode([], [])
-        self._has_looked = False
         self._inputs, self._stock_backend = Inputs(lm), StockBackend(lm)
-        self._names = list(inspect.signature(type(lm.decoder).forward).parameters)[1:]
 
         # Frozen, since a decode step has no time to look for changes. Each call of the user's looks once.
         self.parts += [graphcomp.compile(part, **{**options, "frozen": True}) for part in (lm.body, lm.head)]
@@ -103,7 +103,7 @@ class DecoderRunner(StepRunner):
         """Read the arguments of a call, and take its cache into our pages. Raises `Unserved`."""
         ids, embeds, mask = given.get("input_ids"), given.get("inputs_embeds"), given.get("attention_mask")
         name, tokens = ("inputs_embeds", embeds) if ids is None else ("input_ids", ids)
-        cache = given.get("cache", given.get("past_key_values"))
+        cache = cache_in(given)
         if tokens is None or (ids is None) == (embeds is None) or tokens.dim() != 2 + (ids is None):
             raise Unserved("the input is not one batch of ids or of embeddings")
         self._check_surroundings(given, tokens)
@@ -187,15 +187,12 @@ class DecoderRunner(StepRunner):
             real = is_real.flatten().nonzero()[:, 0].to(tokens.device)
             tokens, positions = tokens[real], positions[real]
         with self.extending(rows, rows.length + width, call.starts):
-            hidden: Tensor = body(_fresh(tokens), _fresh(positions))
+            # A second run writes the same pages again, but would start from the first one's recurrent state.
+            run = body if rows.slots else functools.partial(call_repeatable, body)
+            hidden: Tensor = run(_fresh(tokens), _fresh(positions))
         if real is None:
             return hidden
         return hidden.new_zeros((count * width, hidden.shape[1])).index_copy_(0, real, hidden)
-
-    def _setting(self, given: Mapping[str, Any], name: str) -> Any:
-        if (value := given.get(name)) is not None:
-            return value
-        return getattr(self.model.decoder.config, name, getattr(self.model.trunk[-1].config, name, None))
 
     def _check_surroundings(self, given: Mapping[str, Any], tokens: Tensor) -> None:
         if not tokens.numel():
@@ -205,20 +202,6 @@ class DecoderRunner(StepRunner):
         if self._setting(given, "is_causal") is False:
             raise Unserved("the call is not causal")
         check_mode(self.model.decoder, [tokens])
-
-
-def check_mode(module: nn.Module, inputs: Iterable[Any]) -> None:
-    """Raise `Unserved` if a call must run op by op."""
-    if core.ambient_state() is None:
-        raise Unserved("a torch mode, a transform or a global module hook must see every op")
-    if torch.is_grad_enabled() and any(
-        isinstance(each, Tensor) and each.requires_grad for each in (*inputs, *module.parameters())
-    ):
-        raise Unserved("gradients are needed. For inference, call it under torch.no_grad()")
-
-
-def is_set(value: Any) -> bool:
-    return value is not None and value is not False and not (isinstance(value, dict) and not value)
 
 
 def _read_mask(mask: Any, count: int, length: int) -> tuple[list[int], bool]:

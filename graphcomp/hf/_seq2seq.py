@@ -4,32 +4,33 @@ The model's own code reads the decoder's prompt, and so makes the keys of cross-
 then moves that cache into our buffers. Every method is called with the model's lock held.
 """
 
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import EncoderDecoderCache
+from transformers.generation import GenerateEncoderDecoderOutput
 
 import graphcomp
 from graphcomp._codegen.launch import power_of_two
 from graphcomp._compile.api import check_again, report_slow_paths
 from graphcomp._reason import Kind, Reason
 from graphcomp.hf._cache import PagedCache, make_paged
+from graphcomp.hf._calls import CACHES, OPTIONAL_OUTPUTS, cache_in, check_mode, generating, is_set
 from graphcomp.hf._encoder import EncoderRunner
-from graphcomp.hf._runner import OPTIONAL_OUTPUTS, check_mode, generating, is_set
 from graphcomp.hf._step_graphs import StepGraph, StepRunner
+from graphcomp.hf._steps import Seq2SeqSteps
 from graphcomp.hf._user_code import check_attention, refuse_user_code
 from graphcomp.models._architectures.hf.dense_kv import Buffers, DenseRows
 from graphcomp.models._architectures.hf.parts import Unserved
-from graphcomp.models._architectures.hf.seq2seq import Seq2SeqLM, form_of, tensors_in
+from graphcomp.models._architectures.hf.seq2seq import Seq2SeqLM, form_of, halves, tensors_in
 
 # The buffers' lengths are powers of two from these, so that few graphs serve all requests.
 _LEAST_CAPACITY, _LEAST_SOURCE = 256, 64
 _UNDERSTOOD = (
     *("decoder_input_ids", "decoder_attention_mask", "decoder_position_ids", "attention_mask"),
-    *("encoder_outputs", "cache", "past_key_values", "use_cache", "return_dict", "logits_to_keep"),
+    *("encoder_outputs", *CACHES, "use_cache", "return_dict", "logits_to_keep"),
 )
 _NO_KERNEL = Reason(Kind.UNFUSED, "our attention kernel does not take this GPU or this head size")
 
@@ -44,14 +45,13 @@ class StepCall(NamedTuple):
 
 class Seq2SeqRunner(StepRunner):
     model: Seq2SeqLM
+    steps_type, output_type = Seq2SeqSteps, GenerateEncoderDecoderOutput
 
     def __init__(self, model: Any, options: Mapping[str, Any]) -> None:
         check_attention(model)
-        super().__init__(Seq2SeqLM(model), model.device, model.dtype, options)
-        self.cache_name = self.model.cache_name
+        super().__init__(Seq2SeqLM(model), model, model, options)
         self._encoder = EncoderRunner(self.model.encoder, options)
-        self._names = list(inspect.signature(type(model).forward).parameters)[1:]
-        self._buffers, self._has_looked = (Buffers(), Buffers()), False
+        self._buffers = Buffers(), Buffers()
         body = graphcomp.compile(self.model.body, **{**options, "frozen": True, "padding": "never"})
         self.parts += [*self._encoder.parts, body]
 
@@ -61,12 +61,12 @@ class Seq2SeqRunner(StepRunner):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given, model = dict(zip(self._names, args, strict=False)) | kwargs, self.model.module
         ids: Any = given.get("decoder_input_ids")
-        cache = given.get("cache", given.get("past_key_values"))
+        cache = cache_in(given)
         past = 0 if cache is None else int(cache.get_seq_length())
         is_one_token = ids is not None and ids.shape[1:] == (1,)
         if not (past and is_one_token):
             # A request reads its prompt once, as it does a first token from which to detect the language.
-            is_prompt = not past and (is_one_token or self._setting(given, "use_cache"))
+            is_prompt = not past and (is_one_token or self._setting(given, "use_cache", True))
             if not (is_prompt and generating.get()):
                 raise Unserved("its decoder is compiled only for steps of one token after a cached prompt")
             return type(model).forward(model, *args, **kwargs)
@@ -91,18 +91,15 @@ class Seq2SeqRunner(StepRunner):
         for name in sorted(extras.keys() - _UNDERSTOOD):
             if is_set(extras[name]):
                 raise Unserved(f"the call sets {name}")
-        if not self._setting(given, "use_cache") or encoded is None or len(encoded) != 1:
+        if not self._setting(given, "use_cache", True) or encoded is None or len(encoded) != 1:
             raise Unserved("the call turns the cache off, or its encoder_outputs are not just hidden states")
         if ids.device != self.device:
             raise Unserved(f"the input is on {ids.device}, and the model on {self.device}")
         check_mode(self.model.module, [encoded[0]])
 
-        cache = given.get("cache", given.get("past_key_values"))
-        if type(cache) is not EncoderDecoderCache:
-            raise Unserved(f"the cache is a {type(cache).__name__}. Use the default cache")
         source_mask = given.get("attention_mask") if self.model.reads_source_mask else None
-        call = StepCall(cache, given.get("decoder_attention_mask"), source_mask)
-        own, source = self.rows_of(cache)
+        call = StepCall(cache_in(given), given.get("decoder_attention_mask"), source_mask)
+        own, source = self.rows_of(call.cache)
         if own.length >= self.model.longest_cache:
             raise Unserved(f"it has only {self.model.longest_cache:,} positions")
         if not len(ids) == len(own.starts) == len(source.starts) or own.data.dtype != self._dtype_in_use():
@@ -117,10 +114,11 @@ class Seq2SeqRunner(StepRunner):
 
     def rows_of(self, cache: Any) -> tuple[DenseRows, DenseRows]:
         """The cache's two halves in our buffers, with room for one more token."""
-        own = self._adopted(cache.self_attention_cache, is_source=False)
+        own_half, source_half = halves(cache)
+        own = self._adopted(own_half, is_source=False)
         if own.length == own.capacity:
             own.grow(2 * own.capacity)
-        return own, self._adopted(cache.cross_attention_cache, is_source=True)
+        return own, self._adopted(source_half, is_source=True)
 
     def masks(self, call: StepCall) -> tuple[Tensor, Tensor | None]:
         """They serve until the buffers grow."""
@@ -138,10 +136,9 @@ class Seq2SeqRunner(StepRunner):
         own.length += 1
         return results
 
-    def release(self, cache: Any) -> None:
+    def release(self, kept: Iterable[Any]) -> None:
         """Give a cache that outlives its request memory of its own, so that the next one gets our buffers."""
-        if type(cache) is EncoderDecoderCache:
-            _ = cache.self_attention_cache.layers, cache.cross_attention_cache.layers
+        _ = [half.layers for each in kept if type(each) is EncoderDecoderCache for half in halves(each)]
 
     def _adopted(self, half: Any, *, is_source: bool) -> DenseRows:
         pool = self._buffers[is_source]
@@ -168,8 +165,3 @@ class Seq2SeqRunner(StepRunner):
     def _dtype_in_use(self) -> torch.dtype:
         kind = self.device.type
         return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self.dtype
-
-    def _setting(self, given: Mapping[str, Any], name: str) -> Any:
-        if (value := given.get(name)) is not None:
-            return value
-        return getattr(self.model.module.config, name, name == "use_cache")

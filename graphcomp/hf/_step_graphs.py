@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from graphcomp._options import Options
+from graphcomp.hf._calls import argument_names
+from graphcomp.models._architectures.hf.checks import cache_keyword
 from graphcomp.models._engine.sampler import Sampler
 from graphcomp.models._engine.step import decode_step
 from graphcomp.models._engine.transfer import Results
@@ -24,13 +26,15 @@ class StepGraph(NamedTuple):
 
 
 class StepRunner:
-    cache_name: str  # the keyword under which the model takes its cache
+    steps_type: type  # runs the model for our loop
+    output_type: type  # what `generate` returns when asked for a dict
 
-    def __init__(
-        self, model: Any, device: torch.device, dtype: torch.dtype, options: Mapping[str, Any]
-    ) -> None:
-        """`model` has a `body` and a `head`."""
-        self.model, self.device, self.dtype, self.options = model, device, dtype, Options.parse(options)
+    def __init__(self, model: Any, served: Any, text: Any, options: Mapping[str, Any]) -> None:
+        """`model` has a `body` and a `head`, and stands in for `served`, which is or holds `text`."""
+        self.model, self.options = model, Options.parse(options)
+        self.device, self.dtype = text.device, text.dtype
+        self.cache_name, self._names = cache_keyword(served), argument_names(served)
+        self._configured, self._has_looked = (served, text), False
         # Padded rows would draw random numbers that stock does not.
         self.step_options = dataclasses.replace(self.options, padding="never", frozen=True)
         self.parts: list[Any] = []  # all that is compiled
@@ -55,3 +59,13 @@ class StepRunner:
 
     def return_step(self, step: StepGraph) -> None:
         self._idle_steps.append(step)
+
+    def release(self, kept: Iterable[Any]) -> None:
+        """A `generate` has ended, and its caller has these arguments and results."""
+
+    def _setting(self, given: Mapping[str, Any], name: str, default: Any = None) -> Any:
+        """The call's value, or else a config's."""
+        if (value := given.get(name)) is not None:
+            return value
+        served, text = self._configured
+        return getattr(served.config, name, getattr(text.config, name, default))

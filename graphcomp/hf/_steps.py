@@ -5,7 +5,7 @@ positions on. A model that overrides `prepare_inputs_for_generation` is asked be
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -15,10 +15,10 @@ from transformers import GenerationMixin
 
 from graphcomp._torch.modules import has_hooks
 from graphcomp.hf._cache import PagedCache, rows_of, take_back
-from graphcomp.hf._runner import is_set, unseen_cache
+from graphcomp.hf._calls import is_set, unseen_cache
+from graphcomp.hf._settings import Plan
 from graphcomp.hf._step_graphs import StepGraph
 from graphcomp.models._architectures.hf.parts import Unserved
-from graphcomp.models._engine.request import Row
 from graphcomp.models._engine.transfer import upload
 
 
@@ -31,19 +31,15 @@ class Steps:
         self,
         runner: Any,
         step: StepGraph,
-        rows: Sequence[Row],
+        plan: Plan,
         kwargs: dict[str, Any],
         lock: AbstractContextManager[Any],
         note_slow: Callable[[str], None],
     ) -> None:
-        """`kwargs` are transformers' `model_kwargs`, and `rows` what the sampler knows of each row."""
-        self._runner, self._step, self._rows, self._lock, self._note_slow = (
-            runner,
-            step,
-            rows,
-            lock,
-            note_slow,
-        )
+        """`kwargs` are transformers' `model_kwargs`."""
+        self._runner, self._step, self._rows = runner, step, plan.rows
+        self._has_callbacks = bool(plan.processors or plan.criteria)
+        self._lock, self._note_slow = lock, note_slow
         self._model, self._kwargs = runner.model.module, kwargs
         self._overrides = prepares_its_own_steps(self._model)
         self._outputs: Any = {}  # of the latest stock call
@@ -153,7 +149,10 @@ class Steps:
     def _admit(self, inputs: dict[str, Any]) -> None:
         runner = self._runner
         with self._lock:
-            runner.refresh()
+            # The runner has just looked if it served the prompt, and only the user's code can change a model.
+            follows_prompt = not self._starts and isinstance(self.cache, PagedCache)
+            if not follows_prompt or self._has_callbacks or any(runner.user_code):
+                runner.refresh()
             for module in runner.user_code.around:
                 raise Unserved(f"a replay would not run the code added to its {type(module).__name__}")
             if inputs.get("position_ids") is None:

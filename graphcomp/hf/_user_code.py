@@ -14,7 +14,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils import output_capturing
 
 from graphcomp._torch import core
-from graphcomp._torch.modules import children, has_hooks, has_keyword_hooks
+from graphcomp._torch.modules import children, has_hooks, has_keyword_hooks, hooked_or_patched
 from graphcomp.models._architectures.hf.adapter import TransformersLM
 from graphcomp.models._architectures.hf.parts import Unserved, text_modules
 
@@ -36,7 +36,7 @@ def find_user_code(model: TransformersLM) -> UserCode:
     inside = text_modules(model.decoder, model.trunk)[1:]
     outer = model.trunk[: model.trunk.index(model.decoder)]
     around = [] if model.module is model.decoder else text_modules(model.module, outer)
-    held = {model.module, *inside, *(child for module in around for child in children(module))}
+    held = {model.module, *inside, *children(*around)}
     attention = {*model.attention_modules, *model.recurrent.modules}
     if not held.issuperset([*model.trunk, *attention, *([model.rope.module] if model.rope else [])]):
         raise Unserved("its decoder, its RoPE or an attention layer has been replaced. Call optimize again")
@@ -74,16 +74,12 @@ def check_attention(model: Any) -> None:
 
 
 def _with_user_code(modules: Sequence[nn.Module], own: str) -> list[nn.Module]:
-    present = {type(module) for module in modules}
+    present: set[Any] = set(map(type, modules))
     # It swaps its module's class and weight in every call, which no trace survives.
     if any(kind.__name__ == "ParamWrapper" for kind in present):
         raise Unserved("PEFT adapts a bare parameter of it, such as its experts'. Call merge_and_unload")
-    kinds = {kind for kind in present if _class_packages(kind.forward) - {own}}
-    suspects = (
-        module
-        for module in modules
-        if type(module) in kinds or "forward" in module.__dict__ or has_hooks(module)
-    )
+    has_foreign_class = any(_class_packages(kind.forward) - {own} for kind in present)
+    suspects = modules if has_foreign_class else hooked_or_patched(modules)
     return [module for module in suspects if has_hooks(module) or _is_patched(module, own)]
 
 

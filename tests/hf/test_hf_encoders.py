@@ -149,3 +149,34 @@ def test_an_encoder_decoder_that_classifies_is_compiled_whole():
         for _ in range(3):
             torch.testing.assert_close(ours(**given).logits, stock(**given).logits)
     assert graphcomp.stats(ours).replays >= 1
+
+
+def double_the_output(layer):
+    layer.output.dense.register_forward_hook(lambda module, args, out: 2 * out)
+
+
+def replace_a_weight(layer):
+    layer.output.dense.weight = torch.nn.Parameter(2 * layer.output.dense.weight)
+
+
+def change_a_setting(layer):
+    layer.output.LayerNorm.eps = 1.0
+
+
+@pytest.mark.parametrize("change", [double_the_output, replace_a_weight, change_a_setting])
+def test_the_call_after_a_change_to_the_last_layer_honours_it(change):
+    ours, stock = twins(build(), strict=True)
+    assert_same(ours, stock, calls=4, **batch(3, 7))
+    for model in (ours, stock):
+        change(model.encoder.layer[-1])
+    assert_same(ours, stock, **batch(3, 7))
+
+
+def test_an_id_that_only_a_new_embedding_has_never_reaches_the_old_graph():
+    ours, stock = twins(build(), strict=True)
+    given = batch(3, 7)
+    assert_same(ours, stock, calls=4, **given)
+    larger = torch.nn.Embedding(2 * VOCABULARY, 64, device=DEVICE)
+    for model in (ours, stock):
+        model.set_input_embeddings(larger)
+    assert_same(ours, stock, **given | {"input_ids": given["input_ids"] + VOCABULARY})

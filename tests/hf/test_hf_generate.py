@@ -346,6 +346,22 @@ def test_late_changes_are_honoured():
     assert len(calls) == 6
 
 
+def test_the_call_after_a_change_to_the_last_layer_honours_it():
+    ours, stock = twins()
+    for _ in range(3):
+        assert_same_logits(ours, stock, **prompts(5), max_new_tokens=2)
+    for model in (ours, stock):
+        model.model.layers[-1].input_layernorm.variance_epsilon = 1.0
+    assert_same_logits(ours, stock, **prompts(5), max_new_tokens=2)
+
+
+def test_a_setting_in_the_models_config_is_refused_as_by_stock():
+    ours, _ = twins()
+    ours.config.top_k = 3
+    with pytest.raises(ValueError, match="modified the pretrained model configuration"):
+        ours.generate(**prompts(5), max_new_tokens=1)
+
+
 def test_a_peft_adapter_can_be_added_and_turned_off():
     peft = pytest.importorskip("peft")
     ours, stock = twins(strict=True)

@@ -38,7 +38,7 @@ def text_modules(module: nn.Module, trunk: Iterable[nn.Module]) -> list[nn.Modul
     found, level, trunk = list[nn.Module](), [module], set(trunk)
     while level:
         found += level
-        level = [child for each in level for child in children(each) if child is not None]
+        level = children(*level)
         if towers := {kind for kind in set(map(type, level)) if issubclass(kind, PreTrainedModel)}:
             level = [each for each in level if type(each) not in towers or each in trunk]
     return found

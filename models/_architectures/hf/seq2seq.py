@@ -84,7 +84,7 @@ class Seq2SeqLM:
             encoded = BaseModelOutput(last_hidden_state=hidden.to(device, model.dtype))
             first = stock(0, _PROMPT, None)
             cache, self.result_type = first[name], type(first)
-        tensors = dense_tensors(cache)
+        tensors = list(map(tensors_in, halves(cache)))
         self.vocab_size, self.forms = first.logits.shape[-1], list(map(form_of, tensors))
         self.body = Seq2SeqBody(model, name, tensors, shape[2])
 
@@ -99,7 +99,7 @@ class Seq2SeqLM:
         ):
             raise Unserved("not every layer attends once to its own tokens and once to the encoder's")
         theirs = [stock(at, at + 1, cache).logits[:, 0] for at in (_PROMPT, _PROMPT + 1)]
-        pairs = [*zip(ours, theirs, strict=True), *zip(own.read(), dense_tensors(cache)[0], strict=True)]
+        pairs = [*zip(ours, theirs, strict=True), *zip(own.read(), tensors_in(halves(cache)[0]), strict=True)]
         if not all(checks.agree(*pair) for pair in pairs):
             raise Unserved("a step on a static cache does not give what it gives on a growing one")
 
@@ -137,11 +137,11 @@ class Seq2SeqLM:
         return own_mask, F.pad(source_mask, (0, source.capacity - source.length)).contiguous()
 
 
-def dense_tensors(cache: Any) -> list[list[Tensor]]:
-    """The keys and values of a stock cache, by turns: those of self-attention, and of cross-attention."""
+def halves(cache: Any) -> tuple[Any, Any]:
+    """The caches of self-attention and of cross-attention."""
     if type(cache) is not EncoderDecoderCache:
         raise Unserved(f"the cache is a {type(cache).__name__}. Use the default cache")
-    return [tensors_in(half) for half in (cache.self_attention_cache, cache.cross_attention_cache)]
+    return cache.self_attention_cache, cache.cross_attention_cache
 
 
 def form_of(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
@@ -150,6 +150,7 @@ def form_of(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
 
 
 def tensors_in(half: Any) -> list[Tensor]:
+    """Each layer's keys and values, by turns."""
     layers = half.layers
     if type(half) is not DynamicCache or half.offloading or {*map(type, layers)} != {DynamicLayer}:
         raise Unserved("its cache is static, offloads or has a window. Use the default cache")
