@@ -10,7 +10,7 @@ import triton.language as tl
 from graphcomp.custom_ops._fusion.kernels import lossless
 from graphcomp.custom_ops._fusion.kernels.products import dot
 from graphcomp.custom_ops._moe.kernels import activate, follow
-from graphcomp.custom_ops._quantized.kernels import product, store_row
+from graphcomp.custom_ops._quantized.kernels import product, stacked_pairs, store_row, unstacked
 
 
 @triton.jit(do_not_specialize=["tiles", "rows"])
@@ -53,14 +53,13 @@ def product_kernel(
     if expert < 0:
         return
 
-    r = tl.arange(0, BN)
     ROWS: tl.constexpr = 2 * N if GATED else N
     INTERLEAVED: tl.constexpr = GATE.interleaved if GATED else False
-    if GATED and not INTERLEAVED:  # a thread holds rows eight apart, so each finds a gate beside its value
-        column = start + r // 16 * 8 + r % 8
-        own = r // 8 % 2 * N + (column if N % WIDTH == 0 else column % N)
+    if GATED and not INTERLEAVED:
+        column, is_up = stacked_pairs(BN)
+        own = is_up * N + (start + column if N % WIDTH == 0 else (start + column) % N)
     else:
-        own = (start * (BN // WIDTH) + r) % ROWS
+        own = (start * (BN // WIDTH) + tl.arange(0, BN)) % ROWS
     is_live, source, row = pair >= 0, tl.maximum(pair, 0) // FAN, expert * ROWS + own
     x += source * K
     if FORMAT is None:
@@ -74,13 +73,10 @@ def product_kernel(
             (scales if offsets is None else offsets) + row * OFFSETS,
         )
         if FORMAT.is_lossless:
-            u = lossless.fetch(weight, K, BM, BK)
-            result, _ = lossless.with_rows(x, is_live, weight, weight, u, u, 0, K, K, False, BK, 1)
+            result = lossless.with_rows(x, is_live, weight, lossless.fetch(weight, K, BM, BK), 0, K, K, BK, 1)
         else:
-            stats = row_stats + source
-            result, _ = product(
-                x, stats, is_live, weight, weight, 0, rows, FORMAT, K, K, GROUP, False, BK, STAGES
-            )
+            stats = row_stats + source if FORMAT.prepares_input else source
+            result = product(x, stats, is_live, weight, 0, rows, FORMAT, K, K, GROUP, BK, STAGES)
 
     if bias is not None:
         result += tl.load(bias + row).to(tl.float32)[:, None]
@@ -88,8 +84,8 @@ def product_kernel(
         gate, up = tl.split(tl.permute(tl.reshape(result, (WIDTH, 2, BM)), (0, 2, 1)))
         result = activate(gate, up, GATE)
     elif GATED:
-        gate, up = tl.split(tl.permute(tl.reshape(result, (BN // 16, 2, 8, BM)), (0, 2, 3, 1)))
-        result = tl.reshape(activate(gate, up, GATE), (WIDTH, BM))
+        gate, up = unstacked(result)
+        result = activate(gate, up, GATE)
     elif GATE is not None:
         result = activate(result, result, GATE)
     n = start + tl.arange(0, WIDTH)[:, None]

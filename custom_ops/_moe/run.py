@@ -145,9 +145,7 @@ def _side_by_side(launches: Callable[[], Tensor], *kind: Hashable) -> Tensor:
 
 def _is_one_row(x: Tensor, layer: Layer, top_k: int) -> bool:
     format, depth = layer.format, max(x.shape[1], _inner_size(layer))
-    is_held = format is None or (
-        (format.is_decoded or format.is_lossless) and format.holds_row(depth, x.dtype)
-    )
+    is_held = format is None or (not format.prepares_input and format.holds_row(depth, x.dtype))
     return len(x) == 1 and is_held and top_k <= _MAX_SLOTS
 
 
@@ -224,8 +222,9 @@ def _product(
 ) -> None:
     (rows, depth), width, count = x.shape, out.shape[1], len(pairs.owners)
     row_stats, group, gated = None, depth, gate is not None and gate.has_up
-    if format is not None and not format.is_lossless:
+    if format is not None:
         group = depth // weight.scales.shape[2]
+    if format is not None and format.prepares_input:
         raw, live = x, pairs.live_tokens if gate else pairs.live_pairs
         x, row_stats = empty_rows(x, format, depth // group)
         launch(

@@ -92,7 +92,7 @@ def depth_for(tiles: ExpertTiles, format: WeightFormat | None, depth: int, group
     """Unless it is decoded or lossless, a quantised product takes whole steps, of whole groups."""
     if format is None:
         return tiles.depth
-    if format.is_decoded or format.is_lossless:
+    if not format.prepares_input:
         return max(64, min(tiles.depth, power_of_two(depth)))
     step = math.gcd(tiles.depth, depth)
     return max(step, group) if format.sums_by_group(group, depth) else step

@@ -1,8 +1,9 @@
 """Triton parts of a product on tensor cores whose weights are decoded to the activations' type on the way.
 
-Weights are read as int16, each holding a column of each of two or four *planes*: column k lies in plane
-`k % planes`. A plane is freed with shifts and masks, which need no FP8 hardware, and meets the same plane of
-the activations. It is scaled before the product, so groups of any size share one accumulator.
+Weights are read as int16, each holding a number of each of two or four *planes*. In a *lane* of eight such
+words, the first plane has the first eight columns, and so on. So a plane meets 16 bytes of the activations as
+they lie. It is freed with shifts and masks, which need no FP8 hardware, and scaled before the product, so
+groups of any size share one accumulator.
 """
 
 from dataclasses import dataclass
@@ -11,8 +12,9 @@ import triton
 import triton.language as tl
 
 from graphcomp.custom_ops._device import INTERPRETED
+from graphcomp.custom_ops._quantized import formats
 
-RUN = tl.constexpr(64)  # activations that are sorted into planes together: a line of the cache
+LANE_WORDS = tl.constexpr(formats.LANE_WORDS)
 
 
 @dataclass(frozen=True)
@@ -85,131 +87,143 @@ def as_scales(stored: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
         scales = e4m3_to_float(stored)
     elif FORMAT.scales == "e8m0":  # The least is a subnormal float32.
         scales = tl.maximum((stored.to(tl.int32) & 255) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    elif FORMAT.has_joined_offsets:
+        scales = (stored.to(tl.int32, bitcast=True) & -256).to(tl.float32, bitcast=True)
     else:
         scales = stored.to(tl.float32)
     return scales
 
 
 @triton.jit
-def store_planes(
-    value: tl.tensor, out: tl.tensor, K: tl.constexpr, PLANES: tl.constexpr, SIZE: tl.constexpr
-) -> None:
-    """A row of activations. Within each run of SIZE columns, one plane follows another."""
-    COUNT: tl.constexpr = value.shape[0] // PLANES
-    SHARE: tl.constexpr = SIZE // PLANES
-    k = tl.arange(0, COUNT)
-    if PLANES == 2:
-        planes = tl.split(tl.reshape(value, (COUNT, 2)))
-    else:
-        even, odd = tl.split(tl.reshape(value, (COUNT, 2, 2)))
-        first, third = tl.split(even)
-        second, fourth = tl.split(odd)
-        planes = first, second, third, fourth
-    for plane in tl.static_range(PLANES):
-        tl.store(out + k // SHARE * SIZE + plane * SHARE + k % SHARE, planes[plane], k < K // PLANES)
+def joined_offsets(stored: tl.tensor) -> tl.tensor:
+    """From scales as `formats.join_offsets` made them, in int32."""
+    return stored.to(tl.int32, bitcast=True) << 24 >> 24
 
 
 @triton.jit
 def decoded_product(
     x: tl.tensor,
     is_live: tl.tensor,
-    first: tl.tuple,
-    second: tl.tuple,
+    weight: tl.tuple,
     start: tl.tensor,
     FORMAT: tl.constexpr,
     K: tl.constexpr,
     SPAN: tl.constexpr,
     GROUP: tl.constexpr,
-    PAIRED: tl.constexpr,
     BK: tl.constexpr,  # any power of two from 64
-) -> tuple[tl.tensor, tl.tensor]:
+) -> tl.tensor:
     """See `kernels.product`."""
     PLANES: tl.constexpr = 16 // FORMAT.bits
-    STEP: tl.constexpr = min(BK, 128)  # columns
-    WORDS: tl.constexpr = STEP // PLANES
+    LANE: tl.constexpr = PLANES * LANE_WORDS  # columns
+    STEP: tl.constexpr = min(BK, 128)
+    # Triton fetches ahead only what fills a word, so scales of one byte are read in fours where they can be.
+    IN_FOURS: tl.constexpr = FORMAT.scales != "float" and STEP // GROUP >= 4 and SPAN // GROUP % 4 == 0
     # The interpreter multiplies bfloat16 wrongly.
     dtype: tl.constexpr = tl.float32 if INTERPRETED and x.dtype.element_ty.is_bf16() else x.dtype.element_ty
-    word, k = tl.arange(0, WORDS), tl.arange(0, STEP)
-    # Triton finds neighbouring columns only by dividing `k` itself. Or it loads them singly, unpipelined.
-    SHARE: tl.constexpr = RUN // PLANES  # of a run, for each plane
-    first_word = k // SHARE % (STEP // RUN) * SHARE
-    x = x[None, :] + start + (first_word * PLANES + k // WORDS * SHARE + k % SHARE)[:, None]
-    a_words = first[0].to(tl.pointer_type(tl.int16))[:, None] + start // PLANES + word[None, :]
-    b_words = second[0].to(tl.pointer_type(tl.int16))[:, None] + start // PLANES + word[None, :]
-    a = tl.zeros((first[0].shape[0], x.shape[1]), tl.float32)
-    b = a
+    word, k = tl.arange(0, STEP // PLANES)[None, :], tl.arange(0, STEP)
+    # The order of `_decoded`. Triton finds neighbouring columns only by dividing `k` itself.
+    lane = k // (2 * LANE) * 2 + k // LANE_WORDS % 2
+    column = (lane * LANE + k // (2 * LANE_WORDS) % PLANES * LANE_WORDS + k % LANE_WORDS)[:, None]
+    x, run = x[None, :] + start + column, (k // (2 * LANE) * (2 * LANE))[:, None]
+    words = weight[0].to(tl.pointer_type(tl.int16))[:, None] + start // PLANES + word
+    total = tl.zeros((words.shape[0], x.shape[1]), tl.float32)
     for turn in range((SPAN + BK - 1) // BK):
         for step in tl.static_range(BK // STEP):
-            at = (turn * (BK // STEP) + step) * WORDS
-            left, column = WORDS if SPAN % BK == 0 else SPAN // PLANES - at, start + at * PLANES
-            inputs = tl.load(x + at * PLANES, is_live[None, :] & (first_word < left)[:, None], 0.0).to(dtype)
-            u = tl.load(a_words + at, word[None, :] < left, 0)
-            a = tl.dot(_decoded(u, first, column, dtype, FORMAT, K, GROUP), inputs, a, input_precision="ieee")
-            if PAIRED:
-                v = tl.load(b_words + at, word[None, :] < left, 0)
-                b = tl.dot(
-                    _decoded(v, second, column, dtype, FORMAT, K, GROUP), inputs, b, input_precision="ieee"
-                )
-        a = awaited(a)
-        if PAIRED:
-            b = awaited(b)
-    return _finished(a, first, dtype, FORMAT, GROUP == K), _finished(b, second, dtype, FORMAT, GROUP == K)
+            at = turn * BK + step * STEP
+            left = STEP if SPAN % BK == 0 else SPAN - at
+            inputs = tl.load(x + at, is_live[None, :] & (run < left), 0.0).to(dtype)
+            packed = tl.load(words + at // PLANES, word < left // PLANES, 0)
+            weights = _decoded(
+                packed, weight[1][:, None], (start + at) // GROUP, dtype, FORMAT, K, GROUP, IN_FOURS
+            )
+            total = tl.dot(weights, inputs, total, input_precision="ieee")
+        total = awaited(total)
+    total *= _recipe(FORMAT.numbers, dtype == tl.float16, 0).late
+    if GROUP == K:
+        total *= as_scales(tl.load(weight[1]), FORMAT)[:, None]
+    if FORMAT.has_row_scales:
+        total *= tl.load(weight[2])[:, None]
+    return total
 
 
 @triton.jit
 def _decoded(
     words: tl.tensor,  # [BN, WORDS]
-    weight: tl.tuple,
-    column: tl.tensor,  # of the first
+    scales: tl.tensor,  # [BN, 1] pointers
+    group: tl.tensor,  # of the first word
     dtype: tl.constexpr,
     FORMAT: tl.constexpr,
     K: tl.constexpr,
     GROUP: tl.constexpr,
+    IN_FOURS: tl.constexpr,
 ) -> tl.tensor:
-    """The scaled weights, one plane after another."""
+    """The scaled weights: of each two lanes, one plane after another. No weight then changes threads."""
+    BN: tl.constexpr = words.shape[0]
     WORDS: tl.constexpr = words.shape[1]
-    GROUPS: tl.constexpr = max(WORDS * 16 // FORMAT.bits // GROUP, 1) if GROUP < K else 1
-    terms = _terms(weight, column // GROUP, dtype, FORMAT, K // GROUP, GROUPS, WORDS)
-    weights = concat(_plane(words, terms, 0, dtype, FORMAT), _plane(words, terms, 1, dtype, FORMAT))
-    if FORMAT.bits == 4:
-        rest = concat(_plane(words, terms, 2, dtype, FORMAT), _plane(words, terms, 3, dtype, FORMAT))
-        weights = concat(weights, rest)
-    return weights
+    PLANES: tl.constexpr = 16 // FORMAT.bits
+    SHARING: tl.constexpr = max(PLANES * LANE_WORDS // GROUP, 1) if GROUP < K else 1  # groups in a lane
+    GROUPS: tl.constexpr = max(WORDS * PLANES // GROUP, 1) if GROUP < K else 1
+    planes: tl.tuple = ()
+    for plane in tl.static_range(PLANES):
+        terms = _terms(
+            scales,
+            group,
+            plane * SHARING // PLANES,
+            GROUPS,
+            SHARING,
+            WORDS,
+            dtype,
+            FORMAT,
+            K // GROUP,
+            IN_FOURS,
+        )
+        planes += (tl.reshape(_plane(words, terms, plane, dtype, FORMAT), (BN, WORDS // 16, 16)),)
+    if PLANES == 2:
+        weights = tl.permute(tl.join(planes[0], planes[1]), (0, 1, 3, 2))
+    else:
+        weights = tl.join(tl.join(planes[0], planes[2]), tl.join(planes[1], planes[3]))
+        weights = tl.permute(weights, (0, 1, 3, 4, 2))
+    return tl.reshape(weights, (BN, WORDS * PLANES))
 
 
 @triton.jit
 def _terms(
-    weight: tl.tuple,
-    group: tl.tensor,  # the first of GROUPS, which share WORDS equally
+    rows: tl.tensor,
+    group: tl.tensor,
+    INDEX: tl.constexpr,  # the first of GROUPS, counted from `group`
+    GROUPS: tl.constexpr,
+    SHARING: tl.constexpr,  # every so many of them, one takes an equal share of WORDS
+    WORDS: tl.constexpr,
     dtype: tl.constexpr,
     FORMAT: tl.constexpr,
     IN_ROW: tl.constexpr,  # groups
-    GROUPS: tl.constexpr,
-    WORDS: tl.constexpr,
+    IN_FOURS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """What multiplies each word, and what is added to it before that.
+    """What multiplies each word's number, and what is added to it before that.
 
     These must follow from small loads and constants alone. With a range among them, or a value from the
     turn before, Triton would decode the weights in another layout, and move them through shared memory.
     """
-    if GROUPS > 1:
-        left = _terms(weight, group, dtype, FORMAT, IN_ROW, GROUPS // 2, WORDS // 2)
-        right = _terms(weight, group + GROUPS // 2, dtype, FORMAT, IN_ROW, GROUPS // 2, WORDS // 2)
+    if GROUPS > SHARING:
+        HALF: tl.constexpr = GROUPS // 2
+        left = _terms(rows, group, INDEX, HALF, SHARING, WORDS // 2, dtype, FORMAT, IN_ROW, IN_FOURS)
+        right = _terms(rows, group, INDEX + HALF, HALF, SHARING, WORDS // 2, dtype, FORMAT, IN_ROW, IN_FOURS)
         scales, shifts = concat(left[0], right[0]), concat(left[1], right[1])
     else:
         RECIPE: tl.constexpr = _recipe(FORMAT.numbers, dtype == tl.float16, 0)
-        BN: tl.constexpr = weight[1].shape[0]
-        group = tl.minimum(group, IN_ROW - 1)
-        scales, shifts = (
-            tl.full((BN, 1), RECIPE.early, tl.float32),
-            tl.full((BN, 1), -RECIPE.excess, tl.float32),
-        )
+        if IN_FOURS:
+            four = rows.to(tl.pointer_type(tl.int32)) + tl.minimum(group // 4 + INDEX // 4, IN_ROW // 4 - 1)
+            stored = tl.load(four) << 24 - INDEX % 4 * 8 >> 24
+        else:
+            stored = tl.load(rows + tl.minimum(group + INDEX, IN_ROW - 1))
+        scales = tl.full(rows.shape, RECIPE.early, tl.float32)
+        shifts = tl.full(rows.shape, -RECIPE.excess, tl.float32)
         if IN_ROW > 1:
-            scales *= as_scales(tl.load(weight[1][:, None] + group), FORMAT)
+            scales *= as_scales(stored, FORMAT)
         if FORMAT.has_offsets:
-            shifts += tl.load(weight[2][:, None] + group).to(tl.float32)
-        scales = tl.broadcast_to(scales.to(dtype), (BN, WORDS))
-        shifts = tl.broadcast_to(shifts.to(dtype), (BN, WORDS))
+            shifts += joined_offsets(stored).to(tl.float32)
+        scales = tl.broadcast_to(scales.to(dtype), (rows.shape[0], WORDS))
+        shifts = tl.broadcast_to(shifts.to(dtype), (rows.shape[0], WORDS))
     return scales, shifts
 
 
@@ -234,19 +248,6 @@ def _plane(
             ASSEMBLY, "=r,r,r,r", [words, scales, shifts], scales.dtype, True, 2
         )
     return weights
-
-
-@triton.jit
-def _finished(
-    total: tl.tensor, weight: tl.tuple, dtype: tl.constexpr, FORMAT: tl.constexpr, IS_ONE_GROUP: tl.constexpr
-) -> tl.tensor:
-    RECIPE: tl.constexpr = _recipe(FORMAT.numbers, dtype == tl.float16, 0)
-    total *= RECIPE.late
-    if IS_ONE_GROUP:
-        total *= as_scales(tl.load(weight[1]), FORMAT)[:, None]
-    if FORMAT.has_row_scales:
-        total *= tl.load(weight[2])[:, None]
-    return total
 
 
 @triton.jit

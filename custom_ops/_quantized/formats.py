@@ -21,6 +21,7 @@ from graphcomp.custom_ops._quantized import lossless
 # The types that hold unpacked numbers. Those of e2m1 are held as their codes, which index `E2M1`.
 DTYPES = {"int4": torch.int8, "int8": torch.int8, "e4m3": torch.float8_e4m3fn, "e2m1": torch.uint8}
 E2M1 = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
+LANE_WORDS = 8  # int16 in the 16 bytes that a thread loads at once
 TINY = 1e-10  # stands in for the largest magnitude of a row of zeros
 
 
@@ -34,7 +35,6 @@ class WeightFormat:
     group_sizes: tuple[int | None, ...]  # columns that may share a scale, the default first; None is a row
     has_offsets: bool = False  # negated zero points, one beside each scale
     scale_dtype: torch.dtype = torch.float32  # one of 8 bits is stored as int8, which every GPU can load
-    offset_dtype: torch.dtype = torch.float32
     has_row_scales: bool = False  # a float32 for each row multiplies the scales of its groups
     at_load: bool = True  # `quantize=` offers it
 
@@ -54,6 +54,16 @@ class WeightFormat:
     def is_decoded(self) -> bool:
         """Whether tensor cores get the weights as floats that are scaled already."""
         return self.activations is None and self.numbers != "int8" and not self.is_lossless
+
+    @property
+    def prepares_input(self) -> bool:
+        """Whether a kernel must quantise or reorder several rows of input before the product reads them."""
+        return not self.is_decoded and not self.is_lossless
+
+    @property
+    def has_joined_offsets(self) -> bool:
+        """Whether each offset lies inside its scale. See `join_offsets`."""
+        return self.has_offsets and self.is_decoded
 
     @property
     def product(self) -> str:
@@ -89,7 +99,7 @@ FORMATS = {
         WeightFormat("w8a8", "int8", "int8", (None,)),
         WeightFormat("w8a16", "int8", None, (None, 128, 64, 32), has_offsets=True),
         WeightFormat("w4a8", "int4", "e4m3", (128, 64)),
-        WeightFormat("w4a16", "int4", None, (128, 64, 32, None), True, torch.float16, torch.int8),
+        WeightFormat("w4a16", "int4", None, (128, 64, 32, None), has_offsets=True),
         WeightFormat("fp8", "e4m3", None, (128, 64, None)),
         WeightFormat("fp8a8", "e4m3", "e4m3", (128, 64), at_load=False),
         WeightFormat(
@@ -107,9 +117,9 @@ class Packed(NamedTuple):
     A lossless one has its headers in place of scales, and its lists in place of offsets.
     """
 
-    values: Tensor  # int8 [..., N, K], which may hold e4m3 bits; or [..., N, K / 2] as `pack` makes it
+    values: Tensor  # int8 [..., N, K] or [..., N, K / 2], as `pack` makes it
     scales: Tensor  # [..., N, groups]
-    offsets: Tensor | None  # like the scales, where the format has them; or its row scales, [..., N, 1]
+    offsets: Tensor | None  # like the scales, where the format has them apart; or its row scales, [..., N, 1]
     input_scale: Tensor | None  # float32 [1], where the activations' scale is static
 
     @property
@@ -144,11 +154,15 @@ def check_device(format: WeightFormat, device: torch.device) -> None:
 
 
 def pack(numbers: Tensor, format: WeightFormat, group_size: int) -> Tensor:
-    """Numbers of 4 bits, two to a byte. Integers are stored plus 8.
+    """Numbers as they are stored. Those of 4 bits go two to a byte, and integers among them plus 8.
 
     A run's first half lies in the low nibbles and its second in the high ones. Where a run is a group, one
     mask frees neighbouring columns, and a lone nibble, read as e4m3, is its own number over 512.
     """
+    if format.is_decoded:
+        numbers = _transposed(numbers, 16 // format.bits, LANE_WORDS)
+    if format.bits == 8:
+        return numbers
     codes = (numbers + 8).to(torch.uint8) if format.numbers == "int4" else numbers
     low, high = codes.unflatten(-1, (-1, 2, format.run(group_size) // 2)).unbind(-2)
     return (low | high << 4).flatten(-2).view(torch.int8)
@@ -156,14 +170,32 @@ def pack(numbers: Tensor, format: WeightFormat, group_size: int) -> Tensor:
 
 def unpack(weight: Packed, format: WeightFormat) -> Tensor:
     """The plain numbers `[..., N, K]`, in float32."""
-    values = weight.values
+    codes = weight.values
+    if format.bits == 4:
+        runs = codes.unflatten(-1, (-1, format.run(2 * codes.shape[-1] // weight.scales.shape[-1]) // 2))
+        codes = torch.cat((runs & 15, runs >> 4 & 15), -1).flatten(-2)
+    if format.is_decoded:
+        codes = _transposed(codes, LANE_WORDS, 16 // format.bits)
     if format.bits == 8:
-        return values.view(DTYPES[format.numbers]).float()
-    runs = values.unflatten(-1, (-1, format.run(2 * values.shape[-1] // weight.scales.shape[-1]) // 2))
-    codes = torch.cat((runs & 15, runs >> 4 & 15), -1).flatten(-2)
+        return codes.view(DTYPES[format.numbers]).float()
     if format.numbers == "int4":
         return (codes - 8).float()
     return torch.tensor(E2M1, dtype=torch.float32, device=codes.device)[codes.int()]
+
+
+def _transposed(numbers: Tensor, height: int, width: int) -> Tensor:
+    """To or from the planes of `decoding.py`. No kernel takes a row that ends in part of a lane."""
+    if numbers.shape[-1] % (height * width):
+        return numbers
+    return numbers.unflatten(-1, (-1, height, width)).mT.flatten(-3)
+
+
+def join_offsets(scales: Tensor, offsets: Tensor) -> Tensor:
+    """float32 scales, each with its int8 offset in place of its last byte. 16-bit scales lose nothing.
+
+    A product's loop then loads one word for each group. It could not fetch anything smaller ahead of time.
+    """
+    return (scales.view(torch.int32) + 128 & -256 | offsets.int() & 255).view(torch.float32)
 
 
 def dequantize(weight: Packed, format: WeightFormat) -> Tensor:
@@ -172,7 +204,11 @@ def dequantize(weight: Packed, format: WeightFormat) -> Tensor:
         return lossless.unpack(*weight[:3]).float()  # type: ignore[arg-type]
     groups = unpack(weight, format).unflatten(-1, (weight.scales.shape[-1], -1))
     scales = weight.scales.view(format.scale_dtype).float()
-    if weight.offsets is not None and format.has_row_scales:
+    if format.has_joined_offsets:
+        words = scales.view(torch.int32)
+        scales = (words & -256).view(torch.float32)
+        groups += words.to(torch.int8)[..., None]
+    elif weight.offsets is not None and format.has_row_scales:
         scales = scales * weight.offsets
     elif weight.offsets is not None:
         groups += weight.offsets[..., None]

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from graphcomp.custom_ops._device import INTERPRETED
 from graphcomp.custom_ops._quantized import formats
-from graphcomp.custom_ops._quantized.decoding import RUN, concat, decoded_product, e4m3_to_float, store_planes
+from graphcomp.custom_ops._quantized.decoding import concat, decoded_product, e4m3_to_float
 
 TINY = tl.constexpr(formats.TINY)
 EXPONENT = tl.constexpr(0x7F800000)  # of a float32
@@ -22,7 +22,7 @@ def empty_rows(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Room for what `store_row` makes of each row of `x`: its `out` and its `row_stats`."""
     out = x.new_empty(x.shape, dtype=torch.int8 if format.activations else x.dtype)
-    sums = groups if format.has_offsets and not format.is_decoded else 0
+    sums = groups if format.has_offsets else 0
     return out, x.new_empty((1 + sums, len(x)), dtype=torch.float32)
 
 
@@ -69,17 +69,20 @@ def store_row(
     K: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
-    """Leave one row of activations as `product` reads it."""
+    """Leave one row of activations as `product` reads it, for a format that `prepares_input`."""
     k, scale = tl.arange(0, value.shape[0]), 1.0
-    if FORMAT.activations is None:
-        store_planes(value, out, K, 16 // FORMAT.bits, RUN if FORMAT.is_decoded else K)
+    if FORMAT.activations is None:  # the even columns, then the odd ones
+        pair = tl.arange(0, value.shape[0] // 2)
+        even, odd = tl.split(tl.reshape(value, (value.shape[0] // 2, 2)))
+        tl.store(out + pair, even, pair < K // 2)
+        tl.store(out + K // 2 + pair, odd, pair < K // 2)
     else:
         value, scale = quantize(
             value, tl.max(magnitudes(value)).to(tl.float32, bitcast=True), input_scale, FORMAT
         )
         tl.store(out + k, value if FORMAT.activations == "int8" else _e4m3_bits(value), k < K)
     tl.store(row_stats, scale * 512 if FORMAT.product == "int4 x e4m3" else scale)  # see `_nibbles`
-    if FORMAT.has_offsets and not FORMAT.is_decoded:
+    if FORMAT.has_offsets:
         SIZE: tl.constexpr = GROUP if GROUP < K else value.shape[0]
         group = tl.arange(0, value.shape[0] // SIZE)
         sums = tl.sum(tl.reshape(value, (value.shape[0] // SIZE, SIZE)), 1)
@@ -95,30 +98,45 @@ def _e4m3_bits(numbers: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def stacked_pairs(ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """For each row of one product that makes both results of its pairs: its pair, and whether it is second.
+
+    A thread holds rows eight apart, so it finds both of a pair among its own.
+    """
+    row = tl.arange(0, ROWS)
+    return row // 16 * 8 + row % 8, row // 8 % 2
+
+
+@triton.jit
+def unstacked(total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The first and the second results of `stacked_pairs`."""
+    PAIRS: tl.constexpr = total.shape[0] // 2
+    BM: tl.constexpr = total.shape[1]
+    first, second = tl.split(tl.permute(tl.reshape(total, (PAIRS // 8, 2, 8, BM)), (0, 2, 3, 1)))
+    return tl.reshape(first, (PAIRS, BM)), tl.reshape(second, (PAIRS, BM))
+
+
+@triton.jit
 def product(
-    x: tl.tensor,  # [BM] pointers to rows, and to their scales and sums, as `store_row` left them
-    row_stats: tl.tensor,
+    x: tl.tensor,  # [BM] pointers to rows: as `store_row` left them, if the format `prepares_input`
+    row_stats: tl.tensor,  # likewise, to their scales and sums; or None
     is_live: tl.tensor,  # [BM]
-    first: tl.tuple,  # the values, scales and offsets of BN rows of weights: [BN] pointers each
-    second: tl.tuple,  # read only if PAIRED
+    weight: tl.tuple,  # the values, scales and offsets of BN rows of weights: [BN] pointers each
     start: tl.tensor,  # the first of SPAN columns
     rows: tl.tensor,  # the stride of `row_stats`
     FORMAT: tl.constexpr,
     K: tl.constexpr,
     SPAN: tl.constexpr,
     GROUP: tl.constexpr,
-    PAIRED: tl.constexpr,
     BK: tl.constexpr,  # unless the format is decoded, it divides SPAN and holds whole groups
     STAGES: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Products on tensor cores, `[BN, BM]` each."""
+) -> tl.tensor:
+    """A product on tensor cores, `[BN, BM]`."""
     if FORMAT.is_decoded:
-        a, b = decoded_product(x, is_live, first, second, start, FORMAT, K, SPAN, GROUP, PAIRED, BK)
+        total = decoded_product(x, is_live, weight, start, FORMAT, K, SPAN, GROUP, BK)
     else:
-        a, b = _by_groups(
-            x, row_stats, is_live, first, second, start, rows, FORMAT, K, SPAN, GROUP, PAIRED, BK, STAGES
-        )
-    return a, b
+        total = _by_groups(x, row_stats, is_live, weight, start, rows, FORMAT, K, SPAN, GROUP, BK, STAGES)
+    return total
 
 
 @triton.jit
@@ -126,18 +144,16 @@ def _by_groups(
     x: tl.tensor,
     row_stats: tl.tensor,
     is_live: tl.tensor,
-    first: tl.tuple,
-    second: tl.tuple,
+    weight: tl.tuple,
     start: tl.tensor,
     rows: tl.tensor,
     FORMAT: tl.constexpr,
     K: tl.constexpr,
     SPAN: tl.constexpr,
     GROUP: tl.constexpr,
-    PAIRED: tl.constexpr,
     BK: tl.constexpr,
     STAGES: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
+) -> tl.tensor:
     GROUPED: tl.constexpr = FORMAT.sums_by_group(GROUP, K)
     STEP: tl.constexpr = GROUP if GROUPED else BK
     FLOATING: tl.constexpr = FORMAT.activations is None  # the weights are read in pairs
@@ -145,15 +161,15 @@ def _by_groups(
         x = x.to(tl.pointer_type(tl.float8e4nv))
     x = x[None, :] + tl.arange(0, STEP // 2 if FLOATING else STEP)[:, None]
     row_scales = tl.load(row_stats, is_live, 0.0)
-    a = tl.zeros((first[0].shape[0], x.shape[1]), tl.int32 if FORMAT.activations == "int8" else tl.float32)
-    b = a
+    total = tl.zeros(
+        (weight[0].shape[0], x.shape[1]), tl.int32 if FORMAT.activations == "int8" else tl.float32
+    )
     STEPS: tl.constexpr = BK // STEP if GROUPED else 1
     # Scales are fetched a turn ahead into registers, which is quicker than through the loop's pipeline.
-    a_scales, b_scales = _scales(first, start // GROUP, STEPS), _scales(second, start // GROUP, STEPS)
+    scales = _scales(weight, start // GROUP, STEPS)
     for at in tl.range(0, SPAN // STEP, STEPS, num_stages=STAGES if GROUPED and FLOATING else None):
         if GROUPED:
-            ahead = start // STEP + tl.minimum(at + STEPS, SPAN // STEP - STEPS)
-            a_next, b_next = _scales(first, ahead, STEPS), _scales(second, ahead, STEPS)
+            ahead = _scales(weight, start // STEP + tl.minimum(at + STEPS, SPAN // STEP - STEPS), STEPS)
         for part in tl.static_range(STEPS):
             step = start // STEP + at + part
             places = x + step * x.shape[0]
@@ -161,22 +177,16 @@ def _by_groups(
             high = tl.load(places + K // 2, is_live[None, :], 0.0) if FLOATING else low
             if GROUPED:
                 sums = tl.load(row_stats + (1 + step) * rows, is_live, 0.0) if FORMAT.has_offsets else 0.0
-                u = _add_step(tl.zeros_like(a), first, step, low, high, FORMAT)
-                a += _scaled(u, first, step, a_scales[part], sums, FORMAT)
-                if PAIRED:
-                    v = _add_step(tl.zeros_like(b), second, step, low, high, FORMAT)
-                    b += _scaled(v, second, step, b_scales[part], sums, FORMAT)
+                partial = _add_step(tl.zeros_like(total), weight, step, low, high, FORMAT)
+                total += _scaled(partial, weight, step, scales[part], sums, FORMAT)
             else:
-                a = _add_step(a, first, step, low, high, FORMAT)
-                if PAIRED:
-                    b = _add_step(b, second, step, low, high, FORMAT)
+                total = _add_step(total, weight, step, low, high, FORMAT)
         if GROUPED:
-            a_scales, b_scales = a_next, b_next
+            scales = ahead
     if not GROUPED:
         sums = tl.load(row_stats + rows, is_live & (start == 0), 0.0) if FORMAT.has_offsets else 0.0
-        a = _scaled(a.to(tl.float32), first, 0, a_scales[0], sums, FORMAT)
-        b = _scaled(b.to(tl.float32), second, 0, b_scales[0], sums, FORMAT) if PAIRED else a
-    return a * row_scales[None, :], b * row_scales[None, :]
+        total = _scaled(total.to(tl.float32), weight, 0, scales[0], sums, FORMAT)
+    return total * row_scales[None, :]
 
 
 @triton.jit

@@ -11,9 +11,16 @@ too. A lane's sum then has three bits more than a bfloat16, and lanes are added 
 import triton
 import triton.language as tl
 
-from graphcomp.custom_ops._quantized.decoding import as_scales, concat
+from graphcomp.custom_ops._quantized.decoding import LANE_WORDS, as_scales, concat, joined_offsets
 from graphcomp.custom_ops._quantized.kernels import EXPONENT, magnitudes, quantize
-from graphcomp.custom_ops._quantized.words import by_lane, dot, e4m3_products, two_halves, word_products
+from graphcomp.custom_ops._quantized.words import (
+    by_lane,
+    e2m1_excess,
+    e2m1_products,
+    e4m3_products,
+    two_halves,
+    word_products,
+)
 
 
 @triton.jit
@@ -29,6 +36,9 @@ def in_lanes(
         value = concat(_sixteen(vector, start, K), _sixteen(vector + GROUP // 2, start, K))
     else:
         value = _sixteen(vector, lane * 16, K)
+    if FORMAT.is_decoded:  # in the order of the weights, whose planes take turns
+        planes = tl.reshape(value, (LANES, 16 // FORMAT.bits, LANE_WORDS))
+        value = tl.reshape(tl.permute(planes, (0, 2, 1)), value.shape)
     return value
 
 
@@ -69,7 +79,7 @@ def fetch(
     elif GROUP < K:
         group = row * (K // GROUP) + tl.minimum(lane // (GROUP // COLUMNS), K // GROUP - 1)
         fetched += (_by_row(weight[1] + group, is_wanted, ROWS, ROW_STEP * K // GROUP),)
-        if FORMAT.has_offsets:
+        if FORMAT.has_offsets and not FORMAT.has_joined_offsets:
             fetched += (_by_row(weight[2] + group, is_wanted, ROWS, ROW_STEP * K // GROUP),)
     return fetched
 
@@ -141,8 +151,7 @@ def _as_pairs(
     if FORMAT.numbers == "e2m1":  # a word's first four columns, then its last four
         low, high = tl.split(tl.permute(tl.reshape(_paired(whole), (4 * LANES, 2, 2)), (0, 2, 1)))
         pairs = _by_word(tl.reshape(low, (LANES, 8))) + _by_word(tl.reshape(high, (LANES, 8)))
-        twelves = tl.full(pairs[0].shape, 0x0C0C0C0C, tl.int32)  # see `_doubled`
-        pairs += (-dot(twelves, pairs[0], pairs[1], dot(twelves, pairs[2], pairs[3], 0, False), False),)
+        pairs += (-e2m1_excess(pairs, 0), -e2m1_excess(pairs, 1))
         scale *= 0.5
     elif FORMAT.bits == 4 and FORMAT.is_decoded:
         low, high = tl.split(tl.reshape(whole, (LANES, 16, 2)))
@@ -217,8 +226,12 @@ def _row_terms(
     weight: tl.tuple, rows: tl.tensor, held: tl.tuple, FORMAT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The scales of whole rows, and what their offsets add to a product."""
-    shifts = tl.load(weight[2] + rows) * tl.sum(tl.sum(held[1] * held[2], 1)) if FORMAT.has_offsets else 0.0
-    return tl.load(weight[2 if FORMAT.has_row_scales else 1] + rows), shifts
+    scales, shifts = tl.load(weight[2 if FORMAT.has_row_scales else 1] + rows), 0.0
+    if FORMAT.has_joined_offsets:
+        scales, shifts = as_scales(scales, FORMAT), joined_offsets(scales)
+    elif FORMAT.has_offsets:
+        shifts = tl.load(weight[2] + rows)
+    return scales, shifts * tl.sum(tl.sum(held[1] * held[2], 1)) if FORMAT.has_offsets else shifts
 
 
 @triton.jit
@@ -235,15 +248,17 @@ def _add_rows(
     ROWS: tl.constexpr = words.shape[0]
     WARPS: tl.constexpr = totals.shape[0]
     if len(fetched) > 2 and not FORMAT.has_offsets:
-        products = word_products(words, pairs, FORMAT)
-        low, high = tl.split(tl.sum(tl.reshape(products, (ROWS, sums.shape[1], 2, 2)), 3).to(tl.float32))
+        low = by_lane(e2m1_products(words, pairs, 0)).to(tl.float32)
+        high = by_lane(e2m1_products(words, pairs, 1)).to(tl.float32)
         values = low * as_scales(fetched[1], FORMAT) + high * as_scales(fetched[2], FORMAT)
     else:
         if FORMAT.numbers == "e4m3":
             products = e4m3_products(words, pairs)
         else:
             products = by_lane(word_products(words, pairs, FORMAT))
-        if FORMAT.numbers == "int4":
+        if FORMAT.has_joined_offsets and len(fetched) > 1:
+            products += (joined_offsets(fetched[1]) - 8) * sums
+        elif FORMAT.numbers == "int4":
             products -= 8 * sums
         values = products.to(tl.float32)
         if len(fetched) > 2:

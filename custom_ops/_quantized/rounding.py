@@ -38,10 +38,10 @@ def rounded(groups: Tensor, format: WeightFormat) -> Rounded:
 
 
 def _with_offsets(groups: Tensor, low: Tensor, high: Tensor, format: WeightFormat) -> Rounded:
-    half, least = 2 ** (format.bits - 1), 2.0**-24 if format.scale_dtype == torch.float16 else TINY / 255
+    half = 2 ** (format.bits - 1)
 
     def fitted(share: Tensor | float) -> tuple[Tensor, Tensor, Tensor]:
-        scales = ((high - low) * share / (2 * half - 1)).clamp_min(least).to(format.scale_dtype).float()
+        scales = ((high - low) * share / (2 * half - 1)).clamp_min(TINY / 255)
         offsets = (low * share / scales).round().clamp_min(1 - 2 * half) + half
         return (groups / scales).round_().sub_(offsets).clamp_(-half, half - 1), scales, offsets
 

@@ -79,7 +79,9 @@ class QuantizedWeight(nn.Module):
         self.register_buffer("values", values)
         scale_dtype = format.scale_dtype if format.scales == "float" else torch.int8
         self.register_buffer("scales", values.new_zeros(*rows, groups, dtype=scale_dtype))
-        offsets = values.new_empty(*rows, groups, dtype=format.offset_dtype) if format.has_offsets else None
+        offsets = None
+        if format.has_offsets and not format.has_joined_offsets:
+            offsets = values.new_empty(*rows, groups, dtype=torch.float32)
         if format.has_row_scales:
             offsets = values.new_empty(*rows, 1, dtype=torch.float32)
         if format.is_lossless:
@@ -186,14 +188,15 @@ class QuantizedWeight(nn.Module):
         if format.scales == "e8m0" and scales.dtype == torch.uint8:
             scales = scales.view(format.scale_dtype)
         scales = self._narrowed("scales", scales, format.scale_dtype)
-        if offsets is not None:
-            offsets = self._narrowed("offsets", offsets, format.offset_dtype)
-            if format.bits == 4 and (offsets.float().abs() > 16).any():  # kernels add them in 16-bit floats
+        if format.has_joined_offsets:
+            offsets = self._narrowed("offsets", torch.zeros(()) if offsets is None else offsets, torch.int8)
+            if (offsets.float().abs() > 16).any():  # kernels add them in 16-bit floats
                 raise GraphcompError(f"The offsets of {self.scheme} must lie in [-16, 16].")
+            scales = formats.join_offsets(scales, offsets.to(scales.device))
         numbers = self._checked(numbers.to(self.values.device))
         if self.order is not None or group_index is not None:
             numbers = numbers[:, self._order_of(group_index, is_whole=len(numbers) == self.shape[0])]
-        self.values[rows] = formats.pack(numbers, format, self.group_size) if format.bits == 4 else numbers
+        self.values[rows] = formats.pack(numbers, format, self.group_size)
         self.scales[rows].copy_(scales.view(self.scales.dtype))
         if self.offsets is not None:
             given, neutral = (global_scale, 1.0) if format.has_row_scales else (offsets, 0.0)

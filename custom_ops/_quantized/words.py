@@ -9,19 +9,32 @@ from graphcomp.custom_ops._device import INTERPRETED
 @triton.jit
 def word_products(words: tl.tensor, pairs: tl.tuple, FORMAT: tl.constexpr) -> tl.tensor:
     if FORMAT.numbers == "e2m1":
-        products = dot(_doubled(words), pairs[0], pairs[1], pairs[4], False)
-        products = dot(_doubled(words >> 16), pairs[2], pairs[3], products, False)
+        products = e2m1_products(words, pairs, 0) + e2m1_products(words, pairs, 1)
     elif FORMAT.numbers == "int4":  # The high nibbles stay where they are, and so count 16 times.
-        products = dot(words & ~0x0F0F0F0F, pairs[2], pairs[3], 0, False) >> 4
-        products = dot(words & 0x0F0F0F0F, pairs[0], pairs[1], products, False)
+        products = _dot(words & ~0x0F0F0F0F, pairs[2], pairs[3], 0, False) >> 4
+        products = _dot(words & 0x0F0F0F0F, pairs[0], pairs[1], products, False)
     else:
-        products = dot(words, pairs[0], pairs[1], 0, True)
+        products = _dot(words, pairs[0], pairs[1], 0, True)
     return products
 
 
 @triton.jit
 def by_lane(products: tl.tensor) -> tl.tensor:
     return tl.sum(tl.reshape(products, (products.shape[0], products.shape[1] // 4, 4)), 2)
+
+
+@triton.jit
+def e2m1_products(words: tl.tensor, pairs: tl.tuple, HALF: tl.constexpr) -> tl.tensor:
+    """With the first or the last 16 columns of each lane, which may be a group of their own."""
+    products = _half_dot(_doubled(words), pairs[HALF], pairs[4 + HALF], HALF, False)
+    return _half_dot(_doubled(words >> 16), pairs[2 + HALF], products, HALF, False)
+
+
+@triton.jit
+def e2m1_excess(pairs: tl.tuple, HALF: tl.constexpr) -> tl.tensor:
+    """What the twelves of `_doubled` add to those products."""
+    twelves = tl.full(pairs[0].shape, 0x0C0C0C0C, tl.int32)
+    return _dot(twelves, pairs[HALF], pairs[2 + HALF], 0, False)
 
 
 @triton.jit
@@ -47,20 +60,28 @@ def _sizes(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def dot(
+def _dot(
     words: tl.tensor, front: tl.tensor, back: tl.tensor, total: tl.tensor, SIGNED: tl.constexpr
 ) -> tl.tensor:
     """`total` plus each word's four bytes times four int16."""
+    return _half_dot(words, back, _half_dot(words, front, total, 0, SIGNED), 1, SIGNED)
+
+
+@triton.jit
+def _half_dot(
+    words: tl.tensor, pair: tl.tensor, total: tl.tensor, HALF: tl.constexpr, SIGNED: tl.constexpr
+) -> tl.tensor:
+    """`total` plus each word's first or last two bytes times two int16."""
     if INTERPRETED:
-        for index in tl.static_range(4):
-            byte, pair = words << (24 - 8 * index) >> 24, front if index < 2 else back
-            total += (byte if SIGNED else byte & 255) * (pair << (16 - index % 2 * 16) >> 16)
+        for index in tl.static_range(2):
+            byte = words << (24 - 16 * HALF - 8 * index) >> 24
+            total += (byte if SIGNED else byte & 255) * (pair << (16 - 16 * index) >> 16)
     else:
-        TYPES: tl.constexpr = "s32.s32" if SIGNED else "s32.u32"
-        total = tl.inline_asm_elementwise(
-            "{ .reg .b32 t; dp2a.lo." + TYPES + " t, $2, $1, $4; dp2a.hi." + TYPES + " $0, $3, $1, t; }",
-            "=r,r,r,r,r", [words, front, back, total + tl.zeros_like(words)], tl.int32, True, 1,
-        )  # fmt: skip
+        ASSEMBLY: tl.constexpr = (
+            f"dp2a.{'hi' if HALF else 'lo'}.s32.{'s32' if SIGNED else 'u32'} $0, $2, $1, $3;"
+        )
+        operands = [words, pair, total + tl.zeros_like(words)]
+        total = tl.inline_asm_elementwise(ASSEMBLY, "=r,r,r,r", operands, tl.int32, True, 1)
     return total
 
 

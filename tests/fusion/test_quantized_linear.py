@@ -102,7 +102,7 @@ def test_fp8_with_a_static_input_scale_quantises_its_activations():
     assert layer(torch.full((1, 128), 1e4)).item() == 128 * 448
 
 
-SIZES = {"w8a16": 8.25, "w8a8": 8.25, "fp8": 8.25, "w4a8": 4.25, "w4a16": 4.19, "nvfp4": 4.54, "mxfp4": 4.25}
+SIZES = {"w8a16": 8.25, "w8a8": 8.25, "fp8": 8.25, "w4a8": 4.25, "w4a16": 4.25, "nvfp4": 4.54, "mxfp4": 4.25}
 
 
 @pytest.mark.parametrize(

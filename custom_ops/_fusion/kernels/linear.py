@@ -29,7 +29,7 @@ from graphcomp.custom_ops._fusion.kernels.prologue import (
     normalise,
 )
 from graphcomp.custom_ops._quantized import one_row
-from graphcomp.custom_ops._quantized.kernels import product
+from graphcomp.custom_ops._quantized.kernels import product, stacked_pairs, unstacked
 
 
 class Weights(NamedTuple):
@@ -102,9 +102,7 @@ def linear_kernel(
         band = tl.num_programs(0) // SIZES.starts[len(outputs)]
         tile, top = tile // band, (tl.program_id(2) * band + tile % band).to(tl.int64) * BM
     tile, part, width, weight, bias, out, stride = _find_part(tile, weights, outputs, SIZES)
-    n = tile * BN + tl.arange(0, BN)
-    if SIZES.is_ragged:  # A part's last tile repeats the last column, so nothing needs a mask.
-        n = tl.minimum(n, width - 1)
+    n = _within(tile * BN + tl.arange(0, BN), width, SIZES)
     first, second = paired_columns(n, CONFIG)
     start = tl.program_id(1) * SPAN
     LOSSLESS: tl.constexpr = False if FORMAT is None else FORMAT.is_lossless
@@ -121,16 +119,21 @@ def linear_kernel(
         scales, offsets = weights.scales, weights.scales if weights.offsets is None else weights.offsets
         one = weight, pick(part, scales), scales[0] if weights.offsets is None else pick(part, offsets)
         other = (weights.data[1], scales[1], offsets[1]) if CONFIG.gated else one
-        OFFSETS: tl.constexpr = SIZES.offsets
-        first_weights = first_rows, one[1] + first * (K // GROUP), one[2] + first * OFFSETS
-        second_weights = second_rows, other[1] + second * (K // GROUP), other[2] + second * OFFSETS
+        first_weights, second_weights = _rows(one, first, ROW, SIZES), _rows(other, second, ROW, SIZES)
+        stacked = first_weights  # On tensor cores, one product makes both columns of each pair.
+        if PAIRED and BM > 1:
+            pair, is_second = stacked_pairs(2 * BN)
+            upper, lower = paired_columns(_within(tile * BN + pair, width, SIZES), CONFIG)
+            uppers, lowers = _rows(one, upper, ROW, SIZES), _rows(other, lower, ROW, SIZES)
+            both = [tl.where(is_second == 1, lowers[index], uppers[index]) for index in (0, 1, 2)]
+            stacked = tl.multiple_of(both[0], 16), both[1], both[2]  # which Triton 3.8 forgets in `where`
     first_rows, second_rows = first_rows + start // PACKING * STRIDE, second_rows + start // PACKING * STRIDE
 
     # Ask for the first weights, u and v, and the norm's gain, g. Then wait for the kernel before.
     gain = prologue.gain
     if LOSSLESS:
-        u = lossless.fetch(first_weights, K, BM, BK)
-        v = lossless.fetch(second_weights, K, BM, BK) if PAIRED else u
+        u = lossless.fetch(stacked, K, BM, BK)
+        v = lossless.fetch(second_weights, K, BM, BK) if PAIRED and BM == 1 else u
         g: tl.tensor = lossless.fetch_vector(gain, 0, K, BK) if gain is not None else u
     if BM == 1 and ROUNDED:
         STEP: tl.constexpr = 2 if CONFIG.rotated > 0 and CONFIG.interleaved else 1  # between rows of weights
@@ -183,23 +186,21 @@ def linear_kernel(
         a, b, squares = lossless.with_one_row(
             x, gain, first_weights, second_weights, u, v, g, K, OFFSET, PAIRED, BK
         )
-    elif LOSSLESS:
-        row = top + tl.arange(0, BM)
-        a, b = lossless.with_rows(
-            x + row * SIZES.x_stride, row < rows, first_weights, second_weights, u, v, start, K, SPAN, PAIRED,
-            BK, LANES,
-        )  # fmt: skip
     elif BM == 1 and ROUNDED:
         if gain is not None:
             g = g.to(tl.float32) + OFFSET if OFFSET != 0 else g.to(tl.float32)
         held = one_row.prepare(x, g, prologue.input_scale, FORMAT, K, GROUP, LANES, RMS, CONFIG.eps)
         a, b = one_row.product(held, one, other, i, j, u, v, FORMAT, K, GROUP, PAIRED, BN, STEP, TILES.warps)
-    elif ROUNDED:
+    elif FORMAT is not None:
         row = top + tl.arange(0, BM)
-        a, b = product(
-            x + row * SIZES.x_stride, prologue.row_stats + row, row < rows, first_weights, second_weights,
-            start, rows, FORMAT, K, SPAN, GROUP, PAIRED, BK, TILES.stages,
-        )  # fmt: skip
+        inputs, stats = x + row * SIZES.x_stride, prologue.row_stats + row if FORMAT.prepares_input else row
+        if LOSSLESS:
+            a = lossless.with_rows(inputs, row < rows, stacked, u, start, K, SPAN, BK, LANES)
+        else:
+            a = product(
+                inputs, stats, row < rows, stacked, start, rows, FORMAT, K, SPAN, GROUP, BK, TILES.stages
+            )
+        a, b = unstacked(a) if PAIRED else (a, a)
     elif BM == 1:
         value = tl.load(x + k, k < K, 0.0).to(tl.float32)
         if post.skip is not None:
@@ -255,6 +256,20 @@ def _find_part(
             start, part, width, stride = SIZES.starts[at], at, SIZES.widths[at], SIZES.out_strides[at]
             weight, bias, out = data[at], biases[at], outputs[at]
     return tile - start, part, width, weight, bias, out, stride
+
+
+@triton.jit
+def _within(n: tl.tensor, width: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
+    """A part's last tile may repeat its last column, so that nothing needs a mask."""
+    return tl.minimum(n, width - 1) if SIZES.is_ragged else n
+
+
+@triton.jit
+def _rows(weight: tl.tuple, rows: tl.tensor, ROW: tl.constexpr, SIZES: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Pointers to the values, scales and offsets of these rows of a quantised weight."""
+    values, scales, offsets = weight
+    groups: tl.constexpr = SIZES.depth // SIZES.group_size
+    return values + rows.to(tl.int64) * ROW, scales + rows * groups, offsets + rows * SIZES.offsets
 
 
 @triton.jit

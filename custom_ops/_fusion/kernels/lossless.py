@@ -11,7 +11,7 @@ import triton.language as tl
 from graphcomp.custom_ops._device import INTERPRETED
 from graphcomp.custom_ops._fusion.kernels.products import dot, sums_of_eight
 from graphcomp.custom_ops._quantized import lossless
-from graphcomp.custom_ops._quantized.decoding import awaited
+from graphcomp.custom_ops._quantized.decoding import awaited, concat
 
 
 def _assembly(parts: tuple[tuple[int, int, int], ...], is_wide: bool) -> str:
@@ -81,7 +81,12 @@ def with_one_row(
     BK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Products of one row, `[BN, 1]` each, and its sum of squares."""
-    values, squares = _inputs(fetch_vector(x, 0, K, BK), gain, g, GAIN_OFFSET)
+    quarters = fetch_vector(x, 0, K, BK)
+    # The listed weights come first, so that the latency of their inputs passes with that of the others.
+    row, is_live = x + tl.arange(0, 1), tl.full((1,), True, tl.int1)
+    a_listed = _listed(row, is_live, gain, first, u, GAIN_OFFSET)
+    b_listed = _listed(row, is_live, gain, second, v, GAIN_OFFSET) if PAIRED else a_listed
+    values, squares = _inputs(quarters, gain, g, GAIN_OFFSET)
     a = _multiplied(first, u[2], values)
     b = _multiplied(second, v[2], values) if PAIRED else a
     for at in range(BK // 4, K // 4, BK // 4):
@@ -91,9 +96,7 @@ def with_one_row(
         a += _multiplied(first, _step(first, at, K, BK), later)
         if PAIRED:
             b += _multiplied(second, _step(second, at, K, BK), later)
-    rows, is_live = x + tl.arange(0, 1), tl.full((1,), True, tl.int1)
-    a = tl.sum(a, 1, keep_dims=True) + _listed(rows, is_live, gain, first, u, GAIN_OFFSET)
-    b = tl.sum(b, 1, keep_dims=True) + _listed(rows, is_live, gain, second, v, GAIN_OFFSET) if PAIRED else a
+    a, b = tl.sum(a, 1, keep_dims=True) + a_listed, tl.sum(b, 1, keep_dims=True) + b_listed
     return a, b, tl.sum(squares, 0, keep_dims=True)
 
 
@@ -130,50 +133,49 @@ def _multiplied(weight: tl.tuple, words: tl.tuple, values: tl.tuple) -> tl.tenso
 def with_rows(
     x: tl.tensor,  # [BM] pointers to rows
     is_live: tl.tensor,  # [BM]
-    first: tl.tuple,
-    second: tl.tuple,  # read only if PAIRED
-    u: tl.tuple,  # what `fetch` gave for each
-    v: tl.tuple,
+    weight: tl.tuple,
+    fetched: tl.tuple,  # from `fetch`
     start: tl.tensor,  # this program takes SPAN / 4 columns of each quarter, from `start / 4`
     K: tl.constexpr,
     SPAN: tl.constexpr,
-    PAIRED: tl.constexpr,
     BK: tl.constexpr,  # a power of two from 64
     LANES: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Products on tensor cores, `[BN, BM]` each."""
+) -> tl.tensor:
+    """A product on tensor cores, `[BN, BM]`."""
     WORDS: tl.constexpr = BK // 4
     # float16 would round some weights.
     dtype: tl.constexpr = tl.bfloat16 if x.dtype.element_ty.is_bf16() else tl.float32
-    a = _listed(x, is_live & (start == 0), None, first, u, 0)
-    b = _listed(x, is_live & (start == 0), None, second, v, 0) if PAIRED else a
+    total = _listed(x, is_live & (start == 0), None, weight, fetched, 0)
     k = tl.arange(0, WORDS)
     if LANES > 1:  # see `with_few_rows`
         lane = tl.arange(0, LANES)[:, None, None]
         across, down = lane * WORDS + k[None, None, :], lane * WORDS + k[None, :, None]
-        one = first[0][None, :, None], first[1][None, :, None]
-        other = second[0][None, :, None], second[1][None, :, None]
+        values, headers = weight[0][None, :, None], weight[1][None, :, None]
         x, is_live = x[None, None, :], is_live[None, None, :]
-        a, b = tl.where(lane == 0, a[None, :, :], 0.0), tl.where(lane == 0, b[None, :, :], 0.0)
+        total = tl.where(lane == 0, total[None, :, :], 0.0)
     else:
         across, down = k[None, :], k[:, None]
-        one, other = (first[0][:, None], first[1][:, None]), (second[0][:, None], second[1][:, None])
+        values, headers = weight[0][:, None], weight[1][:, None]
         x, is_live = x[None, :], is_live[None, :]
     for at in range(0, SPAN // 4, LANES * WORDS):
         left, column = LANES * WORDS if SPAN % (LANES * BK) == 0 else SPAN // 4 - at, start // 4 + at
-        words = _words(one[0], column + across, across < left, K)
-        others = _words(other[0], column + across, across < left, K) if PAIRED else words
-        for quarter in tl.static_range(4):
-            inputs = tl.load(x + quarter * (K // 4) + column + down, is_live & (down < left), 0.0)
-            a = dot(_weights(words, one[1], quarter, dtype), inputs.to(dtype), a)
-            if PAIRED:
-                b = dot(_weights(others, other[1], quarter, dtype), inputs.to(dtype), b)
-        a = awaited(a)
-        if PAIRED:
-            b = awaited(b)
-    if LANES > 1:
-        a, b = tl.sum(a, 0), tl.sum(b, 0)
-    return a, b
+        words = _words(values, column + across, across < left, K)
+        if LANES == 1:
+            whole = tl.arange(0, BK)[:, None]
+            inputs = tl.load(
+                x + column + (whole // WORDS * (K // 4) + whole % WORDS),
+                is_live & (whole // 16 % (WORDS // 16) * 16 < left),
+                0.0,
+            )
+            front = concat(_weights(words, headers, 0, dtype), _weights(words, headers, 1, dtype))
+            back = concat(_weights(words, headers, 2, dtype), _weights(words, headers, 3, dtype))
+            total = dot(concat(front, back), inputs.to(dtype), total)
+        else:
+            for quarter in tl.static_range(4):
+                inputs = tl.load(x + quarter * (K // 4) + column + down, is_live & (down < left), 0.0)
+                total = dot(_weights(words, headers, quarter, dtype), inputs.to(dtype), total)
+        total = awaited(total)
+    return tl.sum(total, 0) if LANES > 1 else total
 
 
 @triton.jit

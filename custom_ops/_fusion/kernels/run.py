@@ -95,7 +95,7 @@ def _is_one_kernel(operands: Operands, config: LayerConfig, tiles: Tiles) -> boo
 
 def _prepared_format(config: LayerConfig) -> WeightFormat | None:
     """The weights' format, if several rows of input have to be prepared for it."""
-    return None if config.format is None or config.format.is_lossless else config.format
+    return config.format if config.format and config.format.prepares_input else None
 
 
 def _run_prologue(

@@ -74,7 +74,7 @@ class Shape(NamedTuple):
             return cls(rows, widths, depth, role, x.dtype, x.device, has_post_norm=has_post_norm)
         is_held = rows == 1 and format.holds_row(depth, x.dtype)
         # With under 16 rows, Triton would emulate FP8.
-        rows = 1 if is_held else min(max(8 if format.is_lossless else 16, power_of_two(rows)), MANY_ROWS)
+        rows = 1 if is_held else min(max(16 if format.prepares_input else 8, power_of_two(rows)), MANY_ROWS)
         group = depth // operands.scales[0].shape[1]
         run = math.gcd(config.head_size, config.unrotated) // 2
         return cls(rows, widths, depth, role, x.dtype, x.device, format, group, run)
@@ -97,6 +97,8 @@ def quantized_obstacle(stored: list[Tensor], format: WeightFormat) -> str | None
     width, depth = stored[0].shape[0], stored[0].shape[1] * 8 // format.bits
     if not all(tensor.is_contiguous() for tensor in stored):
         return "the weight is not contiguous"
+    if stored[0].storage_offset() % 16:
+        return "the weight does not start at a multiple of 16 bytes"
     if depth > MAX_QUANTIZED_DEPTH:
         return f"the kernels take up to {MAX_QUANTIZED_DEPTH} inputs"
     return _size_obstacle(depth, width, 1 if format.is_lossless else COLUMN_STEP, stored[0].device)
@@ -217,9 +219,7 @@ def _fit_shared_memory(tiles: Tiles, shape: Shape, format: WeightFormat, step: i
     inputs = tiles.block_m * (1 if format.activations else shape.dtype.itemsize)
     spared = weights if format.is_lossless else 0  # one stage of these waits in registers
     depth, stages = max(step, math.gcd(tiles.block_k, shape.depth // tiles.split_k)), tiles.stages
-    if (
-        format.is_decoded or format.is_lossless
-    ):  # whose steps may be part of a group, and may run past the end
+    if not format.prepares_input:  # whose steps may be part of a group, and may run past the end
         depth, step = tiles.block_k, DEPTH_STEP
     room = 0.85 * shared_bytes / tiles.lanes  # the scales take some too
     while stages > 1 and depth * (stages * (weights + inputs) - spared) > room:
