@@ -14,6 +14,7 @@ from graphcomp.models._loading.tensors import FLOATS, Spec, Tensors
 NUMBERS = ".qweight", ".weight_packed", ".weight", "_blocks"  # how the name of a weight's numbers may end
 
 _WORDS, _BYTES, _INDICES = (torch.int32,), (torch.uint8,), (torch.int32, torch.int64)
+_SCALES = {"nvfp4": (torch.float8_e4m3fn,), "mxfp4": _BYTES, "fp8": (*FLOATS, torch.float8_e8m0fnu)}
 # Only the static experts of w4afp8 use one. Elsewhere activations stay floating, or find their own scales.
 _INPUT_SCALES = "input_scale", "input_global_scale", "activation_scale"
 
@@ -60,7 +61,7 @@ class Stored(NamedTuple):
         scales = Spec(
             ".weight_scale_inv" if is_inverse or layout == "nibbles" else ".weight_scale",
             (_up(n, encoding.group_rows), groups) if encoding.group_rows else (),
-            {"nvfp4": (torch.float8_e4m3fn,), "mxfp4": _BYTES}.get(encoding.scheme, FLOATS),
+            _SCALES.get(encoding.scheme, FLOATS),
         )
         numbers = {
             "plain": Spec(".weight", (n, k), (DTYPES[format.numbers],)),

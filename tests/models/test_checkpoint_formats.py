@@ -129,6 +129,13 @@ def test_compressed_tensors(family, preset, changes, scheme, source, tmp_path):
     assert set(assert_twins(tmp_path, twin)) == {scheme}
 
 
+@pytest.mark.parametrize("scale_fmt", ["float", "ue8m0"])
+def test_fp8_blocks_may_be_ragged_both_ways(scale_fmt, tiny, tmp_path):
+    twin = writers.write(separated(tiny), tmp_path, fp8, **BLOCKS, scale_fmt=scale_fmt)  # 192 channels
+
+    assert set(assert_twins(tmp_path, twin)) == {"fp8"}
+
+
 def test_mixtral_s_own_names(source, tmp_path):
     twin = writers.write(
         separated(source("Mixtral")), tmp_path, awq, declared={"modules_to_not_convert": ["gate"]}

@@ -1,16 +1,19 @@
-"""Checkpoints in the layouts whose writers do not install here, packed as those writers' sources say.
+"""Checkpoints in the layouts whose writers do not run on a CPU, packed as those writers' sources say.
 
 Each function fills a model's projections with random numbers, writes them, and leaves the model with the
 weights that they stand for. None shares code with the readers.
 """
 
 import json
+from types import SimpleNamespace
 
 import safetensors.torch
 import torch
+from transformers import FineGrainedFP8Config
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
 from tests.models import checkpoints
-from tests.models.quantised import FP8, projections
+from tests.models.quantised import projections
 
 
 def words(fields, bits):
@@ -50,15 +53,19 @@ def gptq(name, rows, columns, *, bits=4, group_size=128, sym=False, checkpoint_f
     return tensors, (numbers - zeros[:, index]) * scales[:, index].float()
 
 
-def fp8(name, rows, columns, *, weight_block_size=None, activation_scheme="dynamic"):
-    generator = torch.Generator().manual_seed(sum(name.encode()))
-    numbers = (50 * torch.randn(rows, columns, generator=generator)).to(FP8)
-    scales = 0.001 + 0.003 * torch.rand(-(-rows // 128), -(-columns // 128), generator=generator)
-    if weight_block_size is None:
-        tensors = {"weight": numbers, "weight_scale": scales[0, 0], "input_scale": torch.tensor(0.5)}
-        return tensors, numbers.float() * scales[0, 0]
-    expanded = torch.kron(scales, torch.ones(128, 128))[:rows, :columns]
-    return {"weight": numbers, "weight_scale_inv": scales}, numbers.float() * expanded
+def fp8(name, rows, columns, *, weight_block_size=None, activation_scheme="dynamic", scale_fmt="float"):
+    """By transformers' own quantiser and dequantiser. Both need whole blocks, so ragged ones get zeros."""
+    config = FineGrainedFP8Config(weight_block_size=weight_block_size, scale_fmt=scale_fmt)
+    quantizer, generator = SimpleNamespace(quantization_config=config), torch.Generator()
+    weight = 0.1 * torch.randn(rows, columns, generator=generator.manual_seed(sum(name.encode())))
+    weight *= torch.linspace(0.5, 2, rows)[:, None] * torch.linspace(1, 0.3, columns)  # for unequal scales
+    if weight_block_size:
+        weight = torch.nn.functional.pad(weight, (0, -columns % 128, 0, -rows % 128))
+    numbers, scales = Fp8Quantize(quantizer).convert({"layer.weight": weight}).values()
+    weight = Fp8Dequantize(quantizer)._dequantize_one(numbers, scales, torch.float32)[:rows, :columns]
+    if weight_block_size:
+        return {"weight": numbers[:rows, :columns], "weight_scale_inv": scales}, weight.contiguous()
+    return {"weight": numbers, "weight_scale": scales[0, 0], "input_scale": torch.tensor(0.5)}, weight
 
 
 def write(model, folder, packer, *, skip="none", declared=(), **settings):
