@@ -3,6 +3,7 @@
 import codecs
 import functools
 import inspect
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -74,7 +75,10 @@ class Tokenizer:
         if reserved := self._reserved.intersection(variables or ()):
             raise GraphcompError(f"chat_template_kwargs cannot set {min(reserved)!r}. Leave it out.")
         try:
-            template = self._loaded.get_chat_template(tools=tools).removeprefix("\N{BYTE ORDER MARK}")
+            template = self.chat_template(tools)
+            messages = list(map(self._controls.mark_message, messages))
+            if "<tool_call>" in template and not re.search(r"\btool_calls\b", template):
+                messages = list(map(_with_calls_as_text, messages))
             used = {"tools": tools, "tool_calls": any("tool_calls" in message for message in messages)}
             for name, is_used in used.items():
                 if is_used and not re.search(rf"\b{name}\b", template):
@@ -82,7 +86,7 @@ class Tokenizer:
                         f"it has no place for {name}. Use a model that was trained to call tools."
                     )
             return self._loaded.apply_chat_template(
-                [self._controls.mark_message(message) for message in messages],
+                messages,
                 tools=self._controls.mark(tools),
                 chat_template=template,
                 add_generation_prompt=True,
@@ -92,11 +96,19 @@ class Tokenizer:
         except Exception as error:  # a template is a program, so it can raise anything
             raise GraphcompError(f"The model's chat template failed: {error}") from None
 
+    def chat_template(self, tools: list[dict[str, Any]] | None) -> str:
+        """A model may have another one for tools."""
+        return self._loaded.get_chat_template(tools=tools).removeprefix("\N{BYTE ORDER MARK}")
+
+    @property
+    def has_response_template(self) -> bool:
+        return bool(self._loaded.response_template)
+
     def response_parser(self, prompt: str, tools: list[dict[str, Any]], otherwise: dict[str, Any]) -> Any:
         """transformers' parser for the reply to `prompt`, by the model's response template or `otherwise`."""
-        if self._loaded.response_template:
+        if self.has_response_template:
             return self._loaded.get_response_parser(prefix=prompt, tools=tools)
-        return self._loaded.get_response_parser(otherwise, prefix="")
+        return self._loaded.get_response_parser(otherwise, prefix="", tools=tools)
 
     @functools.cached_property
     def _reserved(self) -> set[str]:
@@ -134,6 +146,14 @@ class Tokenizer:
         if "\N{REPLACEMENT CHARACTER}" in alone and set(name) <= _BYTE_OF.keys():
             return bytes(_BYTE_OF[character] for character in name)
         return self.decode([*previous, token])[len(self.decode(previous)) :].encode()
+
+
+def _with_calls_as_text(message: dict[str, Any]) -> dict[str, Any]:
+    """For a template that asks for calls in tags, and expects earlier ones as the model wrote them."""
+    rest = dict(message)
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in rest.pop("tool_calls", ())]
+    parts = [rest["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+    return rest | {"content": "\n".join(filter(None, parts))}
 
 
 class Transcript:

@@ -42,7 +42,10 @@ class Chat(OpenAiCall):
     def _choice(self, output: PromptOutput, text: str) -> Json | None:
         index = output.index
         reason: str | None = output.finish_reason
-        message: Json = self._readers[index].read(text, reason) if self._readers else {"content": text}
+        message: Json = {"content": text}
+        if self._readers:
+            last_token = output.token_ids[output.count - 1] if output.count else None
+            message = self._readers[index].read(text, reason, last_token)
         if not (any(message.values()) or reason or self._logprobs):
             return None
         if calls := message.get("tool_calls"):

@@ -11,18 +11,19 @@ from typing import Any
 from graphcomp.models._server.fields import Json
 from graphcomp.models._text import Tokenizer
 
-# The response template of a model that has none: <tool_call>{"name": ..., "arguments": {...}}</tool_call>
-_JSON_IN_TAGS = {
-    "start_anchor": "assistant",  # required, though this template never sees a prompt
-    "fields": {
-        "content": {"content": "text"},
-        "tool_calls": {
-            "open_pattern": r"\s{0,4}<tool_call>",
-            "close": "</tool_call>",
-            "content": "json",
-            "repeats": True,
-        },
-    },
+# The calls of a model that has no response template. It writes the form that its chat template shows.
+_JSON_CALLS = {  # <tool_call>{"name": ..., "arguments": {...}}</tool_call>
+    "open_pattern": r"\s{0,4}<tool_call>",
+    "close": "</tool_call>",
+    "content": "json",
+}
+_XML_CALLS = {  # <tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>
+    "open_pattern": r"\s{0,4}<tool_call>\s{0,4}<function=(?P<name>[^>\n]+)>",
+    "close_pattern": r"</function>\s{0,4}</tool_call>",
+    "content": "xml-inline",
+    # A value stands on lines of its own, and may be indented code.
+    "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"},
+    "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
 }
 
 
@@ -30,15 +31,23 @@ class CallReader:
     """Its input has special tokens, which may delimit a call. Its output has none."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: str, tools: list[Json], *, parallel: bool) -> None:
-        self._parser = tokenizer.response_parser(prompt, tools, _JSON_IN_TAGS)
-        self._special = tokenizer.special.values()
+        calls = _XML_CALLS if "<function=" in tokenizer.chat_template(tools) else _JSON_CALLS
+        fields = {"content": {"content": "text"}, "tool_calls": calls | {"repeats": True}}
+        # An anchor is required, though this template never sees a prompt.
+        self._parser = tokenizer.response_parser(
+            prompt, tools, {"start_anchor": "assistant", "fields": fields}
+        )
+        self._special = tokenizer.special
+        self._reads_last_token = tokenizer.has_response_template
         self._names, self._parallel = {tool["function"]["name"] for tool in tools}, parallel
         self._unsent = ""  # all that follows the last text that was passed on
         self._held: list[Json] = []  # the parser's events, from the first call on
         self._has_failed = False
 
-    def read(self, text: str, finish_reason: str | None) -> Json:
+    def read(self, text: str, finish_reason: str | None, last_token: int | None = None) -> Json:
         """The fields of the message that `text` adds to."""
+        if finish_reason == "stop" and last_token in self._special and self._reads_last_token:
+            text += self._special[last_token]  # which is no part of the text, but may close a call
         self._unsent += text
         message: Json = {}
         if not self._has_failed:
@@ -73,7 +82,7 @@ class CallReader:
         if self._held and not calls:
             raise ValueError("There is no call.")
         later = [each for each in self._held if each["field"] != "tool_calls" and "text" in each]
-        if "".join(each["text"] for each in later).strip():
+        if self._plain("".join(each["text"] for each in later)).strip():
             for each in later:
                 self._write(message, each["field"], each["text"])
         if calls:
@@ -90,8 +99,11 @@ class CallReader:
         return {"id": uuid.uuid4().hex[:9], "type": "function", "function": function}
 
     def _write(self, message: Json, field: str, text: str) -> None:
-        for token in self._special:
-            text = text.replace(token, "")
-        if text:
+        if text := self._plain(text):
             key = "content" if field == "content" else "reasoning_content"
             message[key] = message.get(key, "") + text
+
+    def _plain(self, text: str) -> str:
+        for token in self._special.values():
+            text = text.replace(token, "")
+        return text

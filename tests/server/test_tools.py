@@ -54,7 +54,7 @@ def script(engine, monkeypatch):
 
 def read(tokenizer, pieces, finish_reason="stop", *, parallel=True, tools=TOOLS):
     reader = CallReader(tokenizer, "<reply>", tools, parallel=parallel)
-    parts = [*(reader.read(piece, None) for piece in pieces), reader.read("", finish_reason)]
+    parts = [*(reader.read(piece, None) for piece in pieces), reader.read("", finish_reason, checkpoints.EOS)]
     texts = ["".join(part.get(key, "") for part in parts) for key in ("reasoning_content", "content")]
     return *texts, [call["function"] for call in parts[-1].get("tool_calls", [])]
 
@@ -136,10 +136,40 @@ def test_without_parallel_calls_there_is_one(engine):
     assert read(engine._tokenizer, [CALL * 2], parallel=False) == ("", "", [CALLED])
 
 
+def test_a_template_with_no_place_for_calls_gets_them_as_the_model_wrote_them(copy):
+    template = "{{ tools | length }} in <tool_call>:{% for m in messages %}{{ m.content }}{% endfor %}"
+    (copy / "chat_template.jinja").write_text(template)
+    calls = [{"function": {"name": "add", "arguments": {"a": "é"}}}]
+
+    prompt = Tokenizer(copy).chat([{"role": "assistant", "content": "So:", "tool_calls": calls}], TOOLS)
+
+    assert prompt == f"1 in <tool_call>:So:\n{CALL}"
+
+
+def test_calls_are_read_as_xml_where_the_template_shows_that(copy):
+    (copy / "chat_template.jinja").write_text("Write <tool_call><function=NAME>")
+    types = {"a": {"type": "integer"}, "b": {"type": "string"}}
+    tools = [{"type": "function", "function": {"name": "add", "parameters": {"properties": types}}}]
+    values = "<parameter=a>\n1\n</parameter>\n<parameter=b>\n  2\n</parameter>"
+    text, tokenizer = (
+        f"So:\n<tool_call>\n<function=add>\n{values}\n</function>\n</tool_call>",
+        Tokenizer(copy),
+    )
+
+    called = {"name": "add", "arguments": '{"a": 1, "b": "  2"}'}
+    assert read(tokenizer, text, tools=tools) == read(tokenizer, [text], tools=tools) == ("", "So:", [called])
+    assert read(tokenizer, text[:-30], "length", tools=tools) == ("", text[:-30], [])
+
+
 def test_a_models_own_response_template_is_used(copy):
     stock = transformers.PreTrainedTokenizerFast.from_pretrained(copy)
     stock.add_tokens(["[CALL]"], special_tokens=True)
-    calls = {"open_pattern": r"\[CALL\](?P<name>\w+):", "close": ";", "content": "kv-lines", "repeats": True}
+    calls = {
+        "open_pattern": r"\[CALL\](?P<name>\w+):",
+        "close": ";<end>",
+        "content": "kv-lines",
+        "repeats": True,
+    }
     calls["transform"] = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
     fields = {"thinking": {"open": "(", "close": ")"}, "tool_calls": calls, "content": {}}
     stock.response_template = {"start_anchor": "<reply>", "fields": fields}
