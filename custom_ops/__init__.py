@@ -3,6 +3,7 @@
 Importing this loads neither Triton nor Dynamo, and starts no CUDA context.
 """
 
+from graphcomp._pickles import register_old_modules
 from graphcomp.custom_ops._attention.backend import AttentionBackend
 from graphcomp.custom_ops._attention.batch import Batch
 from graphcomp.custom_ops._attention.block import block_attention
@@ -15,7 +16,6 @@ from graphcomp.custom_ops._attention.torch_backend import TorchBackend
 from graphcomp.custom_ops._attention.triton_backend import TritonBackend, default_backend
 from graphcomp.custom_ops._moe.experts import Experts
 from graphcomp.custom_ops._moe.routing import route
-from graphcomp.custom_ops._pickles import register_old_modules
 from graphcomp.custom_ops._quantized.linear import QuantizedLinear
 from graphcomp.custom_ops._sampling.sample import sample
 
@@ -38,4 +38,4 @@ __all__ = [
     "sample",
 ]
 
-register_old_modules(globals())
+register_old_modules(__name__)
