@@ -120,13 +120,13 @@ def combine_kernel(
     follow(PDL)
     token, slot = tl.program_id(0).to(tl.int64), tl.arange(0, BK)[:, None]
     pair, h = token * TOP_K + slot, tl.program_id(1) * BH + tl.arange(0, BH)
+    # With few tokens the time goes by trips to memory, so all that can be asked for at once is.
     is_live = tl.load(live + pair, slot < TOP_K, 0) != 0
-    weight = tl.load(weights + pair, is_live, 0.0).to(tl.float32)
+    weight = tl.load(weights + pair, slot < TOP_K, 0.0).to(tl.float32)
+    skip = tl.load(residual + token * H + h, h < H).to(tl.float32) if residual is not None else 0.0
+    added = tl.load(shared + token * H + h, h < H).to(tl.float32) if shared is not None else 0.0
     result = tl.load(results + pair * H + h[None, :], is_live & (h < H)[None, :], 0.0).to(tl.float32)
-    total = tl.sum(result * weight, 0) * factor
-    if shared is not None:
-        scale = shared_weight(x + token * H, shared_gate, H) if shared_gate is not None else 1.0
-        total += tl.load(shared + token * H + h, h < H).to(tl.float32) * scale
-    if residual is not None:
-        total += tl.load(residual + token * H + h, h < H).to(tl.float32)
+    if shared_gate is not None:
+        added *= shared_weight(x + token * H, shared_gate, H)
+    total = tl.sum(result * tl.where(is_live, weight, 0.0), 0) * factor + added + skip
     tl.store(out + token * H + h, total, h < H)

@@ -32,13 +32,17 @@ class Addends(NamedTuple):
 
     residual: Tensor | None = None  # [T, H]
     shared: Tensor | None = None  # [T, S]: the activations of an expert that every token uses
-    shared_down: Tensor | None = None  # [H, S]
+    shared_down: Tensor | None = None  # [H, S]; without it, `shared` is that expert's result
     shared_gate: Tensor | None = None  # [1, H]
 
+    def shared_result(self) -> Tensor | None:
+        if self.shared is None or self.shared_down is None:
+            return self.shared
+        return F.linear(self.shared, self.shared_down)
+
     def reference(self, x: Tensor) -> Tensor | float:
-        total: Tensor | float = 0.0
-        if self.shared is not None and self.shared_down is not None:
-            total = F.linear(self.shared, self.shared_down).float()
+        shared = self.shared_result()
+        total = 0.0 if shared is None else shared.float()
         if self.shared_gate is not None:
             total = total * F.linear(x, self.shared_gate).float().sigmoid()
         return total if self.residual is None else total + self.residual.float()

@@ -204,12 +204,14 @@ def _addends(
     x: tl.tensor, addends: tl.tuple, h: tl.tensor, SIZES: tl.constexpr, BK: tl.constexpr
 ) -> tl.tensor:
     total = tl.zeros(h.shape, tl.float32)
-    if addends.shared is not None:
+    if addends.shared_down is not None:
         STRIDES: tl.constexpr = SIZES.shared_strides
         tile = _first_tile(addends.shared_down, tl.zeros((1,), tl.int64), h, SIZES.shared, STRIDES, BK)
         total = tl.sum(_product(tile, addends.shared, SIZES.shared, STRIDES, BK), 0)
-        if addends.shared_gate is not None:
-            total *= shared_weight(x, addends.shared_gate, SIZES.hidden)
+    elif addends.shared is not None:
+        total = tl.load(addends.shared + h).to(tl.float32)
+    if addends.shared_gate is not None:
+        total *= shared_weight(x, addends.shared_gate, SIZES.hidden)
     if addends.residual is not None:
         total += tl.load(addends.residual + h).to(tl.float32)
     return total

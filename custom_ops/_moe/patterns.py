@@ -1,11 +1,12 @@
 """Replace a mixture's ops in a graph by two: the router with its norm, and the experts with all around them.
 
-The experts' op takes in the gate, the routing, a shared expert's second product and the residual. Whatever of
+The experts' op takes in the gate, the routing, a shared expert's result and the residual. Whatever of
 these is not recognised stays in the graph.
 """
 
 import operator
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,6 +21,7 @@ from graphcomp._torch import core, symbolic
 from graphcomp._tracing.shapes import Sizes, evaluate
 from graphcomp.custom_ops._fusion.kernels import tiles
 from graphcomp.custom_ops._fusion.patterns.formulas import find_norm
+from graphcomp.custom_ops._fusion.patterns.linears import as_linear
 from graphcomp.custom_ops._fusion.patterns.views import Views, ancestors, is_copy
 from graphcomp.custom_ops._moe import fused, gated
 from graphcomp.custom_ops._moe.experts import EXPERT_LINEAR, EXPERTS, checked_layer
@@ -58,6 +60,7 @@ def rewrite(module: fx.GraphModule, piece: Piece, symbols: symbolic.Symbols, siz
         if found := find_routing(mixture.choice[0], mixture.choice[1], x.dtype, views):
             mixture.choice, mixture.config = found[0], replace(mixture.config, routing=found[1])
         _take_addends(mixture, views)
+        _take_shared_down(mixture, views, lambda claim: symbols.decide(claim, sizes))
         _replace_experts(mixture, views)
         fusions[_name(mixture)] += 1
         if found and symbols.decide(x.shape[0] <= tiles.most_rows(x.device, x.dtype), sizes):
@@ -137,10 +140,16 @@ def _find_shared(term: fx.Node, x: fx.Node, views: Views) -> dict[str, fx.Node] 
         ):
             return None
         found["shared_gate"] = gate
-    if name_of(term) != "mm" or len(term.users) != 1 or _shape(term, views) != _shape(x, views):
-        return None
-    down = _stored_weight(term, None, views)
-    return found | {"shared": term.args[0], "shared_down": down} if down else None  # type: ignore[dict-item]
+    is_linear = as_linear(term) is not None and len(term.users) == 1
+    return found | {"shared": term} if is_linear and _shape(term, views) == _shape(x, views) else None
+
+
+def _take_shared_down(mixture: _Mixture, views: Views, decide: Callable[[Any], bool]) -> None:
+    """One row's kernel reads the shared expert's down projection too. For more, a fused layer does better."""
+    result: Any = mixture.addends.get("shared")
+    down = result and name_of(result) == "mm" and _stored_weight(result, None, views)
+    if down and decide(value_of(result).shape[0] <= 1):
+        mixture.addends |= {"shared": result.args[0], "shared_down": down}
 
 
 def _replace_experts(mixture: _Mixture, views: Views) -> None:

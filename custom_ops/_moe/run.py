@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from graphcomp._codegen.binaries import compiling_ahead
@@ -92,7 +91,7 @@ def experts(
     if _is_one_row(x, layer, ids.shape[1]):
         return _one_row(x, Choice(weights, ids), None, layer, addends)
     tiles, format = for_pairs(ids.numel(), (layer.w13, layer.w2), layer.format, x.dtype), layer.format
-    shared = None if addends.shared is None else F.linear(addends.shared, addends.shared_down)  # type: ignore[arg-type]
+    shared = addends.shared_result()
 
     def launches() -> Tensor:
         pairs = _sort(ids, len(layer.w13.values), layer.first_expert, real, tiles.pairs)
