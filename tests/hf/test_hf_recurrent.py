@@ -1,5 +1,6 @@
 """Hybrid models, whose recurrent layers keep a slot of state for each row or request."""
 
+import logging
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -90,10 +91,19 @@ def test_a_hybrid_decodes_fast_after_an_image():
     assert (graphcomp.stats(ours).fallbacks, graphcomp.stats(ours).stock_loops) == (1, {})
 
 
+def test_serving_a_hybrid_asks_for_no_other_package(monkeypatch):
+    logger, records = logging.getLogger("transformers.integrations.hub_kernels"), []
+    monkeypatch.setattr(logger, "warning_once", logger.warning)
+    monkeypatch.setattr(logger, "callHandlers", records.append)
+
+    twins(hybrid(), compiler=None)[0].generate(**prompts(3), max_new_tokens=2)
+    assert not records
+
+
 @pytest.mark.parametrize("settings", [{"num_beams": 3}, {"prefill_chunk_size": 4}])
 def test_beams_and_chunked_prompts_give_the_stock_tokens(pair, settings):
     before = graphcomp.stats(pair[0]).fallbacks
-    assert_same_tokens(*pair, **prompts(10, 7), **settings)
+    assert_same_tokens(*pair, **prompts(10, 7, 2), **settings)
     assert graphcomp.stats(pair[0]).fallbacks == before
 
 
@@ -211,6 +221,23 @@ def test_an_engine_step_is_one_graph(tmp_path):
     for ids, completion in zip(requests, completions, strict=True):
         assert completion.token_ids == stock.generate(ids, max_new_tokens=5)[0, -5:].tolist()
     assert engine.stats()["decode"].graphs == 1
+
+
+def test_abandoned_requests_free_their_slots_and_a_warmup_touches_none(tmp_path):
+    stock = hybrid()
+    stock.save_pretrained(tmp_path)
+    options = {"attention": "triton", "compiler": None, "mode": "full", "capture_sizes": (4,)}
+    engine = Engine.from_pretrained(tmp_path, device=DEVICE, dtype="float32", max_batch=1, **options)
+    ids, tokens = prompts(4)["input_ids"], []
+
+    abandoned = engine.stream([[9, 8, 7]], max_new_tokens=9)
+    next(abandoned)
+    abandoned.close()
+    for token in engine.stream(ids.tolist(), max_new_tokens=5):
+        tokens.append(token.token_id)
+        if len(tokens) == 2:
+            engine.warmup()
+    assert tokens == stock.generate(ids, max_new_tokens=5)[0, -5:].tolist()
 
 
 @pytest.mark.parametrize("feature", [{"prefix_cache": True}, {"draft": "."}])

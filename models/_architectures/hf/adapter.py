@@ -27,7 +27,7 @@ from graphcomp.models._architectures.hf.parts import (
     view,
     without_hooks,
 )
-from graphcomp.models._architectures.hf.recurrent import RecurrentLayers
+from graphcomp.models._architectures.hf.recurrent import RecurrentLayers, without_advice
 from graphcomp.models._architectures.hf.rope import ScaledRope
 
 
@@ -42,7 +42,7 @@ class TransformersLM:
         self.rope = ScaledRope.find(modules, self.trunk[-1])
         self.experts = ModelExperts(modules)
 
-        with torch.no_grad(), core.only_autocast(()), without_hooks(modules):
+        with torch.no_grad(), core.only_autocast(()), without_hooks(modules), without_advice():
             self.recurrent = RecurrentLayers(self.trunk[-1], modules)
             stock = checks.StockRun(model, self.trunk, self.configs)
             self.decoder, self.result_type = stock.decoder, type(stock.result)

@@ -6,7 +6,8 @@ is compared by itself, and the check of the whole model runs these layers as sto
 
 import contextlib
 import inspect
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -46,6 +47,21 @@ class RecurrentLayers:
             return _run_stock(modules[layer_idx], hidden, rows, mask, cache)
 
         return graphcomp.forward_context(**({"mixers_run_stock": True, "run_mixer": run} if modules else {}))
+
+
+@contextlib.contextmanager
+def without_advice() -> Iterator[None]:
+    """Our checks run stock's layers, which would tell the user to install packages that we do not use."""
+
+    def is_kept(record: logging.LogRecord) -> bool:
+        return "falling back to its reference" not in record.getMessage()
+
+    logger = logging.getLogger("transformers.integrations.hub_kernels")
+    logger.addFilter(is_kept)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_kept)
 
 
 def _find(index: int, modules: Sequence[Any]) -> Any:
