@@ -62,34 +62,44 @@ def delta_step_kernel(
     EPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The convolution, the norms of q and k, the delta rule and the gated norm. A program has one head."""
+    """The convolution, the norms of q and k, the delta rule and the gated norm. A program has one head.
+
+    Its time goes by its trips to memory, which queue behind the next kernel's weights. So after the wait it
+    makes one. For that q, k and v are rows of one vector, with a channel to a thread: Triton would compute
+    a vector of their own in the memory's layout, many times over.
+    """
+    ROW: tl.constexpr = padded(max(K, V))
     head, i, j = tl.program_id(1), tl.arange(0, padded(K)), tl.arange(0, padded(V))
-    # q and k are one vector. Triton would compute a shorter one in the memory's layout, many times over.
-    both = tl.arange(0, 2 * padded(K))
-    qk_channel = (both // padded(K) * KEY_HEADS + head // (HEADS // KEY_HEADS)) * K + both % padded(K)
-    v_channel, in_qk, in_value = 2 * KEY_HEADS * K + head * V + j, both % padded(K) < K, j < V
+    part, at = tl.arange(0, 4 * ROW) // ROW, tl.arange(0, 4 * ROW) % ROW
+    key_head = part * KEY_HEADS + head // (HEADS // KEY_HEADS)
+    channel = tl.where(part < 2, key_head * K, 2 * KEY_HEADS * K + head * V) + at
+    live, in_value = (part < 3) & (at < tl.where(part < 2, K, V)), j < V
     cell, in_memory = head * (K * V) + i[:, None] * V + j[None, :], (i < K)[:, None] & in_value[None, :]
     row, source, target, cached, _, _ = read_entry(plan, tl.program_id(0), SLOT)
     if _is_idle(plan, PDL):
         return
-    qk_window = _load_window(conv, source, cached, qk_channel, in_qk, WIDTH, PDL)
-    v_window = _load_window(conv, source, cached, v_channel, in_value, WIDTH, PDL)
+    window = _load_window(conv, source, cached, channel, live, WIDTH, PDL)
     memory = load(rule.memories + source + cell, in_memory & (cached > 0))
     if PDL:
         if rule.gain is not None:
             _prefetch(rule.gain + tl.minimum(j, V - 1))
         gdc_wait()
-        gdc_launch_dependents()  # the next kernel's first weights load while this one works
 
     rates = rule.rates + (row * HEADS + head) * 2
     g, beta = tl.load(rates).to(tl.float32), tl.load(rates + 1).to(tl.float32)
     if rule.gate is not None:
         gate = load(rule.gate + row * rule.gate_stride + head * V + j, in_value)
         gain = load(rule.gain + j, in_value)
-    qk, qk_window = _convolve(conv, qk_window, row, qk_channel, in_qk, SILU)
-    v, v_window = _convolve(conv, v_window, row, v_channel, in_value, SILU)
-    qk = tl.reshape(qk, [2, padded(K)])
-    q, k = tl.split(tl.trans(qk * inverse_length(qk)))
+    qkv, window = _convolve(conv, window, row, channel, live, SILU)
+    # Heads that share q and k store the same numbers, and change only the column that none of them uses.
+    _store_window(conv, window, target, cached, channel, live)
+    qkv = tl.reshape(qkv, (4, ROW))
+    qkv *= tl.where(tl.arange(0, 4)[:, None] < 2, inverse_length(qkv), 1.0)
+    if PDL:
+        gdc_launch_dependents()  # the next kernel's first weights load while this one works
+    qk, v = tl.split(tl.permute(tl.reshape(qkv, (2, 2, ROW)), (2, 1, 0)))
+    q, k = tl.split(qk)
+    q, k, v = _shortened(q, padded(K)), _shortened(k, padded(K)), _shortened(tl.split(v)[0], padded(V))
 
     memory *= tl.exp(g)
     memory += k[:, None] * (beta * (v - tl.sum(memory * k[:, None], 0)))[None, :]
@@ -98,9 +108,12 @@ def delta_step_kernel(
     if rule.gate is not None:
         y = gated_norm(y, gate, gain, V, EPS)
     tl.store(out + (row * HEADS + head) * V + j, y, in_value)
-    # Heads that share q and k store the same numbers, and change only the column that none of them uses.
-    _store_window(conv, qk_window, target, cached, qk_channel, in_qk)
-    _store_window(conv, v_window, target, cached, v_channel, in_value)
+
+
+@triton.jit
+def _shortened(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """The start of a vector whose rest is zeros."""
+    return x if x.shape[0] == SIZE else tl.sum(tl.reshape(x, (x.shape[0] // SIZE, SIZE)), 0)
 
 
 @triton.jit
@@ -137,10 +150,13 @@ def _convolve(
     conv: Conv, window: tl.tuple, row: tl.tensor, channel: tl.tensor, live: tl.tensor, SILU: tl.constexpr
 ) -> tuple[tl.tensor, tl.tuple]:
     """The token's result, and the window with its input added."""
+    taps = ()  # asked for before the input, whose change of layout would hold up later loads
+    for tap in tl.static_range(len(window) + 1):
+        taps += (load(conv.weight + channel * (len(window) + 1) + tap, live),)  # type: ignore[assignment]
     window += (load(conv.x + row * conv.x_stride + channel, live),)
     y = tl.zeros(channel.shape, tl.float32)
     for tap in tl.static_range(len(window)):
-        y += window[tap] * load(conv.weight + channel * len(window) + tap, live)
+        y += window[tap] * taps[tap]
     return activate(y, conv.bias, channel, live, SILU), window
 
 
