@@ -7,6 +7,7 @@ import graphcomp
 from graphcomp.models._architectures.hf import dense_kv
 from tests.hf import test_hf_encoders, test_hf_seq2seq
 from tests.hf.families import build, prompts, twins
+from tests.hf.test_hf_recurrent import hybrid
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fusion_alone")]
 
@@ -50,6 +51,14 @@ def test_every_layer_of_a_decoder_fuses(name):
     fusions = graphcomp.stats(ours).fusions
     assert fusions.keys() | {"linear"} == EXPECTED[name] | {"linear"}  # which may be the head alone
     assert fusions.get("rms norm + rope", 2) == 2
+
+
+def test_the_four_projections_of_gated_delta_net_share_a_kernel():
+    heads = {"linear_num_value_heads": 16, "linear_value_head_dim": 4}  # so two are narrower than any tile
+    ours, stock = twins(hybrid(**heads).half(), compiler="inductor", mode="none")
+
+    torch.testing.assert_close(ours(**prompts(1)).logits, stock(**prompts(1)).logits, rtol=0.02, atol=0.02)
+    assert graphcomp.stats(ours).fusions["rms norm + 4 linears"] == 1
 
 
 def test_a_whisper_step_is_six_fused_kernels_a_layer_around_the_dense_attention_kernel(monkeypatch):

@@ -4,10 +4,10 @@ from copy import deepcopy
 
 import pytest
 import torch
-from families import DEVICE, prompts, twins
-from test_hf_recurrent import hybrid
 
 from tests.conformance import tiny
+from tests.hf.families import DEVICE, prompts, twins
+from tests.hf.test_hf_recurrent import hybrid
 
 COMPILER = "inductor" if DEVICE == "cuda" else None  # the fused kernels, where they are quick
 

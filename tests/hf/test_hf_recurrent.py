@@ -6,11 +6,20 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers
-from families import DEVICE, SHAPE, assert_same_logits, assert_same_tokens, build, cache_of, prompts, twins
 
 import graphcomp
 from graphcomp.models import Engine
 from graphcomp.models._architectures.hf.adapter import TransformersLM
+from tests.hf.families import (
+    DEVICE,
+    SHAPE,
+    assert_same_logits,
+    assert_same_tokens,
+    build,
+    cache_of,
+    prompts,
+    twins,
+)
 
 DELTA = {
     "layer_types": ["linear_attention", "full_attention"],

@@ -63,9 +63,11 @@ def fusions_of(stock, dtype=torch.float32, change=lambda block: None):
 @pytest.mark.parametrize("family", BLOCKS)
 def test_a_mixture_fuses_whole_and_gives_what_stock_does(family):
     settings, name = BLOCKS[family]
-    shared = {"2 linears + gated silu": 1} if name == SHARED else {}
+    expected = {"rms norm + router": 1, name: 1}
+    if name == SHARED:  # One row has a variant of its own. For more, the shared expert's end is a layer.
+        expected = {"rms norm + router": 2, name: 2, "2 linears + gated silu": 2, "linear": 1}
 
-    assert fusions_of(Block(family, **settings), torch.float16) == {"rms norm + router": 1, name: 1} | shared
+    assert fusions_of(Block(family, **settings), torch.float16) == expected
 
 
 def test_quantised_experts_with_a_gate_and_biases_fuse_whole():
