@@ -31,6 +31,9 @@ if not HAS_GPU and importlib.util.find_spec("triton"):
     use_interpreter()
 
 
+# Tracing and Triton's interpreter make millions of short-lived objects.
+gc.set_threshold(100_000)
+
 # With these, every test would run uncompiled, or trace afresh.
 for name in ("GRAPHCOMP_DISABLE", "GRAPHCOMP_DUMP"):
     os.environ.pop(name, None)

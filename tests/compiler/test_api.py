@@ -282,7 +282,7 @@ def test_importing_is_light():
     script = (
         "import sys, torch, graphcomp\n"
         "assert not torch.cuda.is_initialized()\n"
-        "assert not {'transformers', 'torch._dynamo', 'triton', 'sympy'} & set(sys.modules)"
+        "assert not {'transformers', 'torch._dynamo', 'triton', 'sympy', 'depyf', 'rich'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -86,9 +86,17 @@ def test_a_second_model_traces_and_compiles_nothing_whatever_its_weights():
     assert (run().traces, (second := run()).traces, second.compiled, second.cache_hits) == (1, 0, 0, 4)
 
 
+@pytest.fixture(scope="module")
+def warm_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("warm") / "cache"
+    with torch.no_grad():
+        run(cache_dir=folder)
+    return folder
+
+
 @pytest.mark.parametrize("name", CHANGES)
-def test_the_checks_survive_a_warm_start(name):
-    run()
+def test_the_checks_survive_a_warm_start(name, warm_folder, empty_cache):
+    shutil.copytree(warm_folder, empty_cache)
     model, eager = twins()
     assert_same(model, eager, ids(3))
     assert graphcomp.stats(model).traces == 0
@@ -127,8 +135,8 @@ def test_a_constructor_flag_or_an_option_is_a_miss_with_its_reason():
 
 
 @pytest.mark.parametrize("name", ["graphcomp", "python", "torch", "triton"])
-def test_another_version_of_a_library_is_a_miss_with_its_reason(name, monkeypatch):
-    run()
+def test_another_version_of_a_library_is_a_miss_with_its_reason(name, warm_folder, empty_cache, monkeypatch):
+    shutil.copytree(warm_folder, empty_cache)
     before = facts.software()[name]
     monkeypatch.setitem(facts.software(), name, "next")
     stats = run()

@@ -1,8 +1,5 @@
 import importlib
-import json
 import linecache
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -182,9 +179,3 @@ def test_a_wrong_call_raises_as_eager_would():
 def test_bad_input_is_refused(args, options, message):
     with pytest.raises(graphcomp.GraphcompError, match=message):
         graphcomp.explain(fixed_batch, args, **options)
-
-
-def test_importing_graphcomp_loads_none_of_the_debuggers_libraries():
-    code = "import graphcomp, json, sys; print(json.dumps(list(sys.modules)))"
-    loaded = json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=EXAMPLES.parent))
-    assert not {"torch._dynamo", "depyf", "sympy", "rich"} & set(loaded)

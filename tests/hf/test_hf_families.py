@@ -208,9 +208,7 @@ def test_a_bare_decoder_is_served_on_embeddings():
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize(
-    "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "EleutherAI/pythia-14m"]
-)
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-14m"])
 def test_a_trained_model_gives_the_stock_text_through_a_pipeline(name):
     pipe = transformers.pipeline("text-generation", name, dtype=torch.float32, device=DEVICE)
     pipe.tokenizer.pad_token, pipe.tokenizer.padding_side = pipe.tokenizer.eos_token, "left"

@@ -1,8 +1,6 @@
 """Direct calls, caches, and what `optimize` leaves as it was."""
 
 import pickle
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy as shallow_copy
 from copy import deepcopy
@@ -191,9 +189,3 @@ def test_restore_leaves_no_trace_and_caches_stay_usable():
 def test_bad_arguments_are_refused(make, options, cause):
     with pytest.raises(graphcomp.GraphcompError, match=cause):
         graphcomp.hf.optimize(make(), **options)
-
-
-def test_importing_graphcomp_does_not_import_transformers():
-    script = "import sys, graphcomp; assert 'transformers' not in sys.modules"
-
-    subprocess.run([sys.executable, "-c", script], check=True)

@@ -15,8 +15,7 @@ LLAMA3 = {
 }
 EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
 FAMILIES = {
-    "llama-sharded": ("Llama", {"shard_size": "200KB"}),
-    "llama-tied": ("Llama", {"tie_word_embeddings": True}),
+    "llama-tied": ("Llama", {"tie_word_embeddings": True, "shard_size": "200KB"}),
     "llama-biases": ("Llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
     "llama-bfloat16": ("Llama", {"dtype": torch.bfloat16}),
     "llama3-rope": ("Llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}}),
