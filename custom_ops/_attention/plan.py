@@ -21,7 +21,7 @@ from graphcomp.custom_ops._attention.cache import KVCache
 
 HEADER = 3
 FIELDS = 5
-SPLIT_TOKENS = 256  # a shorter split saves less than merging it costs
+SPLIT_TOKENS = 256  # unless heads are wide, a shorter split saves less than merging it costs
 MAX_DECODE_ROWS = 4096  # bounds how far past the plan's end an idle program reads
 _GRAIN = 64  # splits are shared out by lengths this coarse, so that a plan lasts for many decode steps
 
@@ -53,7 +53,9 @@ class AttentionPlan:
         return True
 
 
-def make_plan(batch: Batch, cache: KVCache, splits: int, tile_tokens: int) -> AttentionPlan:
+def make_plan(
+    batch: Batch, cache: KVCache, splits: int, tile_tokens: int, split_tokens: int = SPLIT_TOKENS
+) -> AttentionPlan:
     """Share `splits` decode items among long requests by length, and cut extends into tiles.
 
     A decode-only batch has fewer than `tokens + splits` items. Any other has at most `splits`: its short
@@ -66,7 +68,7 @@ def make_plan(batch: Batch, cache: KVCache, splits: int, tile_tokens: int) -> At
     requests = list(zip(batch.cached, batch.new, starts, lengths, strict=True))
     total = sum([length for _, new, _, length in requests if new == 1])
     # A request splits once it holds two fair shares, and more than one split's worth of tokens.
-    long = max(SPLIT_TOKENS + 1, -(-2 * total // splits))
+    long = max(split_tokens + 1, -(-2 * total // splits))
 
     split_items: list[int] = []
     whole_items: list[int] = []
@@ -74,7 +76,7 @@ def make_plan(batch: Batch, cache: KVCache, splits: int, tile_tokens: int) -> At
     row = 0
     for cached, new, start, length in requests:
         if new == 1 and length >= long:
-            count = min(length * splits // total, -(-length // SPLIT_TOKENS))
+            count = min(length * splits // total, -(-length // split_tokens))
             for split in range(count):
                 split_items += (row, cached, start, split, count)
         elif new and decode_only:

@@ -68,6 +68,7 @@ class TritonBackend(AttentionBackend):
         }
         self._tile_tokens = min(tuning.tile_tokens for tuning in self._tunings.values())
         self._splits = min(tuning.splits for tuning in self._tunings.values())
+        self._split_tokens = min(tuning.split_tokens for tuning in self._tunings.values())
 
         heads = self._splits * max(layer.heads for layer in layers)
         self._scratch = SplitScratch(
@@ -202,7 +203,7 @@ class TritonBackend(AttentionBackend):
         plan, capacity = self._plan, self._buffer.capacity
         if plan is None or plan.batch is not batch:
             if plan is None or not plan.update_lengths(batch):
-                plan = make_plan(batch, self.cache, self._splits, self._tile_tokens)
+                plan = make_plan(batch, self.cache, self._splits, self._tile_tokens, self._split_tokens)
             self._buffer.set(plan.numbers)
             self._plan = plan
             if self._buffer.capacity != capacity:  # the new buffer is empty

@@ -39,6 +39,7 @@ class Tuning:
     extend_packs: int  # programs per extend tile
     tile_tokens: int  # the most tokens that an extend tile holds
     splits: int  # decode items among which long requests are shared
+    split_tokens: int  # a request is split into no more items than it takes to hold so many each
     decode: dict[float, dict[str, Any]]  # by the most rows. Latency decides for few, and bandwidth for many.
     extend: dict[str, Any]
     write: dict[str, Any]
@@ -83,14 +84,21 @@ def tune(
     # All layers share the plan's tiles, so packing heads into these few rows would shorten the others' too.
     extend_pack = pack if width <= 256 else 1
 
+    pack_rows = max(8, power_of_two(pack))  # less work for each warp, which matters where latency decides
     decode, splits = {2 * room // packs: few, math.inf: many}, 3 * room // (2 * packs)
+    split_tokens = SPLIT_TOKENS
     if chip.hopper and dtype != torch.float32 and not int8 and width <= 128:
         # With a multiprocessor to itself, a program holds a whole split before its wait. After the wait, each
         # trip to memory would queue behind the next kernel's weights.
-        decode = {room // packs: _decode(SPLIT_TOKENS, 8192 // width, stages=5, warps=8)} | decode
+        decode = {
+            room // packs: _decode(SPLIT_TOKENS, 8192 // width, stages=5, warps=8, rows=pack_rows)
+        } | decode
         splits = splits if width == 64 else room // packs  # two of the narrower programs fit side by side
     elif chip.hopper and dtype != torch.float32 and not int8 and width == 256:
-        decode = {room // packs: _decode(128, 64, stages=3, warps=8)} | decode
+        # Wide heads fill a program with few tokens, so even a short request is split. Two such programs
+        # fit side by side.
+        split_tokens, splits = 64, 2 * room // packs
+        decode = {room // packs: _decode(split_tokens, 32, stages=3, warps=8, rows=pack_rows)} | decode
 
     is_local = layer.settings.is_local
     fits_tma = dtype != torch.float32 and layer.head_size == layer.value_size == width <= 128
@@ -99,16 +107,17 @@ def tune(
         extend_packs=layer.heads // extend_pack,
         tile_tokens=extend["ROWS"] // extend_pack,
         splits=max(2, min(_MAX_SPLITS, splits)),
-        decode={rows: shape | constants for rows, constants in decode.items()},
+        split_tokens=split_tokens,
+        decode={rows: shape | constants | {"SPLIT": split_tokens} for rows, constants in decode.items()},
         extend=shape | extend | {"PACK": extend_pack, "LOCAL": is_local},
         write=sizes | {"HEAD_STEP": HEAD_STEP, "num_warps": 4},
         tma_tile=(extend["TILE"], width) if chip.hopper and fits_tma and not is_local else None,
     )
 
 
-def _decode(first: int, tile: int, stages: int, warps: int = 4) -> dict[str, int]:
+def _decode(first: int, tile: int, stages: int, warps: int = 4, rows: int = 16) -> dict[str, int]:
     # The page lookup takes half of the stages, so 5 keeps two tiles in flight and 3 keeps one.
-    return {"FIRST": first, "TILE": tile, "num_warps": warps, "num_stages": stages}
+    return {"ROWS": rows, "FIRST": first, "TILE": tile, "num_warps": warps, "num_stages": stages}
 
 
 def _extend(rows: int, tile: int, stages: int, warps: int = 4) -> dict[str, int]:

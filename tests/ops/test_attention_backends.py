@@ -102,6 +102,16 @@ def test_hoppers_copy_engine_and_the_loads_that_stand_in_for_it(monkeypatch, shi
     rig.assert_output(rig.run(batch, qkv), expected)
 
 
+@pytest.mark.parametrize("settings", [{}, {"window": 100, "sinks": True}], ids=str)
+def test_wide_heads_split_even_short_requests(monkeypatch, settings):
+    pytest.importorskip("triton")
+    if DEVICE == "cpu":
+        monkeypatch.setattr(Chip, "of", lambda device: Chip(8, hopper=True))
+    layer = Attention(0, 3, 1, 192, value_size=128, **settings)
+    rig = Rig(TritonBackend, layer, block_size=64, dtype=torch.float16)
+    rig.check(rig.batch([(0, 1), (64, 1), (65, 1), (200, 1)]), padding=1)
+
+
 def test_many_short_requests_outnumber_a_graphs_programs(backend):
     rig = Rig(backend, Attention(0, 2, 1, 32), blocks=200)
     count = 90 if DEVICE == "cuda" else 20

@@ -128,6 +128,7 @@ def dense_kernel(
     V: tl.constexpr,
     STEPS: tl.constexpr,  # the row strides of the keys and values, which as constants spare many registers
     COUNT: tl.constexpr,  # of new rows
+    SPLIT: tl.constexpr,  # tokens up to which a row is not split
     FIRST: tl.constexpr,  # slots loaded before the wait
     TILE: tl.constexpr,
     SCALED: tl.constexpr,  # the settings for scores that have their scale, which must come before the bias
@@ -149,7 +150,7 @@ def dense_kernel(
         )
         biases, peak = plan.biases + entry * length, tl.load(plan.peaks + entry)
         first, last = tl.load(plan.spans + 2 * entry), tl.load(plan.spans + 2 * entry + 1)
-    start, end, active = share_of(first, last, split, splits, TILE)
+    start, end, active = share_of(first, last, split, splits, TILE, SPLIT)
     if split >= active:  # never the first split, so some program waits
         return
 

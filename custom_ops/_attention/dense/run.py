@@ -11,7 +11,6 @@ from graphcomp.custom_ops._attention.dense.kernels import Heads, dense_kernel, p
 from graphcomp.custom_ops._attention.dense.operands import Operands, Plan, empty_output
 from graphcomp.custom_ops._attention.kernels.arguments import SplitScratch
 from graphcomp.custom_ops._attention.layer import Attention
-from graphcomp.custom_ops._attention.plan import SPLIT_TOKENS
 from graphcomp.custom_ops._attention.settings import AttentionSettings
 from graphcomp.custom_ops._attention.tuning import Chip, Tuning, tune
 
@@ -38,7 +37,7 @@ def attend(operands: Operands, saves: bool) -> Tensor:
     packed_heads = heads if plan_strides and plan_strides[1] else kv_heads
     tuning = _tuning(heads, packed_heads, size, value_size, q.dtype, q.device)
     tiles = next(tiles for most, tiles in tuning.decode.items() if rows <= most)
-    splits = max(1, min(tuning.splits // rows, math.ceil(length / SPLIT_TOKENS)))
+    splits = max(1, min(tuning.splits // rows, math.ceil(length / tuning.split_tokens)))
     scratch = SplitScratch(
         q.new_empty((rows, splits, heads, value_size), dtype=torch.float32),
         q.new_empty((rows, splits, heads), dtype=torch.float32),
@@ -51,7 +50,7 @@ def attend(operands: Operands, saves: bool) -> Tensor:
         HEADS=heads, KV_HEADS=kv_heads, QK=size, V=value_size, SAVE=saves, SAFE=is_safe, PREFETCH=prefetch,
         STEPS=(keys.stride(2), values.stride(2)), COUNT=0 if new_keys is None else new_keys.shape[2],
         SCALED=AttentionSettings(scale=1.0), PDL=dependent_launch(q.device),
-        **{name: tiles[name] for name in ("PACK", "FIRST", "TILE", "num_warps")},
+        **{name: tiles[name] for name in ("PACK", "SPLIT", "FIRST", "TILE", "num_warps")},
         # The mask's lookup takes half of the stages, as the pages' does.
         num_stages=tiles["num_stages"] if plan else (tiles["num_stages"] + 1) // 2,
     )  # fmt: skip

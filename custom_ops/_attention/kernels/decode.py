@@ -30,13 +30,12 @@ from graphcomp.custom_ops._attention.kernels.tiles import (
     merge_splits,
     oldest_seen,
     read_entry,
-    score_one,
     share_of,
     slots,
     store_rows,
     tile_slots,
 )
-from graphcomp.custom_ops._device import LOG2_E, padded
+from graphcomp.custom_ops._device import LOG2_E
 
 
 @triton.jit
@@ -49,11 +48,13 @@ def decode_kernel(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     PACK: tl.constexpr,
+    ROWS: tl.constexpr,  # of a tile of queries: at least PACK
     QK: tl.constexpr,
     V: tl.constexpr,
     BLOCK: tl.constexpr,
     SETTINGS: tl.constexpr,
     SAVE: tl.constexpr,
+    SPLIT: tl.constexpr,  # tokens up to which a request is not split
     FIRST: tl.constexpr,  # tokens loaded before the wait, a multiple of TILE
     TILE: tl.constexpr,
     PDL: tl.constexpr,
@@ -68,7 +69,7 @@ def decode_kernel(
     items, tables = tl.load(plan), tl.load(plan + 2)
     row, cached, table_start, split, splits = read_entry(plan, item)
     oldest = oldest_seen(cached, SETTINGS)
-    start, end, active = share_of(oldest // TILE * TILE, cached, split, splits, TILE)
+    start, end, active = share_of(oldest // TILE * TILE, cached, split, splits, TILE, SPLIT)
     if (item >= items) | (split >= active):
         if PDL and item == 0:  # the other idle programs make room at once
             gdc_wait()
@@ -88,23 +89,25 @@ def decode_kernel(
         gdc_launch_dependents()  # only now, so that the next kernel's first weights load while this one works
 
     row = row.to(tl.int64)
-    head = first_head + tl.arange(0, padded(PACK))
-    is_head = tl.arange(0, padded(PACK)) < PACK
+    head = first_head + tl.arange(0, ROWS)
+    is_head = tl.arange(0, ROWS) < PACK
+    each_head = tl.zeros_like(head)  # repeats the new key, so that it is loaded where the query is
     if SETTINGS.sinks:  # which only the first split counts
         sink = tl.load(sinks + head, is_head & (split == 0), float("-inf"))
     # The query comes last: it passes through shared memory, and later loads would wait for that.
-    new_key = load_rows(k + row * k_stride + own * QK, None, QK)
+    new_key = load_rows(k + row * k_stride + (kv_head + each_head) * QK, None, QK)
     new_value = load_rows(v + row * v_stride + own * V, None, V)
     query = load_rows(q + row * q_stride + head * QK, is_head, QK)
     if key_scales is None:
-        state, folded = empty_state(padded(PACK), V), query
+        state, folded = empty_state(ROWS, V), query
         stored_key, stored_value = new_key, new_value
     else:
         state, folded = fold(query, of_keys, V)
         stored_key, new_key = quantise(new_key, of_keys, cached > 0)
         stored_value, new_value = quantise(new_value, of_values, cached > 0)
 
-    score = cap_scores(score_one(query, new_key, QK, V), SETTINGS) * (SETTINGS.scale * LOG2_E)
+    score = tl.sum(query.to(tl.float32) * new_key.to(tl.float32), 1)
+    score = cap_scores(score, SETTINGS) * (SETTINGS.scale * LOG2_E)
     score = tl.where(split == 0, score, float("-inf"))  # the first split counts the new token
 
     state = attend_cached(state, folded, first_keys, first_values, live[None, :], SETTINGS)
@@ -120,20 +123,19 @@ def decode_kernel(
     if SETTINGS.sinks:
         state = add_sinks(state, sink)
     top, total, weighted = state
-    peak = tl.maximum(top[:, None], score)
-    old, fresh = tl.exp2(top[:, None] - peak), tl.exp2(score - peak)
-    mass = total[:, None] * old + fresh
-    result = (weighted * old + fresh * new_value.to(tl.float32)) / mass
+    peak = tl.maximum(top, score)
+    old, fresh = tl.exp2(top - peak), tl.exp2(score - peak)
+    mass = total * old + fresh
+    result = weighted * (old / mass)[:, None] + (fresh / mass)[:, None] * new_value.to(tl.float32)
 
     if SAVE and (split == 0) & (first_head == kv_head * (HEADS // KV_HEADS)):  # one program per KV head
-        one_row = tl.full([1], True, tl.int1)
-        store_rows(keys + new_slot * QK, stored_key, one_row, QK)
-        store_rows(values + new_slot * V, stored_value, one_row, V)
+        store_rows(keys + (new_slot + each_head) * QK, stored_key, head == first_head, QK)
+        store_rows(values + new_slot * V, stored_value, tl.full([1], True, tl.int1), V)
     if active == 1:
         store_rows(out + row * out_stride + head * V, result, is_head, V)
     else:
         store_rows(partials + (item * HEADS + head) * V, result, is_head, V)
-        tl.store(log_totals + item * HEADS + head, tl.max(peak + tl.log2(mass), 1), is_head)
+        tl.store(log_totals + item * HEADS + head, peak + tl.log2(mass), is_head)
         tl.debug_barrier()  # every thread's stores come before the one thread's release
         first = (item - split) * HEADS + first_head
         if tl.atomic_add(arrivals + first, 1, sem="acq_rel") == active - 1:

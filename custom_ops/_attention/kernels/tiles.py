@@ -164,10 +164,15 @@ def add_sinks(state: tl.tuple, sinks: tl.tensor) -> tuple[tl.tensor, ...]:
 
 @triton.jit
 def share_of(
-    start: tl.tensor, end: tl.tensor, split: tl.tensor, splits: tl.tensor, TILE: tl.constexpr
+    start: tl.tensor,
+    end: tl.tensor,
+    split: tl.tensor,
+    splits: tl.tensor,
+    TILE: tl.constexpr,
+    SPLIT: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """This split's positions, and how many splits have any. A window or a mask may leave some idle."""
-    wanted = tl.maximum(tl.minimum(splits, tl.cdiv(end - start, SPLIT_TOKENS)), 1)
+    wanted = tl.maximum(tl.minimum(splits, tl.cdiv(end - start, SPLIT)), 1)
     length = tl.maximum(tl.cdiv(tl.cdiv(end - start, TILE), wanted), 1) * TILE
     active = tl.maximum(tl.cdiv(end - start, length), 1)
     return start + split * length, tl.minimum(start + (split + 1) * length, end), active
@@ -184,19 +189,21 @@ def merge_splits(
     V: tl.constexpr,
 ) -> None:
     """Combine the splits in their own order, so the bits do not depend on which arrived last."""
-    WIDTH: tl.constexpr = padded(PACK * V)
-    STEP: tl.constexpr = max(1, min(8, 4096 // WIDTH))  # splits whose loads are in flight together
-    column = tl.arange(0, WIDTH)
-    top = tl.full([WIDTH], LOWEST, tl.float32)
-    total, weighted = tl.zeros_like(top), tl.zeros_like(top)
+    ROWS: tl.constexpr = triton.next_power_of_2(PACK)
+    STEP: tl.constexpr = max(
+        1, min(8, 4096 // (ROWS * padded(V)))
+    )  # splits whose loads are in flight together
+    head, channel = tl.arange(0, ROWS)[:, None], tl.arange(0, padded(V))[None, :]
+    top = tl.full([ROWS, 1], LOWEST, tl.float32)
+    total, weighted = tl.zeros_like(top), tl.zeros([ROWS, padded(V)], tl.float32)
     for at in range(0, active, STEP):
         for step in tl.static_range(STEP):
-            live = column < tl.where(at + step < active, PACK * V, 0)
-            first = (at + step) * HEADS
+            live = head < tl.where(at + step < active, PACK, 0)
+            row = (at + step) * HEADS + head
             # Other multiprocessors wrote these, so they are read past the L1 cache.
-            log = tl.load(log_totals + first + column // V, live, LOWEST, cache_modifier=".cg")
-            part = tl.load(partials + first * V + column, live, 0.0, cache_modifier=".cg")
+            log = tl.load(log_totals + row, live, LOWEST, cache_modifier=".cg")
+            part = tl.load(partials + row * V + channel, live & (channel < V), 0.0, cache_modifier=".cg")
             new_top = tl.maximum(top, log)
             decay, weight = tl.exp2(top - new_top), tl.exp2(log - new_top)
             top, total, weighted = new_top, total * decay + weight, weighted * decay + weight * part
-    tl.store(out + column, weighted / total, column < PACK * V)
+    tl.store(out + head * V + channel, weighted * (1 / total), (head < PACK) & (channel < V))
