@@ -10,7 +10,7 @@ from torch import Tensor
 from graphcomp._compile.shared_state import SharedState
 from graphcomp._guards import describe, guards, paths
 from graphcomp._guards.guards import Guard
-from graphcomp._guards.quick_check import QuickCheck, on_first_modules
+from graphcomp._guards.quick_check import QuickCheck, without_later_layers
 from graphcomp._reason import Kind, Reason
 from graphcomp._runtime.plan import CallPlan, PlanCache, make_plan, parameters_among
 from graphcomp._runtime.run import on_meta
@@ -150,7 +150,7 @@ class BoundTrace:
         """Whether a run can do no harm, even if the module has changed.
 
         It must write nothing, its tensors must be where they were, and it must not fail on an index that
-        only the changed module takes, as after an embedding has grown. A stack's first layer stands for all.
+        only the changed module takes, as after an embedding has grown. A stack's first layer speaks for all.
         """
         if self._is_trusted():
             return True
@@ -160,7 +160,7 @@ class BoundTrace:
         if self.executable.writes or not is_ours or not self.holds():
             return False
         values = paths.Values(function=self._function, held=self._trace.held)
-        early = on_first_modules(self._trace.state_guards, values)
+        early = without_later_layers(self._trace.state_guards, values)
         self._early_check = QuickCheck(early, values, self.executable.state)
         return True
 

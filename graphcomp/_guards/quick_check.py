@@ -141,17 +141,14 @@ class QuickCheck:
         self._claims.setdefault(id(owner), {}).setdefault((step, form), (form, operands))
 
 
-def on_first_modules(guards: Iterable[Guard], values: Values) -> Iterator[Guard]:
-    """Those on what a module holds and on its `forward`, but not in a stack's second and further layers."""
-    routes = [(guard, [values[guard.path[:end]] for end in range(1, len(guard.path))]) for guard in guards]
+def without_later_layers(guards: Iterable[Guard], values: Values) -> Iterator[Guard]:
+    """All but those on a stack's second and further layers, which are most of a model's."""
+    subjects = [(guard, [values[guard.path[:at]] for at in range(1, len(guard.path))]) for guard in guards]
     stacks = {value for value in values.known.values() if type(value) is nn.ModuleList}
-    later = {layer for stack in stacks for layer in list(stack)[1:] if layer is not stack[0]}
-    for guard, route in routes:
-        modules = {at: value for at, value in enumerate(route, 1) if isinstance(value, nn.Module)}
-        if modules and later.isdisjoint(modules.values()) and guard.path[-1][0] != "distinct":
-            steps = guard.path[max(modules) : -1]  # from the innermost module, as `._parameters["weight"]`
-            if steps == (TYPE, ("attr", "forward")) or (len(steps) <= 2 and TYPE not in steps):
-                yield guard
+    later = {id(layer) for stack in stacks for layer in stack if layer is not stack[0]}
+    for guard, route in subjects:
+        if guard.path[-1][0] != "distinct" and later.isdisjoint(map(id, route)):
+            yield guard
 
 
 def _conjunction(groups: list[list[Claim]]) -> Callable[[], bool]:

@@ -210,7 +210,7 @@ def _read_mask(mask: Any, count: int, length: int) -> tuple[list[int], bool]:
         return [0] * count, False
     if not isinstance(mask, Tensor) or mask.shape != (count, length):
         raise Unserved("attention_mask is not a 2D tensor that covers the cached tokens and the new ones")
-    kept = mask.cpu().bool().numpy()  # whose small ops cost less than torch's
+    kept = mask.cpu().bool()
     return (kept.cumsum(1) == 0).sum(1).tolist(), bool((kept[:, :-1] > kept[:, 1:]).any())
 
 

@@ -129,6 +129,30 @@ def test_any_layer_matches_its_reference_with_any_tiles(case):
     )
 
 
+@pytest.mark.parametrize(
+    ("depth", "is_gated", "has_skip"), [(576, True, False), (1152, False, True), (3136, False, False)]
+)
+def test_a_small_layer_normalises_each_row_by_itself(depth, is_gated, has_skip):
+    """These depths end within a step, and the last is split. Row 0 times the gain overflows float16."""
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape, scale=1.0):
+        return (torch.randn(shape, generator=generator) * scale).to(DEVICE, torch.float16)
+
+    x = random(5, depth) * torch.tensor([1e4, 1, torch.nan, 0.01, 1], device=DEVICE).half()[:, None]
+    weights = [random(32, depth, scale=0.003) for _ in range(1 + is_gated)]
+    operands = layer.Operands(x, weights, gain=random(depth, scale=8))
+    if has_skip:
+        operands = operands._replace(skip=random(5, depth), post_gain=random(depth))
+    config = layer.LayerConfig(
+        strides=(32,), norm="rms", eps=1e-5, post_eps=1e-6, post_gain_offset=1.0, gated=is_gated
+    )
+    results = run.run(operands, config, tiles._for_small_layer(tiles.Shape.of(operands, config)))
+    expected = layer.reference(operands, config)
+    for row in (0, 1, 3, 4):
+        assert_same([each[row] for each in results], [each[row] for each in expected])
+
+
 @given(head_steps())
 def test_any_norm_and_rope_of_heads_matches_its_reference(case):
     assert_same(heads_kernel.run(*case), heads.reference(*case))

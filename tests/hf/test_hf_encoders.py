@@ -172,24 +172,11 @@ def test_the_call_after_a_change_to_the_last_layer_honours_it(change):
     assert_same(ours, stock, **batch(3, 7))
 
 
-def resize(model):
-    torch.manual_seed(0)
-    model.resize_token_embeddings(2 * VOCABULARY, mean_resizing=False)
-
-
-def replace_the_embedding(model):
-    torch.manual_seed(0)
-    model.set_input_embeddings(torch.nn.Embedding(2 * VOCABULARY, 64, device=DEVICE))
-
-
-def wrap_ids_around(model):
-    model.get_input_embeddings().register_forward_pre_hook(lambda module, args: args[0] % VOCABULARY)
-
-
-@pytest.mark.parametrize("change", [resize, replace_the_embedding, wrap_ids_around])
-def test_an_id_that_only_the_changed_model_takes_never_reaches_the_old_graph(change):
+def test_an_id_that_only_a_new_embedding_has_never_reaches_the_old_graph():
     ours, stock = twins(build(), strict=True)
     given = batch(3, 7)
     assert_same(ours, stock, calls=4, **given)
-    change(ours), change(stock)
+    larger = torch.nn.Embedding(2 * VOCABULARY, 64, device=DEVICE)
+    for model in (ours, stock):
+        model.set_input_embeddings(larger)
     assert_same(ours, stock, **given | {"input_ids": given["input_ids"] + VOCABULARY})

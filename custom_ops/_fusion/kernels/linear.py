@@ -17,7 +17,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from graphcomp.custom_ops._arrivals import arrive, look
 from graphcomp.custom_ops._fusion.kernels import adapters as low_rank
-from graphcomp.custom_ops._fusion.kernels import lossless
+from graphcomp.custom_ops._fusion.kernels import fragments, lossless
 from graphcomp.custom_ops._fusion.kernels.adapters import Adapters, pick
 from graphcomp.custom_ops._fusion.kernels.epilogue import Epilogue, finish, load_operands, paired_columns
 from graphcomp.custom_ops._fusion.kernels.products import load_weights, with_few_rows, with_one_row
@@ -76,7 +76,7 @@ def linear_kernel(
     FORMAT: tl.constexpr,  # a `WeightFormat`, or None for floating weights
     SIZES: tl.constexpr,
     TILES: tl.constexpr,
-    NORM: tl.constexpr,  # x is one row, and has yet to go through its norm
+    NORM: tl.constexpr,  # x has yet to go through its norm
     PDL: tl.constexpr,
 ) -> None:
     # Triton keeps a local as a compile-time constant only if it is annotated so. Triton 3.6 also needs such a
@@ -92,7 +92,7 @@ def linear_kernel(
     SPAN: tl.constexpr = K // TILES.split_k  # this program's share of K
     PAIRED: tl.constexpr = CONFIG.gated or CONFIG.rotated > 0
     # A plain RMS norm only scales the product, so it needs no pass over the row of its own.
-    RMS: tl.constexpr = NORM and CONFIG.norm == "rms" and prologue.shift is None
+    RMS: tl.constexpr = NORM and BM == 1 and CONFIG.norm == "rms" and prologue.shift is None
     if PDL and not CONFIG.prefetch:
         gdc_wait()
 
@@ -151,6 +151,14 @@ def linear_kernel(
             _prefetch(first_weights[1], 128, K // GROUP)
             if PAIRED:
                 _prefetch(second_weights[1], 128, K // GROUP)
+    if TILES.holds_all:
+        row = tl.minimum(tl.arange(0, BM), rows - 1)  # the last repeats, so that no load needs a mask
+        u = fragments.load(weight + start, first, K, SPAN, TILES, IS_WEIGHT=True)
+        if PAIRED:
+            partners = weights.data[1] if CONFIG.gated else weight
+            v = fragments.load(partners + start, second, K, SPAN, TILES, IS_WEIGHT=True)
+        g = fragments.load(gain, row, 0, K, TILES) if gain is not None else None
+        post_gain = fragments.load(post.gain, row, 0, K, TILES) if post.gain is not None else None
     if HELD > 0:
         k = tl.arange(0, BK)
         u = load_weights(first_rows, k, K, STRIDE)
@@ -213,6 +221,14 @@ def linear_kernel(
         a, b, squares = with_one_row(
             x, value, u, v, g, first_rows, second_rows, gain if RMS else None, K, STRIDE, OFFSET, PAIRED, BK
         )
+    elif TILES.holds_all:
+        values = fragments.load(x + start, row, SIZES.x_stride, SPAN, TILES)
+        if post.skip is not None:
+            values = fragments.add_normalised(values, post_gain, post, row, K, CONFIG, TILES)
+        if NORM:
+            values = fragments.normalise(values, g, K, CONFIG.eps, OFFSET)
+        a = fragments.product(u, values)
+        b = fragments.product(v, values) if PAIRED else a
     else:
         a, b = with_few_rows(
             x + start, first_rows, second_rows, rows, SPAN, STRIDE, SIZES.x_stride, PAIRED, TILES

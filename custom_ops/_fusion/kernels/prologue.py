@@ -1,8 +1,9 @@
 """What a fused layer does before its product: `skip + norm(x)`, a norm, and the quantising of the input.
 
 With one row, `linear_kernel` quantises for itself, and applies an RMS norm that has no shift. If one tile
-holds the row, it also computes `skip + norm(x)` and any other norm. All else would be too much for each of
-its programs to repeat, so `prologue_kernel` runs first. That also takes the input down to any adapters' rank.
+holds the row, it also computes `skip + norm(x)` and any other norm. A small layer computes both RMS norms for
+a few rows too (`fragments.py`). All else would be too much for each of its programs to repeat, so
+`prologue_kernel` runs first. That also takes the input down to any adapters' rank.
 """
 
 from typing import Any, NamedTuple

@@ -87,6 +87,8 @@ def _is_one_kernel(operands: Operands, config: LayerConfig, tiles: Tiles) -> boo
     """Whether the layer's kernel can do the whole prologue for itself."""
     if operands.downs:
         return False
+    if tiles.holds_all and tiles.split_k == 1:
+        return config.norm != "layer" and operands.shift is None
     if tiles.block_m > 1:
         return not _prepared_format(config) and not config.norm and operands.skip is None
     holds_row = not config.format and tiles.block_k >= operands.x.shape[1]

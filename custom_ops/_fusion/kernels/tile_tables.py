@@ -23,6 +23,7 @@ class Tiles(NamedTuple):
     split_k: int = 1  # slices of K that different programs take
     block_m: int = 1  # 1 uses no tensor cores
     rows_per_load: int = 1  # of a quantised weight, with one row of input
+    holds_all: bool = False  # all the weights wait in registers, and each warp takes `block_k` of a step
 
 
 # By the most rows, then by the layer's role (see `Shape`), then by the greatest K.
@@ -37,9 +38,14 @@ FLOATING: dict[int, dict[str, dict[float, Tiles]]] = {
             2560: Tiles(4, 512, 2),
             math.inf: Tiles(2, 1024, 4),
         },
-        "widening": {2048: Tiles(8, 1024, 8), math.inf: Tiles(8, 1024, 4)},
+        "widening": {2048: Tiles(8, 1024, 8), 3072: Tiles(8, 1024, 4), math.inf: Tiles(8, 1024, 8)},
         "transposed": {math.inf: Tiles(16, 1024, 8)},
-        "wide": {2048: Tiles(4, 1024, 4), math.inf: Tiles(4, 2048, 8)},
+        "wide": {
+            1024: Tiles(4, 1024, 4),
+            1536: Tiles(4, 2048, 4),
+            3072: Tiles(4, 1024, 4),
+            math.inf: Tiles(4, 2048, 8),
+        },
         "plain": {
             1024: Tiles(1, 1024, 4),
             1536: Tiles(2, 2048, 4),
@@ -49,6 +55,7 @@ FLOATING: dict[int, dict[str, dict[float, Tiles]]] = {
             7168: Tiles(4, 2048, 8),
             8192: Tiles(8, 4096, 8),
             10240: Tiles(2, 4096, 4),
+            12288: Tiles(4, 4096, 8),
             math.inf: Tiles(4, 8192, 8),
         },
     },
@@ -90,6 +97,21 @@ FLOATING: dict[int, dict[str, dict[float, Tiles]]] = {
             math.inf: Tiles(64, 128, 4, stages=6, l2_prefetch=256),
         },
     },
+}
+
+
+def _held(block_n: int, warps: int, split_k: int = 1) -> Tiles:
+    return Tiles(block_n, 256, warps, split_k=split_k, block_m=SMALL_ROWS, holds_all=True)
+
+
+# Floating layers whose weights the GPU's registers hold all at once, for 2 to `SMALL_ROWS` rows. By role,
+# then by the greatest K and number of columns.
+SMALL_ROWS = 8
+_SMALL_PAIRED = {(768, 4096): _held(8, 4), (1024, 4096): _held(16, 4)}
+SMALL: dict[str, dict[tuple[int, int], Tiles]] = {
+    "rope": _SMALL_PAIRED,
+    "gated": _SMALL_PAIRED,
+    "plain": {(3072, 2048): _held(16, 8), (1024, 4096): _held(16, 4), (7168, 1280): _held(32, 4, split_k=4)},
 }
 
 

@@ -14,6 +14,8 @@ from graphcomp.custom_ops._fusion.kernels.tile_tables import (
     LOSSLESS,
     MANY_ROWS,
     QUANTIZED,
+    SMALL,
+    SMALL_ROWS,
     Tiles,
 )
 from graphcomp.custom_ops._fusion.layer import LayerConfig, Operands
@@ -31,6 +33,7 @@ MAX_RANK = 256
 MAX_INTERPRETED = 1 << 16  # elements of a weight: the interpreter takes minutes on real ones
 
 _MAX_POST_NORM_DEPTH = 4096  # a longer row would take too many of each program's registers
+_MAX_SMALL_POST_NORM = 1280  # likewise for several rows, beside a small layer's weights
 _WIDE = 16384  # columns from which a layer, such as the head, fills the GPU many times over
 
 
@@ -135,9 +138,27 @@ def choose(shape: Shape) -> Tiles:
         if shape.format:
             return _fitted(Tiles(128, 1024, 4), shape)
         return _holding_row(Tiles(shape.columns(64), DEPTH_STEP, 4, block_m=shape.rows), shape)
+    if tiles := _for_small_layer(shape):
+        return tiles
     by_depth = _table_for(shape)[shape.role]
     tiles = next(tiles for depth, tiles in by_depth.items() if shape.depth <= depth)
     return _holding_row(_fitted(tiles, shape), shape)
+
+
+def _for_small_layer(shape: Shape) -> Tiles | None:
+    """Tiles that keep all of a layer's weights in registers, if they fit there."""
+    if (
+        shape.format
+        or shape.rows != SMALL_ROWS
+        or (shape.has_post_norm and shape.depth > _MAX_SMALL_POST_NORM)
+    ):
+        return None
+    for (depth, columns), tiles in SMALL.get(shape.role, {}).items():
+        if shape.depth <= depth and sum(shape.widths) <= columns:
+            warps = 8 if shape.has_post_norm else tiles.warps  # its operands need registers too
+            share = math.ceil(shape.depth / (tiles.split_k * warps * 32)) * 32  # of each warp
+            return tiles._replace(block_k=math.gcd(tiles.block_k, share), warps=warps)
+    return None
 
 
 def _holding_row(tiles: Tiles, shape: Shape) -> Tiles:
