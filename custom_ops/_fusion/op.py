@@ -18,7 +18,7 @@ from graphcomp.custom_ops._fusion.heads import HeadsConfig, HeadsOperands
 from graphcomp.custom_ops._fusion.kernels import tiles
 from graphcomp.custom_ops._fusion.layer import LayerConfig, Operands, empty_outputs
 from graphcomp.custom_ops._quantized import linear
-from graphcomp.custom_ops._quantized.formats import FORMATS
+from graphcomp.custom_ops._quantized.formats import FORMATS, Packed
 
 
 def encode(config: LayerConfig | HeadsConfig) -> str:
@@ -69,6 +69,10 @@ def quantized_linear(x: Tensor, *args: Any) -> Tensor:
     stored = [tensor for tensor in (values, scales, offsets) if tensor is not None]
     obstacle = tiles.quantized_obstacle(stored, FORMATS[scheme])
     if has_kernels(x.device) and not obstacle:
+        if len(x) > tiles.most_rows(x.device, x.dtype, FORMATS[scheme]):
+            from graphcomp.custom_ops._fusion.kernels import unpacked  # it loads Triton
+
+            return unpacked.linear(x, Packed(values, scales, offsets, None), FORMATS[scheme], bias)
         biases = [] if bias is None else [bias.contiguous()]
         operands = Operands(
             x.contiguous(), [values], biases, scales=[scales], offsets=stored[2:], input_scale=input_scale

@@ -112,7 +112,7 @@ def _product(
         if format is None:
             result[mine] = F.linear(rows[mine].to(values.dtype), values[expert]).float()
         else:
-            result[mine] = linear_reference(rows[mine], weight.of_expert(expert), format)
+            result[mine] = linear_reference(rows[mine], weight.part(expert), format)
     return result if bias is None else result + bias[owners]
 
 

@@ -10,7 +10,7 @@ import triton.language as tl
 from graphcomp.custom_ops._fusion.kernels import lossless
 from graphcomp.custom_ops._fusion.kernels.products import dot
 from graphcomp.custom_ops._moe.kernels import activate, follow
-from graphcomp.custom_ops._quantized.kernels import product, stacked_pairs, store_row, unstacked
+from graphcomp.custom_ops._quantized.kernels import product, rows_of, stacked_pairs, store_row, unstacked
 
 
 @triton.jit(do_not_specialize=["tiles", "rows"])
@@ -66,11 +66,8 @@ def product_kernel(
         values += expert * STRIDES.expert + own.to(tl.int64) * STRIDES.row
         result = _floating(x, is_live, values, K, STRIDES.column, BK)
     else:
-        values += row * (K * FORMAT.bits // 8)
-        weight = (
-            values,
-            scales + row * (K // GROUP),
-            (scales if offsets is None else offsets) + row * OFFSETS,
+        weight = rows_of(
+            (values, scales, scales if offsets is None else offsets), row, FORMAT, K, GROUP, OFFSETS
         )
         if FORMAT.is_lossless:
             result = lossless.with_rows(x, is_live, weight, lossless.fetch(weight, K, BM, BK), 0, K, K, BK, 1)

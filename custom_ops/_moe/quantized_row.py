@@ -5,6 +5,7 @@ import triton.language as tl
 
 from graphcomp.custom_ops._fusion.kernels import lossless
 from graphcomp.custom_ops._quantized import one_row
+from graphcomp.custom_ops._quantized.kernels import rows_of
 
 
 @triton.jit
@@ -31,8 +32,8 @@ def quantized_product(
     BN: tl.constexpr = TILES.rows
     if FORMAT.is_lossless:
         BK: tl.constexpr = TILES.depth
-        first = _rows(weight, i + tl.arange(0, BN) * STEP, K, OFFSETS)
-        second = _rows(weight, j + tl.arange(0, BN) * STEP, K, OFFSETS)
+        first = rows_of(weight, i + tl.arange(0, BN) * STEP, FORMAT, K, GROUP, OFFSETS)
+        second = rows_of(weight, j + tl.arange(0, BN) * STEP, FORMAT, K, GROUP, OFFSETS)
         u = lossless.fetch(first, K, 1, BK)
         v = lossless.fetch(second, K, 1, BK) if PAIRED else u
         a, b, _ = lossless.with_one_row(x, None, first, second, u, v, u, K, 0, PAIRED, BK)
@@ -46,8 +47,3 @@ def quantized_product(
             held, weight, weight, i, j, u, v, FORMAT, K, GROUP, PAIRED, BN, STEP, TILES.warps
         )
     return tl.trans(a), tl.trans(b)
-
-
-@triton.jit
-def _rows(weight: tl.tuple, rows: tl.tensor, K: tl.constexpr, OFFSETS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    return weight[0] + rows * (3 * K // 2), weight[1] + rows, weight[2] + rows * OFFSETS

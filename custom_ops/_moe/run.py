@@ -165,7 +165,7 @@ def _one_row(x: Tensor, choice: Choice, routing: Routing | None, layer: Layer, a
     else:
         up = for_one_quantized_row("up", format, width, hidden)
         down = for_one_quantized_row("down", format, hidden, width)
-        groups = hidden // layer.w13.scales.shape[2], width // layer.w2.scales.shape[2]
+        groups = format.group_size_of(*layer.w13[:2]), format.group_size_of(*layer.w2[:2])
     inner, out, partials, arrivals = x.new_empty((top_k, width)), x.new_empty(x.shape), None, None
     if down.split:
         partials = x.new_empty((top_k * down.split, hidden), dtype=torch.float32)
@@ -222,7 +222,7 @@ def _product(
     (rows, depth), width, count = x.shape, out.shape[1], len(pairs.owners)
     row_stats, group, gated = None, depth, gate is not None and gate.has_up
     if format is not None:
-        group = depth // weight.scales.shape[2]
+        group = format.group_size_of(weight.values, weight.scales)
     if format is not None and format.prepares_input:
         raw, live = x, pairs.live_tokens if gate else pairs.live_pairs
         x, row_stats = empty_rows(x, format, depth // group)

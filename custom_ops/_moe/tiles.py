@@ -54,13 +54,12 @@ _TABLE: dict[str, dict[float, ExpertTiles]] = {
         math.inf: ExpertTiles(64, 128, 128, 4, 4),
     },
     "e4m3 x e4m3": {10: ExpertTiles(16, 64, 256, 4, 3, 1), math.inf: ExpertTiles(64, 128, 128, 4, 4)},
-    # Not measured. A program needs more threads than rows, as in `_fusion/kernels/tile_tables.py`.
     "decoded": {
         10: ExpertTiles(16, 64, 256, 4, 3, 1),
         56: ExpertTiles(64, 128, 128, 8, 3),
         math.inf: ExpertTiles(128, 128, 64, 8, 4),
     },
-    "bfloat16 x float": {  # nor these
+    "bfloat16 x float": {  # not measured
         10: ExpertTiles(16, 64, 256, 4, 3, 1),
         56: ExpertTiles(64, 128, 128, 8, 3),
         math.inf: ExpertTiles(128, 128, 128, 8, 3),

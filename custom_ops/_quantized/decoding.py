@@ -1,9 +1,10 @@
 """Triton parts of a product on tensor cores whose weights are decoded to the activations' type on the way.
 
-Weights are read as int16, each holding a number of each of two or four *planes*. In a *lane* of eight such
-words, the first plane has the first eight columns, and so on. So a plane meets 16 bytes of the activations as
-they lie. It is freed with shifts and masks, which need no FP8 hardware, and scaled before the product, so
-groups of any size share one accumulator.
+Weights are read as int16, each holding a number of each of two or four *planes*. Of a run of 32 or 64
+columns, the first plane has the first half or quarter, and so on. Tensor cores share out columns among
+threads in the same way, so the activations are read as they lie, and no weight changes threads. A plane is
+freed with shifts and masks, which need no FP8 hardware. It is scaled before the product, so groups of any
+size share one accumulator.
 """
 
 from dataclasses import dataclass
@@ -12,9 +13,6 @@ import triton
 import triton.language as tl
 
 from graphcomp.custom_ops._device import INTERPRETED
-from graphcomp.custom_ops._quantized import formats
-
-LANE_WORDS = tl.constexpr(formats.LANE_WORDS)
 
 
 @dataclass(frozen=True)
@@ -111,33 +109,80 @@ def decoded_product(
     SPAN: tl.constexpr,
     GROUP: tl.constexpr,
     BK: tl.constexpr,  # any power of two from 64
+    LANES: tl.constexpr,
 ) -> tl.tensor:
     """See `kernels.product`."""
-    PLANES: tl.constexpr = 16 // FORMAT.bits
-    LANE: tl.constexpr = PLANES * LANE_WORDS  # columns
-    STEP: tl.constexpr = min(BK, 128)
-    # Triton fetches ahead only what fills a word, so scales of one byte are read in fours where they can be.
-    IN_FOURS: tl.constexpr = FORMAT.scales != "float" and STEP // GROUP >= 4 and SPAN // GROUP % 4 == 0
     # The interpreter multiplies bfloat16 wrongly.
     dtype: tl.constexpr = tl.float32 if INTERPRETED and x.dtype.element_ty.is_bf16() else x.dtype.element_ty
-    word, k = tl.arange(0, STEP // PLANES)[None, :], tl.arange(0, STEP)
-    # The order of `_decoded`. Triton finds neighbouring columns only by dividing `k` itself.
-    lane = k // (2 * LANE) * 2 + k // LANE_WORDS % 2
-    column = (lane * LANE + k // (2 * LANE_WORDS) % PLANES * LANE_WORDS + k % LANE_WORDS)[:, None]
-    x, run = x[None, :] + start + column, (k // (2 * LANE) * (2 * LANE))[:, None]
-    words = weight[0].to(tl.pointer_type(tl.int16))[:, None] + start // PLANES + word
-    total = tl.zeros((words.shape[0], x.shape[1]), tl.float32)
-    for turn in range((SPAN + BK - 1) // BK):
-        for step in tl.static_range(BK // STEP):
-            at = turn * BK + step * STEP
-            left = STEP if SPAN % BK == 0 else SPAN - at
-            inputs = tl.load(x + at, is_live[None, :] & (run < left), 0.0).to(dtype)
-            packed = tl.load(words + at // PLANES, word < left // PLANES, 0)
-            weights = _decoded(
-                packed, weight[1][:, None], (start + at) // GROUP, dtype, FORMAT, K, GROUP, IN_FOURS
-            )
-            total = tl.dot(weights, inputs, total, input_precision="ieee")
-        total = awaited(total)
+    BN: tl.constexpr = weight[0].shape[0]
+    BM: tl.constexpr = x.shape[0]
+    if LANES > 1:  # Each warp takes its own slice of K. All else broadcasts against this.
+        total, lane = tl.zeros((LANES, BN, BM), tl.float32), tl.arange(0, LANES)[:, None, None] * BK
+    else:
+        total, lane = tl.zeros((BN, BM), tl.float32), 0
+    k = lane + tl.arange(0, BK)[:, None]
+    for turn in range((SPAN + LANES * BK - 1) // (LANES * BK)):
+        left = LANES * BK if SPAN % (LANES * BK) == 0 else SPAN - turn * (LANES * BK)
+        column = start + turn * (LANES * BK)
+        inputs = tl.load(x[None, :] + column + k, is_live[None, :] & (k < left), 0.0).to(dtype)
+        weights = decode(weight, column, lane, left, dtype, FORMAT, K, GROUP, BK)
+        total = awaited(tl.dot(weights, inputs, total, input_precision="ieee"))
+    return finish(tl.sum(total, 0) if LANES > 1 else total, weight, dtype, FORMAT, K, GROUP)
+
+
+@triton.jit
+def decode(
+    weight: tl.tuple,
+    column: tl.tensor,
+    lane: tl.tensor,  # 0, or `[LANES, 1, 1]` columns to add
+    left: tl.tensor,  # how many columns there are from `column`
+    dtype: tl.constexpr,
+    FORMAT: tl.constexpr,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    BK: tl.constexpr,
+) -> tl.tensor:
+    """`[BN, BK]` weights, or that for each lane. They still lack the factors that `finish` applies.
+
+    They must follow from loads and constants alone. With a range among them, or a value from the turn before,
+    Triton would decode them in another layout than a product's, and move them through shared memory.
+    """
+    PLANES: tl.constexpr = 16 // FORMAT.bits
+    RUN: tl.constexpr = FORMAT.planes_run(GROUP)
+    RECIPE: tl.constexpr = _recipe(FORMAT.numbers, dtype == tl.float16, 0)
+    word = lane // PLANES + tl.arange(0, BK // PLANES)[None, :]
+    rows = weight[0].to(tl.pointer_type(tl.int16))[:, None]
+    words = tl.load(rows + column // PLANES + word, word < left // PLANES, 0)
+    stored = _load_scales(weight[1][:, None], column + lane, FORMAT, K, GROUP, BK)
+    scales, shifts = (
+        tl.full(stored.shape, RECIPE.early, tl.float32),
+        tl.full(stored.shape, -RECIPE.excess, tl.float32),
+    )
+    if GROUP < K:
+        scales *= as_scales(stored, FORMAT)
+    if FORMAT.has_offsets:
+        shifts += joined_offsets(stored).to(tl.float32)
+    if GROUP < RUN:  # It holds two groups, each in half of its planes.
+        front, back = tl.split(tl.reshape(scales.to(dtype), stored.shape[:-1] + (stored.shape[-1] // 2, 2)))
+    else:
+        front, back = scales.to(dtype), scales.to(dtype)
+    planes: tl.tuple = ()
+    for plane in tl.static_range(PLANES):
+        terms = _spread(front if 2 * plane < PLANES else back, words), _spread(shifts.to(dtype), words)
+        planes += (_plane(words, terms, plane, dtype, FORMAT),)
+    return _in_order(planes, RUN)
+
+
+@triton.jit
+def finish(
+    total: tl.tensor,
+    weight: tl.tuple,
+    dtype: tl.constexpr,
+    FORMAT: tl.constexpr,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tensor:
+    """Apply the factors of whole rows to decoded weights, or to their product, in float32."""
     total *= _recipe(FORMAT.numbers, dtype == tl.float16, 0).late
     if GROUP == K:
         total *= as_scales(tl.load(weight[1]), FORMAT)[:, None]
@@ -147,84 +192,45 @@ def decoded_product(
 
 
 @triton.jit
-def _decoded(
-    words: tl.tensor,  # [BN, WORDS]
-    scales: tl.tensor,  # [BN, 1] pointers
-    group: tl.tensor,  # of the first word
-    dtype: tl.constexpr,
+def _load_scales(
+    rows: tl.tensor,
+    column: tl.tensor,
     FORMAT: tl.constexpr,
     K: tl.constexpr,
     GROUP: tl.constexpr,
-    IN_FOURS: tl.constexpr,
+    BK: tl.constexpr,
 ) -> tl.tensor:
-    """The scaled weights: of each two lanes, one plane after another. No weight then changes threads."""
-    BN: tl.constexpr = words.shape[0]
-    WORDS: tl.constexpr = words.shape[1]
-    PLANES: tl.constexpr = 16 // FORMAT.bits
-    SHARING: tl.constexpr = max(PLANES * LANE_WORDS // GROUP, 1) if GROUP < K else 1  # groups in a lane
-    GROUPS: tl.constexpr = max(WORDS * PLANES // GROUP, 1) if GROUP < K else 1
-    planes: tl.tuple = ()
-    for plane in tl.static_range(PLANES):
-        terms = _terms(
-            scales,
-            group,
-            plane * SHARING // PLANES,
-            GROUPS,
-            SHARING,
-            WORDS,
-            dtype,
-            FORMAT,
-            K // GROUP,
-            IN_FOURS,
-        )
-        planes += (tl.reshape(_plane(words, terms, plane, dtype, FORMAT), (BN, WORDS // 16, 16)),)
-    if PLANES == 2:
-        weights = tl.permute(tl.join(planes[0], planes[1]), (0, 1, 3, 2))
-    else:
-        weights = tl.join(tl.join(planes[0], planes[2]), tl.join(planes[1], planes[3]))
-        weights = tl.permute(weights, (0, 1, 3, 4, 2))
-    return tl.reshape(weights, (BN, WORDS * PLANES))
+    """Those of each row's BK columns from `column`, as they are stored."""
+    GROUPS: tl.constexpr = max(BK // GROUP, 1) if GROUP < K else 1
+    SIZE: tl.constexpr = 4 if FORMAT.scales != "float" and GROUPS % 4 == 0 else 1  # in each load
+    index = column // (GROUP * SIZE) + tl.arange(0, GROUPS // SIZE)[None, :]
+    places = (rows.to(tl.pointer_type(tl.int32)) if SIZE > 1 else rows) + index
+    stored = tl.load(places, index < FORMAT.scales_in_row(K, GROUP) // SIZE, 0)
+    if SIZE > 1:
+        even, odd = tl.join(stored << 24, stored << 8), tl.join(stored << 16, stored)
+        stored = tl.reshape(tl.join(even, odd) >> 24, stored.shape[:-1] + (GROUPS,))
+    return stored
 
 
 @triton.jit
-def _terms(
-    rows: tl.tensor,
-    group: tl.tensor,
-    INDEX: tl.constexpr,  # the first of GROUPS, counted from `group`
-    GROUPS: tl.constexpr,
-    SHARING: tl.constexpr,  # every so many of them, one takes an equal share of WORDS
-    WORDS: tl.constexpr,
-    dtype: tl.constexpr,
-    FORMAT: tl.constexpr,
-    IN_ROW: tl.constexpr,  # groups
-    IN_FOURS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """What multiplies each word's number, and what is added to it before that.
+def _spread(terms: tl.tensor, words: tl.tensor) -> tl.tensor:
+    """Repeat each group's term for its words."""
+    if terms.shape[-1] > 1:
+        SHARE: tl.constexpr = words.shape[-1] // terms.shape[-1]
+        terms = tl.broadcast_to(tl.reshape(terms, terms.shape + (1,)), terms.shape + (SHARE,))
+        terms = tl.reshape(terms, words.shape)
+    return tl.broadcast_to(terms, words.shape)
 
-    These must follow from small loads and constants alone. With a range among them, or a value from the
-    turn before, Triton would decode the weights in another layout, and move them through shared memory.
-    """
-    if GROUPS > SHARING:
-        HALF: tl.constexpr = GROUPS // 2
-        left = _terms(rows, group, INDEX, HALF, SHARING, WORDS // 2, dtype, FORMAT, IN_ROW, IN_FOURS)
-        right = _terms(rows, group, INDEX + HALF, HALF, SHARING, WORDS // 2, dtype, FORMAT, IN_ROW, IN_FOURS)
-        scales, shifts = concat(left[0], right[0]), concat(left[1], right[1])
+
+@triton.jit
+def _in_order(planes: tl.tuple, RUN: tl.constexpr) -> tl.tensor:
+    """The weights in the order of their columns."""
+    if len(planes) == 2:
+        joined = tl.join(planes[0], planes[1])
     else:
-        RECIPE: tl.constexpr = _recipe(FORMAT.numbers, dtype == tl.float16, 0)
-        if IN_FOURS:
-            four = rows.to(tl.pointer_type(tl.int32)) + tl.minimum(group // 4 + INDEX // 4, IN_ROW // 4 - 1)
-            stored = tl.load(four) << 24 - INDEX % 4 * 8 >> 24
-        else:
-            stored = tl.load(rows + tl.minimum(group + INDEX, IN_ROW - 1))
-        scales = tl.full(rows.shape, RECIPE.early, tl.float32)
-        shifts = tl.full(rows.shape, -RECIPE.excess, tl.float32)
-        if IN_ROW > 1:
-            scales *= as_scales(stored, FORMAT)
-        if FORMAT.has_offsets:
-            shifts += joined_offsets(stored).to(tl.float32)
-        scales = tl.broadcast_to(scales.to(dtype), (rows.shape[0], WORDS))
-        shifts = tl.broadcast_to(shifts.to(dtype), (rows.shape[0], WORDS))
-    return scales, shifts
+        joined = tl.join(tl.join(planes[0], planes[2]), tl.join(planes[1], planes[3]))
+    runs = tl.permute(tl.reshape(joined, (joined.numel // RUN, RUN // len(planes), len(planes))), (0, 2, 1))
+    return tl.reshape(runs, planes[0].shape[:-1] + (planes[0].shape[-1] * len(planes),))
 
 
 @triton.jit

@@ -21,7 +21,6 @@ from graphcomp.custom_ops._quantized import lossless
 # The types that hold unpacked numbers. Those of e2m1 are held as their codes, which index `E2M1`.
 DTYPES = {"int4": torch.int8, "int8": torch.int8, "e4m3": torch.float8_e4m3fn, "e2m1": torch.uint8}
 E2M1 = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
-LANE_WORDS = 8  # int16 in the 16 bytes that a thread loads at once
 TINY = 1e-10  # stands in for the largest magnitude of a row of zeros
 
 
@@ -92,6 +91,24 @@ class WeightFormat:
         """The columns that `pack` takes together."""
         return group_size if self.activations else 2
 
+    def scales_in_row(self, depth: int, group_size: int) -> int:
+        """Scales of one byte are padded to whole words: Triton fetches nothing smaller ahead of time."""
+        groups = depth // group_size
+        return groups if self.scales == "float" else -(-groups // 4) * 4
+
+    def group_size_of(self, values: Tensor, scales: Tensor) -> int:
+        if self.scales != "float":
+            return self.group_sizes[0] or 0
+        return values.shape[-1] * 8 // self.bits // scales.shape[-1]
+
+    def planes_run(self, group_size: int) -> int:
+        """The columns that a decoded format deals out among planes together. See `decoding.py`.
+
+        Only Hopper's large products take planes of under 16 columns as they are. But a thread of `one_row.py`
+        should meet few groups.
+        """
+        return 64 if self.bits == 4 and group_size >= 64 else 32
+
 
 FORMATS = {
     each.name: each
@@ -118,7 +135,7 @@ class Packed(NamedTuple):
     """
 
     values: Tensor  # int8 [..., N, K] or [..., N, K / 2], as `pack` makes it
-    scales: Tensor  # [..., N, groups]
+    scales: Tensor  # [..., N, groups], with any padding
     offsets: Tensor | None  # like the scales, where the format has them apart; or its row scales, [..., N, 1]
     input_scale: Tensor | None  # float32 [1], where the activations' scale is static
 
@@ -126,7 +143,8 @@ class Packed(NamedTuple):
     def offsets_per_row(self) -> int:
         return 1 if self.offsets is None else self.offsets.shape[-1]
 
-    def of_expert(self, index: int) -> "Packed":
+    def part(self, index: int | slice) -> "Packed":
+        """One expert, or some rows of a layer."""
         offsets = None if self.offsets is None else self.offsets[index]
         return Packed(self.values[index], self.scales[index], offsets, self.input_scale)
 
@@ -160,7 +178,7 @@ def pack(numbers: Tensor, format: WeightFormat, group_size: int) -> Tensor:
     mask frees neighbouring columns, and a lone nibble, read as e4m3, is its own number over 512.
     """
     if format.is_decoded:
-        numbers = _transposed(numbers, 16 // format.bits, LANE_WORDS)
+        numbers = _transposed(numbers, format.planes_run(group_size), (16 // format.bits, -1))
     if format.bits == 8:
         return numbers
     codes = (numbers + 8).to(torch.uint8) if format.numbers == "int4" else numbers
@@ -171,11 +189,12 @@ def pack(numbers: Tensor, format: WeightFormat, group_size: int) -> Tensor:
 def unpack(weight: Packed, format: WeightFormat) -> Tensor:
     """The plain numbers `[..., N, K]`, in float32."""
     codes = weight.values
+    group_size = format.group_size_of(codes, weight.scales)
     if format.bits == 4:
-        runs = codes.unflatten(-1, (-1, format.run(2 * codes.shape[-1] // weight.scales.shape[-1]) // 2))
+        runs = codes.unflatten(-1, (-1, format.run(group_size) // 2))
         codes = torch.cat((runs & 15, runs >> 4 & 15), -1).flatten(-2)
     if format.is_decoded:
-        codes = _transposed(codes, LANE_WORDS, 16 // format.bits)
+        codes = _transposed(codes, format.planes_run(group_size), (-1, 16 // format.bits))
     if format.bits == 8:
         return codes.view(DTYPES[format.numbers]).float()
     if format.numbers == "int4":
@@ -183,17 +202,17 @@ def unpack(weight: Packed, format: WeightFormat) -> Tensor:
     return torch.tensor(E2M1, dtype=torch.float32, device=codes.device)[codes.int()]
 
 
-def _transposed(numbers: Tensor, height: int, width: int) -> Tensor:
-    """To or from the planes of `decoding.py`. No kernel takes a row that ends in part of a lane."""
-    if numbers.shape[-1] % (height * width):
+def _transposed(numbers: Tensor, run: int, shape: tuple[int, int]) -> Tensor:
+    """Each run, as a matrix of this shape. No kernel takes a row that ends in part of a run."""
+    if numbers.shape[-1] % run:
         return numbers
-    return numbers.unflatten(-1, (-1, height, width)).mT.flatten(-3)
+    return numbers.unflatten(-1, (-1, run)).unflatten(-1, shape).mT.flatten(-3)
 
 
 def join_offsets(scales: Tensor, offsets: Tensor) -> Tensor:
     """float32 scales, each with its int8 offset in place of its last byte. 16-bit scales lose nothing.
 
-    A product's loop then loads one word for each group. It could not fetch anything smaller ahead of time.
+    A product then loads one word for each group. Triton would fetch nothing smaller ahead of time.
     """
     return (scales.view(torch.int32) + 128 & -256 | offsets.int() & 255).view(torch.float32)
 
@@ -202,8 +221,8 @@ def dequantize(weight: Packed, format: WeightFormat) -> Tensor:
     """The weight that the numbers stand for, in float32."""
     if format.is_lossless:
         return lossless.unpack(*weight[:3]).float()  # type: ignore[arg-type]
-    groups = unpack(weight, format).unflatten(-1, (weight.scales.shape[-1], -1))
-    scales = weight.scales.view(format.scale_dtype).float()
+    groups = unpack(weight, format).unflatten(-1, (-1, format.group_size_of(weight.values, weight.scales)))
+    scales = weight.scales.view(format.scale_dtype)[..., : groups.shape[-2]].float()
     if format.has_joined_offsets:
         words = scales.view(torch.int32)
         scales = (words & -256).view(torch.float32)

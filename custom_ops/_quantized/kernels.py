@@ -98,6 +98,20 @@ def _e4m3_bits(numbers: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rows_of(
+    weight: tl.tuple,  # pointers to the values, scales and offsets. Scales stand in for absent offsets.
+    rows: tl.tensor,
+    FORMAT: tl.constexpr,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    OFFSETS: tl.constexpr,  # of each row
+) -> tuple[tl.tensor, ...]:
+    """The same three pointers, for each of these rows."""
+    values = weight[0] + rows.to(tl.int64) * (K * FORMAT.bits // 8)
+    return values, weight[1] + rows * FORMAT.scales_in_row(K, GROUP), weight[2] + rows * OFFSETS
+
+
+@triton.jit
 def stacked_pairs(ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """For each row of one product that makes both results of its pairs: its pair, and whether it is second.
 
@@ -130,10 +144,11 @@ def product(
     GROUP: tl.constexpr,
     BK: tl.constexpr,  # unless the format is decoded, it divides SPAN and holds whole groups
     STAGES: tl.constexpr,
+    LANES: tl.constexpr = 1,  # slices of K that the warps take side by side if the format is decoded
 ) -> tl.tensor:
     """A product on tensor cores, `[BN, BM]`."""
     if FORMAT.is_decoded:
-        total = decoded_product(x, is_live, weight, start, FORMAT, K, SPAN, GROUP, BK)
+        total = decoded_product(x, is_live, weight, start, FORMAT, K, SPAN, GROUP, BK, LANES)
     else:
         total = _by_groups(x, row_stats, is_live, weight, start, rows, FORMAT, K, SPAN, GROUP, BK, STAGES)
     return total

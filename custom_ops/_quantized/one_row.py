@@ -11,7 +11,7 @@ too. A lane's sum then has three bits more than a bfloat16, and lanes are added 
 import triton
 import triton.language as tl
 
-from graphcomp.custom_ops._quantized.decoding import LANE_WORDS, as_scales, concat, joined_offsets
+from graphcomp.custom_ops._quantized.decoding import as_scales, concat, joined_offsets
 from graphcomp.custom_ops._quantized.kernels import EXPONENT, magnitudes, quantize
 from graphcomp.custom_ops._quantized.words import (
     by_lane,
@@ -29,24 +29,29 @@ def in_lanes(
 ) -> tl.tensor:
     """`[LANES, 16]`, or `[LANES, 32]` for 4 bits: the columns that each lane meets. Zero past K."""
     lane = tl.arange(0, LANES)
-    if FORMAT.bits == 4 and FORMAT.is_decoded:
-        value = concat(_sixteen(vector, lane * 32, K), _sixteen(vector + 16, lane * 32, K))
+    if FORMAT.is_decoded:  # eight columns of each plane, which take turns
+        RUN: tl.constexpr = FORMAT.planes_run(GROUP)
+        PLANE: tl.constexpr = RUN * FORMAT.bits // 16
+        start = lane // (PLANE // 8) * RUN + lane % (PLANE // 8) * 8
+        value = _sixteen(vector, start, PLANE, K)
+        if FORMAT.bits == 4:
+            value = concat(value, _sixteen(vector + 2 * PLANE, start, PLANE, K))
+        value = tl.reshape(
+            tl.permute(tl.reshape(value, (LANES, 16 // FORMAT.bits, 8)), (0, 2, 1)), value.shape
+        )
     elif FORMAT.bits == 4:  # those of the low nibbles first
         start = lane // (GROUP // 32) * GROUP + lane % (GROUP // 32) * 16
-        value = concat(_sixteen(vector, start, K), _sixteen(vector + GROUP // 2, start, K))
+        value = concat(_sixteen(vector, start, 8, K), _sixteen(vector + GROUP // 2, start, 8, K))
     else:
-        value = _sixteen(vector, lane * 16, K)
-    if FORMAT.is_decoded:  # in the order of the weights, whose planes take turns
-        planes = tl.reshape(value, (LANES, 16 // FORMAT.bits, LANE_WORDS))
-        value = tl.reshape(tl.permute(planes, (0, 2, 1)), value.shape)
+        value = _sixteen(vector, lane * 16, 8, K)
     return value
 
 
 @triton.jit
-def _sixteen(vector: tl.tensor, start: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    # In one load, Triton would spread them over two threads.
+def _sixteen(vector: tl.tensor, start: tl.tensor, APART: tl.constexpr, K: tl.constexpr) -> tl.tensor:
+    """Two runs of eight. In one load, Triton would spread them over two threads."""
     places, inside = vector + start[:, None] + tl.arange(0, 8)[None, :], start[:, None] < K
-    return concat(tl.load(places, inside, 0.0), tl.load(places + 8, inside, 0.0))
+    return concat(tl.load(places, inside, 0.0), tl.load(places + APART, inside, 0.0))
 
 
 @triton.jit
@@ -67,20 +72,21 @@ def fetch(
     """
     COLUMNS: tl.constexpr = 32 if FORMAT.bits == 4 else 16
     WORDS: tl.constexpr = K // COLUMNS * 4
+    SCALES: tl.constexpr = FORMAT.scales_in_row(K, GROUP)
     rows, word, lane = tl.arange(0, ROWS)[:, None] * ROW_STEP, tl.arange(0, 4 * LANES), tl.arange(0, LANES)
     words = weight[0].to(tl.pointer_type(tl.int32)) + row.to(tl.int64) * WORDS + word[None, :] + rows * WORDS
     fetched: tl.tuple = (
         tl.load(words, word[None, :] < tl.where(is_wanted, WORDS, 0), eviction_policy="evict_first"),
     )
     if GROUP < COLUMNS:
-        group = row * (K // GROUP) + tl.minimum(2 * lane, K // GROUP - 2)
+        group = row * SCALES + tl.minimum(2 * lane, K // GROUP - 2)
         for half in tl.static_range(2):
-            fetched += (_by_row(weight[1] + group + half, is_wanted, ROWS, ROW_STEP * K // GROUP),)
+            fetched += (_by_row(weight[1] + group + half, is_wanted, ROWS, ROW_STEP * SCALES),)
     elif GROUP < K:
-        group = row * (K // GROUP) + tl.minimum(lane // (GROUP // COLUMNS), K // GROUP - 1)
-        fetched += (_by_row(weight[1] + group, is_wanted, ROWS, ROW_STEP * K // GROUP),)
+        group = row * SCALES + tl.minimum(lane // (GROUP // COLUMNS), K // GROUP - 1)
+        fetched += (_by_row(weight[1] + group, is_wanted, ROWS, ROW_STEP * SCALES),)
         if FORMAT.has_offsets and not FORMAT.has_joined_offsets:
-            fetched += (_by_row(weight[2] + group, is_wanted, ROWS, ROW_STEP * K // GROUP),)
+            fetched += (_by_row(weight[2] + group, is_wanted, ROWS, ROW_STEP * SCALES),)
     return fetched
 
 

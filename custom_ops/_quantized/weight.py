@@ -73,7 +73,7 @@ class QuantizedWeight(nn.Module):
                 f"{scheme} does not quantise activations, so it takes no static input scale."
             )
         self._scheme, self.group_size = format.name, group_size or depth
-        groups = depth // self.group_size
+        groups = format.scales_in_row(depth, self.group_size)
         values = torch.empty(*rows, depth * format.bits // 8, dtype=torch.int8, device=device)
         formats.check_device(format, values.device)
         self.register_buffer("values", values)
@@ -177,7 +177,8 @@ class QuantizedWeight(nn.Module):
             raise GraphcompError(f"{self.scheme} weights are symmetric. Only {others} takes offsets.")
         if global_scale is not None and not format.has_row_scales:
             raise GraphcompError(f"{self.scheme} takes no global scale. Multiply the scales by it.")
-        wanted = self.scales[rows].shape
+        held = self.scales[rows][:, : self.shape[-1] // self.group_size]
+        wanted = held.shape
         for given, shape in ((scales, wanted), (offsets, wanted), (global_scale, (wanted[0], 1))):
             sizes = () if given is None else given.shape
             pairs = zip(sizes[::-1], shape[::-1], strict=False)
@@ -197,14 +198,14 @@ class QuantizedWeight(nn.Module):
         if self.order is not None or group_index is not None:
             numbers = numbers[:, self._order_of(group_index, is_whole=len(numbers) == self.shape[0])]
         self.values[rows] = formats.pack(numbers, format, self.group_size)
-        self.scales[rows].copy_(scales.view(self.scales.dtype))
+        held.copy_(scales.view(self.scales.dtype))
         if self.offsets is not None:
             given, neutral = (global_scale, 1.0) if format.has_row_scales else (offsets, 0.0)
             self.offsets[rows].copy_(torch.tensor(neutral) if given is None else given)
 
     def dequantize(self, expert: int | None = None) -> Tensor:
         """The whole weight, or one expert's, in float32."""
-        packed = self.packed if expert is None else self.packed.of_expert(expert)
+        packed = self.packed if expert is None else self.packed.part(expert)
         weight = formats.dequantize(packed, self.format)
         return weight if self.order is None else weight[:, self.order.argsort()]
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from graphcomp.custom_ops import QuantizedLinear
 from graphcomp.custom_ops._fusion import layer, op
-from graphcomp.custom_ops._fusion.kernels import run
+from graphcomp.custom_ops._fusion.kernels import run, unpacked
 from graphcomp.custom_ops._quantized import formats, linear
 from graphcomp.custom_ops._quantized.weight import QuantizedWeight
 from tests.fusion.decoders import DEVICE
@@ -131,6 +131,27 @@ def test_a_layer_that_no_compiler_has_fused_takes_the_kernel_on_a_gpu(monkeypatc
     torch.testing.assert_close(linear.quantized_linear.redispatch(on_a_gpu, *args), expected)
 
 
+@pytest.mark.parametrize(
+    ("scheme", "group"), [each for each in FORMATS if not formats.FORMATS[each[0]].prepares_input]
+)
+def test_a_long_prompt_gets_the_dequantised_weight_a_part_at_a_time(monkeypatch, scheme, group):
+    dtype, depth = torch.bfloat16 if scheme == "lossless" else HALF, 384 if group == 128 else 320
+    operands, config = make(scheme, group, 1, "add", depth=depth, width=96, dtype=dtype)
+    weight = formats.Packed(*operands.weights, *operands.scales, (operands.offsets or [None])[0], None)
+    monkeypatch.setattr(unpacked, "_SCRATCH", 64 * depth)
+
+    identity, bias = torch.eye(depth, dtype=dtype, device=DEVICE), operands.residual[0]
+    floats, rounding = formats.dequantize(weight, config.format).T, torch.finfo(dtype).eps
+    tolerances = {
+        "rtol": 0 if scheme == "lossless" else 1.5 * rounding,
+        "atol": 0 if scheme == "lossless" else 1e-7,
+    }
+    torch.testing.assert_close(
+        unpacked.linear(identity, weight, config.format, None).float(), floats, **tolerances
+    )
+    assert torch.equal(unpacked.linear(0 * identity, weight, config.format, bias), bias.expand(depth, -1))
+
+
 def test_rows_past_the_first_block_are_computed_too():
     assert_matches_reference(*make("w8a16", None, 20, "rope", depth=64, dtype=torch.float32))  # blocks of 16
 
@@ -202,10 +223,10 @@ def test_every_number_is_decoded_exactly(scheme, group, dtype):
 @pytest.mark.parametrize(
     ("capability", "shared_kib", "cases"),
     [
-        (80, 163, "w8a8:16 w4a16:1 fp8:1 nvfp4:1 fp8:64 experts:mxfp4:8 lossless:1"),
+        (80, 163, "w8a8:16 w4a16:1 w4a16:8 fp8:1 nvfp4:1 fp8:64 experts:mxfp4:8 lossless:1"),
         (89, 99, "w8a16:64 w4a16:16 fp8a8:16 experts:fp8:256:64 lossless:8 experts:lossless:512"),
         (90, 227, "w4a8:1 w4a8:16"),
-        (120, 99, "w4a8:16 fp8:16 nvfp4:64 experts:mxfp4:1 lossless:64"),
+        (120, 99, "w4a8:16 fp8:8 fp8:256 nvfp4:64 experts:mxfp4:1 lossless:256"),
     ],
 )
 def test_the_kernels_build_within_a_gpus_shared_memory(capability, shared_kib, cases):
@@ -223,6 +244,15 @@ def test_a_depth_that_fills_no_tile_touches_only_its_own_memory(scheme, rows):
     assert_matches_reference(
         *make(scheme, group, rows, "rope", depth=576, width=96, norm="rms", prefetch=True)
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", ["w4a16", "fp8", "lossless", "w8a16"])
+def test_a_prompt_repeats_bit_for_bit(scheme):
+    """It takes this many programs for a race between their warps to show."""
+    layer = make(scheme, None, 256, "gate", depth=1024, width=24576)
+    (first,) = compute(*layer)
+    assert all(torch.equal(compute(*layer)[0], first) for _ in range(11))
 
 
 @pytest.mark.gpu

@@ -25,7 +25,7 @@ def quantized(decoder, scheme):
     for layer in decoder.layers:
         for name, child in layer.named_children():
             if isinstance(child, nn.Linear):
-                group_size = 64 if scheme == "w4a8" else None
+                group_size = 64 if scheme.startswith("w4") else None
                 setattr(layer, name, QuantizedLinear.from_linear(child, scheme, group_size=group_size))
     return decoder
 
@@ -219,13 +219,14 @@ def test_a_batch_is_padded_and_replayed_with_no_change_to_its_rows():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scheme", ["w4a16", "fp8", "lossless", "w8a16"])
-def test_a_long_prompt_repeats_bit_for_bit(scheme):
-    """It takes this many programs for a race between their warps to show."""
-    layer = QuantizedLinear.from_linear(nn.Linear(1024, 4096, device=DEVICE, dtype=DTYPE), scheme)
-    x = torch.randn(3000, 1024, device=DEVICE).to(DTYPE)
-    first = layer(x)
-    assert all(torch.equal(layer(x), first) for _ in range(11))
+@pytest.mark.parametrize("scheme", ["w4a16", "lossless"])
+def test_a_long_prompt_is_left_to_cublas_and_short_ones_stay_fused(scheme):
+    eager = quantized(Decoder(Separate).to(DEVICE, DTYPE), scheme)
+    model = graphcomp.compile(deepcopy(eager), strict=True)
+    for tokens, compiled in ((5, 3), (300, 6), (200, 6)):
+        args = inputs(tokens, DTYPE)
+        assert error(model(*args), eager(*args)) < 0.02
+        assert (graphcomp.stats(model).compiled, graphcomp.stats(model).fused) == (compiled, 9)
 
 
 @pytest.mark.gpu

@@ -29,7 +29,7 @@ from graphcomp.custom_ops._fusion.kernels.prologue import (
     normalise,
 )
 from graphcomp.custom_ops._quantized import one_row
-from graphcomp.custom_ops._quantized.kernels import product, stacked_pairs, unstacked
+from graphcomp.custom_ops._quantized.kernels import product, rows_of, stacked_pairs, unstacked
 
 
 class Weights(NamedTuple):
@@ -119,12 +119,15 @@ def linear_kernel(
         scales, offsets = weights.scales, weights.scales if weights.offsets is None else weights.offsets
         one = weight, pick(part, scales), scales[0] if weights.offsets is None else pick(part, offsets)
         other = (weights.data[1], scales[1], offsets[1]) if CONFIG.gated else one
-        first_weights, second_weights = _rows(one, first, ROW, SIZES), _rows(other, second, ROW, SIZES)
+        OFFSETS: tl.constexpr = SIZES.offsets
+        first_weights = rows_of(one, first, FORMAT, K, GROUP, OFFSETS)
+        second_weights = rows_of(other, second, FORMAT, K, GROUP, OFFSETS)
         stacked = first_weights  # On tensor cores, one product makes both columns of each pair.
         if PAIRED and BM > 1:
             pair, is_second = stacked_pairs(2 * BN)
             upper, lower = paired_columns(_within(tile * BN + pair, width, SIZES), CONFIG)
-            uppers, lowers = _rows(one, upper, ROW, SIZES), _rows(other, lower, ROW, SIZES)
+            uppers = rows_of(one, upper, FORMAT, K, GROUP, OFFSETS)
+            lowers = rows_of(other, lower, FORMAT, K, GROUP, OFFSETS)
             both = [tl.where(is_second == 1, lowers[index], uppers[index]) for index in (0, 1, 2)]
             stacked = tl.multiple_of(both[0], 16), both[1], both[2]  # which Triton 3.8 forgets in `where`
     first_rows, second_rows = first_rows + start // PACKING * STRIDE, second_rows + start // PACKING * STRIDE
@@ -206,7 +209,19 @@ def linear_kernel(
             a = lossless.with_rows(inputs, row < rows, stacked, u, start, K, SPAN, BK, LANES)
         else:
             a = product(
-                inputs, stats, row < rows, stacked, start, rows, FORMAT, K, SPAN, GROUP, BK, TILES.stages
+                inputs,
+                stats,
+                row < rows,
+                stacked,
+                start,
+                rows,
+                FORMAT,
+                K,
+                SPAN,
+                GROUP,
+                BK,
+                TILES.stages,
+                LANES,
             )
         a, b = unstacked(a) if PAIRED else (a, a)
     elif BM == 1:
@@ -278,14 +293,6 @@ def _find_part(
 def _within(n: tl.tensor, width: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
     """A part's last tile may repeat its last column, so that nothing needs a mask."""
     return tl.minimum(n, width - 1) if SIZES.is_ragged else n
-
-
-@triton.jit
-def _rows(weight: tl.tuple, rows: tl.tensor, ROW: tl.constexpr, SIZES: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Pointers to the values, scales and offsets of these rows of a quantised weight."""
-    values, scales, offsets = weight
-    groups: tl.constexpr = SIZES.depth // SIZES.group_size
-    return values + rows.to(tl.int64) * ROW, scales + rows * groups, offsets + rows * SIZES.offsets
 
 
 @triton.jit

@@ -11,7 +11,7 @@ import triton.language as tl
 from graphcomp.custom_ops._device import INTERPRETED
 from graphcomp.custom_ops._fusion.kernels.products import dot, sums_of_eight
 from graphcomp.custom_ops._quantized import lossless
-from graphcomp.custom_ops._quantized.decoding import awaited, concat
+from graphcomp.custom_ops._quantized.decoding import awaited
 
 
 def _assembly(parts: tuple[tuple[int, int, int], ...], is_wide: bool) -> str:
@@ -160,22 +160,29 @@ def with_rows(
     for at in range(0, SPAN // 4, LANES * WORDS):
         left, column = LANES * WORDS if SPAN % (LANES * BK) == 0 else SPAN // 4 - at, start // 4 + at
         words = _words(values, column + across, across < left, K)
-        if LANES == 1:
-            whole = tl.arange(0, BK)[:, None]
-            inputs = tl.load(
-                x + column + (whole // WORDS * (K // 4) + whole % WORDS),
-                is_live & (whole // 16 % (WORDS // 16) * 16 < left),
-                0.0,
-            )
-            front = concat(_weights(words, headers, 0, dtype), _weights(words, headers, 1, dtype))
-            back = concat(_weights(words, headers, 2, dtype), _weights(words, headers, 3, dtype))
-            total = dot(concat(front, back), inputs.to(dtype), total)
-        else:
-            for quarter in tl.static_range(4):
-                inputs = tl.load(x + quarter * (K // 4) + column + down, is_live & (down < left), 0.0)
-                total = dot(_weights(words, headers, quarter, dtype), inputs.to(dtype), total)
+        for quarter in tl.static_range(4):
+            inputs = tl.load(x + quarter * (K // 4) + column + down, is_live & (down < left), 0.0)
+            total = dot(_weights(words, headers, quarter, dtype), inputs.to(dtype), total)
         total = awaited(total)
     return tl.sum(total, 0) if LANES > 1 else total
+
+
+@triton.jit
+def store_rows(weight: tl.tuple, out: tl.tensor, K: tl.constexpr, BK: tl.constexpr) -> None:
+    """Unpack whole rows to `[BN, 1]` pointers."""
+    k = tl.arange(0, BK // 4)[None, :]
+    for at in range(0, K // 4, BK // 4):
+        words = _step(weight, at, K, BK)
+        for quarter in tl.static_range(4):
+            weights = _weights(words, weight[1][:, None], quarter, tl.bfloat16)
+            tl.store(out + quarter * (K // 4) + at + k, weights, at + k < K // 4)
+    tl.debug_barrier()  # Another thread may have written the zero that a listed weight replaces.
+    counts, slot = tl.load(weight[1])[:, None] & 0x7FFFFF, tl.arange(0, 32)[None, :]
+    for at in range(0, tl.max(counts), 32):
+        entries = tl.load(weight[2][:, None] + at + slot, at + slot < counts, 0)
+        tl.store(
+            out.to(tl.pointer_type(tl.int16)) + (entries & 0xFFFF), (entries >> 16).to(tl.int16), entries != 0
+        )
 
 
 @triton.jit

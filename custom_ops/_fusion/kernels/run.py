@@ -52,7 +52,7 @@ def run(
         depth=depth,
         widths=widths,
         starts=starts,
-        group_size=depth // _groups(operands),
+        group_size=_group_size(operands, config),
         offsets=operands.offsets[0].shape[1] if operands.offsets else 1,
         rank=_rank(operands),
         weight_stride=weights[0].stride(1),
@@ -110,7 +110,7 @@ def _run_prologue(
     )  # one row is quantised where it is multiplied
     out = row_stats = None
     if format:
-        out, row_stats = empty_rows(x, format, _groups(operands))
+        out, row_stats = empty_rows(x, format, depth // _group_size(operands, config))
     elif config.norm:
         out = x.new_empty(x.shape)
     width = power_of_two(depth)
@@ -119,7 +119,7 @@ def _run_prologue(
         prologue_kernel, (rows, len(operands.weights) * rank // block_rank or 1),
         x, post, operands.gain, operands.shift, operands.input_scale, adapters._replace(ups=None),
         out, row_stats, rows,
-        CONFIG=config, K=depth, X_STRIDE=x.stride(0), FORMAT=format, GROUP=depth // _groups(operands),
+        CONFIG=config, K=depth, X_STRIDE=x.stride(0), FORMAT=format, GROUP=_group_size(operands, config),
         RANK=rank, BR=block_rank, BK=width, PDL=dependent_launch(x.device),
         num_warps=min(16, max(1, width // 256)),
     )  # fmt: skip
@@ -148,5 +148,6 @@ def _rank(operands: Operands) -> int:
     return len(operands.downs[0]) if operands.downs else 0
 
 
-def _groups(operands: Operands) -> int:
-    return operands.scales[0].shape[1] if operands.scales else 1
+def _group_size(operands: Operands, config: LayerConfig) -> int:
+    weight = operands.weights[0]
+    return config.format.group_size_of(weight, operands.scales[0]) if config.format else weight.shape[1]

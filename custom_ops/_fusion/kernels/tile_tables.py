@@ -115,11 +115,12 @@ SMALL: dict[str, dict[tuple[int, int], Tiles]] = {
 }
 
 
-def _roles(rope: Tiles, gated: Tiles, plain: Tiles, deep: Tiles) -> dict[str, dict[float, Tiles]]:
-    by_role = {"rope": rope, "gated": gated, "wide": deep}
-    return {role: {math.inf: tiles} for role, tiles in by_role.items()} | {
-        "plain": {8192: plain, math.inf: deep}
-    }
+def _roles(
+    rope: Tiles, gated: Tiles, plain: Tiles, deep: Tiles, widening: Tiles | None = None
+) -> dict[str, dict[float, Tiles]]:
+    by_role = {"rope": rope, "gated": gated, "wide": deep, "widening": widening or plain}
+    by_depth = {role: {math.inf: tiles} for role, tiles in by_role.items()}
+    return by_depth | {"plain": {8192: plain, math.inf: deep}}
 
 
 def _few(block_k: int, stages: int, launch_next: int = 2) -> Tiles:
@@ -130,9 +131,9 @@ def _many(block_n: int, block_k: int, stages: int = 3, warps: int = 4) -> Tiles:
     return Tiles(block_n, block_k, warps, stages, launch_next=1)
 
 
-def _one(block_n: int, rows_per_load: int, block_k: int = 1024) -> Tiles:
+def _one(block_n: int, rows_per_load: int, block_k: int = 1024, l2_prefetch: int = 512) -> Tiles:
     """For one row, `block_k` is the input channels that each warp holds."""
-    return Tiles(block_n, block_k, 0, l2_prefetch=512, rows_per_load=rows_per_load)
+    return Tiles(block_n, block_k, 0, l2_prefetch=l2_prefetch, rows_per_load=rows_per_load)
 
 
 _ONE_ROW_OF_BYTES = _roles(_one(8, 2), _one(16, 2), _one(16, 8, 512), _one(32, 4))
@@ -159,24 +160,37 @@ QUANTIZED: dict[str, dict[int, dict[str, dict[float, Tiles]]]] = {
         MANY_ROWS: _roles(_many(64, 128), _many(128, 128, 4, warps=8), _many(64, 128), _many(64, 128, 4)),
     },
 }
-# Formats that are decoded, by their bits. Their tiles are adapted from those above, not timed. A program
-# needs more threads than `block_n`, or Triton moves the weights through shared memory once more.
-_WIDE_TILES = _many(128, 64, 4, warps=8)
-_DECODED = QUANTIZED["int8 x float"] | {
-    MANY_ROWS: _roles(_many(64, 64), _many(64, 64), _WIDE_TILES, _WIDE_TILES)
+
+
+def _lanes(block_k: int, stages: int = 3, launch_next: int = 1, l2_prefetch: int = 512) -> Tiles:
+    return Tiles(16, block_k, 4, stages, lanes=4, l2_prefetch=l2_prefetch, launch_next=launch_next)
+
+
+_HALVES = _many(64, 128)._replace(block_m=64)
+_DECODED = {
+    16: _roles(_few(256, 3, 1), _few(256, 3)._replace(block_n=32), _few(256, 3, 1), _few(256, 3, 1)),
+    64: _roles(_few(128, 4, 1), _few(128, 3), _few(128, 4, 1), _few(128, 4)),
+    MANY_ROWS: _roles(_HALVES, _many(64, 128, warps=8), _HALVES, _HALVES),
 }
-DECODED = {8: _DECODED, 4: _DECODED | {1: QUANTIZED["int4 x e4m3"][1], 16: _roles(*[_few(256, 4)] * 4)}}
-
-
-def _lanes(block_k: int, stages: int, launch_next: int = 1) -> Tiles:
-    return Tiles(16, block_k, 4, stages, lanes=4, l2_prefetch=512, launch_next=launch_next)
-
-
-# Adapted from `FLOATING`, not timed. A step takes a quarter of `block_k` from each quarter of a row.
+_GATED_LANES = _lanes(128, launch_next=2, l2_prefetch=0)
+# Formats that are decoded, by their bits.
+DECODED = {
+    4: {
+        1: _roles(_one(8, 4), _one(32, 4, l2_prefetch=0), _one(8, 8), _one(32, 8), _one(16, 8)),
+        8: _roles(_lanes(128), _GATED_LANES, _lanes(128), _lanes(256)),
+        **_DECODED,
+    },
+    8: {
+        1: _roles(_one(8, 2), _one(32, 4, 512), _one(16, 8, 512), _one(16, 2, 2048)),
+        8: _roles(_lanes(128), _GATED_LANES, _lanes(128), _lanes(128)),
+        **_DECODED,
+    },
+}
+# A step takes a quarter of `block_k` from each quarter of a row. Below 256, loads would not fill cache lines.
 LOSSLESS = {
-    1: _roles(*[Tiles(4, 2048, 2)] * 4),
-    16: _roles(_lanes(128, 4), _lanes(128, 4, 2), _lanes(128, 5), _lanes(128, 5)),
-    64: _roles(_few(128, 3, 1), _few(128, 3), _few(128, 4, 1), _few(128, 4)),
-    256: _roles(*[_many(64, 128)] * 4),
-    MANY_ROWS: _roles(*[_many(128, 128, warps=8)] * 4),
+    1: _roles(Tiles(2, 1024, 1), Tiles(4, 4096, 4), Tiles(2, 2048, 2), Tiles(4, 2048, 2), Tiles(4, 1024, 1)),
+    8: _roles(_lanes(256, 2), _lanes(256, 2, 2), _lanes(256), _lanes(256)),
+    16: _roles(*[_lanes(256, 2)] * 4),
+    64: _roles(_few(256, 2, 1), _few(256, 3)._replace(warps=8), _few(256, 3, 1), _few(256, 2)),
+    MANY_ROWS: _roles(_HALVES, _many(64, 256, 2, warps=8), _HALVES, _HALVES),
 }

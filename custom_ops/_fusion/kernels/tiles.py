@@ -26,6 +26,8 @@ MIN_WIDTH = 16
 DEPTH_STEP = 64
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 MAX_ROWS = max(FLOATING)
+ANY_ROWS = 2**62
+MAX_PACKED_ROWS = 256  # with more, a weight is better unpacked once
 MAX_NORM_DEPTH = 16384  # a norm holds its whole row in registers
 MAX_QUANTIZED_DEPTH = 65536  # so does quantising, but there the alternative is far slower than spilling
 MAX_ADAPTED_DEPTH = 32768  # likewise
@@ -43,7 +45,7 @@ class Shape(NamedTuple):
     rows: int  # rounded up to what a kernel takes
     widths: tuple[int, ...]  # of the parts, in pairs where RoPE pairs them
     depth: int
-    # "rope", "gated", "wide", "plain", "transposed" for weights stored by columns, or, at one floating row,
+    # "rope", "gated", "wide", "plain", "transposed" for weights stored by columns, or, at one row,
     # "widening" for a plain layer with more outputs than inputs, such as q, k and v before their norm
     role: str
     dtype: torch.dtype
@@ -69,16 +71,18 @@ class Shape(NamedTuple):
         widths = tuple([weight.shape[0] // (2 if config.rotated else 1) for weight in weights])
         role = "rope" if config.rotated else "gated" if config.gated else "plain"
         role = "wide" if role == "plain" and sum(widths) >= _WIDE else role
+        is_widening = role == "plain" and rows == 1 and sum(widths) > max(depth, 1024)
+        role = "widening" if is_widening else role
         if (format := config.format) is None:
             rows = 1 if rows == 1 else max(8, power_of_two(rows))
-            role = "widening" if role == "plain" and rows == 1 and sum(widths) > max(depth, 1024) else role
             role = role if weights[0].stride(1) == 1 else "transposed"
             has_post_norm = operands.skip is not None and not operands.downs
             return cls(rows, widths, depth, role, x.dtype, x.device, has_post_norm=has_post_norm)
+        group = format.group_size_of(weights[0], operands.scales[0])
+        # With under 16 rows, Triton would emulate FP8, and move small groups through shared memory.
+        least = 16 if format.prepares_input or group < 64 else 8
         is_held = rows == 1 and format.holds_row(depth, x.dtype)
-        # With under 16 rows, Triton would emulate FP8.
-        rows = 1 if is_held else min(max(16 if format.prepares_input else 8, power_of_two(rows)), MANY_ROWS)
-        group = depth // operands.scales[0].shape[1]
+        rows = 1 if is_held else min(max(least, power_of_two(rows)), MANY_ROWS)
         run = math.gcd(config.head_size, config.unrotated) // 2
         return cls(rows, widths, depth, role, x.dtype, x.device, format, group, run)
 
@@ -124,8 +128,12 @@ def can_normalise(x: Tensor) -> bool:
     return has_rows and x.shape[-1] <= MAX_NORM_DEPTH
 
 
-def most_rows(device: torch.device, dtype: torch.dtype) -> int:
-    """The most rows that are fused. Tensor cores would round float32, and their tiles are for Hopper."""
+def most_rows(device: torch.device, dtype: torch.dtype, format: WeightFormat | None = None) -> int:
+    """The most rows that are fused. cuBLAS takes more, unless it has nothing to offer the format."""
+    if format is not None:
+        can_unpack = not format.prepares_input and not format.multiplies_in_float32(dtype)
+        return MAX_PACKED_ROWS if can_unpack else ANY_ROWS
+    # Tensor cores would round float32, and their tiles are for Hopper.
     is_hopper = device.type == "cpu" or torch.cuda.get_device_capability(device)[0] == 9
     return MAX_ROWS if is_hopper and dtype != torch.float32 else 1
 
@@ -185,12 +193,12 @@ def _fitted(tiles: Tiles, shape: Shape) -> Tiles:
     columns, split_k = shape.columns(tiles.block_n), 1
     # Groups with offsets take more registers.
     has_sums = shape.format and shape.format.has_offsets and shape.is_grouped
-    rows = min(shape.rows, 64 if has_sums else max(tiles.block_m, 128))
+    rows = min(shape.rows, 64 if has_sums else tiles.block_m if tiles.block_m > 1 else 128)
     is_gpu = shape.device.type == "cuda"
     sms = torch.cuda.get_device_properties(shape.device).multi_processor_count if is_gpu else 16
     step = shape.group if shape.is_grouped else DEPTH_STEP
-    if shape.format and shape.format.is_decoded and shape.group < shape.depth:
-        step = max(step, shape.group)
+    if shape.format and shape.format.is_decoded:
+        step = 128  # whole groups, and whole words of their scales
     if tiles.block_n == 64 and rows > 1:
         programs = math.ceil(sum(shape.widths) / columns) * (shape.rows // rows)
         # One program unpacks its weights too slowly to keep its share of memory busy.

@@ -54,6 +54,10 @@ class Linear:
         return value_of(self.x).dtype
 
     @property
+    def most_rows(self) -> int:
+        return tiles.most_rows(value_of(self.x).device, self.dtype, FORMATS.get(self.scheme))
+
+    @property
     def stored(self) -> list[fx.Node]:
         """The tensors that make up the weight."""
         own = [node for node in (self.weight, self.scales, self.offsets) if node is not None]

@@ -7,7 +7,6 @@ from torch import fx
 from graphcomp._splitting.effects import name_of, value_of
 from graphcomp.custom_ops._attention.dense.op import dense_attention
 from graphcomp.custom_ops._attention.dense.operands import MAX_TOKENS
-from graphcomp.custom_ops._fusion.kernels import tiles
 from graphcomp.custom_ops._fusion.patterns.linears import as_linear, obstacle
 from graphcomp.custom_ops._fusion.patterns.views import Views, ancestors
 
@@ -29,7 +28,7 @@ def _cause(node: fx.Node, views: Views) -> str | None:
         depth, width = views.text(x.shape[1]), views.text(linear.width)
         if not isinstance(depth, int) or not isinstance(width, int):  # a product of activations
             return None
-        why = obstacle(linear, views) or f"the kernels take up to {tiles.most_rows(x.device, x.dtype)} rows"
+        why = obstacle(linear, views) or f"the kernels take up to {linear.most_rows} rows"
         return f"{linear.scheme} linear {depth} -> {width}: {why}".lstrip()
     if name.startswith("_scaled_dot_product"):
         tokens, length = (views.text(value_of(operand).shape[2]) for operand in node.args[:2])

@@ -41,9 +41,8 @@ def rewrite(module: fx.GraphModule, piece: Piece, symbols: symbolic.Symbols, siz
         merge_duplicates(graph, views)
 
     def is_worth_fusing(linear: Linear) -> bool:
-        x = value_of(linear.x)
-        # cuBLAS has nothing to offer a quantised layer, however many its rows.
-        return bool(linear.scheme) or symbols.decide(x.shape[0] <= tiles.most_rows(x.device, x.dtype), sizes)
+        most = linear.most_rows
+        return most == tiles.ANY_ROWS or symbols.decide(value_of(linear.x).shape[0] <= most, sizes)
 
     def linears() -> dict[fx.Node, Linear]:
         return {
