@@ -223,7 +223,7 @@ def test_a_batch_is_padded_and_replayed_with_no_change_to_its_rows():
 def test_a_long_prompt_is_left_to_cublas_and_short_ones_stay_fused(scheme):
     eager = quantized(Decoder(Separate).to(DEVICE, DTYPE), scheme)
     model = graphcomp.compile(deepcopy(eager), strict=True)
-    for tokens, compiled in ((5, 3), (300, 6), (200, 6)):
+    for tokens, compiled in ((5, 3), (300, 6), (40, 6)):
         args = inputs(tokens, DTYPE)
         assert error(model(*args), eager(*args)) < 0.02
         assert (graphcomp.stats(model).compiled, graphcomp.stats(model).fused) == (compiled, 9)
