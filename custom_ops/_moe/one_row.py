@@ -1,10 +1,12 @@
 """The experts of a single token, in two kernels that only stream weights. Their reference is in `layer.py`.
 
-Nothing is sorted: each program works out from the logits which experts it needs. `up_kernel` lets the next
-kernel start only after its own wait, so the logits are complete by then. But CUDA promises that they are
-visible only to a kernel that has waited itself. So `down_kernel` routes twice: while `up_kernel` still runs,
-as a guess at which weights the L2 cache should fetch, and after its wait, for the result. Routing reads past
-the L1 cache (`.cg`), which would spoil the guess.
+Nothing is sorted: each program of `up_kernel` works out from the logits which expert it needs. Its first few
+programs prepare for `down_kernel` instead, so that memory is busy with a shared expert while the rest route.
+
+`up_kernel` lets the next kernel start only after its own wait, so the logits are complete by then. But CUDA
+promises that they are visible only to a kernel that has waited itself. So before its wait `down_kernel` only
+guesses from them which weights the L2 cache should fetch. Routing reads past the L1 cache (`.cg`), which
+would spoil the guess.
 """
 
 from typing import Any, NamedTuple
@@ -14,7 +16,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from graphcomp.custom_ops._arrivals import arrive, look
-from graphcomp.custom_ops._fusion.kernels.products import dot
+from graphcomp.custom_ops._moe.floating_row import first_tile, on_tensor_cores, prefetch, product
 from graphcomp.custom_ops._moe.kernels import activate, follow, shared_weight
 from graphcomp.custom_ops._moe.quantized_row import first_row, quantized_product
 from graphcomp.custom_ops._moe.routing_kernels import rank_experts
@@ -30,6 +32,14 @@ class Choice(NamedTuple):
     scales: Any = None
 
 
+class Prepared(NamedTuple):
+    """What `down_kernel` reads besides the activations."""
+
+    weights: Any  # [top_k]; `up_kernel` writes these two if it has logits
+    ids: Any
+    base: Any  # [H]: the residual or None, or, with a shared expert, where `up_kernel` adds up the `Addends`
+
+
 @triton.jit(do_not_specialize=["first"])
 def up_kernel(
     x: tl.tensor,  # [H]
@@ -39,6 +49,8 @@ def up_kernel(
     offsets: tl.tensor,
     bias: tl.tensor,  # one for each row of the weight, or None
     inner: tl.tensor,  # [top_k, N]
+    addends: tl.tuple,  # see `Addends`
+    prepared: Prepared,
     first: tl.tensor,  # the id of the first expert held
     FORMAT: tl.constexpr,  # a `WeightFormat` that is decoded or lossless, or None for floating weights
     GROUP: tl.constexpr,
@@ -54,8 +66,12 @@ def up_kernel(
     BN: tl.constexpr = TILES.rows
     ROWS: tl.constexpr = 2 * BN if GATE.has_up else BN
     follow(PDL)
-    slot, start = tl.program_id(1), tl.program_id(0) * BN
-    expert, _ = _chosen(choice, slot, slot + 1, first, 1, SIZES, ROUTING, TILES)
+    program = tl.program_id(0) - SIZES.preparing
+    if program < 0:
+        _prepare(x, choice, addends, prepared, SIZES, ROUTING, TILES)
+        return
+    slot, start = program // (N // BN), program % (N // BN) * BN
+    expert = _chosen(choice, slot, slot + 1, first, 1, SIZES, ROUTING, TILES)
     r = tl.arange(0, ROWS)
     row = 2 * start + r if GATE.interleaved else start + r % BN + r // BN * N
     if bias is not None:
@@ -73,10 +89,10 @@ def up_kernel(
             gate = tl.reshape(both if GATE.interleaved else tl.permute(both, (0, 2, 1)), (1, ROWS))
         result = gate
     elif TILES.stages > 0:
-        result = _on_tensor_cores(values, expert, row, x, SIZES.hidden, STRIDES, TILES)
+        result = on_tensor_cores(values, expert, row, x, SIZES.hidden, STRIDES, TILES)
     else:
-        tile = _first_tile(values, expert, row, SIZES.hidden, STRIDES, TILES.depth)
-        result = _product(tile, x, SIZES.hidden, STRIDES, TILES.depth)
+        tile = first_tile(values, expert, row, SIZES.hidden, STRIDES, TILES.depth)
+        result = product(tile, x, SIZES.hidden, STRIDES, TILES.depth)
     if bias is not None:
         result += offset
     if GATE.interleaved:
@@ -90,14 +106,13 @@ def up_kernel(
 
 @triton.jit(do_not_specialize=["first"])
 def down_kernel(
-    x: tl.tensor,  # [H]
+    inner: tl.tensor,  # [top_k, N]
     choice: Choice,
     values: tl.tensor,  # [held, H, N]
     scales: tl.tensor,
     offsets: tl.tensor,
     bias: tl.tensor,  # [held, H], or None
-    inner: tl.tensor,  # [top_k, N]
-    addends: tl.tuple,  # see `Addends`
+    prepared: Prepared,
     out: tl.tensor,  # [H]
     partials: tl.tensor,  # [top_k * split, H], uninitialised; None unless the tiles have a split
     arrivals: tl.tensor,  # [H / rows], int64, likewise
@@ -127,17 +142,15 @@ def down_kernel(
     slot, begin = part // SPLIT, part % SPLIT * SPAN
     values += begin * STRIDES.column
     if PDL:
-        guess, _ = _chosen(choice, slot, SIZES.top_k, first, SLOTS, SIZES, ROUTING, TILES)
+        guess = _chosen(choice, slot, SIZES.top_k, first, SLOTS, SIZES, ROUTING, TILES)
         for step in tl.static_range(PREFETCHED):
-            _prefetch(values, guess, h, step * BK, SPAN if FORMAT is None else STRIDES.row, STRIDES, BK)
+            prefetch(values, guess, h, step * BK, SPAN if FORMAT is None else STRIDES.row, STRIDES, BK)
         gdc_wait()
         if TILES.launch_next == 1:
             gdc_launch_dependents()
 
-    expert, weight = _chosen(choice, slot, SIZES.top_k, first, SLOTS, SIZES, ROUTING, TILES)
-    total = tl.zeros((BN,), tl.float32)
-    if part == 0:
-        total = _addends(x, addends, h, SIZES, min(256 * TILES.warps, 16384 // BN))
+    expert, weight = _listed(prepared, slot, first, SLOTS, SIZES)
+    total = tl.load(prepared.base + h, part == 0, 0.0).to(tl.float32) if prepared.base is not None else 0.0
     if bias is not None:
         offset = tl.load(bias + expert[:, None] * H + h[None, :], (expert[:, None] >= 0) & (begin == 0), 0.0)
     if partials is not None:
@@ -148,9 +161,9 @@ def down_kernel(
         i = first_row(expert, H, tl.program_id(0) * BN)
         result, _ = quantized_product(inner, packed, i, i, FORMAT, N, GROUP, OFFSETS, False, TILES, 1)
     elif TILES.stages > 0:
-        result = _on_tensor_cores(values, expert, h, inner, SPAN, STRIDES, TILES)
+        result = on_tensor_cores(values, expert, h, inner, SPAN, STRIDES, TILES)
     else:
-        result = _product(_first_tile(values, expert, h, SPAN, STRIDES, BK), inner, SPAN, STRIDES, BK)
+        result = product(first_tile(values, expert, h, SPAN, STRIDES, BK), inner, SPAN, STRIDES, BK)
     if PDL and TILES.launch_next == 2:
         gdc_launch_dependents()
     if bias is not None:
@@ -177,149 +190,85 @@ def _chosen(
     SIZES: tl.constexpr,
     ROUTING: tl.constexpr,
     TILES: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The token's experts from number `start` on, -1 where not held, and their weights: `[SLOTS]` each."""
+) -> tl.tensor:
+    """The token's `[SLOTS]` experts from number `start` on, of its first `count`; -1 where not held."""
     if choice.logits is None:
-        slot = start + tl.arange(0, SLOTS)
-        given = tl.load(choice.ids + slot, slot < SIZES.top_k, -1, cache_modifier=".cg")
-        weight = tl.load(choice.weights + slot, slot < SIZES.top_k, 0.0, cache_modifier=".cg").to(tl.float32)
+        chosen, _ = _listed(choice, start, first, SLOTS, SIZES)
     else:
         COPIES: tl.constexpr = SLOTS if SLOTS > 1 else TILES.warps
-        BE: tl.constexpr = SIZES.experts_block
         copy = tl.arange(0, COPIES)[:, None]
-        expert = tl.arange(0, BE)[None, :] + tl.zeros_like(copy)
-        rank, weight = rank_experts(
-            choice.logits, choice.bias, choice.scales, expert, count, SIZES.experts, ROUTING
-        )
-        is_mine = rank == start + copy % SLOTS
-        given, weight = tl.max(tl.where(is_mine, expert, -1), 1), tl.sum(tl.where(is_mine, weight, 0.0), 1)
-        if SLOTS == 1:
-            given, weight = tl.max(given, 0, keep_dims=True), tl.sum(weight, 0, keep_dims=True) / COPIES
-    is_held = (given >= first) & (given - first < SIZES.held)
-    return tl.where(is_held, given - first, -1).to(tl.int64), weight
+        expert, rank, _ = _ranked(choice, copy, count, SIZES, ROUTING)
+        given = tl.max(tl.where(rank == start + copy % SLOTS, expert, -1), 1)
+        chosen = _held(tl.max(given, 0, keep_dims=True) if SLOTS == 1 else given, first, SIZES)
+    return chosen
+
+
+@triton.jit
+def _listed(
+    lists: tl.tuple, start: tl.tensor, first: tl.tensor, SLOTS: tl.constexpr, SIZES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Likewise from `ids`, and with their `weights`."""
+    slot = start + tl.arange(0, SLOTS)
+    given = tl.load(lists.ids + slot, slot < SIZES.top_k, -1, cache_modifier=".cg")
+    weight = tl.load(lists.weights + slot, slot < SIZES.top_k, 0.0, cache_modifier=".cg")
+    return _held(given, first, SIZES), weight.to(tl.float32)
+
+
+@triton.jit
+def _held(given: tl.tensor, first: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
+    return tl.where((given >= first) & (given - first < SIZES.held), given - first, -1).to(tl.int64)
+
+
+@triton.jit
+def _ranked(
+    choice: Choice, copy: tl.tensor, count: tl.tensor, SIZES: tl.constexpr, ROUTING: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each expert's id, rank and weight, in a row for each copy."""
+    BE: tl.constexpr = SIZES.experts_block
+    expert = tl.arange(0, BE)[None, :] + tl.zeros_like(copy)
+    rank, weight = rank_experts(
+        choice.logits, choice.bias, choice.scales, expert, count, SIZES.experts, ROUTING
+    )
+    return expert, rank, weight
+
+
+@triton.jit
+def _prepare(
+    x: tl.tensor,
+    choice: Choice,
+    addends: tl.tuple,
+    prepared: Prepared,
+    SIZES: tl.constexpr,
+    ROUTING: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    """The first program stores the routing. Each of the others adds up the addends of a few channels."""
+    WARPS: tl.constexpr = TILES.warps
+    ROWS: tl.constexpr = SIZES.shared_rows
+    if tl.program_id(0) == 0:
+        if choice.logits is not None:
+            copy = tl.arange(0, WARPS)[:, None]
+            expert, rank, weight = _ranked(choice, copy, SIZES.top_k, SIZES, ROUTING)
+            is_stored = (rank < SIZES.top_k) & (copy == 0)
+            tl.store(prepared.weights + rank, weight, is_stored)
+            tl.store(prepared.ids + rank, expert, is_stored)
+    elif addends.shared is not None:
+        h = (tl.program_id(0) - 1) * ROWS + tl.arange(0, ROWS)
+        tl.store(prepared.base + h, _addends(x, addends, h, SIZES, 256 * WARPS))
 
 
 @triton.jit
 def _addends(
     x: tl.tensor, addends: tl.tuple, h: tl.tensor, SIZES: tl.constexpr, BK: tl.constexpr
 ) -> tl.tensor:
-    total = tl.zeros(h.shape, tl.float32)
     if addends.shared_down is not None:
         STRIDES: tl.constexpr = SIZES.shared_strides
-        tile = _first_tile(addends.shared_down, tl.zeros((1,), tl.int64), h, SIZES.shared, STRIDES, BK)
-        total = tl.sum(_product(tile, addends.shared, SIZES.shared, STRIDES, BK), 0)
-    elif addends.shared is not None:
+        tile = first_tile(addends.shared_down, tl.zeros((1,), tl.int64), h, SIZES.shared, STRIDES, BK)
+        total = tl.sum(product(tile, addends.shared, SIZES.shared, STRIDES, BK), 0)
+    else:
         total = tl.load(addends.shared + h).to(tl.float32)
     if addends.shared_gate is not None:
         total *= shared_weight(x, addends.shared_gate, SIZES.hidden)
     if addends.residual is not None:
         total += tl.load(addends.residual + h).to(tl.float32)
     return total
-
-
-@triton.jit
-def _first_tile(
-    values: tl.tensor,
-    expert: tl.tensor,  # [slots]
-    row: tl.tensor,
-    K: tl.constexpr,
-    STRIDES: tl.constexpr,
-    BK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Ask for `BK` columns of each expert, side by side. Gives them, their pointers, and which are held.
-
-    Such a tile is as wide as its inputs. If those give each thread eight numbers, Triton lays both out alike.
-    Otherwise it would move every weight through shared memory.
-    """
-    WIDTH: tl.constexpr = expert.shape[0] * BK
-    owner = tl.reshape(tl.broadcast_to(expert[:, None], (expert.shape[0], BK)), (WIDTH,))
-    k = tl.arange(0, WIDTH) % BK
-    # A reshape hides that neighbours are equal, and Triton 3.6 drops a hint on the reshape itself.
-    is_held = tl.max_constancy(owner >= 0, BK)
-    columns = tl.max_constancy(owner * STRIDES.expert, BK) + k * STRIDES.column
-    pointers = values + row[:, None].to(tl.int64) * STRIDES.row + columns[None, :]
-    return _weights(pointers, is_held & (k < K)), pointers, is_held
-
-
-@triton.jit
-def _product(
-    first: tl.tuple,  # from `_first_tile`
-    inputs: tl.tensor,  # [slots, K]
-    K: tl.constexpr,
-    STRIDES: tl.constexpr,
-    BK: tl.constexpr,
-) -> tl.tensor:
-    """`[slots, rows]`, by multiply-adds. Each step asks for the next tile before it uses the one in hand."""
-    tile, pointers, is_held = first
-    column = tl.arange(0, tile.shape[1])
-    k = column % BK
-    inputs += column // BK * K + k
-    value = tl.load(inputs, is_held & (k < K), 0.0)
-    total = tl.zeros((tile.shape[0], tile.shape[1] // 8), tl.float32)
-    for at in range(BK, K, BK):
-        next_tile = _weights(pointers + at * STRIDES.column, is_held & (at + k < K))
-        next_value = tl.load(inputs + at, is_held & (at + k < K), 0.0)
-        total += _multiplied(tile, value)
-        tile, value = next_tile, next_value
-    total += _multiplied(tile, value)
-    return tl.trans(tl.sum(tl.reshape(total, (tile.shape[0], tile.shape[1] // BK, BK // 8)), 2))
-
-
-@triton.jit
-def _multiplied(tile: tl.tensor, value: tl.tensor) -> tl.tensor:
-    """Adding up the eight neighbours that a thread holds leaves its registers free for more weights."""
-    products = tile.to(tl.float32) * value.to(tl.float32)[None, :]
-    return tl.sum(tl.reshape(products, (tile.shape[0], tile.shape[1] // 8, 8)), 2)
-
-
-@triton.jit
-def _weights(pointers: tl.tensor, is_read: tl.tensor) -> tl.tensor:
-    # Each weight is read once a step, and should not push activations out of the cache.
-    return tl.load(pointers, is_read[None, :], 0.0, eviction_policy="evict_first")
-
-
-@triton.jit
-def _on_tensor_cores(
-    values: tl.tensor,
-    expert: tl.tensor,  # [1]
-    row: tl.tensor,
-    inputs: tl.tensor,
-    K: tl.constexpr,
-    STRIDES: tl.constexpr,
-    TILES: tl.constexpr,
-) -> tl.tensor:
-    """`[1, rows]`. Tensor cores take a weight that is stored as `[K, N]` as it is, from shared memory."""
-    BK: tl.constexpr = TILES.depth
-    only, k, m = tl.max(expert), tl.arange(0, BK), tl.arange(0, 16)[None, :]
-    rows = values + only * STRIDES.expert + row[:, None].to(tl.int64) * STRIDES.row
-    total = tl.zeros((row.shape[0], 16), tl.float32)
-    for at in range(0, K, BK):
-        is_read = (only >= 0) & (at + k < K)
-        tile = tl.load(
-            rows + (at + k[None, :]) * STRIDES.column, is_read[None, :], 0.0, eviction_policy="evict_first"
-        )
-        total = dot(tile, tl.load(inputs + at + k[:, None] + m * K, is_read[:, None] & (m == 0), 0.0), total)
-    return tl.sum(tl.where(m == 0, total, 0.0), 1)[None, :]
-
-
-@triton.jit
-def _prefetch(
-    values: tl.tensor,
-    expert: tl.tensor,
-    row: tl.tensor,
-    at: tl.tensor,
-    K: tl.constexpr,
-    STRIDES: tl.constexpr,
-    BK: tl.constexpr,
-) -> None:
-    """Ask the L2 cache for a tile of weights, 64 numbers at a time."""
-    if STRIDES.column == 1:
-        k = at + tl.arange(0, max(BK // 64, 1)) * 64
-    else:
-        row, k = tl.min(row, 0, keep_dims=True), at + tl.arange(0, BK)
-    rows = values + expert[:, None, None] * STRIDES.expert + row[None, :, None].to(tl.int64) * STRIDES.row
-    is_wanted = ((expert >= 0)[:, None, None] & (k < K)[None, None, :]).to(tl.int32)
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.u32 $0, 0; }",
-        "=r,l,r", [rows + k[None, None, :] * STRIDES.column, is_wanted], tl.int32, False, 1,
-    )  # fmt: skip

@@ -13,7 +13,7 @@ from graphcomp._codegen.launch import dependent_launch, interpreted, launch, pow
 from graphcomp.custom_ops._moe.gates import Gate
 from graphcomp.custom_ops._moe.kernels import combine_kernel, sort_kernel
 from graphcomp.custom_ops._moe.layer import NOTHING, Addends, Layer, contiguous, floating
-from graphcomp.custom_ops._moe.one_row import Choice, down_kernel, up_kernel
+from graphcomp.custom_ops._moe.one_row import Choice, Prepared, down_kernel, up_kernel
 from graphcomp.custom_ops._moe.products import product_kernel, rows_kernel
 from graphcomp.custom_ops._moe.routing_kernels import route_kernel, router_kernel
 from graphcomp.custom_ops._moe.scores import Routing, Scores
@@ -28,6 +28,7 @@ from graphcomp.custom_ops._quantized.formats import Packed, WeightFormat
 from graphcomp.custom_ops._quantized.kernels import empty_rows
 
 _MAX_SLOTS = 16  # experts of a token that `down_kernel` can take side by side
+_SHARED_ROWS = 4
 
 _started: set[Hashable] = set()  # kinds of call whose kernels have been asked for
 
@@ -54,6 +55,8 @@ class _RowSizes:
     inner: int
     shared: int
     shared_strides: _Strides
+    shared_rows: int  # of its down projection, for one program
+    preparing: int  # programs of `up_kernel`
     top_k: int
     held: int
     experts: int  # that have a logit
@@ -65,11 +68,12 @@ def router(
 ) -> None:
     (tokens, hidden), count, (logits, normed) = x.shape, len(weight), [*outputs, None][:2]
     # Each token reads the weight again, from the L2 cache, so more of them take fewer and larger programs.
-    rows = 64 if interpreted() else 1 if tokens <= 8 else 4
+    rows = 64 if interpreted() else 1 if tokens * count <= 512 else 4
+    warps = _warps(hidden if rows == 1 else hidden // 2)
     launch(
         router_kernel, (math.ceil(count / rows), tokens), x.contiguous(), gain, weight, bias, logits, normed,
         E=count, H=hidden, CONFIG=config, BN=rows, BH=power_of_two(hidden),
-        PDL=dependent_launch(x.device), num_warps=_warps(hidden // 2),
+        PDL=dependent_launch(x.device), num_warps=warps,
     )  # fmt: skip
 
 
@@ -157,8 +161,14 @@ def _one_row(x: Tensor, choice: Choice, routing: Routing | None, layer: Layer, a
     (held, hidden, _), width, format = w2.shape, _inner_size(layer), layer.format
     top_k, count = (routing.top_k, choice.logits.shape[1]) if routing else (choice.ids.shape[1], 1)
     shared = 0 if addends.shared is None else addends.shared.shape[1]
-    block = max(32, power_of_two(count))
-    sizes = _RowSizes(hidden, width, shared, _Strides(0, shared, 1), top_k, held, count, block)
+    block, rows = max(32, power_of_two(count)), math.gcd(hidden, 64 if interpreted() else _SHARED_ROWS)
+    preparing, strides = 1 if addends.shared is None else 1 + hidden // rows, _Strides(0, shared, 1)
+    sizes = _RowSizes(hidden, width, shared, strides, rows, preparing, top_k, held, count, block)
+    prepared = Prepared(
+        x.new_empty(top_k, dtype=torch.float32) if routing else choice.weights,
+        x.new_empty(top_k, dtype=torch.int32) if routing else choice.ids,
+        addends.residual if addends.shared is None else x.new_empty(hidden, dtype=torch.float32),
+    )
     if format is None:
         up, down = for_one_row("up", w13, width, 1), for_one_row("down", w2, hidden, top_k)
         groups = hidden, width
@@ -173,14 +183,15 @@ def _one_row(x: Tensor, choice: Choice, routing: Routing | None, layer: Layer, a
 
     def launches() -> Tensor:
         launch(
-            up_kernel, (width // up.rows, top_k), x, choice, *layer.w13[:3], layer.bias13, inner,
-            layer.first_expert, FORMAT=format, GROUP=groups[0], OFFSETS=layer.w13.offsets_per_row,
+            up_kernel, (preparing + top_k * width // up.rows,), x, choice, *layer.w13[:3], layer.bias13,
+            inner, addends, prepared, layer.first_expert,
+            FORMAT=format, GROUP=groups[0], OFFSETS=layer.w13.offsets_per_row,
             SIZES=sizes, STRIDES=_Strides(*w13.stride()), ROUTING=routing, GATE=layer.gate, TILES=up,
             PDL=pdl, num_warps=up.warps, num_stages=up.stages or 1,
         )  # fmt: skip
         launch(
-            down_kernel, (hidden // down.rows, top_k * down.split or 1), x, choice, *layer.w2[:3],
-            layer.bias2, inner, addends, out, partials, arrivals, layer.first_expert, layer.factor,
+            down_kernel, (hidden // down.rows, top_k * down.split or 1), inner, choice, *layer.w2[:3],
+            layer.bias2, prepared, out, partials, arrivals, layer.first_expert, layer.factor,
             FORMAT=format, GROUP=groups[1], OFFSETS=layer.w2.offsets_per_row,
             SIZES=sizes, STRIDES=_Strides(*w2.stride()), ROUTING=routing, TILES=down,
             SLOTS=1 if down.split else power_of_two(top_k), PDL=pdl, num_warps=down.warps,

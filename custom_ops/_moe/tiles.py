@@ -113,10 +113,10 @@ class RowTiles(NamedTuple):
 
 # By the product, and by whether the weight is stored as `[K, N]`.
 _ONE_ROW = {
-    ("up", False): RowTiles(2, 2048, 4),
+    ("up", False): RowTiles(2, 1024, 2),
     ("down", False): RowTiles(8, 2048, 8, l2_prefetch=1),
-    ("up", True): RowTiles(32, 64, 4, stages=4),
-    ("down", True): RowTiles(64, 64, 4, stages=4, split=2, l2_prefetch=4),
+    ("up", True): RowTiles(32, 128, 4, stages=3),
+    ("down", True): RowTiles(64, 64, 4, stages=3, split=5, l2_prefetch=1, launch_next=1),
 }
 
 
@@ -131,7 +131,7 @@ def for_one_row(product: str, weight: Tensor, width: int, slots: int) -> RowTile
     return tiles._replace(
         rows=math.gcd(tiles.rows, width),
         depth=max(16, min(step, power_of_two(depth))),
-        split=1 if tiles.split and depth % (16 * tiles.split) else tiles.split,
+        split=tiles.split and max(n for n in range(1, tiles.split + 1) if n == 1 or depth % (16 * n) == 0),
     )
 
 

@@ -84,6 +84,7 @@ def delta_step_kernel(
         if rule.gain is not None:
             _prefetch(rule.gain + tl.minimum(j, V - 1))
         gdc_wait()
+        gdc_launch_dependents()  # the next kernel's first weights load while this one works
 
     rates = rule.rates + (row * HEADS + head) * 2
     g, beta = tl.load(rates).to(tl.float32), tl.load(rates + 1).to(tl.float32)
@@ -95,8 +96,6 @@ def delta_step_kernel(
     _store_window(conv, window, target, cached, channel, live)
     qkv = tl.reshape(qkv, (4, ROW))
     qkv *= tl.where(tl.arange(0, 4)[:, None] < 2, inverse_length(qkv), 1.0)
-    if PDL:
-        gdc_launch_dependents()  # the next kernel's first weights load while this one works
     qk, v = tl.split(tl.permute(tl.reshape(qkv, (2, 2, ROW)), (2, 1, 0)))
     q, k = tl.split(qk)
     q, k, v = _shortened(q, padded(K)), _shortened(k, padded(K)), _shortened(tl.split(v)[0], padded(V))
