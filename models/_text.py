@@ -27,7 +27,7 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.exists = (folder / "tokenizer.json").exists()
-        self.spell = functools.lru_cache(2**16)(self._spell)
+        self._spell_within = functools.cache(lambda token: self._spell(token, (token,)))
 
     @functools.cached_property
     def _loaded(self) -> Any:
@@ -135,17 +135,38 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int], *, special_tokens: bool = False) -> str:
         return self._loaded.backend_tokenizer.decode(token_ids, not special_tokens) if self.exists else ""
 
-    def _spell(self, token: int, previous: tuple[int, ...]) -> bytes:
+    def spell(self, token: int, previous: tuple[int, ...]) -> bytes:
         """The UTF-8 that `token` adds, which may be part of a character.
 
         `previous` holds the token before it, if any: SentencePiece drops the space that begins a text.
+        Which token that is matters to few decoders, so the others spell each token only once.
         """
-        name, alone = self._loaded.backend_tokenizer.id_to_token(token) or "", self.decode([token])
+        if previous and not self._looks_back:
+            return self._spell_within(token)
+        return self._spell(token, previous)
+
+    def _spell(self, token: int, previous: tuple[int, ...]) -> bytes:
+        name = self._loaded.backend_tokenizer.id_to_token(token) or ""
+        names_bytes = _BYTE_OF.keys() >= set(name) and token not in self.special
+        if names_bytes and self._decoder.startswith('{"type":"ByteLevel"'):
+            return bytes(map(_BYTE_OF.__getitem__, name))
+        alone = self.decode([token])
         if alone != name and (byte := _BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(byte[1])
-        if "\N{REPLACEMENT CHARACTER}" in alone and set(name) <= _BYTE_OF.keys():
-            return bytes(_BYTE_OF[character] for character in name)
+        if names_bytes and "\N{REPLACEMENT CHARACTER}" in alone:
+            return bytes(map(_BYTE_OF.__getitem__, name))
         return self.decode([*previous, token])[len(self.decode(previous)) :].encode()
+
+    @functools.cached_property
+    def _decoder(self) -> str:
+        """Its part of tokenizer.json."""
+        decoder = self._loaded.backend_tokenizer.decoder
+        return decoder.__getstate__().decode() if decoder else ""
+
+    @functools.cached_property
+    def _looks_back(self) -> bool:
+        """These decoders write a word's end only when a token follows, or merge repeated tokens."""
+        return '"BPEDecoder"' in self._decoder or '"CTC"' in self._decoder
 
 
 def _with_calls_as_text(message: dict[str, Any]) -> dict[str, Any]:
@@ -175,12 +196,12 @@ class Transcript:
     ) -> None:
         self.text = ""
         self.stopped = False
+        self.count = 0  # of the tokens read, which end with the one that completes a stop string
         self._tokenizer = tokenizer
         self._later_stop, self._min_tokens = stop, min_tokens
         self._stop: Sequence[str] = ()
         self._shows_special = special_tokens
         self._prompt = prompt
-        self._count = 0  # of the tokens read
         self._previous: tuple[int, ...] = ()  # the last token that is not special
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         # What may begin a stop string, and the same with `_HIDDEN` for each character of a special token.
@@ -188,30 +209,33 @@ class Transcript:
 
     def read(self, token_ids: list[int], end: int, *, final: bool) -> None:
         """Take in what is new in `token_ids[:end]`. `final` says that no token will follow."""
-        if not self._tokenizer.exists:
+        if self.stopped or not self._tokenizer.exists:
             return
         special = self._tokenizer.special
-        if self._count == 0:
+        if self.count == 0:
             self._previous = next(((each,) for each in reversed(self._prompt) if each not in special), ())
-        for place, token in enumerate(token_ids[self._count : end], self._count):
-            if place == self._min_tokens:
+        for token in token_ids[self.count : end]:
+            if self.count == self._min_tokens:
                 self._stop = self._later_stop
+            self.count += 1
             if token not in special:
                 self._add(self._utf8.decode(self._tokenizer.spell(token, self._previous)))
                 self._previous = (token,)
             elif self._shows_special or any(special[token] in stop for stop in self._stop):
                 self._add(special[token], hidden=not self._shows_special)
-        self._count = end
+            if self.stopped:
+                return
         if final:
             self._add(self._utf8.decode(b"", final=True), final=True)
 
     def _add(self, text: str, *, hidden: bool = False, final: bool = False) -> None:
-        if self.stopped:
+        if not self._stop:
+            self.text += text
             return
         held, shown = self._held + text, self._shown + (_HIDDEN * len(text) if hidden else text)
         found = [index for stop in self._stop if (index := held.find(stop)) >= 0]
         self.stopped = bool(found)
-        settled = min(found) if found else len(held) if final or not self._stop else self._possible_stop(held)
+        settled = min(found) if found else len(held) if final else self._possible_stop(held)
         self.text += shown[:settled].replace(_HIDDEN, "")
         self._held, self._shown = held[settled:], shown[settled:]
 

@@ -11,6 +11,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from fastapi import FastAPI, Request, Response
+from pydantic_core import PydanticSerializationError, to_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -160,11 +161,16 @@ class Answer(Response):
     async def _prepare(self) -> ApiCall:
         """In threads, so that the streams go on, and in turns, so that it stops when the client leaves."""
         self._link.check_room(1)
-        call = await asyncio.to_thread(self._parse)
-        self._link.check_room(len(call.prompts) * call.n)  # a full server does not tokenise
-        while not await asyncio.to_thread(call.tokenise):
-            pass
+        call, is_read = await asyncio.to_thread(self._first_turn)
+        while not is_read:
+            is_read = await asyncio.to_thread(call.tokenise)
         return call
+
+    def _first_turn(self) -> tuple[ApiCall, bool]:
+        """Most calls need no other, and each turn waits for all the streams to be served."""
+        call = self._parse()
+        self._link.check_room(len(call.prompts) * call.n)  # a full server does not tokenise
+        return call, call.tokenise()
 
     async def _run(self, call: ApiCall, send: Send) -> object:
         """Returns the whole reply or, having sent the others, a stream's last event."""
@@ -238,9 +244,16 @@ def _error(refusal: Refusal) -> Json:
 
 
 def _json(value: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    # Escaped to ASCII, since a refusal can quote text that is not valid Unicode.
-    return Response(json.dumps(value), status, headers, "application/json")
+    return Response(_encode(value), status, headers, "application/json")
 
 
 def _event(value: object) -> bytes:
-    return b"data: %b\n\n" % json.dumps(value).encode() if value else b""
+    return b"data: %b\n\n" % _encode(value) if value else b""
+
+
+def _encode(value: object) -> bytes:
+    """In ASCII, since some clients take Unicode's line separators for the end of an event."""
+    try:
+        return to_json(value, ensure_ascii=True)  # for floats, many times as fast as `json`
+    except PydanticSerializationError:  # a refusal can quote text that is not valid Unicode
+        return json.dumps(value).encode()

@@ -44,7 +44,8 @@ class PromptOutput:
     def __init__(self, key: int, index: int, prompt_tokens: int, transcript: Transcript) -> None:
         self.key, self.index, self.prompt_tokens = key, index, prompt_tokens
         self.token_ids: list[int] = []
-        self.scores: list[wire.Score] = []  # if asked for: of the prompt from its second token, and of these
+        # If asked for: of the prompt from its second token, and of these. Whoever writes them takes them.
+        self.scores: list[wire.Score] = []
         self.is_wanted = True  # False if the client asked for no tokens
         self.ending: FinishReason | None = None  # the Engine's, which knows nothing of stop strings
         self.count = 0
@@ -60,16 +61,13 @@ class PromptOutput:
         if not self.is_wanted:
             self.finish_reason = "length"
             return ""
-        before, last = len(self.text), len(self.token_ids)
-        # Stop strings are sought token by token, so that `count` does not depend on timing.
-        for count in range(self.count + 1, last + 1):
-            self.count, self.finish_reason = count, self.ending if count == last else None
-            silent = self.finish_reason == "stop"
-            self._transcript.read(self.token_ids, count - silent, final=self.finish_reason is not None)
-            if self._transcript.stopped:
-                self.finish_reason = "stop"
-                break
-        return self.text[before:]
+        transcript, before, last = self._transcript, len(self.text), len(self.token_ids)
+        transcript.read(self.token_ids, last - (self.ending == "stop"), final=self.ending is not None)
+        if transcript.stopped:  # the tokens that came after it do not count
+            self.count, self.finish_reason = transcript.count, "stop"
+        else:
+            self.count, self.finish_reason = last, self.ending
+        return transcript.text[before:]
 
 
 class Generation:

@@ -78,7 +78,8 @@ async def front_end(
     transport, _ = await asyncio.get_running_loop().create_connection(lambda: link, sock=connection)
     with contextlib.closing(transport):
         reader = await link.ready
-        served, deadline = Served(name, reader, max_requests, defaults, Spellings(tokenizer)), app.Deadline()
+        served = Served(name, reader, max_requests, defaults, Spellings(tokenizer, reader.vocab_size))
+        deadline = app.Deadline()
         config = uvicorn.Config(
             app.build(link, served, api_key, deadline, metrics),
             lifespan="off",

@@ -134,7 +134,8 @@ class Worker:
 
     def _scores(self, request: Request, start: int) -> list[wire.Score]:
         """Those of the tokens from `start` on. The prompt's come before the first."""
-        likeliest: Any = request.likeliest[start:] or itertools.repeat(wire.NO_ALTERNATIVES)
+        likeliest: Any = request.likeliest or itertools.repeat(wire.NO_ALTERNATIVES)
+        request.likeliest = []  # kept to the request's end, they would keep the garbage collector busy
         scores = list(zip(request.logprobs[start:], likeliest, strict=False))
         return self._prompt_scores(request) + scores if request.scores else scores
 

@@ -129,3 +129,28 @@ def test_a_template_with_a_bom_and_a_quoted_length_are_read(tmp_path):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"model_max_length": "512"}))
 
     assert Tokenizer(tmp_path).encode_chat(user("a")) == clean
+
+
+@pytest.mark.parametrize(
+    "decoder",
+    [
+        tokenizers.decoders.ByteLevel(),
+        tokenizers.decoders.Metaspace(),
+        tokenizers.decoders.WordPiece(),
+        tokenizers.decoders.BPEDecoder(),
+        tokenizers.decoders.CTC(),
+        None,
+    ],
+    ids=lambda decoder: type(decoder).__name__,
+)
+def test_any_decoder_spells_tokens_one_by_one_as_it_does_together(decoder, tmp_path):
+    names = ["a", "Ġa", "▁a", "##a", "a</w>", "a ", ".", "Ġa b"]
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({name: at for at, name in enumerate(names)}))
+    backend.decoder = decoder
+    backend.save(str(tmp_path / "tokenizer.json"))
+    ids = [token for first in range(len(names)) for second in range(len(names)) for token in (first, second)]
+    transcript = Transcript(Tokenizer(tmp_path))
+
+    transcript.read(ids, len(ids), final=True)
+
+    assert transcript.text == backend.decode(ids)
