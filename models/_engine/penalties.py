@@ -3,7 +3,7 @@
 There are no slots until a request needs one. Their number doubles when they run out, and never falls.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -54,34 +54,25 @@ class PenaltySlots:
         self.state, self.version = state, self.version + 1
 
     def _reset(self, slot: int, request: Request | Row) -> None:
-        settings, state, vocab_size = request.settings, self.state, self.state.counts.shape[1]
-
-        def known(tokens: Collection[int]) -> np.ndarray:
-            """Those that have a logit. An image's placeholder, for one, may not."""
-            ids = np.fromiter(tokens, np.int64, len(tokens))
-            return ids[(ids >= 0) & (ids < vocab_size)]
-
-        counts, bias = np.zeros(vocab_size, dtype=np.int32), np.zeros(vocab_size, dtype=np.float32)
-        counts[known(request.prompt)] = IN_PROMPT
-        counts[known(request.stop_ids)] |= IS_STOP
-        if settings.allowed_token_ids is not None:
-            bias[:] = -np.inf
-            bias[known(settings.allowed_token_ids)] = 0
-        biases = dict(settings.logit_bias)
-        biased = known(biases)
-        bias[biased] += [biases[token] for token in biased.tolist()]
+        settings, state = request.settings, self.state
+        counts = dict.fromkeys(request.prompt, IN_PROMPT)
+        counts |= {token: counts.get(token, 0) | IS_STOP for token in request.stop_ids}
+        otherwise = 0.0 if settings.allowed_token_ids is None else -np.inf
+        bias = dict.fromkeys(settings.allowed_token_ids or (), 0.0)
+        bias |= {token: bias.get(token, otherwise) + more for token, more in settings.logit_bias}
         strengths = (settings.repetition_penalty, settings.presence_penalty, settings.frequency_penalty)
-        self._copy_sparse(counts, state.counts[slot])
-        self._copy_sparse(bias, state.bias[slot])
+        self._scatter(counts, np.int32, state.counts[slot].zero_())
+        self._scatter(bias, np.float32, state.bias[slot].fill_(otherwise))
         self._copy(np.array(strengths, dtype=np.float32), state.penalties[slot])
         state.countdown[slot].fill_(settings.min_new_tokens)
 
     def _copy(self, values: np.ndarray, target: Tensor) -> None:
         target.copy_(staged(values, self._device), non_blocking=True)
 
-    def _copy_sparse(self, values: np.ndarray, target: Tensor) -> None:
-        """Upload only what is not zero, since torch never gives pinned memory back."""
-        target.zero_()
-        if len(places := np.flatnonzero(values != 0)):
-            parts = (places, values[places])
-            target.scatter_(0, *(staged(x, self._device).to(self._device, non_blocking=True) for x in parts))
+    def _scatter(self, by_token: Mapping[int, float], dtype: type, target: Tensor) -> None:
+        """A whole row would be slow to make on the host, and torch never gives pinned memory back."""
+        tokens, values = np.fromiter(by_token, np.int64), np.fromiter(by_token.values(), dtype)
+        has_logit = (tokens >= 0) & (tokens < len(target))  # an image's placeholder, for one, may not
+        if has_logit.any():
+            parts = (staged(each[has_logit], self._device) for each in (tokens, values))
+            target.scatter_(0, *(each.to(self._device, non_blocking=True) for each in parts))
