@@ -87,7 +87,7 @@ class Contender:
         self.step = CONTENDERS[job.contender](model)
         # Warming up with another token leaves a stale row in each slot, which the step must not see.
         for (token, position), _ in itertools.product(self.calls, range(3)):
-            self.step(token * 0, position)
+            self.step(token.clone().zero_(), position)
         measure.synchronize(device)
         self.ready_seconds = time.perf_counter() - start
 
