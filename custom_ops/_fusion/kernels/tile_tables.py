@@ -32,13 +32,18 @@ FLOATING: dict[int, dict[str, dict[float, Tiles]]] = {
         "rope": {2048: Tiles(4, 1024, 4), math.inf: Tiles(4, 1024, 2)},
         "gated": {
             768: Tiles(1, 1024, 1),
-            1024: Tiles(8, 1024, 8),
-            1280: Tiles(4, 2048, 2),
+            1024: Tiles(4, 1024, 2),
+            1280: Tiles(2, 2048, 1),
             2048: Tiles(4, 1024, 2),
             2560: Tiles(4, 512, 2),
             math.inf: Tiles(2, 1024, 4),
         },
-        "widening": {2048: Tiles(8, 1024, 8), 3072: Tiles(8, 1024, 4), math.inf: Tiles(8, 1024, 8)},
+        "widening": {
+            1024: Tiles(8, 1024, 2),
+            2048: Tiles(8, 1024, 8),
+            3072: Tiles(8, 1024, 4),
+            math.inf: Tiles(8, 1024, 8),
+        },
         "transposed": {math.inf: Tiles(16, 1024, 8)},
         "wide": {
             1024: Tiles(4, 1024, 4),
@@ -50,7 +55,7 @@ FLOATING: dict[int, dict[str, dict[float, Tiles]]] = {
             1024: Tiles(1, 1024, 4),
             1536: Tiles(2, 2048, 4),
             2048: Tiles(1, 2048, 1),
-            3072: Tiles(4, 2048, 8),
+            3072: Tiles(2, 4096, 4),
             4096: Tiles(8, 2048, 8, l2_prefetch=512),
             7168: Tiles(4, 2048, 8),
             8192: Tiles(8, 4096, 8),
@@ -66,6 +71,7 @@ FLOATING: dict[int, dict[str, dict[float, Tiles]]] = {
         },
         "gated": {
             1024: Tiles(16, 64, 4, stages=4, lanes=4, l2_prefetch=1024, launch_next=1),
+            1280: Tiles(64, 256, 4, stages=3, l2_prefetch=1024, launch_next=1),
             2048: Tiles(64, 256, 4, stages=3, l2_prefetch=1024, launch_next=2),
             math.inf: Tiles(16, 128, 4, stages=5, lanes=4, l2_prefetch=1024, launch_next=2),
         },
@@ -107,11 +113,16 @@ def _held(block_n: int, warps: int, split_k: int = 1) -> Tiles:
 # Floating layers whose weights the GPU's registers hold all at once, for 2 to `SMALL_ROWS` rows. By role,
 # then by the greatest K and number of columns.
 SMALL_ROWS = 8
-_SMALL_PAIRED = {(768, 4096): _held(8, 4), (1024, 4096): _held(16, 4)}
+_SMALL_PAIRED = {(768, 4096): _held(8, 4), (1024, 5120): _held(16, 4)}
 SMALL: dict[str, dict[tuple[int, int], Tiles]] = {
     "rope": _SMALL_PAIRED,
     "gated": _SMALL_PAIRED,
-    "plain": {(3072, 2048): _held(16, 8), (1024, 4096): _held(16, 4), (7168, 1280): _held(32, 4, split_k=4)},
+    "plain": {
+        (1536, 640): _held(8, 8),
+        (3072, 2048): _held(16, 8),
+        (1024, 4096): _held(16, 4),
+        (7168, 1280): _held(32, 4, split_k=4),
+    },
 }
 
 
