@@ -89,26 +89,3 @@ def on_tensor_cores(
         )
         total = dot(tile, tl.load(inputs + at + k[:, None] + m * K, is_read[:, None] & (m == 0), 0.0), total)
     return tl.sum(tl.where(m == 0, total, 0.0), 1)[None, :]
-
-
-@triton.jit
-def prefetch(
-    values: tl.tensor,
-    expert: tl.tensor,
-    row: tl.tensor,
-    at: tl.tensor,
-    K: tl.constexpr,
-    STRIDES: tl.constexpr,
-    BK: tl.constexpr,
-) -> None:
-    """Ask the L2 cache for a tile of weights, 64 numbers at a time."""
-    if STRIDES.column == 1:
-        k = at + tl.arange(0, max(BK // 64, 1)) * 64
-    else:
-        row, k = tl.min(row, 0, keep_dims=True), at + tl.arange(0, BK)
-    rows = values + expert[:, None, None] * STRIDES.expert + row[None, :, None].to(tl.int64) * STRIDES.row
-    is_wanted = ((expert >= 0)[:, None, None] & (k < K)[None, None, :]).to(tl.int32)
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.u32 $0, 0; }",
-        "=r,l,r", [rows + k[None, None, :] * STRIDES.column, is_wanted], tl.int32, False, 1,
-    )  # fmt: skip

@@ -5,8 +5,8 @@ programs prepare for `down_kernel` instead, so that memory is busy with a shared
 
 `up_kernel` lets the next kernel start only after its own wait, so the logits are complete by then. But CUDA
 promises that they are visible only to a kernel that has waited itself. So before its wait `down_kernel` only
-guesses from them which weights the L2 cache should fetch. Routing reads past the L1 cache (`.cg`), which
-would spoil the guess.
+guesses from them which quantised weights the L2 cache should fetch. Routing reads past the L1 cache
+(`.cg`), which would spoil the guess.
 """
 
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from graphcomp.custom_ops._arrivals import arrive, look
-from graphcomp.custom_ops._moe.floating_row import first_tile, on_tensor_cores, prefetch, product
+from graphcomp.custom_ops._moe.floating_row import first_tile, on_tensor_cores, product
 from graphcomp.custom_ops._moe.kernels import activate, follow, shared_weight
 from graphcomp.custom_ops._moe.quantized_row import first_row, quantized_product
 from graphcomp.custom_ops._moe.routing_kernels import rank_experts
@@ -71,7 +71,7 @@ def up_kernel(
         _prepare(x, choice, addends, prepared, SIZES, ROUTING, TILES)
         return
     slot, start = program // (N // BN), program % (N // BN) * BN
-    expert = _chosen(choice, slot, slot + 1, first, 1, SIZES, ROUTING, TILES)
+    expert = _chosen(choice, slot, first, SIZES, ROUTING, TILES)
     r = tl.arange(0, ROWS)
     row = 2 * start + r if GATE.interleaved else start + r % BN + r // BN * N
     if bias is not None:
@@ -142,9 +142,9 @@ def down_kernel(
     slot, begin = part // SPLIT, part % SPLIT * SPAN
     values += begin * STRIDES.column
     if PDL:
-        guess = _chosen(choice, slot, SIZES.top_k, first, SLOTS, SIZES, ROUTING, TILES)
-        for step in tl.static_range(PREFETCHED):
-            prefetch(values, guess, h, step * BK, SPAN if FORMAT is None else STRIDES.row, STRIDES, BK)
+        if PREFETCHED > 0:
+            guess = _chosen(choice, slot, first, SIZES, ROUTING, TILES)
+            _prefetch(values, guess, h, STRIDES, PREFETCHED * BK)
         gdc_wait()
         if TILES.launch_next == 1:
             gdc_launch_dependents()
@@ -183,23 +183,19 @@ def down_kernel(
 @triton.jit
 def _chosen(
     choice: Choice,
-    start: tl.tensor,
-    count: tl.tensor,
+    slot: tl.tensor,
     first: tl.tensor,
-    SLOTS: tl.constexpr,
     SIZES: tl.constexpr,
     ROUTING: tl.constexpr,
     TILES: tl.constexpr,
 ) -> tl.tensor:
-    """The token's `[SLOTS]` experts from number `start` on, of its first `count`; -1 where not held."""
+    """`[1]`: the token's expert number `slot` among those held, or -1."""
     if choice.logits is None:
-        chosen, _ = _listed(choice, start, first, SLOTS, SIZES)
+        chosen, _ = _listed(choice, slot, first, 1, SIZES)
     else:
-        COPIES: tl.constexpr = SLOTS if SLOTS > 1 else TILES.warps
-        copy = tl.arange(0, COPIES)[:, None]
-        expert, rank, _ = _ranked(choice, copy, count, SIZES, ROUTING)
-        given = tl.max(tl.where(rank == start + copy % SLOTS, expert, -1), 1)
-        chosen = _held(tl.max(given, 0, keep_dims=True) if SLOTS == 1 else given, first, SIZES)
+        expert, rank, _ = _ranked(choice, slot + 1, SIZES, ROUTING, TILES)
+        given = tl.max(tl.max(tl.where(rank == slot, expert, -1), 1), 0, keep_dims=True)
+        chosen = _held(given, first, SIZES)
     return chosen
 
 
@@ -207,7 +203,7 @@ def _chosen(
 def _listed(
     lists: tl.tuple, start: tl.tensor, first: tl.tensor, SLOTS: tl.constexpr, SIZES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Likewise from `ids`, and with their `weights`."""
+    """The same for `SLOTS` experts from `start` on, as `ids` has them, and their `weights`."""
     slot = start + tl.arange(0, SLOTS)
     given = tl.load(lists.ids + slot, slot < SIZES.top_k, -1, cache_modifier=".cg")
     weight = tl.load(lists.weights + slot, slot < SIZES.top_k, 0.0, cache_modifier=".cg")
@@ -221,11 +217,12 @@ def _held(given: tl.tensor, first: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _ranked(
-    choice: Choice, copy: tl.tensor, count: tl.tensor, SIZES: tl.constexpr, ROUTING: tl.constexpr
+    choice: Choice, count: tl.tensor, SIZES: tl.constexpr, ROUTING: tl.constexpr, TILES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each expert's id, rank and weight, in a row for each copy."""
+    """Each expert's id, rank and weight, in a row for each warp."""
     BE: tl.constexpr = SIZES.experts_block
-    expert = tl.arange(0, BE)[None, :] + tl.zeros_like(copy)
+    WARPS: tl.constexpr = TILES.warps
+    expert = tl.arange(0, BE)[None, :] + tl.zeros((WARPS, 1), tl.int32)
     rank, weight = rank_experts(
         choice.logits, choice.bias, choice.scales, expert, count, SIZES.experts, ROUTING
     )
@@ -247,9 +244,8 @@ def _prepare(
     ROWS: tl.constexpr = SIZES.shared_rows
     if tl.program_id(0) == 0:
         if choice.logits is not None:
-            copy = tl.arange(0, WARPS)[:, None]
-            expert, rank, weight = _ranked(choice, copy, SIZES.top_k, SIZES, ROUTING)
-            is_stored = (rank < SIZES.top_k) & (copy == 0)
+            expert, rank, weight = _ranked(choice, SIZES.top_k, SIZES, ROUTING, TILES)
+            is_stored = (rank < SIZES.top_k) & (tl.arange(0, WARPS)[:, None] == 0)
             tl.store(prepared.weights + rank, weight, is_stored)
             tl.store(prepared.ids + rank, expert, is_stored)
     elif addends.shared is not None:
@@ -272,3 +268,17 @@ def _addends(
     if addends.residual is not None:
         total += tl.load(addends.residual + h).to(tl.float32)
     return total
+
+
+@triton.jit
+def _prefetch(
+    values: tl.tensor, expert: tl.tensor, row: tl.tensor, STRIDES: tl.constexpr, COUNT: tl.constexpr
+) -> None:
+    """Ask the L2 cache for the first `COUNT` values of some rows, 64 at a time."""
+    k = tl.arange(0, max(COUNT // 64, 1))[None, :] * 64
+    rows = values + expert[:, None] * STRIDES.expert + row[:, None].to(tl.int64) * STRIDES.row
+    is_wanted = ((expert >= 0)[:, None] & (k < STRIDES.row)).to(tl.int32)
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.u32 $0, 0; }",
+        "=r,l,r", [rows + k, is_wanted], tl.int32, False, 1,
+    )  # fmt: skip

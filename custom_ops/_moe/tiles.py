@@ -105,18 +105,18 @@ class RowTiles(NamedTuple):
     warps: int
     stages: int = 0  # of a product on tensor cores, which takes one expert; 0 for multiply-adds
     split: int = 0  # programs that share one expert's depth; with 0, one program takes all the experts
-    l2_prefetch: int = 0  # steps of weights that it asks the L2 cache for before its wait
+    l2_prefetch: int = 0  # steps of quantised weights that it asks the L2 cache for before its wait
     launch_next: int = 0  # the next kernel may start: 0 at once, 1 after the wait, 2 after the product
     lanes: int = 0  # these two are for quantised weights: see `_quantized/one_row.py`
     rows_per_load: int = 0
 
 
-# By the product, and by whether the weight is stored as `[K, N]`.
+# By the product, and by whether the weight is stored as `[K, N]`. Asking the L2 cache early gained nothing.
 _ONE_ROW = {
-    ("up", False): RowTiles(2, 1024, 2),
-    ("down", False): RowTiles(8, 2048, 8, l2_prefetch=1),
+    ("up", False): RowTiles(4, 2048, 4),
+    ("down", False): RowTiles(8, 1024, 4),
     ("up", True): RowTiles(32, 128, 4, stages=3),
-    ("down", True): RowTiles(64, 64, 4, stages=3, split=5, l2_prefetch=1, launch_next=1),
+    ("down", True): RowTiles(64, 64, 4, stages=3, split=5, launch_next=1),
 }
 
 

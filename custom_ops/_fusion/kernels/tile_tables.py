@@ -80,6 +80,7 @@ FLOATING: dict[int, dict[str, dict[float, Tiles]]] = {
         "plain": {
             1536: Tiles(16, 64, 4, stages=4, lanes=4, l2_prefetch=2048, launch_next=1),
             2048: Tiles(16, 128, 4, stages=5, lanes=4, l2_prefetch=2048),
+            2560: Tiles(16, 64, 4, stages=4, lanes=4, l2_prefetch=512, launch_next=1),
             4096: Tiles(16, 128, 4, stages=5, lanes=4, l2_prefetch=1024, launch_next=1),
             8192: Tiles(16, 64, 4, stages=7, lanes=4, l2_prefetch=256, launch_next=1),
             math.inf: Tiles(16, 128, 4, stages=3, lanes=4, l2_prefetch=256, launch_next=1),
