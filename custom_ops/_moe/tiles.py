@@ -56,8 +56,7 @@ _TABLE: dict[str, dict[float, ExpertTiles]] = {
     "e4m3 x e4m3": {10: ExpertTiles(16, 64, 256, 4, 3, 1), math.inf: ExpertTiles(64, 128, 128, 4, 4)},
     "decoded": {
         10: ExpertTiles(16, 64, 256, 4, 3, 1),
-        56: ExpertTiles(64, 128, 128, 8, 3),
-        math.inf: ExpertTiles(128, 128, 64, 8, 4),
+        math.inf: ExpertTiles(64, 128, 128, 4, 3),
     },
     "bfloat16 x float": {  # not measured
         10: ExpertTiles(16, 64, 256, 4, 3, 1),

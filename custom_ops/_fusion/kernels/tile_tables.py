@@ -193,14 +193,14 @@ DECODED = {
         **_DECODED,
     },
     8: {
-        1: _roles(_one(8, 2), _one(32, 4, 512), _one(16, 8, 512), _one(16, 2, 2048)),
-        8: _roles(_lanes(128), _GATED_LANES, _lanes(128), _lanes(128)),
+        1: _roles(_one(8, 2), _one(32, 4, 512), _one(16, 8, 512), _one(16, 2, 2048, 2048)),
+        8: _roles(_lanes(128), _GATED_LANES._replace(block_n=8), _lanes(128, l2_prefetch=0), _lanes(128)),
         **_DECODED,
     },
 }
 # A step takes a quarter of `block_k` from each quarter of a row. Below 256, loads would not fill cache lines.
 LOSSLESS = {
-    1: _roles(Tiles(2, 1024, 1), Tiles(4, 4096, 4), Tiles(2, 2048, 2), Tiles(4, 2048, 2), Tiles(4, 1024, 1)),
+    1: _roles(Tiles(2, 1024, 1), Tiles(1, 1024, 1), Tiles(2, 2048, 2), Tiles(4, 2048, 2), Tiles(4, 1024, 1)),
     8: _roles(_lanes(256, 2), _lanes(256, 2, 2), _lanes(256), _lanes(256)),
     16: _roles(*[_lanes(256, 2)] * 4),
     64: _roles(_few(256, 2, 1), _few(256, 3)._replace(warps=8), _few(256, 3, 1), _few(256, 2)),
