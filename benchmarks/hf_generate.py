@@ -121,6 +121,7 @@ class Contender:
             yield row | {"ready_seconds": self.ready_seconds}
         if job.contender == "optimize" and "stock" in args.contenders:
             graphcomp.hf.restore(self.model)
+            self._generator(1)(STOCK_OUTPUT_LEN)  # cuDNN plans its attention anew for each length
             yield self._time("stock", 1, STOCK_OUTPUT_LEN, 1)
 
     def _generator(self, batch_size: int) -> measure.Generate:
