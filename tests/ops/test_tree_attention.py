@@ -120,6 +120,8 @@ def test_a_node_sees_the_cache_and_its_ancestors(backend, layer, lengths, passes
         (Attention(0, 32, 8, 128), [600, 3, 64, 65, 200, 7, 8, 9, 300], [16]),
         (Attention(0, 28, 4, 128), [130, 1, 700], [4, 4, 4]),
         (Attention(0, 64, 8, 64, sinks=True), [130, 2000], [9]),
+        (Attention(0, 32, 8, 128), [130, 1500], [1, 2, 4]),
+        (Attention(0, 8, 2, 64, window=300, sinks=True), [700], [1]),
     ],
 )
 def test_real_shapes_in_bfloat16(layer, lengths, passes):

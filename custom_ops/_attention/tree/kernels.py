@@ -3,8 +3,8 @@
 A program of the attention kernel serves `ROWS` of one request's (node, query head) pairs that share a KV
 head, and one split of the cached tokens. New nodes come from `k` and `v`, so none reads what the pass writes.
 
-Before `gdc_wait` it reads the lengths, the tables and the cached tokens. A round changes none of them until
-its last pass is over, and the next round begins with ordinary launches, with which no kernel overlaps.
+Before `gdc_wait` it reads the `TreePass`, the tables and the cached tokens. A pass changes none of them, and
+it begins with ordinary launches, with which no kernel overlaps.
 """
 
 import triton
@@ -56,8 +56,6 @@ def tree_attention_kernel(
 ) -> None:
     q, k, v, out, q_stride, k_stride, v_stride, _ = tokens
     partials, log_totals, arrivals = scratch  # with one split, the first two are None
-    if PDL:
-        gdc_launch_dependents()
     PARTS: tl.constexpr = (NODES * GROUP + ROWS - 1) // ROWS
     NEW: tl.constexpr = min(padded(NODES), TILE)
     program, split = tl.program_id(0), tl.program_id(1)
@@ -68,9 +66,7 @@ def tree_attention_kernel(
     start = oldest_seen(length, SETTINGS) // TILE * TILE
     share = tl.maximum(tl.cdiv(tl.cdiv(length - start, TILE), tl.num_programs(1)) * TILE, SPLIT_TOKENS)
     active = tl.maximum(tl.cdiv(length - start, share), 1)
-    if split >= active:
-        if PDL:
-            gdc_wait()
+    if split >= active:  # never the first, whose wait keeps the launches in order
         return
     start += split * share
     end = tl.minimum(start + share, length)
@@ -79,8 +75,6 @@ def tree_attention_kernel(
     slot = slots(table, early, is_live, kv_head, KV_HEADS, BLOCK)
     first_keys = load_rows(keys + slot * QK, is_live, QK)
     first_values = load_rows(values + slot * V, is_live, V)
-    if PDL:
-        gdc_wait()
 
     row = program % PARTS * ROWS + tl.arange(0, ROWS)
     is_row, node, head = row < NODES * GROUP, row // GROUP, kv_head * GROUP + row % GROUP
@@ -92,11 +86,14 @@ def tree_attention_kernel(
     for at in tl.static_range(0, NODES, NEW):
         new = at + tl.arange(0, NEW)
         is_new = new < tl.where(is_last, NODES, 0)
-        new_keys = load_rows(k + (request * NODES + new) * k_stride + kv_head * QK, is_new, QK)
-        new_values = load_rows(v + (request * NODES + new) * v_stride + kv_head * V, is_new, V)
         sees = tl.load(mask_row + held + new, is_row[:, None] & is_new, 0) != 0
         is_saved = new < tl.where(is_last & is_real & (program % PARTS == 0), NODES, 0)
         new_slot = slots(table, length + held + new, is_saved, kv_head, KV_HEADS, BLOCK)
+        if PDL and at == 0:
+            gdc_wait()
+            gdc_launch_dependents()  # only now, so that the next kernel's weights load while this one works
+        new_keys = load_rows(k + (request * NODES + new) * k_stride + kv_head * QK, is_new, QK)
+        new_values = load_rows(v + (request * NODES + new) * v_stride + kv_head * V, is_new, V)
         if at == 0:  # last, as it passes through shared memory, and later loads would wait for that
             query = load_rows(q + token * q_stride + head * QK, is_row, QK)
             state = attend_tile(state, query, first_keys, first_values, _sees(early, end, oldest), SETTINGS)

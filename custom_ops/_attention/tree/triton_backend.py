@@ -11,6 +11,7 @@ from graphcomp.custom_ops._attention.batch import Batch
 from graphcomp.custom_ops._attention.cache import KVCache
 from graphcomp.custom_ops._attention.kernels.arguments import SplitScratch, Tokens
 from graphcomp.custom_ops._attention.layer import Attention
+from graphcomp.custom_ops._attention.plan import SPLIT_TOKENS
 from graphcomp.custom_ops._attention.tree.backend import TreeBackend
 from graphcomp.custom_ops._attention.tuning import Chip
 
@@ -23,7 +24,8 @@ class TritonTreeBackend(TreeBackend):
         from graphcomp.custom_ops._attention.tree import kernels  # which imports Triton
 
         self._kernels, self._is_capturable = kernels, True
-        self._room = 2 * Chip.of(cache.device).multiprocessors  # programs that run at once
+        self._chip = Chip.of(cache.device)
+        self._room = 2 * self._chip.multiprocessors  # programs of four warps that run at once
         moved = self._moved
         distances = [(tensor.data_ptr() - moved[0].data_ptr()) // tensor.itemsize for tensor in moved]
         with torch.inference_mode(False):
@@ -46,7 +48,7 @@ class TritonTreeBackend(TreeBackend):
         (requests, nodes, members), group = visible.shape, layer.heads // layer.kv_heads
         tiles = self._tiles(layer, requests, nodes * group)
         grid = (requests * layer.kv_heads * -(-nodes * group // tiles["ROWS"]),)
-        splits = max(1, min(_MAX_SPLITS, self._room // grid[0]))
+        splits = max(1, min(_MAX_SPLITS, self._room * 4 // tiles["num_warps"] // grid[0]))
         partials = log_totals = None
         if splits > 1:
             log_totals = q.new_empty((grid[0], splits, tiles["ROWS"]), dtype=torch.float32)
@@ -74,6 +76,10 @@ class TritonTreeBackend(TreeBackend):
         width = max(layer.head_size, layer.value_size)
         if self.cache.dtype == torch.float32 or width > 128:
             return {"ROWS": 16, "FIRST": 16, "TILE": 16, "num_warps": 4, "num_stages": 2}
+        # As in decoding, a program with a multiprocessor to itself holds a whole split before its wait.
+        if self._chip.hopper and rows <= 16 and 4 * requests * layer.kv_heads <= self._chip.multiprocessors:
+            tiles = {"ROWS": 8 if rows <= 8 else 16, "FIRST": SPLIT_TOKENS, "TILE": 64}
+            return tiles | {"num_warps": 8, "num_stages": 5}
         # Fewer rows make more programs, which is quicker until the GPU is full of reads of the same keys.
         if rows > 32 and requests * layer.kv_heads * rows > 4 * self._room:
             return {"ROWS": 64, "FIRST": 64, "TILE": 64, "num_warps": 4, "num_stages": 3}
