@@ -26,6 +26,36 @@ class Tiles(NamedTuple):
     holds_all: bool = False  # all the weights wait in registers, and each warp takes `block_k` of a step
 
 
+_EIGHT_ROWS: dict[str, dict[float, Tiles]] = {
+    "rope": {
+        1024: Tiles(16, 64, 4, stages=4, lanes=4, l2_prefetch=1024, launch_next=1),
+        math.inf: Tiles(16, 128, 4, stages=5, lanes=4, l2_prefetch=1024, launch_next=1),
+    },
+    "gated": {
+        1024: Tiles(16, 64, 4, stages=4, lanes=4, l2_prefetch=1024, launch_next=1),
+        1280: Tiles(64, 256, 4, stages=3, l2_prefetch=1024, launch_next=1),
+        2048: Tiles(64, 256, 4, stages=3, l2_prefetch=1024, launch_next=2),
+        math.inf: Tiles(16, 128, 4, stages=5, lanes=4, l2_prefetch=1024, launch_next=2),
+    },
+    "transposed": {math.inf: Tiles(64, 128, 4, stages=4)},
+    "wide": {math.inf: Tiles(16, 64, 4, stages=4, lanes=4, l2_prefetch=1024, launch_next=1)},
+    "plain": {
+        1536: Tiles(16, 64, 4, stages=4, lanes=4, l2_prefetch=2048, launch_next=1),
+        2048: Tiles(16, 128, 4, stages=5, lanes=4, l2_prefetch=2048),
+        2560: Tiles(16, 64, 4, stages=4, lanes=4, l2_prefetch=512, launch_next=1),
+        4096: Tiles(16, 128, 4, stages=5, lanes=4, l2_prefetch=1024, launch_next=1),
+        8192: Tiles(16, 64, 4, stages=7, lanes=4, l2_prefetch=256, launch_next=1),
+        math.inf: Tiles(16, 128, 4, stages=3, lanes=4, l2_prefetch=256, launch_next=1),
+    },
+}
+
+
+def _deep(role: str, tiles: Tiles, most: float = math.inf) -> dict[float, Tiles]:
+    """The tiles for eight rows, but `tiles` where K is above 3,072, and up to `most`."""
+    by_depth = _EIGHT_ROWS[role]
+    return dict(sorted(({3072: by_depth[most]} | by_depth | {most: tiles}).items()))
+
+
 # By the most rows, then by the layer's role (see `Shape`), then by the greatest K.
 FLOATING: dict[int, dict[str, dict[float, Tiles]]] = {
     1: {
@@ -64,27 +94,12 @@ FLOATING: dict[int, dict[str, dict[float, Tiles]]] = {
             math.inf: Tiles(4, 8192, 8),
         },
     },
-    16: {
-        "rope": {
-            1024: Tiles(16, 64, 4, stages=4, lanes=4, l2_prefetch=1024, launch_next=1),
-            math.inf: Tiles(16, 128, 4, stages=5, lanes=4, l2_prefetch=1024, launch_next=1),
-        },
-        "gated": {
-            1024: Tiles(16, 64, 4, stages=4, lanes=4, l2_prefetch=1024, launch_next=1),
-            1280: Tiles(64, 256, 4, stages=3, l2_prefetch=1024, launch_next=1),
-            2048: Tiles(64, 256, 4, stages=3, l2_prefetch=1024, launch_next=2),
-            math.inf: Tiles(16, 128, 4, stages=5, lanes=4, l2_prefetch=1024, launch_next=2),
-        },
-        "transposed": {math.inf: Tiles(64, 128, 4, stages=4)},
-        "wide": {math.inf: Tiles(16, 64, 4, stages=4, lanes=4, l2_prefetch=1024, launch_next=1)},
-        "plain": {
-            1536: Tiles(16, 64, 4, stages=4, lanes=4, l2_prefetch=2048, launch_next=1),
-            2048: Tiles(16, 128, 4, stages=5, lanes=4, l2_prefetch=2048),
-            2560: Tiles(16, 64, 4, stages=4, lanes=4, l2_prefetch=512, launch_next=1),
-            4096: Tiles(16, 128, 4, stages=5, lanes=4, l2_prefetch=1024, launch_next=1),
-            8192: Tiles(16, 64, 4, stages=7, lanes=4, l2_prefetch=256, launch_next=1),
-            math.inf: Tiles(16, 128, 4, stages=3, lanes=4, l2_prefetch=256, launch_next=1),
-        },
+    8: _EIGHT_ROWS,
+    16: {  # Each program reads all the rows, so in deep layers it takes more columns.
+        **_EIGHT_ROWS,
+        "rope": _deep("rope", Tiles(64, 128, 4, stages=4, l2_prefetch=256, launch_next=1)),
+        "gated": _deep("gated", Tiles(64, 128, 4, stages=3, l2_prefetch=512, launch_next=2)),
+        "plain": _deep("plain", Tiles(32, 128, 4, stages=4, lanes=4, l2_prefetch=1024, launch_next=1), 4096),
     },
     64: {
         "rope": {
