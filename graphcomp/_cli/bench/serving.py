@@ -144,7 +144,9 @@ async def send_all(
         tasks = []
         start = due = time.perf_counter()
         for body, pause in zip(bodies, pauses, strict=True):
-            await asyncio.sleep(due - time.perf_counter())  # by the schedule, so lateness does not add up
+            # By the schedule, so lateness does not add up. Even a sleep of 0 would wait for every stream.
+            if (early := due - time.perf_counter()) > 0:
+                await asyncio.sleep(early)
             tasks.append(asyncio.create_task(send(body)))
             due += pause
         return await asyncio.gather(*tasks), time.perf_counter() - start
