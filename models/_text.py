@@ -53,7 +53,13 @@ class Tokenizer:
             raise GraphcompError(f"Character {error.start} of the prompt is not valid Unicode.") from None
         if not special_tokens and MARK in text and self._loaded.chat_template:
             return self._controls.encode(text, self._loaded.unk_token_id)
-        return self._loaded.encode(text, add_special_tokens=special_tokens, verbose=False)
+        return self._encoder.encode_batch_fast([text], add_special_tokens=special_tokens)[0].ids
+
+    @functools.cached_property
+    def _encoder(self) -> Any:
+        """The backend, which is quicker to call without transformers, and without offsets."""
+        self._loaded.encode("")  # which sets it up: no padding or truncation, whatever tokenizer.json says
+        return self._loaded.backend_tokenizer
 
     def encode_chat(self, messages: list[dict[str, str]]) -> list[int] | None:
         text = self.chat(messages)

@@ -71,7 +71,8 @@ class PenaltySlots:
 
     def _scatter(self, by_token: Mapping[int, float], dtype: type, target: Tensor) -> None:
         """A whole row would be slow to make on the host, and torch never gives pinned memory back."""
-        tokens, values = np.fromiter(by_token, np.int64), np.fromiter(by_token.values(), dtype)
+        tokens = np.fromiter(by_token, np.int64)
+        values: np.ndarray = np.fromiter(by_token.values(), dtype)
         has_logit = (tokens >= 0) & (tokens < len(target))  # an image's placeholder, for one, may not
         if has_logit.any():
             parts = (staged(each[has_logit], self._device) for each in (tokens, values))

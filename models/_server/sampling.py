@@ -42,7 +42,7 @@ def take(fields: RequestFields, defaults: Json) -> Settings:
         min_new_tokens=whole(least, fields.take(least, 0), 0, most),
         top_k=None if top_k in (-1, 0) else top_k,
         top_p=top_p,
-        logit_bias=_biases(fields.take("logit_bias", {})),
+        logit_bias=_biases(fields.take("logit_bias", {})) or None,
         seed=None if seed is None else whole("seed", seed, -(2**63), 2**63 - 1) % 2**63,
         stop=listed("stop", stop, str) + listed("stop_token_ids", stop_ids, int),
         **given,

@@ -154,3 +154,13 @@ def test_any_decoder_spells_tokens_one_by_one_as_it_does_together(decoder, tmp_p
     transcript.read(ids, len(ids), final=True)
 
     assert transcript.text == backend.decode(ids)
+
+
+def test_a_prompt_is_neither_cut_nor_padded_as_its_tokenizer_file_asks(tmp_path):
+    backend = write(tmp_path, "byte-level")._encoder
+    expected = [backend.encode(text).ids for text in ("a", "a b c d e f")]
+    backend.enable_truncation(3)
+    backend.enable_padding(length=3)
+    backend.save(str(tmp_path / "tokenizer.json"))
+
+    assert [Tokenizer(tmp_path).encode(text) for text in ("a", "a b c d e f")] == expected
