@@ -30,6 +30,7 @@ from graphcomp.custom_ops._attention.kernels.tiles import (
     merge_splits,
     oldest_seen,
     read_entry,
+    score_one,
     share_of,
     slots,
     store_rows,
@@ -91,22 +92,23 @@ def decode_kernel(
     row = row.to(tl.int64)
     head = first_head + tl.arange(0, ROWS)
     is_head = tl.arange(0, ROWS) < PACK
-    each_head = tl.zeros_like(head)  # repeats the new key, so that it is loaded where the query is
+    # The new key is repeated, so that it is loaded where the query is, unless each copy would be quantised.
+    copies = tl.arange(0, ROWS if key_scales is None else 1)
     if SETTINGS.sinks:  # which only the first split counts
         sink = tl.load(sinks + head, is_head & (split == 0), float("-inf"))
     # The query comes last: it passes through shared memory, and later loads would wait for that.
-    new_key = load_rows(k + row * k_stride + (kv_head + each_head) * QK, None, QK)
+    new_key = load_rows(k + row * k_stride + (kv_head + 0 * copies) * QK, None, QK)
     new_value = load_rows(v + row * v_stride + own * V, None, V)
     query = load_rows(q + row * q_stride + head * QK, is_head, QK)
     if key_scales is None:
         state, folded = empty_state(ROWS, V), query
         stored_key, stored_value = new_key, new_value
+        score = tl.sum(query.to(tl.float32) * new_key.to(tl.float32), 1)
     else:
         state, folded = fold(query, of_keys, V)
         stored_key, new_key = quantise(new_key, of_keys, cached > 0)
         stored_value, new_value = quantise(new_value, of_values, cached > 0)
-
-    score = tl.sum(query.to(tl.float32) * new_key.to(tl.float32), 1)
+        score = tl.max(score_one(query, new_key, QK, V), 1)
     score = cap_scores(score, SETTINGS) * (SETTINGS.scale * LOG2_E)
     score = tl.where(split == 0, score, float("-inf"))  # the first split counts the new token
 
@@ -129,7 +131,7 @@ def decode_kernel(
     result = weighted * (old / mass)[:, None] + (fresh / mass)[:, None] * new_value.to(tl.float32)
 
     if SAVE and (split == 0) & (first_head == kv_head * (HEADS // KV_HEADS)):  # one program per KV head
-        store_rows(keys + (new_slot + each_head) * QK, stored_key, head == first_head, QK)
+        store_rows(keys + (new_slot + 0 * copies) * QK, stored_key, copies == 0, QK)
         store_rows(values + new_slot * V, stored_value, tl.full([1], True, tl.int1), V)
     if active == 1:
         store_rows(out + row * out_stride + head * V, result, is_head, V)

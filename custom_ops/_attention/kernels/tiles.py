@@ -190,9 +190,8 @@ def merge_splits(
 ) -> None:
     """Combine the splits in their own order, so the bits do not depend on which arrived last."""
     ROWS: tl.constexpr = triton.next_power_of_2(PACK)
-    STEP: tl.constexpr = max(
-        1, min(8, 4096 // (ROWS * padded(V)))
-    )  # splits whose loads are in flight together
+    # The splits whose loads are in flight together.
+    STEP: tl.constexpr = max(1, min(8, 4096 // (ROWS * padded(V))))
     head, channel = tl.arange(0, ROWS)[:, None], tl.arange(0, padded(V))[None, :]
     top = tl.full([ROWS, 1], LOWEST, tl.float32)
     total, weighted = tl.zeros_like(top), tl.zeros([ROWS, padded(V)], tl.float32)
