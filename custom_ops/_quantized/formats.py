@@ -37,6 +37,13 @@ class WeightFormat:
     has_row_scales: bool = False  # a float32 for each row multiplies the scales of its groups
     at_load: bool = True  # `quantize=` offers it
 
+    def __post_init__(self) -> None:
+        least = 16 if self.numbers == "e2m1" else 32
+        if any(size and (size < least or size & size - 1) for size in self.group_sizes):
+            raise ValueError(
+                f"The kernels take groups of {self.numbers} that are powers of two from {least}."
+            )
+
     @property
     def bits(self) -> int:
         return {"int4": 4, "e2m1": 4, "bfloat16": 12}.get(self.numbers, 8)
