@@ -2,8 +2,8 @@
 
 It fails if a product's loop waits for a tile, which Triton does silently if it cannot vectorise a load.
 
-Usage: python tests/fusion/compile_quantized.py CAPABILITY SHARED_BYTES [experts:]SCHEME:ROWS[:GROUP]..., with
-TRITON_INTERPRET unset.
+Usage: python tests/fusion/compile_quantized.py CAPABILITY SHARED_BYTES [experts:|rope:]SCHEME:ROWS[:GROUP]...,
+with TRITON_INTERPRET unset.
 """
 
 import re
@@ -41,15 +41,18 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def gated(scheme, rows, group_size=None):
+def linear(scheme, rows, group_size=None, is_rope=False):
+    """A gate and its value, or q and k."""
     x = empty(rows, 4096)
     values, scales, offsets, _ = QuantizedWeight(
         (14336, 4096), scheme, group_size=group_size, device="meta"
     ).packed
     offsets = [] if offsets is None else [offsets] * 2
-    operands = layer.Operands(x, [values] * 2, [], x[0], None, None, [], [scales] * 2, offsets)
+    tables = [empty(rows, 64)] * 4 * is_rope
+    operands = layer.Operands(x, [values] * 2, [], x[0], None, None, tables, [scales] * 2, offsets)
+    epilogue = {"rotated": 2, "head_size": 128} if is_rope else {"activation": "silu", "gated": True}
     config = layer.LayerConfig(
-        strides=(14336,), scheme=scheme, norm="rms", activation="silu", gated=True, prefetch=True
+        strides=(14336,) * (1 + is_rope), scheme=scheme, norm="rms", prefetch=True, **epilogue
     )
     run.run(
         operands, config, tiles.choose(tiles.Shape.of(operands, config)._replace(device=torch.device("cuda")))
@@ -78,5 +81,8 @@ if __name__ == "__main__":
         patch.object(triton, "compile", compile_pipelined),
     ):
         for case in sys.argv[3:]:
-            scheme, *numbers = case.removeprefix("experts:").split(":")
-            (experts if case.startswith("experts:") else gated)(scheme, *map(int, numbers))
+            scheme, *numbers = case.removeprefix("experts:").removeprefix("rope:").split(":")
+            if case.startswith("experts:"):
+                experts(scheme, *map(int, numbers))
+            else:
+                linear(scheme, *map(int, numbers), is_rope=case.startswith("rope:"))

@@ -244,13 +244,16 @@ def _fit_shared_memory(tiles: Tiles, shape: Shape, format: WeightFormat, step: i
     shared_bytes = gpu.shared_memory_per_block_optin if gpu else 1 << 16
     if format.multiplies_in_float32(shape.dtype):
         tiles = Tiles(min(tiles.block_n, 32), step, 4, stages=2, block_m=16, launch_next=1)
-    weights = tiles.block_n * (2 if shape.role in ("rope", "gated") else 1) * format.bits // 8
+    columns = tiles.block_n * (2 if shape.role in ("rope", "gated") else 1)
+    weights = columns * format.bits // 8
     inputs = tiles.block_m * (1 if format.activations else shape.dtype.itemsize)
     spared = weights if format.is_lossless else 0  # one stage of these waits in registers
+    # Triton may move the decoded weights of small groups through shared memory.
+    decoded = columns * shape.dtype.itemsize if format.is_decoded and shape.group < 64 else 0
     depth, stages = max(step, math.gcd(tiles.block_k, shape.depth // tiles.split_k)), tiles.stages
     if not format.prepares_input:  # whose steps may be part of a group, and may run past the end
         depth, step = tiles.block_k, DEPTH_STEP
     room = 0.85 * shared_bytes / tiles.lanes  # the scales take some too
-    while stages > 1 and depth * (stages * (weights + inputs) - spared) > room:
+    while stages > 1 and depth * (stages * (weights + inputs) - spared + decoded) > room:
         depth, stages = (depth // 2, stages) if depth > step else (depth, stages - 1)
     return tiles._replace(block_k=depth, stages=stages)
