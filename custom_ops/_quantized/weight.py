@@ -198,6 +198,7 @@ class QuantizedWeight(nn.Module):
         if self.order is not None or group_index is not None:
             numbers = numbers[:, self._order_of(group_index, is_whole=len(numbers) == self.shape[0])]
         self.values[rows] = formats.pack(numbers, format, self.group_size)
+        self.scales[rows] = 0  # kernels multiply by the padding too, and `to_empty` leaves anything there
         held.copy_(scales.view(self.scales.dtype))
         if self.offsets is not None:
             given, neutral = (global_scale, 1.0) if format.has_row_scales else (offsets, 0.0)

@@ -152,6 +152,16 @@ def test_a_long_prompt_gets_the_dequantised_weight_a_part_at_a_time(monkeypatch,
     assert torch.equal(unpacked.linear(0 * identity, weight, config.format, bias), bias.expand(depth, -1))
 
 
+@pytest.mark.filterwarnings("ignore:invalid value", "ignore:overflow")
+def test_what_a_weights_memory_held_before_it_was_filled_never_shows():
+    """Six groups, whose scales are padded to eight."""
+    operands, config = make("mxfp4", None, 3, "add", depth=192)
+    weight = QuantizedWeight((64, 192), "mxfp4", device=DEVICE)
+    weight.scales.fill_(-1)  # as `to_empty` may leave them
+    weight.quantize_(torch.randn(64, 192))
+    assert_matches_reference(operands._replace(weights=[weight.values], scales=[weight.scales]), config)
+
+
 def test_rows_past_the_first_block_are_computed_too():
     assert_matches_reference(*make("w8a16", None, 20, "rope", depth=64, dtype=torch.float32))  # blocks of 16
 
@@ -224,6 +234,7 @@ def test_every_number_is_decoded_exactly(scheme, group, dtype):
     ("capability", "shared_kib", "cases"),
     [
         (80, 163, "w8a8:16 w4a16:1 w4a16:8 fp8:1 nvfp4:1 fp8:64 experts:mxfp4:8 lossless:1"),
+        (86, 99, "rope:w4a16:16:32 rope:nvfp4:16"),
         (89, 99, "w8a16:64 w4a16:16 fp8a8:16 experts:fp8:256:64 lossless:8 experts:lossless:512"),
         (90, 227, "w4a8:1 w4a8:16"),
         (120, 99, "w4a8:16 fp8:8 fp8:256 nvfp4:64 experts:mxfp4:1 lossless:256"),
