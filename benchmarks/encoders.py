@@ -158,7 +158,7 @@ class Whisper:
             ("stock", self.stock, 1),
         ):
             generate = functools.partial(self.generate, model, count)
-            generate(4)
+            generate(8)  # all that stock is timed on, since cuDNN plans its attention anew for each length
             times = measure.time_generate(generate, *((self.tokens, 3) if model is self.model else (8, 1)))
             row: Row = {"contender": contender, "batch_size": count}
             row |= {
