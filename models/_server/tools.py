@@ -4,6 +4,7 @@ Text passes through until a call begins. The rest is held until the reply ends, 
 if all of them are whole and well formed, and otherwise as the text that it was.
 """
 
+import functools
 import json
 import uuid
 from typing import Any
@@ -35,7 +36,7 @@ class CallReader:
         fields = {"content": {"content": "text"}, "tool_calls": calls | {"repeats": True}}
         # An anchor is required, though this template never sees a prompt.
         self._parser = tokenizer.response_parser(
-            prompt, tools, {"start_anchor": "assistant", "fields": fields}
+            prompt, list(map(_without_references, tools)), {"start_anchor": "assistant", "fields": fields}
         )
         self._special = tokenizer.special
         self._reads_last_token = tokenizer.has_response_template
@@ -107,3 +108,21 @@ class CallReader:
         for token in self._special.values():
             text = text.replace(token, "")
         return text
+
+
+def _without_references(tool: Json) -> Json:
+    """The parser types a value by its schema, but follows no `$ref`, as pydantic writes for nested models."""
+    function = tool["function"]
+
+    def followed(schema: Json) -> Json:
+        path = schema.get("$ref", "").split("/")[1:]
+        return functools.reduce(dict.__getitem__, path, function["parameters"]) if path else schema
+
+    try:
+        properties = {
+            name: schema | {"anyOf": [followed(each) for each in schema.get("anyOf", [schema])]}
+            for name, schema in function["parameters"]["properties"].items()
+        }
+    except (AttributeError, KeyError, TypeError):  # it has no parameters, or a schema of another form
+        return tool
+    return tool | {"function": function | {"parameters": {"properties": properties}}}

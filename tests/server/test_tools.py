@@ -161,6 +161,19 @@ def test_calls_are_read_as_xml_where_the_template_shows_that(copy):
     assert read(tokenizer, text[:-30], "length", tools=tools) == ("", text[:-30], [])
 
 
+def test_a_nested_models_value_is_typed_through_its_reference(copy):
+    (copy / "chat_template.jinja").write_text("Write <tool_call><function=NAME>")
+    point = {"$ref": "#/$defs/Point"}
+    types = {"a": point, "b": {"anyOf": [point, {"type": "null"}]}}
+    schema = {"properties": types, "$defs": {"Point": {"type": "object"}}}
+    tools = [{"type": "function", "function": {"name": "add", "parameters": schema}}]
+    values = '<parameter=a>{"x": 1}</parameter><parameter=b>{}</parameter>'
+
+    found = read(Tokenizer(copy), [f"<tool_call><function=add>{values}</function></tool_call>"], tools=tools)
+
+    assert found == ("", "", [{"name": "add", "arguments": '{"a": {"x": 1}, "b": {}}'}])
+
+
 def test_a_models_own_response_template_is_used(copy):
     stock = transformers.PreTrainedTokenizerFast.from_pretrained(copy)
     stock.add_tokens(["[CALL]"], special_tokens=True)
