@@ -2,8 +2,8 @@
 
 It fails if a product's loop waits for a tile, which Triton does silently if it cannot vectorise a load.
 
-Usage: python tests/fusion/compile_quantized.py CAPABILITY SHARED_BYTES [experts:|rope:]SCHEME:ROWS[:GROUP]...,
-with TRITON_INTERPRET unset.
+Usage: python tests/fusion/compile_quantized.py CAPABILITY SHARED_BYTES CASE..., with TRITON_INTERPRET unset.
+A case is [experts:|rope:]SCHEME:ROWS[:GROUP].
 """
 
 import re
