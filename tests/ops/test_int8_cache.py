@@ -1,5 +1,7 @@
 """An int8 cache under both backends, against dense attention over the dequantised keys and values."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from attention_rig import DEVICE, Int8Rig
@@ -7,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import graphcomp
-from graphcomp import GraphcompError
+from graphcomp import GraphcompError, GraphcompWarning
 from graphcomp.custom_ops import Attention, Batch, KVCache, TorchBackend, TritonBackend, default_backend
 
 BF16 = pytest.param(torch.bfloat16, marks=pytest.mark.gpu)
@@ -127,6 +129,7 @@ def test_scales_cannot_change_under_allocated_blocks():
 def test_heads_that_the_kernels_cannot_take_go_to_torch():
     pytest.importorskip("triton")
     cache = KVCache([Attention(0, 1, 1, 16)], 1, kv_dtype=torch.int8, device=DEVICE)
-    assert type(default_backend(cache)) is TorchBackend
+    with pytest.warns(GraphcompWarning, match="much slower") if DEVICE == "cuda" else nullcontext():
+        assert type(default_backend(cache)) is TorchBackend
     with pytest.raises(GraphcompError, match="even size above 16, got 16"):
         TritonBackend(cache)
