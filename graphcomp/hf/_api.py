@@ -60,7 +60,12 @@ def optimize(model: Model, **options: Any) -> Model:
 def restore(model: Model) -> Model:
     """Undo `optimize`, and return the model. Caches that it has returned stay usable."""
     inner = _transformers_model(model)
-    state = vars(inner).pop(_ATTRIBUTE, None)
+    if (state := vars(inner).get(_ATTRIBUTE)) is not None and state.replaced and state.model is not inner:
+        raise GraphcompError(
+            "This model is a shallow copy of an optimised one, and shares its layers. Pass the original, or "
+            "make the copy with copy.deepcopy."
+        )
+    vars(inner).pop(_ATTRIBUTE, None)
     vars(model).pop(_ATTRIBUTE, None)
     if state is not None:
         state.unwrap()

@@ -150,6 +150,12 @@ def test_copies_and_checkpoints_are_ordinary(models, tmp_path):
         assert "generate" not in vars(graphcomp.hf.restore(copy))
 
 
+def test_optimising_a_shallow_copy_is_refused_and_leaves_the_original_optimised(models):
+    with pytest.raises(graphcomp.GraphcompError, match="shallow copy"):
+        graphcomp.hf.optimize(shallow_copy(models[0]))
+    assert "generate" in vars(models[0])
+
+
 def test_a_shallow_copy_generates_with_its_own_settings(models):
     ours, stock = map(shallow_copy, models)
     ours.generation_config = stock.generation_config = deepcopy(stock.generation_config)
