@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from graphcomp.custom_ops._fusion.kernels.products import dot
+from graphcomp.custom_ops._fusion.kernels.products import dot, sums_of_eight
 
 
 @triton.jit
@@ -48,17 +48,10 @@ def product(
     for at in range(BK, K, BK):
         next_tile = _weights(pointers + at * STRIDES.column, is_held & (at + k < K))
         next_value = tl.load(inputs + at, is_held & (at + k < K), 0.0)
-        total += _multiplied(tile, value)
+        total += sums_of_eight(tile, value, 1)
         tile, value = next_tile, next_value
-    total += _multiplied(tile, value)
+    total += sums_of_eight(tile, value, 1)
     return tl.trans(tl.sum(tl.reshape(total, (tile.shape[0], tile.shape[1] // BK, BK // 8)), 2))
-
-
-@triton.jit
-def _multiplied(tile: tl.tensor, value: tl.tensor) -> tl.tensor:
-    """Adding up the eight neighbours that a thread holds leaves its registers free for more weights."""
-    products = tile.to(tl.float32) * value.to(tl.float32)[None, :]
-    return tl.sum(tl.reshape(products, (tile.shape[0], tile.shape[1] // 8, 8)), 2)
 
 
 @triton.jit
@@ -84,8 +77,6 @@ def on_tensor_cores(
     total = tl.zeros((row.shape[0], 16), tl.float32)
     for at in range(0, K, BK):
         is_read = (only >= 0) & (at + k < K)
-        tile = tl.load(
-            rows + (at + k[None, :]) * STRIDES.column, is_read[None, :], 0.0, eviction_policy="evict_first"
-        )
+        tile = _weights(rows + (at + k[None, :]) * STRIDES.column, is_read)
         total = dot(tile, tl.load(inputs + at + k[:, None] + m * K, is_read[:, None] & (m == 0), 0.0), total)
     return tl.sum(tl.where(m == 0, total, 0.0), 1)[None, :]

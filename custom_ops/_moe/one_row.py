@@ -203,7 +203,7 @@ def _chosen(
 def _listed(
     lists: tl.tuple, start: tl.tensor, first: tl.tensor, SLOTS: tl.constexpr, SIZES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The same for `SLOTS` experts from `start` on, as `ids` has them, and their `weights`."""
+    """`SLOTS` of `lists.ids` from `start` on, as numbers among the experts held or -1, and their weights."""
     slot = start + tl.arange(0, SLOTS)
     given = tl.load(lists.ids + slot, slot < SIZES.top_k, -1, cache_modifier=".cg")
     weight = tl.load(lists.weights + slot, slot < SIZES.top_k, 0.0, cache_modifier=".cg")

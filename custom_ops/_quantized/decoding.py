@@ -66,6 +66,12 @@ def _recipe(numbers: str, is_half: bool, plane: int) -> Recipe:
     )  # fmt: skip
 
 
+@triton.constexpr_function
+def decoded_type(activations: tl.dtype) -> tl.dtype:
+    """Weights take the activations' type, except that the interpreter multiplies bfloat16 wrongly."""
+    return tl.float32 if INTERPRETED and activations.is_bf16() else activations
+
+
 @triton.jit
 def concat(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     """Two matrices side by side. Each thread keeps what it holds."""
@@ -112,8 +118,7 @@ def decoded_product(
     LANES: tl.constexpr,
 ) -> tl.tensor:
     """See `kernels.product`."""
-    # The interpreter multiplies bfloat16 wrongly.
-    dtype: tl.constexpr = tl.float32 if INTERPRETED and x.dtype.element_ty.is_bf16() else x.dtype.element_ty
+    dtype: tl.constexpr = decoded_type(x.dtype.element_ty)
     BN: tl.constexpr = weight[0].shape[0]
     BM: tl.constexpr = x.shape[0]
     if LANES > 1:  # Each warp takes its own slice of K. All else broadcasts against this.

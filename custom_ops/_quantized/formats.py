@@ -104,15 +104,16 @@ class WeightFormat:
         return groups if self.scales == "float" else -(-groups // 4) * 4
 
     def group_size_of(self, values: Tensor, scales: Tensor) -> int:
+        """The columns that share a scale. Padded scales cannot tell, but their formats have only one size."""
         if self.scales != "float":
             return self.group_sizes[0] or 0
         return values.shape[-1] * 8 // self.bits // scales.shape[-1]
 
     def planes_run(self, group_size: int) -> int:
-        """The columns that a decoded format deals out among planes together. See `decoding.py`.
+        """How many neighbouring columns `pack` reorders together, into the planes of `decoding.py`.
 
-        Only Hopper's large products take planes of under 16 columns as they are. But a thread of `one_row.py`
-        should meet few groups.
+        Planes of 16 columns suit all tensor cores. Small groups of 4 bits get planes of 8, which suit only
+        Hopper's, so that the 16 bytes that a thread of `one_row.py` loads span as few groups as they can.
         """
         return 64 if self.bits == 4 and group_size >= 64 else 32
 

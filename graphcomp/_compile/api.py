@@ -88,7 +88,10 @@ def compile_for(target: Any, args: Sequence[Any], tokens: int) -> None:
 
 
 def call_repeatable(target: Any, *args: Any) -> Any:
-    """A call whose split ops may run twice to no ill effect, so that its guards can overlap its graph."""
+    """Call `target`, checking most guards while its graph already runs. If one fails, it is called again.
+
+    So its split ops must be safe to run twice.
+    """
     compiled = _ready(target, _INSTANCE) or _compiled(target)
     return compiled(args, {}, compiled.call_repeatable)
 

@@ -30,7 +30,9 @@ class StepRunner:
     output_type: type  # what `generate` returns when asked for a dict
 
     def __init__(self, model: Any, served: Any, text: Any, options: Mapping[str, Any]) -> None:
-        """`model` has a `body` and a `head`, and stands in for `served`, which is or holds `text`."""
+        """`model` is our adapter, with a `body` and a `head`. `served` is the transformers module whose
+        `forward` it replaces, and `text` is that module or the language model inside it.
+        """
         self.model, self.options = model, Options.parse(options)
         self.device, self.dtype = text.device, text.dtype
         self.cache_name, self._names = cache_keyword(served), argument_names(served)

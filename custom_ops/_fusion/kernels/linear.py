@@ -204,24 +204,13 @@ def linear_kernel(
         a, b = one_row.product(held, one, other, i, j, u, v, FORMAT, K, GROUP, PAIRED, BN, STEP, TILES.warps)
     elif FORMAT is not None:
         row = top + tl.arange(0, BM)
-        inputs, stats = x + row * SIZES.x_stride, prologue.row_stats + row if FORMAT.prepares_input else row
+        inputs, is_live = x + row * SIZES.x_stride, row < rows
         if LOSSLESS:
-            a = lossless.with_rows(inputs, row < rows, stacked, u, start, K, SPAN, BK, LANES)
+            a = lossless.with_rows(inputs, is_live, stacked, u, start, K, SPAN, BK, LANES)
         else:
+            stats = prologue.row_stats + row if FORMAT.prepares_input else row  # read only in the first case
             a = product(
-                inputs,
-                stats,
-                row < rows,
-                stacked,
-                start,
-                rows,
-                FORMAT,
-                K,
-                SPAN,
-                GROUP,
-                BK,
-                TILES.stages,
-                LANES,
+                inputs, stats, is_live, stacked, start, rows, FORMAT, K, SPAN, GROUP, BK, TILES.stages, LANES
             )
         a, b = unstacked(a) if PAIRED else (a, a)
     elif BM == 1:

@@ -42,7 +42,7 @@ def with_one_row(
 @triton.jit
 def sums_of_eight(weights: tl.tensor, value: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
     """Adding up the eight that a thread holds leaves its registers free for more weights."""
-    products = weights.to(tl.float32) * value[None, :]
+    products = weights.to(tl.float32) * value.to(tl.float32)[None, :]
     if STRIDE == 1:
         sums = tl.sum(tl.reshape(products, (weights.shape[0], weights.shape[1] // 8, 8)), 2)
     else:

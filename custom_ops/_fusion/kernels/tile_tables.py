@@ -51,7 +51,7 @@ _EIGHT_ROWS: dict[str, dict[float, Tiles]] = {
 
 
 def _deep(role: str, tiles: Tiles, most: float = math.inf) -> dict[float, Tiles]:
-    """The tiles for eight rows, but `tiles` where K is above 3,072, and up to `most`."""
+    """A role's table for eight rows, with `tiles` in its place for a K above 3,072 and up to `most`."""
     by_depth = _EIGHT_ROWS[role]
     return dict(sorted(({3072: by_depth[most]} | by_depth | {most: tiles}).items()))
 
@@ -193,11 +193,11 @@ def _lanes(block_k: int, stages: int = 3, launch_next: int = 1, l2_prefetch: int
     return Tiles(16, block_k, 4, stages, lanes=4, l2_prefetch=l2_prefetch, launch_next=launch_next)
 
 
-_HALVES = _many(64, 128)._replace(block_m=64)
+_BLOCKS_OF_64 = _many(64, 128)._replace(block_m=64)
 _DECODED = {
     16: _roles(_few(256, 3, 1), _few(256, 3)._replace(block_n=32), _few(256, 3, 1), _few(256, 3, 1)),
     64: _roles(_few(128, 4, 1), _few(128, 3), _few(128, 4, 1), _few(128, 4)),
-    MANY_ROWS: _roles(_HALVES, _many(64, 128, warps=8), _HALVES, _HALVES),
+    MANY_ROWS: _roles(_BLOCKS_OF_64, _many(64, 128, warps=8), _BLOCKS_OF_64, _BLOCKS_OF_64),
 }
 _GATED_LANES = _lanes(128, launch_next=2, l2_prefetch=0)
 # Formats that are decoded, by their bits.
@@ -219,5 +219,5 @@ LOSSLESS = {
     8: _roles(_lanes(256, 2), _lanes(256, 2, 2), _lanes(256), _lanes(256)),
     16: _roles(*[_lanes(256, 2)] * 4),
     64: _roles(_few(256, 2, 1), _few(256, 3)._replace(warps=8), _few(256, 3, 1), _few(256, 2)),
-    MANY_ROWS: _roles(_HALVES, _many(64, 256, 2, warps=8), _HALVES, _HALVES),
+    MANY_ROWS: _roles(_BLOCKS_OF_64, _many(64, 256, 2, warps=8), _BLOCKS_OF_64, _BLOCKS_OF_64),
 }

@@ -193,7 +193,8 @@ def _fitted(tiles: Tiles, shape: Shape) -> Tiles:
     columns, split_k = shape.columns(tiles.block_n), 1
     # Groups with offsets take more registers.
     has_sums = shape.format and shape.format.has_offsets and shape.is_grouped
-    rows = min(shape.rows, 64 if has_sums else tiles.block_m if tiles.block_m > 1 else 128)
+    block_m = tiles.block_m if tiles.block_m > 1 else 128  # most tables leave it out
+    rows = min(shape.rows, 64 if has_sums else block_m)
     is_gpu = shape.device.type == "cuda"
     sms = torch.cuda.get_device_properties(shape.device).multi_processor_count if is_gpu else 16
     step = shape.group if shape.is_grouped else DEPTH_STEP

@@ -1,7 +1,7 @@
-"""A long prompt through a weight that tensor cores get as floats: unpack it, and leave the rest to cuBLAS.
+"""A quantised linear layer for long prompts: unpack the weight into scratch memory, then call cuBLAS.
 
-A product that unpacks as it goes does so again for each block of rows. This costs one pass over the weight,
-however many rows there are, and its scratch memory is the next layer's too.
+The fused kernel unpacks the weight again for each block of rows. This unpacks it once, however many rows
+there are, and the next layer reuses the scratch memory.
 """
 
 import torch
@@ -10,9 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from graphcomp._codegen.launch import launch, power_of_two
-from graphcomp.custom_ops._device import INTERPRETED
 from graphcomp.custom_ops._fusion.kernels import lossless
-from graphcomp.custom_ops._quantized.decoding import decode, finish
+from graphcomp.custom_ops._quantized.decoding import decode, decoded_type, finish
 from graphcomp.custom_ops._quantized.formats import Packed, WeightFormat
 from graphcomp.custom_ops._quantized.kernels import rows_of
 
@@ -62,9 +61,7 @@ def unpack_kernel(
     if FORMAT.is_lossless:
         lossless.store_rows(weight, out, K, BK)
     else:
-        dtype: tl.constexpr = (
-            tl.float32 if INTERPRETED and out.dtype.element_ty.is_bf16() else out.dtype.element_ty
-        )
+        dtype: tl.constexpr = decoded_type(out.dtype.element_ty)
         k = tl.arange(0, BK)[None, :]
         for at in range(0, K, BK):
             weights = decode(weight, at, 0, K - at, dtype, FORMAT, K, GROUP, BK).to(tl.float32)
